@@ -1,0 +1,5 @@
+"""Ratings, their ids, readers and splits. Every check of input lives here."""
+
+from bayesmf.data.ratings import Ratings, as_pairs, as_ratings
+
+__all__ = ["Ratings", "as_pairs", "as_ratings"]

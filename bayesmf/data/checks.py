@@ -1,0 +1,149 @@
+"""The checks that turn a table's raw columns into the arrays of `Ratings`."""
+
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+
+from bayesmf.data import ids
+from bayesmf.data.tables import Table, show
+from bayesmf.errors import DataError
+
+type Duplicates = Literal["error", "first", "last", "mean"]
+type Scale = tuple[float, float]
+
+MAX_RATINGS = 2**31 - 1  # positions are int32
+MAX_MAGNITUDE = 1e100  # sums of squares stay finite
+_FIX = "Correct or remove the row."
+
+
+def check(table: Table, scale: Scale | None, duplicates: Duplicates) -> dict[str, Any]:
+    """Return the attributes of the `Ratings` that a table holds."""
+    if duplicates not in ("error", "first", "last", "mean"):
+        raise DataError(
+            f"duplicates must be 'error', 'first', 'last' or 'mean', not {duplicates!r}."
+        )
+    if len(table.columns["rating"]) == 0:
+        raise DataError(f"{table.source} holds no ratings.")
+    check_size(len(table.columns["rating"]), table.source)
+    user_index, users = id_column(table, "user")
+    item_index, items = id_column(table, "item")
+    values = _values(table)
+    scale = _scale(table, values, scale)
+    times = _times(table) if "time" in table.columns else None
+    rows, values = _settle(table, pair_keys(user_index, item_index), values, duplicates)
+    return {
+        "users": users,
+        "items": items,
+        "user_index": user_index[rows],
+        "item_index": item_index[rows],
+        "values": values,
+        "scale": scale,
+        "times": None if times is None else times[rows],
+    }
+
+
+def check_size(count: int, source: str) -> None:
+    """Refuse more ratings than can be indexed."""
+    if count > MAX_RATINGS:
+        raise DataError(f"{source} has {count:,} ratings; the limit is {MAX_RATINGS:,}.")
+
+
+def pair_keys(user_index: np.ndarray, item_index: np.ndarray) -> np.ndarray:
+    """Return one integer for each pair, equal only for equal pairs."""
+    return (user_index.astype(np.int64) << 32) | item_index
+
+
+def id_column(table: Table, role: str) -> tuple[np.ndarray, pd.Index]:
+    """Encode a column of ids, none of which may be empty."""
+    try:
+        positions, index = ids.encode(table.columns[role])
+    except (TypeError, NotImplementedError, DataError) as error:
+        raise DataError(f"{table.source}: the {role} column cannot be used. {error}") from None
+    empty = positions < 0
+    if index.dtype.kind != "i":
+        empty |= (index.str.strip() == "")[positions]
+        if (binary := index.str.contains("\0", regex=False)).any():
+            table.refuse(role, binary[positions], "the id {} holds a NUL character", _FIX)
+    if empty.any():
+        table.refuse(role, empty, f"the {role} is empty", _FIX)
+    return positions, index
+
+
+def _values(table: Table) -> np.ndarray:
+    column = table.columns["rating"]
+    if column.dtype.kind in "biuf":
+        values = column.to_numpy(np.float64, na_value=np.nan, copy=True)
+    else:
+        codes, distinct = pd.factorize(column.astype(str))
+        values = np.array([*map(_number, distinct), np.nan])[codes]
+    if (bad := ~(np.abs(values) <= MAX_MAGNITUDE)).any():
+        first = column.iloc[bad.argmax()]
+        if pd.isna(first) is True or not str(first).strip():
+            table.refuse("rating", bad, "the rating is empty or NaN", _FIX)
+        problem = "is not a finite number"
+        if np.isfinite(values[bad.argmax()]):
+            problem = f"is past the limit of {MAX_MAGNITUDE:g}"
+        cure = "Correct the row, or pass rating= if this is the wrong column."
+        table.refuse("rating", bad, "the rating {} " + problem, cure)
+    return values
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return np.nan
+
+
+def _scale(table: Table, values: np.ndarray, scale: Scale | None) -> Scale:
+    if scale is None:
+        low, high = float(values.min()), float(values.max())
+        if low == high:
+            raise DataError(
+                f"{table.source}: ratings must vary, but every one is {low:g}. Clicks and "
+                "purchases are not ratings; if these are, pass scale=(low, high)."
+            )
+        return low, high
+    try:
+        low, high = map(float, scale)
+    except (TypeError, ValueError):
+        low = high = np.nan
+    if not -MAX_MAGNITUDE <= low < high <= MAX_MAGNITUDE:
+        raise DataError(f"scale must be two finite numbers, low then high, not {scale!r}.")
+    if (outside := (values < low) | (values > high)).any():
+        problem = f"the rating {{}} is outside the scale {low:g} to {high:g}"
+        cure = "Pass rating= if this is the wrong column, or widen scale=."
+        table.refuse("rating", outside, problem, cure)
+    return low, high
+
+
+def _times(table: Table) -> np.ndarray | None:
+    column = table.columns["time"]
+    if column.dtype.kind in "iuf":
+        return column.to_numpy(copy=True)
+    return pd.to_datetime(column, utc=True, format="ISO8601").dt.tz_localize(None).to_numpy()
+
+
+def _settle(
+    table: Table, keys: np.ndarray, values: np.ndarray, duplicates: Duplicates
+) -> tuple[slice | np.ndarray, np.ndarray]:
+    """Return the rows to keep, one for each pair, and their values."""
+    ordered = np.sort(keys)  # several times faster than hashing, and repeats are rare
+    if (ordered[1:] != ordered[:-1]).all():
+        return slice(None), values
+    repeats = pd.Index(keys).duplicated(keep="last" if duplicates == "last" else "first")
+    if duplicates == "error":
+        again = int(repeats.argmax())
+        first = int((keys == keys[again]).argmax())
+        user, item = (show(table.columns[role].iloc[again]) for role in ("user", "item"))
+        count = len(np.unique(keys[repeats]))
+        raise DataError(
+            f"{table.source} has {count:,} repeated pair{'s' * (count > 1)}: user {user} rates "
+            f"item {item} at {table.place(first)} and at {table.place(again)}. "
+            "Pass duplicates='first', 'last' or 'mean'."
+        )
+    if duplicates == "mean":
+        means = pd.Series(values).groupby(keys).transform("mean").to_numpy()
+        values = means.clip(values.min(), values.max())  # rounding may leave the scale
+    return ~repeats, values[~repeats]

@@ -1,0 +1,80 @@
+"""Which column of a table holds the users, the items, the ratings and the times."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from bayesmf.errors import DataError
+
+type Column = str | int | None
+
+_USERS = "user customer cust reviewer member rater person visitor account reader client"
+_ITEMS = "item movie film product book anime song track artist business joke game recipe article"
+
+
+def _id_names(nouns: str) -> set[str]:
+    return {noun + end for noun in nouns.split() for end in ("id", "", "s", "no", "number")}
+
+
+# For each role, the usual names and then those that count only when no usual name is present.
+_NAMES = {
+    "user": (_id_names(_USERS) | {"uid"}, {"username", "reviewername", "customername"}),
+    "item": (
+        _id_names(_ITEMS) | {"iid", "isbn", "asin", "sku"},
+        {"title", "itemname", "movietitle", "booktitle", "productname", "parentasin"},
+    ),
+    "rating": (
+        {"rating", "ratings", "bookrating", "userrating", "starrating", "stars", "overall"},
+        {"score", "reviewscore", "rate", "grade", "value", "vote"},
+    ),
+    "time": (
+        {"time", "timestamp", "unixreviewtime", "ratedat", "ratingtimestamp"},
+        {"date", "datetime", "ts", "createdat", "reviewdate", "ratingdate"},
+    ),
+}
+
+
+def simplify(name: object) -> str:
+    """Reduce a column name to what matters: "User-ID " and "user_id" are one name."""
+    return re.sub(r"[\W_]", "", str(name)).casefold()
+
+
+def candidates(names: Sequence[object], role: str, given: Column = None) -> list[int]:
+    """Return the positions of the columns that could have this role."""
+    if isinstance(given, int):
+        return [given] if 0 <= given < len(names) else []
+    if given is not None and given in names:
+        return [i for i, name in enumerate(names) if name == given]
+    for accepted in _NAMES[role] if given is None else [{simplify(given)}]:
+        if found := [i for i, name in enumerate(names) if simplify(name) in accepted]:
+            return found
+    return []
+
+
+def find(names: Sequence[object], wanted: Mapping[str, Column], source: str) -> dict[str, int]:
+    """Return the position of each wanted role. Only the time may be absent.
+
+    Columns named 0, 1, 2... have no names, and are taken as user, item and rating.
+    """
+    unnamed = list(names) == list(range(len(names)))
+    shown = ", ".join(map(repr, names[:12])) + (", ..." if len(names) > 12 else "")
+    found: dict[str, int] = {}
+    for position, (role, given) in enumerate(wanted.items()):
+        by_order = unnamed and given is None and role != "time"
+        matches = candidates(names, role, position if by_order else given)
+        if len(matches) == 1:
+            found[role] = matches[0]
+        elif role != "time" or given is not None:
+            cause = f"no {role} column" if given is None else f"no column {given!r}"
+            if matches:
+                cause = f"{len(matches)} columns that could be the {role}"
+            raise DataError(
+                f"{source} has {cause}. Its columns are {shown}. "
+                f"Pass {role}= with a name, or a position counted from 0."
+            )
+    for role, position in found.items():
+        if (first := next(r for r in found if found[r] == position)) != role:
+            raise DataError(
+                f"{source}: column {names[position]!r} cannot be both the {first} and the {role}. "
+                f"Pass both {first}= and {role}=."
+            )
+    return found

@@ -1,0 +1,89 @@
+"""The user's own ids, and their positions.
+
+An index of ids is int64 or str. Two ids are the same when they are written the same, with whole
+numbers written as integers: ``1``, ``1.0`` and ``"1"`` are one id, and ``"007"`` is not ``7``.
+"""
+
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bayesmf.errors import DataError
+
+_INTEGER = r"0|-?[1-9][0-9]{0,18}"
+
+
+def encode(values: Any) -> tuple[np.ndarray, pd.Index]:
+    """Return each value's position (int32, -1 if it is missing) and the sorted distinct ids."""
+    codes, distinct = _factorize(values)
+    positions, index = distinct.factorize(sort=True)
+    return _gather(positions, codes), index
+
+
+def locate(index: pd.Index, values: Any) -> np.ndarray:
+    """Return each value's position in ``index`` (int32), or -1 where it is unknown."""
+    codes, distinct = _factorize(values)
+    if not (index.dtype.kind == distinct.dtype.kind == "i"):
+        index, distinct = index.astype(str), distinct.astype(str)
+    return _gather(index.get_indexer(distinct), codes)
+
+
+def extend(index: pd.Index, values: Any) -> pd.Index:
+    """Return the ids of ``index`` at their old positions, then the new ones, sorted."""
+    _, distinct = encode(values)
+    new = distinct[locate(index, distinct) < 0]
+    if index.dtype.kind == "i":
+        new = integers_if_all(new)
+    if not (index.dtype.kind == new.dtype.kind == "i"):
+        index, new = index.astype(str), new.astype(str)
+    return index.append(new.sort_values().rename(index.name))
+
+
+def integers_if_all(index: pd.Index) -> pd.Index:
+    """Return the ids as int64 if that changes how none of them is written."""
+    if index.dtype.kind == "i" or not index.str.fullmatch(_INTEGER).all():
+        return index
+    try:
+        return index.astype(np.int64)
+    except (OverflowError, ValueError):
+        return index
+
+
+def _factorize(values: Any) -> tuple[np.ndarray, pd.Index]:
+    """Factorize first, so that the slow work is done once an id and not once a row."""
+    if not isinstance(values, pd.Series | pd.Index | np.ndarray):
+        # As objects, since NumPy would round a long integer that stands beside a float.
+        values = pd.Series(list(values), dtype=object)
+    codes, distinct = pd.factorize(values)
+    if isinstance(distinct, pd.CategoricalIndex):
+        distinct = distinct.astype(distinct.categories.dtype)
+    return codes, _canonical(pd.Index(distinct))
+
+
+def _canonical(distinct: pd.Index) -> pd.Index:
+    if distinct.dtype.kind == "i" or distinct.empty:
+        return distinct.astype(np.int64)
+    if distinct.inferred_type == "string":
+        return distinct.astype(str)
+    written = pd.Index([_write(value) for value in distinct.to_numpy()], dtype=str)
+    return written if any(isinstance(v, str) for v in distinct) else integers_if_all(written)
+
+
+def _write(value: Any) -> str:
+    if isinstance(value, float | np.floating) and value.is_integer():
+        if np.spacing(abs(value)) > 1:
+            raise DataError(
+                f"The id {value} is a float too long to have kept its last digits. "
+                "Load the ids as integers or as text."
+            )
+        return str(int(value))
+    if isinstance(value, Decimal) and value == value.to_integral_value():
+        return f"{value:.0f}"
+    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
+
+
+def _gather(positions: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    # The code -1 of a missing value picks the appended -1.
+    return np.append(positions, -1).astype(np.int32)[codes]

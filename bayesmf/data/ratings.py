@@ -1,0 +1,278 @@
+"""Ratings that were checked once and never change."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+
+from bayesmf.data import checks, ids, matrices, splits, tables
+from bayesmf.data.checks import Duplicates, Scale
+from bayesmf.data.columns import Column
+
+
+def _no_pairs() -> np.ndarray:
+    return np.empty(0, dtype=np.int32)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Ratings:
+    """Ratings of items by users, at most one for each pair.
+
+    Make them with `read_ratings`, `from_frame`, `from_sparse` or `from_dense`, which check their
+    input. The constructor checks nothing.
+
+    Attributes
+    ----------
+    users, items : pandas.Index
+        Your own ids, sorted, as integers or as text.
+    user_index, item_index : ndarray of int32
+        Each rating's position in ``users`` and ``items``, in the order of the input.
+    values : ndarray of float64
+        The ratings, in your own units.
+    scale : tuple of float
+        The lowest and the highest possible rating.
+    times : ndarray or None
+        When each rating was given, as numbers or as ``datetime64``.
+    withheld_user_index, withheld_item_index : ndarray of int32
+        Pairs known to be rated, whose values are unknown.
+
+    Examples
+    --------
+    >>> Ratings.from_frame([("ann", "up", 5), ("ann", "jaws", 2), ("bo", "up", 4)])
+    <Ratings: 3 from 2 users on 2 items, scale 2 to 5>
+    """
+
+    users: pd.Index
+    items: pd.Index
+    user_index: np.ndarray
+    item_index: np.ndarray
+    values: np.ndarray
+    scale: Scale
+    times: np.ndarray | None = None
+    withheld_user_index: np.ndarray = field(default_factory=_no_pairs)
+    withheld_item_index: np.ndarray = field(default_factory=_no_pairs)
+
+    def __post_init__(self) -> None:
+        for name, value in list(vars(self).items()):
+            if isinstance(value, np.ndarray):
+                view = value.view()  # the caller's array stays writeable
+                view.flags.writeable = False
+                object.__setattr__(self, name, view)
+
+    @classmethod
+    def from_frame(
+        cls,
+        frame: Any,
+        *,
+        user: Column = None,
+        item: Column = None,
+        rating: Column = None,
+        time: Column = None,
+        scale: Scale | None = None,
+        duplicates: Duplicates = "error",
+    ) -> Ratings:
+        """Make ratings from a table with a row for each rating.
+
+        Parameters
+        ----------
+        frame : table or list of tuples
+            A pandas, Polars or Arrow table, or a list of ``(user, item, rating)``.
+        user, item, rating, time : str or int, optional
+            A column's name, or its position from 0. Usual names are found without these.
+        scale : tuple of float, optional
+            The lowest and highest possible rating; by default, those in the data.
+        duplicates : {"error", "first", "last", "mean"}
+            What to do when a user rates an item twice. First and last go by row order.
+
+        Returns
+        -------
+        Ratings
+
+        Raises
+        ------
+        DataError
+            For an empty id, a rating that is not a finite number or is outside ``scale``, a
+            repeated pair, or ratings that do not vary when no ``scale`` is given.
+        """
+        wanted = {"user": user, "item": item, "rating": rating, "time": time}
+        table = tables.select(tables.to_pandas(frame), wanted)
+        return cls(**checks.check(table, scale, duplicates))
+
+    @classmethod
+    def from_sparse(
+        cls,
+        matrix: Any,
+        *,
+        users: Any = None,
+        items: Any = None,
+        scale: Scale | None = None,
+        duplicates: Duplicates = "error",
+    ) -> Ratings:
+        """Make ratings from the stored entries of a sparse matrix. A stored 0 is a rating.
+
+        Parameters
+        ----------
+        matrix : scipy.sparse array or matrix
+            A row for each user and a column for each item.
+        users, items : sequence, optional
+            The ids of the rows and of the columns; by default 0, 1, 2...
+        scale, duplicates
+            As in `from_frame`.
+
+        Returns
+        -------
+        Ratings
+        """
+        return cls(**checks.check(matrices.sparse_table(matrix, users, items), scale, duplicates))
+
+    @classmethod
+    def from_dense(
+        cls,
+        matrix: Any,
+        *,
+        users: Any = None,
+        items: Any = None,
+        missing: float | None = None,
+        scale: Scale | None = None,
+    ) -> Ratings:
+        """Make ratings from a matrix in which NaN marks a gap. A 0 is a rating.
+
+        Parameters
+        ----------
+        matrix : array_like or pandas.DataFrame
+            A row for each user and a column for each item.
+        users, items : sequence, optional
+            The ids of the rows and of the columns; by default a DataFrame's labels, or 0, 1, 2...
+        missing : float, optional
+            A value that also marks a gap, such as 0 or 99.
+        scale
+            As in `from_frame`.
+
+        Returns
+        -------
+        Ratings
+        """
+        table = matrices.dense_table(matrix, users, items, missing)
+        return cls(**checks.check(table, scale, "error"))
+
+    def to_frame(self) -> pd.DataFrame:
+        """Return a row for each rating, with columns user, item, rating and any time."""
+        frame = as_pairs(self).assign(rating=self.values.copy())
+        return frame if self.times is None else frame.assign(time=self.times.copy())
+
+    def describe(self) -> pd.Series:
+        """Return what was understood: counts, the scale, the spread and the span of times."""
+        facts = {
+            "ratings": len(self),
+            "users": len(self.users),
+            "items": len(self.items),
+            "withheld": len(self.withheld_user_index),
+            "density": len(self) / (len(self.users) * len(self.items)),
+            "scale": self.scale,
+            "mean": self.values.mean(),
+            "sd": self.values.std(),
+            "distinct_values": len(pd.unique(self.values)),
+        }
+        for role, index, positions in (
+            ("user", self.users, self.user_index),
+            ("item", self.items, self.item_index),
+        ):
+            facts[f"{role}_ids"] = "integer" if index.dtype.kind == "i" else "text"
+            facts[f"median_per_{role}"] = np.median(np.bincount(positions, minlength=len(index)))
+        if self.times is not None:
+            facts |= {"first_time": self.times.min(), "last_time": self.times.max()}
+        return pd.Series(facts, dtype=object)
+
+    def split(
+        self,
+        test_size: float = 0.2,
+        *,
+        seed: int | None = 0,
+        by: Literal["random", "user", "time"] = "random",
+    ) -> tuple[Ratings, Ratings]:
+        """Split into a train and a test part.
+
+        Parameters
+        ----------
+        test_size : float
+            The share to hold out.
+        seed : int or None
+            The same seed gives the same parts.
+        by : {"random", "user", "time"}
+            Hold out ratings at random; that share of each user's ratings, leaving each user at
+            least one; or the latest ratings.
+
+        Returns
+        -------
+        train, test : Ratings
+            Both keep the scale and the row order. Withheld pairs go with ``train``.
+        """
+        return splits.split(self, test_size, seed, by)
+
+    def with_withheld(self, pairs: Any) -> Ratings:
+        """Return these ratings with more pairs known to be rated, whose values are unknown.
+
+        Parameters
+        ----------
+        pairs : Ratings, table or list of tuples
+            Users and items, which may be new. A pair that is already rated or withheld adds
+            nothing.
+
+        Returns
+        -------
+        Ratings
+        """
+        pairs = as_pairs(pairs)
+        users = ids.extend(self.users, pairs["user"]).sort_values()
+        items = ids.extend(self.items, pairs["item"]).sort_values()
+        wider = splits.renumber(
+            self, users, ids.locate(users, self.users), items, ids.locate(items, self.items)
+        )
+        user_index = np.append(wider.withheld_user_index, ids.locate(users, pairs["user"]))
+        item_index = np.append(wider.withheld_item_index, ids.locate(items, pairs["item"]))
+        keys = pd.Index(checks.pair_keys(user_index, item_index))
+        new = ~keys.duplicated() & ~keys.isin(checks.pair_keys(wider.user_index, wider.item_index))
+        return replace(
+            wider, withheld_user_index=user_index[new], withheld_item_index=item_index[new]
+        )
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __repr__(self) -> str:
+        return f"<{self._headline()}>"
+
+    def _repr_html_(self) -> str:
+        head = splits.take(self, np.arange(min(5, len(self))), compact=False).to_frame()
+        # These classes stop notebooks from typesetting an id such as $x$.
+        return (
+            f'<div class="tex2jax_ignore mathjax_ignore"><p>{self._headline()}</p>'
+            f"{head.to_html(index=False, border=0).replace('$', '<span>$</span>')}</div>"
+        )
+
+    def _headline(self) -> str:
+        withheld = len(self.withheld_user_index)
+        return (
+            f"Ratings: {len(self):,} from {len(self.users):,} users on {len(self.items):,} items, "
+            f"scale {self.scale[0]:g} to {self.scale[1]:g}"
+            + (f", {withheld:,} withheld" if withheld else "")
+        )
+
+
+def as_ratings(data: Any, *, scale: Scale | None = None) -> Ratings:
+    """Pass `Ratings` through, and convert a table or a list of triples."""
+    return data if isinstance(data, Ratings) else Ratings.from_frame(data, scale=scale)
+
+
+def as_pairs(pairs: Any) -> pd.DataFrame:
+    """Return the columns user and item, with the caller's values, order and index."""
+    if isinstance(pairs, Ratings):
+        users, items = pairs.users[pairs.user_index], pairs.items[pairs.item_index]
+        return pd.DataFrame({"user": users, "item": items})
+    table = tables.select(tables.to_pandas(pairs), {"user": None, "item": None})
+    for role in table.columns:
+        checks.id_column(table, role)
+    return pd.DataFrame(table.columns)

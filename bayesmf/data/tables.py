@@ -1,0 +1,80 @@
+"""Tables of any library as pandas columns, with a way to name the place of a bad value."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+import pandas as pd
+
+from bayesmf.data import columns
+from bayesmf.errors import DataError
+
+
+@dataclass(frozen=True)
+class Table:
+    """Unchecked columns by role (user, item, rating, time), and where they came from."""
+
+    columns: Mapping[str, pd.Series]
+    source: str
+    place: Callable[[int], str]
+
+    def refuse(self, role: str, bad: np.ndarray, problem: str, cure: str) -> NoReturn:
+        """Raise for the first bad row. A ``{}`` in ``problem`` stands for its value."""
+        row, others = int(bad.argmax()), int(bad.sum()) - 1
+        column = self.columns[role]
+        where = f"{self.source}, {self.place(row)}"
+        if column.name is not None:
+            where += f", column {column.name!r}"
+        more = f" ({others:,} more like it)" if others else ""
+        raise DataError(f"{where}: {problem.format(show(column.iloc[row]))}{more}. {cure}")
+
+
+def show(value: Any) -> str:
+    """Write a value for a message: short, and with control characters escaped."""
+    text = repr(value.item() if isinstance(value, np.generic) else value)
+    return text if len(text) <= 60 else text[:57] + "..."
+
+
+def select(
+    frame: pd.DataFrame,
+    wanted: Mapping[str, columns.Column],
+    source: str = "The table",
+    place: Callable[[int], str] | None = None,
+) -> Table:
+    """Pick the wanted columns out of a frame."""
+    found = columns.find(list(frame.columns), wanted, source)
+    return Table(
+        {role: frame.iloc[:, position] for role, position in found.items()},
+        source,
+        place or (lambda row: f"row {show(frame.index[row])}"),
+    )
+
+
+def to_pandas(data: Any) -> pd.DataFrame:
+    """Convert a pandas, Polars or Arrow table, a dict of columns or a list of tuples."""
+    if isinstance(data, pd.DataFrame):
+        return data
+    if hasattr(data, "__arrow_c_stream__") and not isinstance(data, pd.Series):
+        import pyarrow as pa
+
+        return pa.table(data).to_pandas(integer_object_nulls=True)
+    if isinstance(data, Mapping) and all(map(pd.api.types.is_list_like, data.values())):
+        return pd.DataFrame(data)
+    if isinstance(data, list | tuple | zip):
+        rows = list(data)
+        if all(isinstance(row, tuple | list | dict) for row in rows):
+            return _from_rows(rows)
+    raise DataError(
+        f"Expected Ratings, a pandas, Polars or Arrow table, or a list of tuples; got {show(data)}. "
+        "For a file use read_ratings; for a matrix, Ratings.from_dense or Ratings.from_sparse."
+    )
+
+
+def _from_rows(rows: list[Any]) -> pd.DataFrame:
+    # Types are inferred only where that cannot turn an integer id into a float.
+    frame = pd.DataFrame(rows, columns=None if rows else range(3), dtype=object)
+    for name, column in frame.items():
+        if pd.api.types.infer_dtype(column, skipna=False) in {"integer", "floating", "string"}:
+            frame[name] = column.infer_objects()
+    return frame

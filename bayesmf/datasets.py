@@ -1,0 +1,5 @@
+"""Ratings to try models on."""
+
+from bayesmf.data.simulation import simulate
+
+__all__ = ["simulate"]
