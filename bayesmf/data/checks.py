@@ -5,7 +5,8 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
-from bayesmf.data import ids
+from bayesmf.data import ids, numbers, times
+from bayesmf.data.numbers import DecimalMark
 from bayesmf.data.tables import Table, show
 from bayesmf.errors import DataError
 
@@ -17,7 +18,9 @@ MAX_MAGNITUDE = 1e100  # sums of squares stay finite
 _FIX = "Correct or remove the row."
 
 
-def check(table: Table, scale: Scale | None, duplicates: Duplicates) -> dict[str, Any]:
+def check(
+    table: Table, scale: Scale | None, duplicates: Duplicates, decimal: DecimalMark = None
+) -> dict[str, Any]:
     """Return the attributes of the `Ratings` that a table holds."""
     if duplicates not in ("error", "first", "last", "mean"):
         raise DataError(
@@ -28,9 +31,9 @@ def check(table: Table, scale: Scale | None, duplicates: Duplicates) -> dict[str
     check_size(len(table.columns["rating"]), table.source)
     user_index, users = id_column(table, "user")
     item_index, items = id_column(table, "item")
-    values = _values(table)
+    values = _values(table, decimal)
     scale = _scale(table, values, scale)
-    times = _times(table) if "time" in table.columns else None
+    when = _times(table) if "time" in table.columns else None
     rows, values = _settle(table, pair_keys(user_index, item_index), values, duplicates)
     return {
         "users": users,
@@ -39,7 +42,7 @@ def check(table: Table, scale: Scale | None, duplicates: Duplicates) -> dict[str
         "item_index": item_index[rows],
         "values": values,
         "scale": scale,
-        "times": None if times is None else times[rows],
+        "times": None if when is None else when[rows],
     }
 
 
@@ -70,30 +73,19 @@ def id_column(table: Table, role: str) -> tuple[np.ndarray, pd.Index]:
     return positions, index
 
 
-def _values(table: Table) -> np.ndarray:
-    column = table.columns["rating"]
-    if column.dtype.kind in "biuf":
-        values = column.to_numpy(np.float64, na_value=np.nan, copy=True)
-    else:
-        codes, distinct = pd.factorize(column.astype(str))
-        values = np.array([*map(_number, distinct), np.nan])[codes]
+def _values(table: Table, decimal: DecimalMark) -> np.ndarray:
+    values = numbers.parse(table, decimal)
     if (bad := ~(np.abs(values) <= MAX_MAGNITUDE)).any():
-        first = column.iloc[bad.argmax()]
+        first = table.columns["rating"].iloc[bad.argmax()]
         if pd.isna(first) is True or not str(first).strip():
-            table.refuse("rating", bad, "the rating is empty or NaN", _FIX)
+            cure = "Correct or remove the row, or read a file with missing='' to skip such rows."
+            table.refuse("rating", bad, "the rating is empty or NaN", cure)
         problem = "is not a finite number"
         if np.isfinite(values[bad.argmax()]):
             problem = f"is past the limit of {MAX_MAGNITUDE:g}"
-        cure = "Correct the row, or pass rating= if this is the wrong column."
+        cure = "Correct it, pass rating= if this is the wrong column, or missing= if it is a gap."
         table.refuse("rating", bad, "the rating {} " + problem, cure)
     return values
-
-
-def _number(text: str) -> float:
-    try:
-        return float(text)
-    except ValueError:
-        return np.nan
 
 
 def _scale(table: Table, values: np.ndarray, scale: Scale | None) -> Scale:
@@ -119,10 +111,12 @@ def _scale(table: Table, values: np.ndarray, scale: Scale | None) -> Scale:
 
 
 def _times(table: Table) -> np.ndarray | None:
-    column = table.columns["time"]
-    if column.dtype.kind in "iuf":
-        return column.to_numpy(copy=True)
-    return pd.to_datetime(column, utc=True, format="ISO8601").dt.tz_localize(None).to_numpy()
+    try:
+        return times.parse(table)
+    except DataError:
+        if table.needs_time:
+            raise
+        return None  # a column that nobody asked for must not stop the reading
 
 
 def _settle(

@@ -31,6 +31,7 @@ _NAMES = {
         {"date", "datetime", "ts", "createdat", "reviewdate", "ratingdate"},
     ),
 }
+_WIDE = " If each column is an item, read the file with layout='wide' or use Ratings.from_dense."
 
 
 def simplify(name: object) -> str:
@@ -70,6 +71,7 @@ def find(names: Sequence[object], wanted: Mapping[str, Column], source: str) -> 
             raise DataError(
                 f"{source} has {cause}. Its columns are {shown}. "
                 f"Pass {role}= with a name, or a position counted from 0."
+                + (_WIDE if role == "item" and "rating" in wanted and not matches else "")
             )
     for role, position in found.items():
         if (first := next(r for r in found if found[r] == position)) != role:

@@ -25,9 +25,14 @@ def encode(values: Any) -> tuple[np.ndarray, pd.Index]:
 def locate(index: pd.Index, values: Any) -> np.ndarray:
     """Return each value's position in ``index`` (int32), or -1 where it is unknown."""
     codes, distinct = _factorize(values)
-    if not (index.dtype.kind == distinct.dtype.kind == "i"):
-        index, distinct = index.astype(str), distinct.astype(str)
-    return _gather(index.get_indexer(distinct), codes)
+    if index.dtype.kind == distinct.dtype.kind == "i":
+        return _gather(index.get_indexer(distinct), codes)
+    index, distinct = index.astype(str), distinct.astype(str)
+    positions = index.get_indexer(distinct)
+    # The readers join accents to their letters, which the caller's own text may not do.
+    unknown = positions < 0
+    positions[unknown] = index.get_indexer(distinct[unknown].str.normalize("NFC"))
+    return _gather(positions, codes)
 
 
 def extend(index: pd.Index, values: Any) -> pd.Index:
@@ -73,7 +78,7 @@ def _canonical(distinct: pd.Index) -> pd.Index:
 
 def _write(value: Any) -> str:
     if isinstance(value, float | np.floating) and value.is_integer():
-        if np.spacing(abs(value)) > 1:
+        if np.spacing(np.abs(value)) > 1:
             raise DataError(
                 f"The id {value} is a float too long to have kept its last digits. "
                 "Load the ids as integers or as text."

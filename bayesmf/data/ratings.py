@@ -212,6 +212,21 @@ class Ratings:
         """
         return splits.split(self, test_size, seed, by)
 
+    def hold_out(self, pairs: Any) -> tuple[Ratings, Ratings]:
+        """Split off the ratings of given pairs, such as the Netflix Prize's probe set.
+
+        Parameters
+        ----------
+        pairs : Ratings, table or list of tuples
+            Users and items. Each pair must have a rating here.
+
+        Returns
+        -------
+        train, test : Ratings
+            The other ratings and those of ``pairs``, as from `split`.
+        """
+        return splits.hold_out(self, as_pairs(pairs))
+
     def with_withheld(self, pairs: Any) -> Ratings:
         """Return these ratings with more pairs known to be rated, whose values are unknown.
 

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
+from bayesmf.data import checks, ids
+from bayesmf.data.tables import show
 from bayesmf.errors import DataError
 
 if TYPE_CHECKING:
@@ -68,6 +70,30 @@ def split(ratings: Ratings, test_size: float, seed: int | None, by: str) -> tupl
             f"Splitting {len(ratings):,} ratings by={by!r} with test_size={test_size} leaves the "
             f"{'train' if held.all() else 'test'} part empty. Change test_size= or by=."
         )
+    return _parts(ratings, held)
+
+
+def hold_out(ratings: Ratings, pairs: pd.DataFrame) -> tuple[Ratings, Ratings]:
+    """Return the ratings of all other pairs, and those of these pairs."""
+    rated = pd.Index(checks.pair_keys(ratings.user_index, ratings.item_index))
+    users, items = (
+        ids.locate(ratings.users, pairs["user"]),
+        ids.locate(ratings.items, pairs["item"]),
+    )
+    asked = pd.Index(checks.pair_keys(users, items))
+    held = rated.isin(asked)
+    if (unrated := ~asked.isin(rated[held])).any():
+        user, item = (show(pairs[role].iloc[unrated.argmax()]) for role in ("user", "item"))
+        raise DataError(
+            f"No rating to hold out for {unrated.sum():,} of the pairs, such as user {user} and "
+            f"item {item}. For pairs whose ratings are unknown use with_withheld."
+        )
+    if held.all() or not held.any():
+        raise DataError("The pairs to hold out must be some of the ratings, not all or none.")
+    return _parts(ratings, held)
+
+
+def _parts(ratings: Ratings, held: np.ndarray) -> tuple[Ratings, Ratings]:
     none = np.empty(0, dtype=np.int32)
     rated = replace(ratings, withheld_user_index=none, withheld_item_index=none)
     return take(ratings, np.flatnonzero(~held)), take(rated, np.flatnonzero(held))

@@ -18,13 +18,16 @@ class Table:
     columns: Mapping[str, pd.Series]
     source: str
     place: Callable[[int], str]
+    needs_time: bool = False
 
     def refuse(self, role: str, bad: np.ndarray, problem: str, cure: str) -> NoReturn:
         """Raise for the first bad row. A ``{}`` in ``problem`` stands for its value."""
         row, others = int(bad.argmax()), int(bad.sum()) - 1
         column = self.columns[role]
         where = f"{self.source}, {self.place(row)}"
-        if column.name is not None:
+        if isinstance(column.name, int | np.integer):
+            where += f", column {column.name} (counted from 0)"
+        elif column.name is not None:
             where += f", column {column.name!r}"
         more = f" ({others:,} more like it)" if others else ""
         raise DataError(f"{where}: {problem.format(show(column.iloc[row]))}{more}. {cure}")
@@ -48,6 +51,7 @@ def select(
         {role: frame.iloc[:, position] for role, position in found.items()},
         source,
         place or (lambda row: f"row {show(frame.index[row])}"),
+        needs_time=wanted.get("time") is not None,
     )
 
 
@@ -66,8 +70,9 @@ def to_pandas(data: Any) -> pd.DataFrame:
         if all(isinstance(row, tuple | list | dict) for row in rows):
             return _from_rows(rows)
     raise DataError(
-        f"Expected Ratings, a pandas, Polars or Arrow table, or a list of tuples; got {show(data)}. "
-        "For a file use read_ratings; for a matrix, Ratings.from_dense or Ratings.from_sparse."
+        "Expected Ratings, a pandas, Polars or Arrow table, or a list of tuples, but got this "
+        f"{type(data).__name__}: {show(data)}. For a file use read_ratings; for a matrix, "
+        "Ratings.from_dense or Ratings.from_sparse."
     )
 
 

@@ -1,0 +1,142 @@
+"""Text with a row on each line and a separator between fields."""
+
+import csv
+import re
+from collections.abc import Iterator
+from itertools import islice
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.csv
+
+from bayesmf.data import numbers
+from bayesmf.data.files import grid
+from bayesmf.data.files.grid import Row
+from bayesmf.data.files.options import Options
+from bayesmf.errors import DataError
+
+_SEPARATORS = ("::", "\t", ";", "|", ",")  # the likelier a mark is inside a field, the later
+_STAND_IN = "\x1f"  # for a separator of several characters, which neither parser takes
+
+
+def read(text: str, options: Options, source: str) -> pd.DataFrame:
+    """Return the cells as text, indexed by line and named by the header if there is one."""
+    if "\0" in text[:2]:
+        raise DataError(f"{source} is not {options.encoding} text. Pass the file's encoding=.")
+    separator = options.separator or _separator(text, options)
+    if set(separator) & set('"\n\r\0'):
+        raise DataError(f"separator={separator!r} cannot separate fields.")
+    head = _head(text, separator, source)
+    header = grid.find_header(head, options, source)
+    model = head[header or 0]
+    below = head if header is None else head[header + 1 :]
+    if below:
+        frame = cells(text, separator, below[0][0], model, source)
+    else:
+        frame = grid.to_frame([], model, source)
+    return frame if header is None else frame.set_axis([c.strip() for c in model[1]], axis=1)
+
+
+def cells(text: str, separator: str, start: int, model: Row, source: str) -> pd.DataFrame:
+    """Return the cells from line ``start`` on, with as many columns as ``model``."""
+    frame = _plain_cells(text, separator, start, len(model[1]))
+    if frame is None:
+        rows = (row for row in _rows(text, separator, source) if row[0] >= start)
+        return grid.to_frame(rows, model, source)
+    blank = np.flatnonzero(frame[0].str.strip() == "")
+    for column in frame.columns[1:]:
+        blank = blank[frame[column].iloc[blank].str.strip() == ""] if len(blank) else blank
+    return frame.drop(index=frame.index[blank]) if len(blank) else frame
+
+
+def lines(text: str) -> Iterator[str]:
+    """Yield the lines one by one, without copying the rest of the text."""
+    return (match[0] for match in re.finditer(r".*\n|.+", text))
+
+
+def _plain_cells(text: str, separator: str, start: int, width: int) -> pd.DataFrame | None:
+    """Parse with Arrow, which is many times faster, if each line is one row of full width."""
+    quoted = '"' in text
+    if separator == " " or (quoted and re.search(f'(?:{re.escape(separator)}|\n) +"', text)):
+        return None
+    if _is_long(separator):
+        if quoted or _STAND_IN in text:
+            return None
+        text, separator = text.replace(separator, _STAND_IN), _STAND_IN
+    names = list(map(str, range(width)))
+    try:
+        table = pyarrow.csv.read_csv(
+            pa.py_buffer(text.encode()),
+            pyarrow.csv.ReadOptions(skip_rows=start - 1, column_names=names),
+            pyarrow.csv.ParseOptions(
+                delimiter=separator, ignore_empty_lines=False, newlines_in_values=quoted
+            ),
+            pyarrow.csv.ConvertOptions(
+                column_types=dict.fromkeys(names, pa.large_string()), check_utf8=False
+            ),
+        )
+    except pa.ArrowInvalid:
+        return None
+    stop = text.count("\n") + 1 + (not text.endswith("\n"))
+    if len(table) != stop - start:
+        return None
+    frame = table.to_pandas().set_axis(range(width), axis=1)
+    return frame.set_axis(pd.RangeIndex(start, stop))
+
+
+def _rows(text: str, separator: str, source: str) -> Iterator[Row]:
+    """Yield each row that is not blank, with the line on which it starts."""
+    mark = _STAND_IN if _is_long(separator) else separator
+    pending: list[str] = []
+
+    def feed() -> Iterator[str]:
+        for line in lines(text):
+            pending.append(line.replace(separator, mark))
+            yield pending[-1]
+
+    number = 1
+    try:
+        for row in csv.reader(feed(), delimiter=mark, skipinitialspace=True):
+            if len(pending) > 1:  # a stray quote must not swallow the rows after it
+                next(csv.reader(pending, delimiter=mark, skipinitialspace=True, strict=True))
+            if mark != separator:
+                row = [cell.replace(mark, separator) for cell in row]
+            if "".join(row).strip():
+                yield number, row
+            number += len(pending)
+            pending.clear()
+    except csv.Error as error:
+        raise DataError(
+            f"{source}, line {number}: a field does not end ({error}). Close or remove its quote."
+        ) from None
+
+
+def _is_long(separator: str) -> bool:
+    return len(separator.encode()) > 1
+
+
+def _head(text: str, separator: str, source: str) -> list[Row]:
+    rows = (row for row in _rows(text, separator, source) if row[0] > 1 or text[:4] != "sep=")
+    return list(islice(rows, grid.HEAD))
+
+
+def _separator(text: str, options: Options) -> str:
+    """Choose the separator under which the first lines look most like ratings."""
+    needed = 3 if "rating" in options.wanted and not options.wide else 2
+    sample = [line[:10_000] for line in islice(filter(str.strip, lines(text)), grid.HEAD)]
+
+    def fit(separator: str) -> tuple[int, int, int]:
+        split = [line.replace(separator, _STAND_IN) for line in sample]
+        rows = [next(csv.reader([line], delimiter=_STAND_IN)) for line in split]
+        rows = [row for row in rows if len(row) >= needed]
+        named = max((grid.named_roles(row, options) for row in rows), default=0)
+        rated = sum(numbers.is_number(row[2]) for row in rows if len(row) > 2)
+        return named if named > 1 else 0, len(rows), rated
+
+    fits = {separator: fit(separator) for separator in _SEPARATORS}
+    best = max(fits, key=fits.__getitem__)
+    if fits[best][1]:
+        return best
+    # Titles and names hold spaces too, so a space separates only when nothing else does.
+    return " " if fit(" ")[1] * 2 > len(sample) else max(_SEPARATORS, key="".join(sample).count)

@@ -1,0 +1,73 @@
+"""From a path to bytes, and from bytes to text."""
+
+import bz2
+import gzip
+import lzma
+import zipfile
+import zlib
+from pathlib import Path, PurePath
+from typing import Any
+
+from bayesmf.errors import DataError
+
+MAX_BYTES = 8 * 2**30
+_COMPRESSED: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_DAMAGE = (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
+
+
+def contents(path: Path) -> tuple[bytes, str]:
+    """Return a file's bytes and its suffix, both after any decompression."""
+    suffix = path.suffix.lower()
+    try:
+        _check_size(path.stat().st_size, path)
+        if suffix == ".zip":
+            with zipfile.ZipFile(path) as archive:
+                member = _member(archive, path)
+                _check_size(member.file_size, path)
+                return archive.read(member), PurePath(member.filename).suffix.lower()
+        if suffix not in _COMPRESSED:
+            return path.read_bytes(), suffix
+        data = bytearray()
+        with _COMPRESSED[suffix](path) as stream:
+            while block := stream.read(2**24):
+                data += block
+                _check_size(len(data), path)
+        return bytes(data), PurePath(path.stem).suffix.lower()
+    except _DAMAGE as error:
+        cause = getattr(error, "strerror", None) or error
+        raise DataError(f"{path} cannot be read: {cause}.") from None
+
+
+def decode(data: bytes, encoding: str, source: str) -> str:
+    """Return the text, with no byte-order mark and with one kind of line end."""
+    try:
+        text = data.decode(encoding).removeprefix("\ufeff")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise DataError(
+            f"{source}, line {line}: this is not {encoding} text. Pass the file's encoding=, "
+            "such as 'latin-1', 'cp1252' or 'utf-16'."
+        ) from None
+    except (LookupError, UnicodeError) as error:
+        raise DataError(f"{source}: encoding={encoding!r} cannot be used ({error}).") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
+
+
+def _member(archive: zipfile.ZipFile, path: Path) -> zipfile.ZipInfo:
+    names = {
+        member: name.lower()
+        for member in archive.infolist()
+        if not member.is_dir() and not (name := PurePath(member.filename).name).startswith(".")
+    }
+    usual = [m for m, name in names.items() if name.startswith("ratings.") or name == "u.data"]
+    if len(chosen := usual or list(names)) != 1:
+        raise DataError(
+            f"{path} holds {len(names)} files: {[m.filename for m in names][:8]}. "
+            "Unzip it and pass the one to read."
+        )
+    return chosen[0]
+
+
+def _check_size(size: int, path: Path) -> None:
+    if size > MAX_BYTES:
+        raise DataError(f"{path} holds more than the limit of {MAX_BYTES / 2**30:g} GiB.")

@@ -1,0 +1,61 @@
+"""Ratings written as text."""
+
+import re
+from dataclasses import replace
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+
+from bayesmf.data.tables import Table
+from bayesmf.errors import DataError
+
+type DecimalMark = Literal[".", ","] | None
+
+
+def is_number(text: str) -> bool:
+    """Tell whether this is a finite number, with either decimal mark."""
+    return bool(np.isfinite(_float(text.replace(",", "."))))
+
+
+def parse(table: Table, decimal: DecimalMark) -> np.ndarray:
+    """Return the ratings as floats, with NaN for what is not a number."""
+    if decimal not in (None, ".", ","):
+        raise DataError(f"decimal must be '.' or ',', not {decimal!r}.")
+    column = table.columns["rating"]
+    if column.dtype.kind in "biuf":
+        return column.to_numpy(np.float64, na_value=np.nan, copy=True)
+    codes, distinct = pd.factorize(column.astype(str).fillna(""))
+    texts = [text.strip() for text in distinct]
+    if decimal is not None:
+        mark = "," if decimal == "." else "."
+        texts = [t.replace(mark, "") if _grouped(t, mark) else t for t in texts]
+    elif commas := [text for text in texts if "," in text]:
+        # One plain 3,5 shows that commas are decimal marks, and then 1.234 is what is unclear.
+        mark = "," if all(_grouped(text, ",") for text in commas) else "."
+        if (unclear := np.array([_grouped(text, mark) for text in texts])).any():
+            problem = f"the {mark!r} in {{}} could mark decimals or thousands"
+            table.refuse("rating", unclear[codes], problem, "Pass decimal='.' or decimal=','.")
+    return np.array([_float(text.replace(",", ".")) for text in texts])[codes]
+
+
+def without_missing(table: Table, missing: float | str, decimal: DecimalMark) -> Table:
+    """Leave out the rows whose rating is the marker for "not rated"."""
+    if isinstance(missing, str) and not is_number(missing):
+        absent = table.columns["rating"].astype(str).fillna("").str.strip() == missing.strip()
+    else:
+        absent = parse(table, decimal) == _float(str(missing).replace(",", "."))
+    rows = np.flatnonzero(~absent)
+    kept = {role: column.iloc[rows] for role, column in table.columns.items()}
+    return replace(table, columns=kept, place=lambda row: table.place(rows[row]))
+
+
+def _grouped(text: str, mark: str) -> bool:
+    return bool(re.fullmatch(rf"[-+]?[1-9]\d?\d?(\{mark}\d{{3}})+([^\d{mark}]\d+)?", text))
+
+
+def _float(text: str) -> float:
+    try:
+        return np.nan if "_" in text else float(text.replace("\N{MINUS SIGN}", "-"))
+    except ValueError:
+        return np.nan
