@@ -62,6 +62,10 @@ class Ratings:
                 view.flags.writeable = False
                 object.__setattr__(self, name, view)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.__post_init__()  # copying or pickling an array makes it writeable
+
     @classmethod
     def from_frame(
         cls,

@@ -46,11 +46,17 @@ def select(
     place: Callable[[int], str] | None = None,
 ) -> Table:
     """Pick the wanted columns out of a frame."""
+    labels = frame.index
+    if not all(columns.candidates(list(frame.columns), r, wanted[r]) for r in ("user", "item")):
+        # The ids may be in the index, as groupby leaves them.
+        frame = frame.assign(
+            **{n: labels.get_level_values(n) for n in labels.names if isinstance(n, str)}
+        )
     found = columns.find(list(frame.columns), wanted, source)
     return Table(
         {role: frame.iloc[:, position] for role, position in found.items()},
         source,
-        place or (lambda row: f"row {show(frame.index[row])}"),
+        place or (lambda row: f"row {show(labels[row])}"),
         needs_time=wanted.get("time") is not None,
     )
 
@@ -64,6 +70,8 @@ def to_pandas(data: Any) -> pd.DataFrame:
 
         return pa.table(data).to_pandas(integer_object_nulls=True)
     if isinstance(data, Mapping) and all(map(pd.api.types.is_list_like, data.values())):
+        if len({len(column) for column in data.values()}) > 1:
+            raise DataError("The columns must all have the same length.")
         return pd.DataFrame(data)
     if isinstance(data, list | tuple | zip):
         rows = list(data)

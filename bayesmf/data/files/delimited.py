@@ -28,6 +28,11 @@ def read(text: str, options: Options, source: str) -> pd.DataFrame:
     if set(separator) & set('"\n\r\0'):
         raise DataError(f"separator={separator!r} cannot separate fields.")
     head = _head(text, separator, source)
+    if head and all(len(row) == 1 for _, row in head):
+        raise DataError(
+            f"{source}, line {head[0][0]} has only one field. Pass separator= with what stands "
+            "between the user and the item."
+        )
     header = grid.find_header(head, options, source)
     model = head[header or 0]
     below = head if header is None else head[header + 1 :]
