@@ -21,6 +21,7 @@ def write_csv(path: Path, rows: int) -> None:
     rng = np.random.default_rng(0)
     ratings = bmf.datasets.simulate(users=max(rows // 140, 1), items=10_000, ratings=rows)
     frame = ratings.to_frame().take(rng.permutation(rows))
+    frame["rating"] -= 0.5 * rng.integers(2, size=rows)
     frame["time"] = rng.integers(800_000_000, 1_700_000_000, rows)
     with path.open("wb") as file:
         file.write(b"userId,movieId,rating,timestamp\n")

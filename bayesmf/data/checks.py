@@ -34,7 +34,7 @@ def check(
     values = _values(table, decimal)
     scale = _scale(table, values, scale)
     when = _times(table) if "time" in table.columns else None
-    rows, values = _settle(table, pair_keys(user_index, item_index), values, duplicates)
+    rows, values = _settle(table, user_index, item_index, values, duplicates)
     return {
         "users": users,
         "items": items,
@@ -54,7 +54,9 @@ def check_size(count: int, source: str) -> None:
 
 def pair_keys(user_index: np.ndarray, item_index: np.ndarray) -> np.ndarray:
     """Return one integer for each pair, equal only for equal pairs."""
-    return (user_index.astype(np.int64) << 32) | item_index
+    keys = np.left_shift(user_index, 32, dtype=np.int64)
+    keys |= item_index
+    return keys
 
 
 def id_column(table: Table, role: str) -> tuple[np.ndarray, pd.Index]:
@@ -75,7 +77,8 @@ def id_column(table: Table, role: str) -> tuple[np.ndarray, pd.Index]:
 
 def _values(table: Table, decimal: DecimalMark) -> np.ndarray:
     values = numbers.parse(table, decimal)
-    if (bad := ~(np.abs(values) <= MAX_MAGNITUDE)).any():
+    if not -MAX_MAGNITUDE <= values.min() <= values.max() <= MAX_MAGNITUDE:
+        bad = ~(np.abs(values) <= MAX_MAGNITUDE)
         first = table.columns["rating"].iloc[bad.argmax()]
         if pd.isna(first) is True or not str(first).strip():
             cure = "Correct or remove the row, or read a file with missing='' to skip such rows."
@@ -120,12 +123,12 @@ def _times(table: Table) -> np.ndarray | None:
 
 
 def _settle(
-    table: Table, keys: np.ndarray, values: np.ndarray, duplicates: Duplicates
+    table: Table, users: np.ndarray, items: np.ndarray, values: np.ndarray, duplicates: Duplicates
 ) -> tuple[slice | np.ndarray, np.ndarray]:
     """Return the rows to keep, one for each pair, and their values."""
-    ordered = np.sort(keys)  # several times faster than hashing, and repeats are rare
-    if (ordered[1:] != ordered[:-1]).all():
+    if not _any_repeat(users, items):
         return slice(None), values
+    keys = pair_keys(users, items)
     repeats = pd.Index(keys).duplicated(keep="last" if duplicates == "last" else "first")
     if duplicates == "error":
         again = int(repeats.argmax())
@@ -141,3 +144,13 @@ def _settle(
         means = pd.Series(values).groupby(keys).transform("mean").to_numpy()
         values = means.clip(values.min(), values.max())  # rounding may leave the scale
     return ~repeats, values[~repeats]
+
+
+def _any_repeat(users: np.ndarray, items: np.ndarray) -> bool:
+    """Sort the pairs in the smallest type that holds them: several times faster than hashing."""
+    width = int(items.max()) + 1
+    keys = users.astype(np.min_scalar_type((int(users.max()) + 1) * width))
+    keys *= width
+    np.add(keys, items, out=keys, dtype=keys.dtype, casting="unsafe")
+    keys.sort()
+    return bool((keys[1:] == keys[:-1]).any())

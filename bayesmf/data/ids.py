@@ -17,6 +17,12 @@ _INTEGER = r"0|-?[1-9][0-9]{0,18}"
 
 def encode(values: Any) -> tuple[np.ndarray, pd.Index]:
     """Return each value's position (int32, -1 if it is missing) and the sorted distinct ids."""
+    if isinstance(values, pd.Series) and values.dtype == np.int64 and len(values):
+        numbers = values.to_numpy()
+        if numbers.min() >= 0 and numbers.max() < len(numbers):  # a look-up table beats hashing
+            used = np.zeros(numbers.max() + 1, dtype=bool)
+            used[numbers] = True
+            return (used.cumsum(dtype=np.int32) - 1)[numbers], pd.Index(np.flatnonzero(used))
     codes, distinct = _factorize(values)
     positions, index = distinct.factorize(sort=True)
     return _gather(positions, codes), index

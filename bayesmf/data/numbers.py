@@ -1,6 +1,7 @@
 """Ratings written as text."""
 
 import re
+import unicodedata
 from dataclasses import replace
 from typing import Literal
 
@@ -25,15 +26,19 @@ def parse(table: Table, decimal: DecimalMark) -> np.ndarray:
     column = table.columns["rating"]
     if column.dtype.kind in "biuf":
         return column.to_numpy(np.float64, na_value=np.nan, copy=True)
-    codes, distinct = pd.factorize(column.astype(str).fillna(""))
-    texts = [text.strip() for text in distinct]
+    if column.dtype == "category":
+        codes, distinct = column.array.codes, column.array.categories
+    else:
+        codes, distinct = pd.factorize(column.astype(str))
+    texts = [*(str(text).strip() for text in distinct), ""]  # the last is for the code -1
     if decimal is not None:
         mark = "," if decimal == "." else "."
         texts = [t.replace(mark, "") if _grouped(t, mark) else t for t in texts]
     elif commas := [text for text in texts if "," in text]:
         # One plain 3,5 shows that commas are decimal marks, and then 1.234 is what is unclear.
         mark = "," if all(_grouped(text, ",") for text in commas) else "."
-        if (unclear := np.array([_grouped(text, mark) for text in texts])).any():
+        unclear = np.array([_grouped(text, mark) for text in texts])
+        if unclear.any() and unclear[codes].any():
             problem = f"the {mark!r} in {{}} could mark decimals or thousands"
             table.refuse("rating", unclear[codes], problem, "Pass decimal='.' or decimal=','.")
     return np.array([_float(text.replace(",", ".")) for text in texts])[codes]
@@ -55,7 +60,8 @@ def _grouped(text: str, mark: str) -> bool:
 
 
 def _float(text: str) -> float:
+    text = unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-")
     try:
-        return np.nan if "_" in text else float(text.replace("\N{MINUS SIGN}", "-"))
+        return np.nan if "_" in text else float(text)
     except ValueError:
         return np.nan

@@ -27,11 +27,6 @@ def parse(table: Table) -> np.ndarray:
 
 def _from_text(table: Table, text: pd.Series) -> np.ndarray:
     first = text.iloc[0].strip()
-    if first.isdecimal():
-        try:
-            return text.astype("int64[pyarrow]").to_numpy(np.int64)  # the usual case, and fast
-        except ValueError:
-            pass
     codes, distinct = pd.factorize(text)
     distinct = pd.Series(distinct).str.strip()
     if pd.notna(pd.to_numeric(first or None, errors="coerce")):

@@ -76,7 +76,7 @@ def test_the_option_that_an_error_names_settles_it(write, content, message, opti
     ("content", "options", "message"),
     [
         (HEADER + "1,2,3.5\n1,3,\n", {}, "line 3, column 'rating': the rating is empty"),
-        ("5,1,2798\n", {"scale": (0, 1)}, "line 1, column 2.*'2798' is outside the scale 0 to 1"),
+        ("5,1,2798\n", {"scale": (0, 1)}, "line 1, column 2.*2798 is outside the scale 0 to 1"),
         ("Title\n\n" + CLEAN + "\n,,\n2,Up,inf\n", {}, "line 9.*'inf' is not a finite"),
         (HEADER + '1,"a\nb",2\n1,c,NaN\n', {}, "line 4.*'NaN' is not a finite"),
         (CLEAN + "2,Up,NA\n3,Up,x\n", {"missing": "NA"}, "line 6.*'x' is not"),
@@ -219,3 +219,9 @@ def test_any_ids_and_values_survive_a_file(write, data, mark):
     else:
         csv.writer(text, delimiter=mark).writerows([names, *triples])
     assert rows(read_ratings(write(text.getvalue()), scale=(-1e9, 1e9))) == triples
+
+
+@pytest.mark.parametrize("last", ["007", "-0", "+7", "0x7", "7.5", "9" * 20])
+def test_an_odd_id_far_down_a_column_of_integers_keeps_its_form(write, last):
+    text = "".join(f"{n},1,{n % 5}\n" for n in range(2000)) + f"{last},1,2.5\n"
+    assert rows(read_ratings(write(text)))[-2:] == [("1999", 1, 4), (last, 1, 2.5)]

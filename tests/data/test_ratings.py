@@ -193,3 +193,12 @@ def test_importing_the_data_layer_loads_no_parser_or_compiler():
     code = "import sys, bayesmf.datasets; print(*sys.modules)"
     run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert not {"pymc", "numba", "pooch", "python_calamine"} & set(run.stdout.split())
+
+
+@pytest.mark.parametrize("size", [16, 17, 256, 257, 65_536, 65_537])
+def test_repeats_are_told_from_distinct_pairs_at_any_size(size):
+    ids = np.arange(size)
+    frame = pd.DataFrame({"user": ids, "item": ids[::-1], "rating": ids})
+    assert len(as_ratings(frame)) == size
+    with pytest.raises(DataError, match="1 repeated pair"):
+        as_ratings(pd.concat([frame, frame.tail(1)]))

@@ -1,13 +1,17 @@
 """Text with a row on each line and a separator between fields."""
 
 import csv
+import io
 import re
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import islice
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 
 from bayesmf.data import numbers
@@ -20,9 +24,9 @@ _SEPARATORS = ("::", "\t", ";", "|", ",")  # the likelier a mark is inside a fie
 _STAND_IN = "\x1f"  # for a separator of several characters, which neither parser takes
 
 
-def read(text: str, options: Options, source: str) -> pd.DataFrame:
-    """Return the cells as text, indexed by line and named by the header if there is one."""
-    if "\0" in text[:2]:
+def read(text: bytes, options: Options, source: str) -> pd.DataFrame:
+    """Return the cells, indexed by line and named by the header if there is one."""
+    if b"\0" in text[:2]:
         raise DataError(f"{source} is not {options.encoding} text. Pass the file's encoding=.")
     separator = options.separator or _separator(text, options)
     if set(separator) & set('"\n\r\0'):
@@ -43,54 +47,67 @@ def read(text: str, options: Options, source: str) -> pd.DataFrame:
     return frame if header is None else frame.set_axis([c.strip() for c in model[1]], axis=1)
 
 
-def cells(text: str, separator: str, start: int, model: Row, source: str) -> pd.DataFrame:
+def cells(text: bytes, separator: str, start: int, model: Row, source: str) -> pd.DataFrame:
     """Return the cells from line ``start`` on, with as many columns as ``model``."""
     frame = _plain_cells(text, separator, start, len(model[1]))
     if frame is None:
         rows = (row for row in _rows(text, separator, source) if row[0] >= start)
         return grid.to_frame(rows, model, source)
+    if any(dtype.kind == "i" for dtype in frame.dtypes):
+        return frame
     blank = np.flatnonzero(frame[0].str.strip() == "")
     for column in frame.columns[1:]:
         blank = blank[frame[column].iloc[blank].str.strip() == ""] if len(blank) else blank
     return frame.drop(index=frame.index[blank]) if len(blank) else frame
 
 
-def lines(text: str) -> Iterator[str]:
-    """Yield the lines one by one, without copying the rest of the text."""
-    return (match[0] for match in re.finditer(r".*\n|.+", text))
+def lines(text: bytes) -> Iterator[str]:
+    """Yield the lines one by one, without decoding the rest of the text."""
+    return map(bytes.decode, io.BytesIO(text))
 
 
-def _plain_cells(text: str, separator: str, start: int, width: int) -> pd.DataFrame | None:
+def _plain_cells(text: bytes, separator: str, start: int, width: int) -> pd.DataFrame | None:
     """Parse with Arrow, which is many times faster, if each line is one row of full width."""
-    quoted = '"' in text
-    if separator == " " or (quoted and re.search(f'(?:{re.escape(separator)}|\n) +"', text)):
+    mark, quoted = separator.encode(), b'"' in text
+    if mark == b" " or (quoted and re.search(b'(?:%b|\n) +"' % re.escape(mark), text)):
         return None
     if _is_long(separator):
-        if quoted or _STAND_IN in text:
+        if quoted or _STAND_IN.encode() in text:
             return None
-        text, separator = text.replace(separator, _STAND_IN), _STAND_IN
+        text, separator = text.replace(mark, _STAND_IN.encode()), _STAND_IN
     names = list(map(str, range(width)))
     try:
         table = pyarrow.csv.read_csv(
-            pa.py_buffer(text.encode()),
-            pyarrow.csv.ReadOptions(skip_rows=start - 1, column_names=names),
+            pa.py_buffer(text),
+            pyarrow.csv.ReadOptions(skip_rows=start - 1, column_names=names, block_size=2**23),
             pyarrow.csv.ParseOptions(
                 delimiter=separator, ignore_empty_lines=False, newlines_in_values=quoted
             ),
             pyarrow.csv.ConvertOptions(
-                column_types=dict.fromkeys(names, pa.large_string()), check_utf8=False
+                column_types=dict.fromkeys(names, pa.string()), check_utf8=False
             ),
         )
     except pa.ArrowInvalid:
         return None
-    stop = text.count("\n") + 1 + (not text.endswith("\n"))
-    if len(table) != stop - start:
+    if quoted and start + len(table) != text.count(b"\n") + 1 + (not text.endswith(b"\n")):
         return None
-    frame = table.to_pandas().set_axis(range(width), axis=1)
-    return frame.set_axis(pd.RangeIndex(start, stop))
+    with ThreadPoolExecutor(pa.cpu_count()) as pool:
+        frame = pd.DataFrame(dict(enumerate(pool.map(_column, table.columns))), copy=False)
+    return frame.set_axis(pd.RangeIndex(start, start + len(frame)))
 
 
-def _rows(text: str, separator: str, source: str) -> Iterator[Row]:
+def _column(column: pa.ChunkedArray) -> pd.Series:
+    """Return the text in a form that is faster to check, if one loses nothing of it."""
+    sample = column[:1000]
+    with suppress(pa.ArrowInvalid):
+        sample.cast(pa.int64())  # fails sooner than the whole
+        # Signs, spaces and leading zeros all sort before "1".
+        if set(column.filter(pc.less(column, "1")).unique().to_pylist()) <= {"0"}:
+            return column.cast(pa.int64()).to_pandas()
+    return (column.dictionary_encode() if len(sample.unique()) < 200 else column).to_pandas()
+
+
+def _rows(text: bytes, separator: str, source: str) -> Iterator[Row]:
     """Yield each row that is not blank, with the line on which it starts."""
     mark = _STAND_IN if _is_long(separator) else separator
     pending: list[str] = []
@@ -121,12 +138,12 @@ def _is_long(separator: str) -> bool:
     return len(separator.encode()) > 1
 
 
-def _head(text: str, separator: str, source: str) -> list[Row]:
-    rows = (row for row in _rows(text, separator, source) if row[0] > 1 or text[:4] != "sep=")
+def _head(text: bytes, separator: str, source: str) -> list[Row]:
+    rows = (row for row in _rows(text, separator, source) if row[0] > 1 or text[:4] != b"sep=")
     return list(islice(rows, grid.HEAD))
 
 
-def _separator(text: str, options: Options) -> str:
+def _separator(text: bytes, options: Options) -> str:
     """Choose the separator under which the first lines look most like ratings."""
     needed = 3 if "rating" in options.wanted and not options.wide else 2
     sample = [line[:10_000] for line in islice(filter(str.strip, lines(text)), grid.HEAD)]

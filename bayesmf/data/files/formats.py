@@ -39,7 +39,7 @@ def load(path: Path, options: Options) -> Cells:
     if data.startswith(b"PK\x03\x04") or suffix in workbook.SUFFIXES:
         frame, sheet = workbook.read(data, options, source)
         return Cells(frame, f"{source}, sheet {sheet!r}", "row")
-    text = opening.decode(data, options.encoding, source)
+    text = opening.to_utf8(data, options.encoding, source)
     del data
     if records.matches(text) or suffix in (".json", ".jsonl", ".ndjson"):
         frame, unit = records.read(text, options, source)

@@ -53,7 +53,7 @@ def _with_tidy_ids(table: Table) -> Table:
     tidy = {
         role: _tidy_ids(table, role)
         for role in ("user", "item")
-        if pd.api.types.is_string_dtype(table.columns[role])
+        if table.columns[role].dtype.kind != "i"
     }
     return replace(table, columns={**table.columns, **tidy})
 
@@ -73,7 +73,7 @@ def _tidy_ids(table: Table, role: str) -> pd.Series:
 
 def _refuse_unclear_order(cells: Cells, options: Options) -> None:
     """With no header the order is user, item, rating, time, unless the cells say otherwise."""
-    head = cells.frame.head(20)
+    head = cells.frame.head(20).astype(str)
     width = max((n + 1 for n in head if (head[n].str.strip() != "").any()), default=0)
     if width > 4 and options.wanted.get("rating", 0) is None:
         raise DataError(

@@ -1,6 +1,7 @@
-"""From a path to bytes, and from bytes to text."""
+"""From a path to bytes, and from bytes to UTF-8."""
 
 import bz2
+import codecs
 import gzip
 import lzma
 import zipfile
@@ -38,10 +39,11 @@ def contents(path: Path) -> tuple[bytes, str]:
         raise DataError(f"{path} cannot be read: {cause}.") from None
 
 
-def decode(data: bytes, encoding: str, source: str) -> str:
-    """Return the text, with no byte-order mark and with one kind of line end."""
+def to_utf8(data: bytes, encoding: str, source: str) -> bytes:
+    """Return the text as UTF-8, with no byte-order mark and with one kind of line end."""
     try:
-        text = data.decode(encoding).removeprefix("\ufeff")
+        if not (encoding == "utf-8" and data.isascii()):  # which would be copied twice for nothing
+            data = data.decode(encoding).encode().removeprefix(codecs.BOM_UTF8)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise DataError(
@@ -50,7 +52,7 @@ def decode(data: bytes, encoding: str, source: str) -> str:
         ) from None
     except (LookupError, UnicodeError) as error:
         raise DataError(f"{source}: encoding={encoding!r} cannot be used ({error}).") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
+    return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in data else data
 
 
 def _member(archive: zipfile.ZipFile, path: Path) -> zipfile.ZipInfo:

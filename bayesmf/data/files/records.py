@@ -17,16 +17,16 @@ from bayesmf.errors import DataError
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
 
 
-def matches(text: str) -> bool:
+def matches(text: bytes) -> bool:
     """Tell whether the text starts with a JSON object, or an array of them."""
-    return bool(re.match(r'\s*\[?\s*\{\s*"', text[:1000]))
+    return bool(re.match(rb'\s*\[?\s*\{\s*"', text[:1000]))
 
 
-def read(text: str, options: Options, source: str) -> tuple[pd.DataFrame, str]:
+def read(text: bytes, options: Options, source: str) -> tuple[pd.DataFrame, str]:
     """Return the cells as text, and what their index counts."""
-    unit = "record" if text[:1000].lstrip().startswith("[") else "line"
+    unit = "record" if text[:1000].lstrip().startswith(b"[") else "line"
     if unit == "record":
-        values: Iterator[tuple[int, Any]] = enumerate(_parse(text, 1, source), 1)
+        values: Iterator[tuple[int, Any]] = enumerate(_parse(text.decode(), 1, source), 1)
     else:
         numbered = enumerate(delimited.lines(text), 1)
         values = ((n, _parse(line.rstrip(), n, source)) for n, line in numbered if line.strip())
