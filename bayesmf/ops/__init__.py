@@ -1,0 +1,1 @@
+"""numba kernels, and the PyTensor Ops around them: the loops over ratings."""

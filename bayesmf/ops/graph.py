@@ -1,0 +1,107 @@
+"""PyTensor Ops for the products in `kernels`, differentiable any number of times."""
+
+import inspect
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import pytensor.tensor as pt
+from pytensor.gradient import disconnected_type
+from pytensor.graph import Apply, Op, Variable
+from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_default_op_cache_key
+
+from bayesmf.ops import kernels
+
+# PyTensor's disk cache does not look inside a kernel, so an edited one would be ignored.
+_KERNEL_VERSION = zlib.crc32(inspect.getsource(kernels).encode())
+
+
+def _floats(value: Any, ndim: int) -> Variable:
+    return pt.as_tensor(value, ndim=ndim).astype("float64")
+
+
+def _index(value: Any) -> Variable:
+    index = pt.as_tensor(value, ndim=1)
+    if index.type.numpy_dtype.kind not in "iu":
+        raise TypeError(f"An index must hold integers, not {index.dtype}.")
+    return index
+
+
+class SampledDot(Op):
+    """``(left[rows] * right[columns]).sum(1)``, without the pairs x rank temporaries."""
+
+    __props__ = ()
+
+    def make_node(self, left: Any, right: Any, rows: Any, columns: Any) -> Apply:
+        inputs = [_floats(left, 2), _floats(right, 2), _index(rows), _index(columns)]
+        return Apply(self, inputs, [pt.tensor(dtype="float64", shape=inputs[2].type.shape)])
+
+    def perform(self, node: Apply, inputs: Sequence[Any], outputs: list[list[Any]]) -> None:
+        outputs[0][0] = kernels.sampled_dot(*inputs)
+
+    def infer_shape(self, node: Apply, shapes: Sequence[Any]) -> list[Any]:
+        return [shapes[2]]
+
+    def connection_pattern(self, node: Apply) -> list[list[bool]]:
+        return [[True], [True], [False], [False]]
+
+    def pullback(self, inputs: Sequence[Any], outputs: Any, cotangents: Any) -> list[Variable]:
+        left, right, rows, columns = inputs
+        return [
+            sparse_dot(cotangents[0], right, rows, columns, left.shape[0]),
+            sparse_dot(cotangents[0], left, columns, rows, right.shape[0]),
+            disconnected_type(),
+            disconnected_type(),
+        ]
+
+
+class SparseDot(Op):
+    """``S @ right``, where ``S`` has ``size`` rows and ``S[rows, columns] = values``."""
+
+    __props__ = ()
+
+    def make_node(self, values: Any, right: Any, rows: Any, columns: Any, size: Any) -> Apply:
+        size = pt.as_tensor(size, ndim=0).astype("int64")
+        inputs = [_floats(values, 1), _floats(right, 2), _index(rows), _index(columns), size]
+        shape = (None, inputs[1].type.shape[1])
+        return Apply(self, inputs, [pt.tensor(dtype="float64", shape=shape)])
+
+    def perform(self, node: Apply, inputs: Sequence[Any], outputs: list[list[Any]]) -> None:
+        values, right, rows, columns, size = inputs
+        outputs[0][0] = kernels.sparse_dot(values, right, rows, columns, int(size))
+
+    def infer_shape(self, node: Apply, shapes: Sequence[Any]) -> list[Any]:
+        return [(node.inputs[4], shapes[1][1])]
+
+    def connection_pattern(self, node: Apply) -> list[list[bool]]:
+        return [[True], [True], [False], [False], [False]]
+
+    def pullback(self, inputs: Sequence[Any], outputs: Any, cotangents: Any) -> list[Variable]:
+        values, right, rows, columns, _ = inputs
+        return [
+            sampled_dot(cotangents[0], right, rows, columns),
+            sparse_dot(values, cotangents[0], columns, rows, right.shape[0]),
+            *(disconnected_type() for _ in range(3)),
+        ]
+
+
+sampled_dot = SampledDot()
+sparse_dot = SparseDot()
+
+
+@register_funcify_default_op_cache_key(SampledDot)
+def _funcify_sampled_dot(op: Op, node: Apply, **_: Any) -> tuple[Callable[..., Any], int]:
+    @numba_njit
+    def sampled(left: Any, right: Any, rows: Any, columns: Any) -> Any:
+        return kernels.sampled_dot(left, right, rows, columns)
+
+    return sampled, _KERNEL_VERSION
+
+
+@register_funcify_default_op_cache_key(SparseDot)
+def _funcify_sparse_dot(op: Op, node: Apply, **_: Any) -> tuple[Callable[..., Any], int]:
+    @numba_njit
+    def sparse(values: Any, right: Any, rows: Any, columns: Any, size: Any) -> Any:
+        return kernels.sparse_dot(values, right, rows, columns, size.item())
+
+    return sparse, _KERNEL_VERSION

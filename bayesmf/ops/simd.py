@@ -1,0 +1,136 @@
+"""Explicit 64-byte vectors for numba kernels.
+
+A row of factors is only a few vectors long. Left to itself, LLVM spends more time on the checks
+and remainders around such a loop than on the arithmetic. These operations are portable LLVM IR:
+a processor with narrower registers uses several for one vector. No index is checked.
+"""
+
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic, models, register_model
+
+BYTES = 64
+
+# Reordering sums lets them vectorise. The flags that assume away NaN and infinity stay off.
+kernel = numba.njit(
+    fastmath={"reassoc", "contract", "nsz", "arcp"}, error_model="numpy", nogil=True, cache=True
+)
+
+
+class Vector(types.Type):
+    """The numba type of 64 bytes of floats."""
+
+    def __init__(self, dtype: types.Float) -> None:
+        self.dtype, self.lanes = dtype, 8 * BYTES // dtype.bitwidth
+        super().__init__(f"Vector({dtype})")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        element = manager.lookup(vector.dtype).get_value_type()
+        super().__init__(manager, vector, ir.VectorType(element, vector.lanes))
+
+
+def _pointer(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    array = signature.args[0]
+    data = context.make_array(array)(context, builder, args[0]).data
+    offset = context.cast(builder, args[1], signature.args[1], types.intp)
+    vector = context.get_value_type(Vector(array.dtype))
+    return builder.bitcast(builder.gep(data, [offset]), vector.as_pointer())
+
+
+@intrinsic
+def lanes(_: Any, array: Any) -> Any:
+    """Return how many of the array's elements make a vector, as a compile-time constant."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return context.get_constant(types.intp, Vector(array.dtype).lanes)
+
+    return types.intp(array), emit
+
+
+@intrinsic
+def load(_: Any, array: Any, offset: Any) -> Any:
+    """Read the vector that starts at element ``offset`` of a contiguous array."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(_pointer(context, builder, signature, args), align=4)
+
+    return Vector(array.dtype)(array, offset), emit
+
+
+@intrinsic
+def store(_: Any, array: Any, offset: Any, vector: Any) -> Any:
+    """Write a vector at element ``offset`` of a contiguous array."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.store(args[2], _pointer(context, builder, signature, args), align=4)
+
+    return types.none(array, offset, vector), emit
+
+
+@intrinsic
+def splat(_: Any, value: Any) -> Any:
+    """Return a vector with ``value`` in every lane."""
+    vector = Vector(value)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        empty = ir.Constant(context.get_value_type(vector), None)
+        first = builder.insert_element(empty, args[0], cgutils.int32_t(0))
+        zeros = ir.Constant(ir.VectorType(cgutils.int32_t, vector.lanes), None)
+        return builder.shuffle_vector(first, empty, zeros)
+
+    return vector(value), emit
+
+
+@intrinsic
+def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
+    """Return ``a * b + c`` in each lane."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        product = builder.fmul(args[0], args[1], flags=["contract"])
+        return builder.fadd(product, args[2], flags=["contract"])
+
+    return a(a, b, c), emit
+
+
+@intrinsic
+def total(_: Any, vector: Any) -> Any:
+    """Return the sum of a vector's lanes."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        value, half = args[0], vector.lanes
+        while half := half // 2:
+            mask = ir.VectorType(cgutils.int32_t, half)
+            low, high = (
+                builder.shuffle_vector(value, value, mask(list(range(first, first + half))))
+                for first in (0, half)
+            )
+            value = builder.fadd(low, high)
+        return builder.extract_element(value, cgutils.int32_t(0))
+
+    return vector.dtype(vector), emit
+
+
+@kernel
+def aligned_zeros(rows: int, width: int, like: np.ndarray) -> np.ndarray:
+    """Return zeros whose rows are whole vectors, each on its own cache line."""
+    stride = -(-width // lanes(like)) * lanes(like)
+    spare = np.zeros(rows * stride + lanes(like), dtype=like.dtype)
+    skip = -np.intp(spare.ctypes.data) % BYTES // like.itemsize
+    return spare[skip : skip + rows * stride].reshape(rows, stride)
+
+
+@kernel
+def aligned(matrix: np.ndarray) -> np.ndarray:
+    """Copy a matrix into `aligned_zeros`."""
+    out = aligned_zeros(matrix.shape[0], matrix.shape[1], matrix)
+    for i in range(matrix.shape[0]):
+        for d in range(matrix.shape[1]):
+            out[i, d] = matrix[i, d]
+    return out

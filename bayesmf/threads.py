@@ -1,0 +1,36 @@
+"""Run independent pieces of work on several threads.
+
+Kernels release the GIL and are called from plain Python threads that end with the call. Unlike
+numba's own thread pools, that is safe after a fork and when several fits run at once.
+"""
+
+import os
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+
+
+def thread_count() -> int:
+    """Return ``$BAYESMF_THREADS``, or else the number of cores that this process may use."""
+    if setting := os.environ.get("BAYESMF_THREADS"):
+        if not setting.isdecimal() or int(setting) < 1:
+            raise ValueError(f"BAYESMF_THREADS must be a positive whole number, not {setting!r}.")
+        return int(setting)
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def in_parallel[T, R](task: Callable[[T], R], pieces: Iterable[T]) -> list[R]:
+    """Return ``task(piece)`` for each piece, in order."""
+    pieces = list(pieces)
+    workers = min(thread_count(), len(pieces))
+    if workers <= 1:
+        return [task(piece) for piece in pieces]
+    with ThreadPoolExecutor(workers) as pool:
+        return list(pool.map(task, pieces))
+
+
+def blocks(length: int, size: int) -> list[slice]:
+    """Cut ``range(length)`` into slices of at most ``size``. There is always at least one."""
+    size = max(size, 1)
+    return [slice(start, min(start + size, length)) for start in range(0, max(length, 1), size)]
