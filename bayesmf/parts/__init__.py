@@ -1,0 +1,1 @@
+"""The priors and likelihoods that models are composed from, and the `Spec` that joins them."""

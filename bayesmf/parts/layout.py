@@ -1,0 +1,123 @@
+"""The shapes and units that a set of ratings gives to the parts of a model."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from bayesmf.data import Ratings
+from bayesmf.links import Link
+
+type State = dict[str, np.ndarray]
+"""The value of each random variable, under its name in the PyMC model."""
+
+type Data = dict[str, tuple[tuple[str, ...], Any]]
+"""The dims and value of each ``pm.Data``. Nothing that varies with the ratings is a constant in
+the graph, so new ratings or options reuse compiled code."""
+
+type Dims = dict[str, tuple[str, ...]]
+
+type Symbols = Mapping[str, Any]
+"""The PyMC model under construction, which gives its variables by name."""
+
+
+@dataclass(frozen=True, eq=False)
+class Side:
+    """The ratings as seen by users, or by items."""
+
+    name: str
+    other: str
+    ratings: Ratings
+
+    @property
+    def size(self) -> int:
+        return len(getattr(self.ratings, f"{self.name}s"))
+
+    @property
+    def index(self) -> np.ndarray:
+        """The row on this side that each rating belongs to."""
+        return getattr(self.ratings, f"{self.name}_index")
+
+    @cached_property
+    def counts(self) -> np.ndarray:
+        return np.bincount(self.index, minlength=self.size)
+
+    @cached_property
+    def history(self) -> np.ndarray:
+        """Like `index`, for every pair known to be rated, withheld ones included."""
+        withheld = getattr(self.ratings, f"withheld_{self.name}_index")
+        return np.concatenate([self.index, withheld]) if len(withheld) else self.index
+
+    def total(self, values: np.ndarray) -> np.ndarray:
+        """Sum one value a rating into one a row."""
+        return np.bincount(self.index, values, self.size)
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """A random variable with a row of factors, or one bias, for each member of a side.
+
+    ``spread`` is the size to expect of an entry before seeing any rating, and ``rank`` is None
+    for a bias.
+    """
+
+    name: str
+    side: Side
+    rank: int | None
+    spread: float
+
+    @property
+    def column_dims(self) -> tuple[str, ...]:
+        return () if self.rank is None else ("factor",)
+
+    @property
+    def dims(self) -> tuple[str, ...]:
+        return (self.side.name, *self.column_dims)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.side.size,) if self.rank is None else (self.side.size, self.rank)
+
+    @property
+    def width(self) -> int:
+        return self.rank or 1
+
+    def rows(self, values: Any) -> Any:
+        """View an array or tensor shaped like this variable as a matrix, a bias as one column."""
+        return values[..., None] if self.rank is None else values
+
+    def unrows(self, matrix: Any) -> Any:
+        """Undo `rows`."""
+        return matrix[..., 0] if self.rank is None else matrix
+
+
+class Layout:
+    """Both sides of some ratings, and their size in the units of the score inside the link."""
+
+    def __init__(self, ratings: Ratings, rank: int, link: Link) -> None:
+        self.ratings, self.rank, self.link = ratings, rank, link
+        self.user, self.item = Side("user", "item", ratings), Side("item", "user", ratings)
+        self.sides = (self.user, self.item)
+        self.low, self.span = ratings.scale[0], ratings.scale[1] - ratings.scale[0]
+        self.rating_sd = float(ratings.values.std())
+        mean = (ratings.values.mean() - self.low) / self.span
+        self.centre = float(link.invert(mean))
+        self.slope = float(link.slope(mean))
+        self.score_sd = self.rating_sd / self.span / self.slope
+
+    def facing(self, side: Side) -> Side:
+        return self.item if side is self.user else self.user
+
+    def factors(self, side: Side) -> Block:
+        # Sized so that the dot product starts out with a fifth of the ratings' variance.
+        spread = (0.2 * self.score_sd**2 / self.rank) ** 0.25
+        return Block(f"{side.name}_factors", side, self.rank, spread)
+
+    def bias(self, side: Side) -> Block:
+        return Block(f"{side.name}_bias", side, None, 0.4 * self.score_sd)
+
+    def expected(self, scores: np.ndarray) -> np.ndarray:
+        """Return the ratings that these scores predict."""
+        return self.low + self.span * self.link.apply(scores)

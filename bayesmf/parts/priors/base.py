@@ -1,0 +1,99 @@
+"""What the engines need from a prior."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bayesmf.parts.layout import Block, Data, Dims, State, Symbols
+from bayesmf.population import Population
+
+
+class RowPrior(NamedTuple):
+    """Row ``i`` is Gaussian, with ``mean[i]`` and ``tightness[i] * precision[component[i]]``."""
+
+    mean: np.ndarray
+    precision: np.ndarray
+    component: np.ndarray
+    tightness: np.ndarray
+
+    def diagonal(self) -> np.ndarray:
+        """Return the diagonal of each row's precision."""
+        diagonals = np.diagonal(self.precision, axis1=1, axis2=2)
+        return self.tightness[:, None] * diagonals[self.component]
+
+
+@dataclass(frozen=True, eq=False)
+class Prior(ABC):
+    """The prior on one block: its declaration, its point update and its Gibbs draw.
+
+    Methods take ``rows`` as a matrix, less any shift of the mean that another prior adds, and
+    return new values for the variables that they own without changing ``state``.
+    """
+
+    block: Block
+    count_power: float = field(default=0.0, kw_only=True)
+
+    @abstractmethod
+    def declare(self, model: Symbols, shift: Any = 0.0) -> Any:
+        """Add the block and the prior's own variables to the PyMC model, and return the block."""
+
+    @abstractmethod
+    def data(self) -> Data:
+        """Return the ``pm.Data`` that `declare` reads."""
+
+    @abstractmethod
+    def population(self, state: State) -> Population:
+        """Return the distribution of a row given the prior's own variables."""
+
+    def dims(self) -> Dims:
+        """Return the dims of the prior's own variables."""
+        return {}
+
+    def start(self, rng: np.random.Generator) -> State:
+        """Return starting values for the prior's own variables."""
+        return {}
+
+    def update(self, state: State, rows: np.ndarray, variances: State) -> State:
+        """Return the mode of the prior's own variables.
+
+        ``variances`` holds the posterior variance of each entry of each of `blocks`, as
+        matrices. They are zero for a joint mode.
+        """
+        return {}
+
+    def draw(self, state: State, rows: np.ndarray, rng: np.random.Generator) -> State:
+        """Draw the prior's own variables from their conditional distribution."""
+        return {}
+
+    def noise_evidence(self, state: State, rows: np.ndarray) -> tuple[float, float]:
+        """Return the count and sum of squares that this prior adds to the noise's conditional."""
+        return 0.0, 0.0
+
+    def key(self, parameter: str) -> str:
+        """Return the model's name for one of this prior's variables."""
+        return f"{self.block.name}_{parameter}"
+
+    def blocks(self) -> list[Block]:
+        """Return the blocks that gradient steps move."""
+        return [self.block]
+
+    def conditional(self, state: State, rng: np.random.Generator | None = None) -> RowPrior:
+        """Return each row's Gaussian prior. ``rng`` draws the components of a mixture."""
+        population = self.population(state)
+        component = population.assign(self.block.rows(state[self.block.name]), rng)
+        tightness = population.tightness(self.block.side.counts)
+        return RowPrior(population.mean[component], population.precision, component, tightness)
+
+    def curvature(self, state: State, from_ratings: np.ndarray) -> State:
+        """Return the diagonal curvature of each of `blocks`, given the likelihood's share."""
+        return {self.block.name: from_ratings + self.conditional(state).diagonal()}
+
+    def couplings(self, state: State) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+        """Return ``(B, c)`` for each block whose rows are strongly coupled.
+
+        The curvature of column ``t`` is then about its diagonal plus ``c[t] * B @ B.T``. This
+        only speeds the optimiser up.
+        """
+        return {}

@@ -1,0 +1,122 @@
+"""A prior whose mean depends on what a user rated, or on who rated an item."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from bayesmf.ops import graph, kernels
+from bayesmf.ops.spectrum import leading_directions
+from bayesmf.parts.layout import Block, Data, Dims, Side, State, Symbols
+from bayesmf.parts.priors.base import Prior, RowPrior
+from bayesmf.population import Population
+
+
+@dataclass(frozen=True, eq=False)
+class HistoryPrior(Prior):
+    """Shifts the mean of ``base`` by ``count ** -power`` times a sum of history weights.
+
+    The sum runs over all that the row was paired with, withheld pairs included. ``weights`` is
+    the prior on those weights, whose block lies on the other side. Both priors must have one
+    component and a diagonal precision.
+    """
+
+    base: Prior
+    weights: Prior
+    power: float
+
+    @cached_property
+    def _scale(self) -> np.ndarray:
+        side = self.block.side
+        return np.maximum(np.bincount(side.history, minlength=side.size), 1.0) ** -self.power
+
+    @cached_property
+    def _pair_scale(self) -> np.ndarray:
+        return self._scale[self.block.side.history]
+
+    def data(self) -> Data:
+        sides = (self.block.side, self.weights.block.side)
+        return {
+            **{f"history_{side.name}_index": (("pair",), side.history) for side in sides},
+            f"{sides[0].name}_history_scale": ((sides[0].name,), self._scale),
+            **self.base.data(),
+            **self.weights.data(),
+        }
+
+    def dims(self) -> Dims:
+        return self.base.dims() | self.weights.dims()
+
+    def declare(self, model: Symbols, shift: Any = 0.0) -> Any:
+        side = self.block.side
+        weights = self.block.rows(self.weights.declare(model))
+        scale = model[f"{side.name}_history_scale"]
+        own, other = (model[f"history_{name}_index"] for name in (side.name, side.other))
+        total = graph.sparse_dot(scale[own], weights, own, other, scale.shape[0])
+        return self.base.declare(model, shift + self.block.unrows(total))
+
+    def blocks(self) -> list[Block]:
+        return [self.block, self.weights.block]
+
+    def population(self, state: State) -> Population:
+        return replace(self.base.population(state), history_power=self.power)
+
+    def conditional(self, state: State, rng: np.random.Generator | None = None) -> RowPrior:
+        base = self.base.conditional(state)
+        return base._replace(mean=base.mean + self._shift(state))
+
+    def curvature(self, state: State, from_ratings: np.ndarray) -> State:
+        own = self.base.conditional(state).diagonal()
+        sides = (self.weights.block.side, self.block.side)
+        from_rows = kernels.sparse_dot(
+            self._pair_scale**2, own, sides[0].history, sides[1].history, sides[0].size
+        )
+        return {self.block.name: from_ratings + own} | self.weights.curvature(state, from_rows)
+
+    def couplings(self, state: State) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+        precision = np.diagonal(self.base.population(state).precision[0])
+        return {self.weights.block.name: (self._overlap, precision)}
+
+    @cached_property
+    def _overlap(self) -> np.ndarray:
+        """Popular items are rated together, so moving their weights in step has a large effect."""
+        side, other = self.block.side, self.weights.block.side
+        tightness = np.maximum(side.counts, 1.0) ** self.base.count_power
+        entries = (self._scale * np.sqrt(tightness))[side.history]
+        diagonal = np.bincount(other.history, entries**2, other.size)
+        size = np.sqrt(diagonal + diagonal.mean())
+        pairs, shape = (side.history, other.history), (side.size, other.size)
+        _, singular, right = leading_directions(
+            entries / size[other.history], *pairs, shape, 8, np.random.default_rng(0)
+        )
+        return size[:, None] * right * np.sqrt(np.maximum(singular**2 - 1, 0))
+
+    def start(self, rng: np.random.Generator) -> State:
+        zeros = {self.weights.block.name: np.zeros(self.weights.block.shape)}
+        return zeros | self.base.start(rng) | self.weights.start(rng)
+
+    def update(self, state: State, rows: np.ndarray, variances: State) -> State:
+        unsure = self._gather(self._pair_scale**2, variances[self.weights.block.name])
+        around_shift = {self.block.name: variances[self.block.name] + unsure}
+        base = self.base.update(state, rows - self._shift(state), around_shift)
+        return base | self.weights.update(state, self._weight_rows(state), variances)
+
+    def noise_evidence(self, state: State, rows: np.ndarray) -> tuple[float, float]:
+        base = self.base.noise_evidence(state, rows - self._shift(state))
+        weights = self.weights.noise_evidence(state, self._weight_rows(state))
+        return base[0] + weights[0], base[1] + weights[1]
+
+    def _weight_rows(self, state: State) -> np.ndarray:
+        return self.block.rows(state[self.weights.block.name])
+
+    def _shift(self, state: State) -> np.ndarray:
+        return self._gather(self._pair_scale, self._weight_rows(state))
+
+    def _gather(self, pair_values: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+        side, other = self.block.side, self.weights.block.side
+        return kernels.sparse_dot(pair_values, matrix, side.history, other.history, side.size)
+
+
+def weights_block(block: Block, other_side: Side) -> Block:
+    """Return the block of history weights that shift ``block``."""
+    return replace(block, name=f"{block.name}_history", side=other_side)

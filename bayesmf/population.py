@@ -1,0 +1,58 @@
+"""What any prior says about a user or an item once its own parameters are fixed."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Population:
+    """A mixture of Gaussians over one row of factors, or over one bias.
+
+    Every prior reduces to this form. The optimisers take their curvature from it, the sampler
+    its conditionals, and a fit its answers for unknown ids, so none of them knows any prior.
+    A fit stacks the arrays along a leading axis of draws.
+
+    Attributes
+    ----------
+    share : ndarray of shape (component,)
+    mean : ndarray of shape (component, width)
+    precision : ndarray of shape (component, width, width)
+    count_power : float
+        A row's precision is multiplied by its number of ratings to this power.
+    history_power : float or None
+        If given, a row's mean is shifted by the sum of the history weights of all that it was
+        paired with, divided by their number to this power.
+    """
+
+    share: np.ndarray
+    mean: np.ndarray
+    precision: np.ndarray
+    count_power: float = 0.0
+    history_power: float | None = None
+
+    @classmethod
+    def gaussian(cls, mean: np.ndarray, precision: np.ndarray, power: float = 0.0) -> "Population":
+        """Return a population with one component."""
+        return cls(np.ones(1), mean[None], precision[None], power)
+
+    def tightness(self, counts: np.ndarray) -> np.ndarray:
+        """Return the multiplier of the precision for rows with these numbers of ratings."""
+        return np.maximum(counts, 1.0) ** self.count_power
+
+    def log_joint(self, rows: np.ndarray) -> np.ndarray:
+        """Return the log density of each row and each component, up to a constant."""
+        roots = np.linalg.cholesky(self.precision)
+        heights = np.log(self.share) + np.log(np.diagonal(roots, axis1=1, axis2=2)).sum(1)
+        distances = [
+            np.square((rows - mean) @ root).sum(1)
+            for mean, root in zip(self.mean, roots, strict=True)
+        ]
+        return heights - 0.5 * np.column_stack(distances)
+
+    def assign(self, rows: np.ndarray, rng: np.random.Generator | None = None) -> np.ndarray:
+        """Draw each row's component or, without ``rng``, pick the most probable."""
+        if len(self.share) == 1:
+            return np.zeros(len(rows), dtype=np.intp)
+        scores = self.log_joint(rows)
+        return (scores if rng is None else scores + rng.gumbel(size=scores.shape)).argmax(1)
