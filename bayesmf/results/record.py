@@ -1,0 +1,59 @@
+"""The contents of a fit."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from bayesmf.data import Ratings
+from bayesmf.levels import rating_levels
+from bayesmf.results.predictor import Predictor
+
+type Status = Literal[
+    "converged", "early_stopped", "completed", "max_iter", "collapsed", "interrupted"
+]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Record:
+    """All that a fit consists of. The package's own code works on this, and users on `Fit`.
+
+    Attributes
+    ----------
+    model
+        The model and its options, as text.
+    method
+        ``"map"``, ``"gibbs"``, ``"nuts"``, or the name of another solver.
+    message
+        Why the fit stopped, and what to do if that is a problem.
+    error_sd
+        For a point fit, the RMSE to expect on new ratings, estimated without any test rating.
+        None marks a posterior.
+    groups
+        More groups for ``idata``, such as ``sample_stats``.
+    """
+
+    predictor: Predictor
+    train: Ratings
+    model: str
+    method: str
+    status: Status
+    message: str
+    error_sd: float | None
+    history: pd.DataFrame = field(default_factory=pd.DataFrame)
+    groups: dict[str, xr.Dataset] = field(default_factory=dict)
+
+    @property
+    def is_posterior(self) -> bool:
+        return self.error_sd is None
+
+    @property
+    def ok(self) -> bool:
+        return self.status in ("converged", "early_stopped", "completed")
+
+    @cached_property
+    def levels(self) -> np.ndarray | None:
+        return rating_levels(self.train)

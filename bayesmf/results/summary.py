@@ -1,0 +1,94 @@
+"""Short descriptions of a fit."""
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from bayesmf.results.factors import FactorPredictor
+from bayesmf.results.record import Record
+
+
+def describe(record: Record) -> str:
+    """Return the text of a fit's repr."""
+    train = record.train
+    kind = f"{record.predictor.draws:,} draws" if record.is_posterior else "point estimate"
+    return (
+        f"<Fit of {record.model}\n"
+        f" {kind} by {record.method}, from {len(train):,} ratings by {len(train.users):,} users "
+        f"of {len(train.items):,} items\n {record.status}: {record.message}>"
+    )
+
+
+def table(record: Record) -> pd.DataFrame:
+    """Return a row for each of `identified`, with ArviZ's columns for a posterior."""
+    quantities = identified(record)
+    if record.is_posterior:
+        import arviz as az
+
+        return az.summary(quantities, round_to="none").round(4)
+    values = {name: value.item() for name, value in quantities.data_vars.items()}
+    return pd.DataFrame({"mean": values | {"expected_rmse": record.error_sd}}).round(4)
+
+
+def identified(record: Record) -> xr.Dataset:
+    """Return the noise and the size of each term for each draw, in rating units."""
+    predictor = record.predictor
+    if not isinstance(predictor, FactorPredictor):
+        return xr.Dataset()
+    values, train = predictor.values, record.train
+    # A fixed sample of the training pairs is enough for a mean and an sd.
+    at = (
+        np.random.default_rng(0).permutation(len(train))[:2000]
+        if len(train) > 2000
+        else slice(None)
+    )
+    users, items = train.user_index[at], train.item_index[at]
+    expected = predictor.response(predictor.scores(users, items))
+    quantities = {"mean_rating": expected.mean(1), "prediction_sd": expected.std(1)}
+    slope = predictor.span * np.mean(
+        predictor.link.slope((expected - predictor.low) / predictor.span)
+    )
+    for name, effect in _effects(predictor).items():
+        quantities[name] = slope * effect
+    quantities |= {
+        name: values[name]
+        for name in ("sigma", "user_noise_shape", "item_noise_shape")
+        if name in values
+    }
+    shape = predictor.posterior.sizes["chain"], predictor.posterior.sizes["draw"]
+    return xr.Dataset(
+        {
+            name: (("chain", "draw"), x.astype(float).reshape(shape))
+            for name, x in quantities.items()
+        },
+        {"chain": np.arange(shape[0]), "draw": np.arange(shape[1])},
+    )
+
+
+def _effects(predictor: FactorPredictor) -> dict[str, np.ndarray]:
+    """Split the variation of scores into users' and items' main effects and their interaction.
+
+    A bias alone is not identified: a factor that all items share acts as a user bias too.
+    """
+    values = predictor.values
+    sizes = predictor.posterior.sizes
+    effects: dict[str, list[float]] = {
+        "user_effect_sd": [],
+        "item_effect_sd": [],
+        "interaction_sd": [],
+    }
+    for draw in range(predictor.draws):
+        factors = {
+            side: values[f"{side}_factors"][draw] if "factor" in sizes else np.zeros((1, 1))
+            for side in ("user", "item")
+        }
+        covariances = []
+        for side, other in (("user", "item"), ("item", "user")):
+            bias = values[f"{side}_bias"][draw] if f"{side}_bias" in values else 0.0
+            effects[f"{side}_effect_sd"].append(
+                np.std(bias + factors[side] @ factors[other].mean(0))
+            )
+            centred = factors[side] - factors[side].mean(0)
+            covariances.append(centred.T @ centred / len(centred))
+        effects["interaction_sd"].append(np.sqrt(np.sum(covariances[0] * covariances[1])))
+    return {name: np.array(each) for name, each in effects.items()}

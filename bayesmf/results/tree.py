@@ -1,0 +1,74 @@
+"""A fit as a DataTree, and back."""
+
+from importlib.metadata import version
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from bayesmf.data import Ratings
+from bayesmf.results.factors import FactorPredictor
+from bayesmf.results.predictor import Predictor
+from bayesmf.results.record import Record
+
+PREDICTORS: dict[str, type[Predictor]] = {kind.kind: kind for kind in (FactorPredictor,)}
+
+_TEXT = ("model", "method", "status", "message")
+
+
+def to_tree(record: Record) -> xr.DataTree:
+    """Return the standard groups, and those that the predictor adds."""
+    train = record.train
+    obs = {"obs": np.arange(len(train))}
+    pairs = xr.Dataset(
+        {
+            "user_index": ("obs", train.user_index),
+            "item_index": ("obs", train.item_index),
+            "withheld_user_index": ("withheld", train.withheld_user_index),
+            "withheld_item_index": ("withheld", train.withheld_item_index),
+            "scale": ("bound", np.array(train.scale, dtype=float)),
+        },
+        coords={"user": train.users, "item": train.items},
+    )
+    groups = record.groups | record.predictor.groups()
+    groups["observed_data"] = xr.Dataset({"rating": ("obs", train.values)}, obs)
+    groups["constant_data"] = groups.get("constant_data", xr.Dataset()).assign(pairs)
+    groups["constant_data"] = groups["constant_data"].assign_coords(pairs.coords)
+    tree = xr.DataTree.from_dict(groups)
+    tree.attrs = {name: getattr(record, name) for name in _TEXT}
+    tree.attrs |= {"predictor": record.predictor.kind, "bayesmf_version": version("bayesmf")}
+    if record.error_sd is not None:
+        tree.attrs["error_sd"] = record.error_sd
+    return tree
+
+
+def from_tree(tree: xr.DataTree, history: pd.DataFrame) -> Record:
+    """Undo `to_tree`. Groups that were added to the tree since are kept."""
+    constant = tree["constant_data"].to_dataset()
+    indexes = {
+        name: constant[name].to_numpy()
+        for name in ("user_index", "item_index", "withheld_user_index", "withheld_item_index")
+    }
+    low, high = constant["scale"].to_numpy().tolist()
+    train = Ratings(
+        users=_ids(constant["user"]),
+        items=_ids(constant["item"]),
+        values=tree["observed_data"]["rating"].to_numpy(),
+        scale=(low, high),
+        **indexes,
+    )
+    predictor = PREDICTORS[tree.attrs["predictor"]].restore(tree, train)
+    groups = {node.path.strip("/"): node.to_dataset() for node in tree.descendants}
+    error_sd = tree.attrs.get("error_sd")
+    return Record(
+        predictor=predictor,
+        train=train,
+        error_sd=None if error_sd is None else float(error_sd),
+        history=history,
+        groups=groups,
+        **{name: tree.attrs[name] for name in _TEXT},
+    )
+
+
+def _ids(coord: xr.DataArray) -> pd.Index:
+    return pd.Index(coord.to_numpy(), dtype=np.int64 if coord.dtype.kind == "i" else str)
