@@ -1,0 +1,13 @@
+from . import baselines as baselines
+from . import datasets as datasets
+from .data import Ratings as Ratings
+from .data import read_ratings as read_ratings
+from .errors import DataError as DataError
+from .errors import DataWarning as DataWarning
+from .errors import FitError as FitError
+from .errors import FitWarning as FitWarning
+from .models.adaptive import AdaptivePMF as AdaptivePMF
+from .models.pmf import PMF as PMF
+from .models.pmf import ConstrainedPMF as ConstrainedPMF
+from .results.fit import Fit as Fit
+from .results.fit import load as load

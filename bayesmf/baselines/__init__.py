@@ -1,0 +1,5 @@
+"""Simpler models to compare with. Each has a ``fit`` that returns the usual `Fit`."""
+
+import lazy_loader as _lazy_loader
+
+__getattr__, __dir__, __all__ = _lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,4 @@
+from .means import Biases as Biases
+from .means import GlobalMean as GlobalMean
+from .means import ItemMean as ItemMean
+from .svd import SVD as SVD

@@ -1,0 +1,110 @@
+"""The curvature of the objective, and the updates of priors and noise between gradient steps."""
+
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from bayesmf.ops.kernels import sampled_dot, sparse_dot
+from bayesmf.parts.layout import Side, State
+from bayesmf.parts.spec import Spec
+from bayesmf.threads import in_parallel
+
+type Adapt = Literal["marginal", "joint"] | None
+
+
+class Geometry(NamedTuple):
+    """The surroundings of a point. Each field maps a block's name to a matrix.
+
+    Attributes
+    ----------
+    curvature
+        The diagonal of the Gauss-Newton approximation to the loss's Hessian.
+    penalty
+        Half of this times an entry's square is added to the loss: the expected error that comes
+        from the uncertainty of the factors facing that entry. Empty unless marginal.
+    variances
+        Each entry's posterior variance if marginal, and otherwise zero.
+    freedom
+        The effective number of fitted parameters.
+    """
+
+    curvature: State
+    penalty: State
+    variances: State
+    freedom: float = 0.0
+
+
+def flat(spec: Spec) -> Geometry:
+    """Return the geometry to assume before any has been measured."""
+    zeros = {block.name: np.zeros((block.side.size, block.width)) for block in spec.blocks}
+    return Geometry({}, {}, zeros)
+
+
+def measure(spec: Spec, state: State, previous: Geometry, adapt: Adapt) -> Geometry:
+    """Return the geometry at ``state``, after one pass over the ratings for each side."""
+    layout = spec.layout
+    _, slopes = _linearise(spec, state)
+    weights = np.broadcast_to(slopes * spec.likelihood.precision(state), len(layout.ratings))
+    weights = np.ascontiguousarray(weights)
+
+    def of_side(side: Side) -> Geometry:
+        facing = f"{side.other}_factors"
+
+        def total(matrix: np.ndarray) -> np.ndarray:
+            return sparse_dot(weights, matrix, side.index, layout.facing(side).index, side.size)
+
+        # A bias faces a constant 1.
+        squares = total(np.column_stack([state[facing] ** 2, np.ones(len(state[facing]))]))
+        unsure = total(previous.variances[facing]) if adapt == "marginal" else 0.0
+        penalty = {f"{side.name}_factors": unsure} if adapt == "marginal" else {}
+        shares = (squares[:, :-1], unsure), (squares[:, -1:], 0.0)
+        curvature, freedom = {}, 0.0
+        for prior, (known, unknown) in zip(spec.priors_of(side), shares, strict=False):
+            curvature |= prior.curvature(state, known + unknown)
+            freedom += float(np.sum(known / curvature[prior.block.name]))
+        return Geometry(curvature, penalty, {}, freedom)
+
+    users, items = in_parallel(of_side, layout.sides)
+    curvature = users.curvature | items.curvature
+    variances = previous.variances
+    if adapt == "marginal":
+        variances = {name: 1 / values for name, values in curvature.items()}
+    curvature["offset"] = np.array(weights.sum() + layout.score_sd**-2)
+    return Geometry(
+        curvature, users.penalty | items.penalty, variances, users.freedom + items.freedom
+    )
+
+
+def update_priors(spec: Spec, state: State, geometry: Geometry) -> State:
+    """Return the most probable values of the priors' own variables."""
+    new: State = {}
+    for prior in spec.priors:
+        new |= prior.update(state, prior.block.rows(state[prior.block.name]), geometry.variances)
+    return new
+
+
+def update_noise(spec: Spec, state: State, geometry: Geometry) -> State:
+    """Return the most probable noise, counting the uncertainty of each score if marginal."""
+    layout, variances = spec.layout, geometry.variances
+    errors, slopes = _linearise(spec, state)
+    squares = errors**2
+    if geometry.penalty:
+        users, items = variances["user_factors"], variances["item_factors"]
+        left, right = (
+            [users, state["user_factors"] ** 2],
+            [items + state["item_factors"] ** 2, items],
+        )
+        if spec.has_biases:
+            left += [variances["user_bias"], np.ones((len(users), 1))]
+            right += [np.ones((len(items), 1)), variances["item_bias"]]
+        pairs = layout.user.index, layout.item.index
+        squares += slopes * sampled_dot(np.hstack(left), np.hstack(right), *pairs)
+    return spec.likelihood.update(state, squares)
+
+
+def _linearise(spec: Spec, state: State) -> tuple[np.ndarray, np.ndarray | float]:
+    """Return each rating's error, and the squared slope of its mean in its score."""
+    layout = spec.layout
+    value = layout.link.apply(spec.scores(state))
+    errors = layout.ratings.values - layout.low - layout.span * value
+    return errors, (layout.span * layout.link.slope(value)) ** 2

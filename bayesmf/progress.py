@@ -1,0 +1,92 @@
+"""What a long fit shows while it runs, and how it is interrupted."""
+
+import logging
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from numba.core import event
+from threadpoolctl import ThreadpoolController
+from tqdm import tqdm
+
+_log = logging.getLogger("bayesmf")
+
+
+def progress_bar(label: str, total: int | None, shown: bool | None) -> tqdm:
+    """Return a bar. If ``shown`` is None, it appears in a terminal or notebook after a moment."""
+    watched = sys.stderr is not None and (sys.stderr.isatty() or "ipykernel" in sys.modules)
+    if shown is None:
+        return tqdm(desc=label, total=total, disable=not watched, leave=False, delay=1)
+    return tqdm(desc=label, total=total, disable=not shown, leave=False)
+
+
+@contextmanager
+def deferred_interrupt() -> Iterator[threading.Event]:
+    """Turn a first Ctrl-C into a flag, so that the step under way can end. A second one raises."""
+    pressed = threading.Event()
+    if (
+        threading.current_thread() is not threading.main_thread()
+        or signal.getsignal(signal.SIGINT) is not signal.default_int_handler
+    ):
+        yield pressed
+        return
+
+    def note(*_: Any) -> None:
+        pressed.set()
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    signal.signal(signal.SIGINT, note)
+    try:
+        yield pressed
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+class _CompileNotice(event.Listener):
+    said = False
+
+    def on_start(self, _: Any) -> None:
+        if not _CompileNotice.said:
+            _CompileNotice.said = True
+            _log.warning("bayesmf is compiling code for this model. Later runs reuse it.")
+
+    def on_end(self, _: Any) -> None:
+        pass
+
+
+class _Fitting:
+    """The setting for numerical work. Fits in several threads share one."""
+
+    def __init__(self) -> None:
+        self._lock, self._active = threading.Lock(), 0
+        self._notice = _CompileNotice()
+        self._libraries: ThreadpoolController | None = None
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._active:
+                # BLAS's threads would fight ours, and would make sums depend on their number.
+                self._libraries = self._libraries or _loaded_blas()
+                self._limit = self._libraries.limit(limits=1, user_api="blas")
+                event.register("numba:compile", self._notice)
+            self._active += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._active -= 1
+            if not self._active:
+                event.unregister("numba:compile", self._notice)
+                self._limit.restore_original_limits()
+
+
+def _loaded_blas() -> ThreadpoolController:
+    import scipy.linalg  # noqa: F401  (SciPy has a BLAS of its own)
+
+    return ThreadpoolController()
+
+
+fitting = _Fitting()
+"""Enter this around a fit: it holds BLAS to one thread and says when numba has to compile."""
