@@ -1,12 +1,16 @@
 from . import baselines as baselines
 from . import datasets as datasets
+from .completion.wsnm import WSNM as WSNM
 from .data import Ratings as Ratings
+from .data import read_pairs as read_pairs
 from .data import read_ratings as read_ratings
 from .errors import DataError as DataError
 from .errors import DataWarning as DataWarning
 from .errors import FitError as FitError
 from .errors import FitWarning as FitWarning
+from .inference.step import Gibbs as Gibbs
 from .models.adaptive import AdaptivePMF as AdaptivePMF
+from .models.hierarchical import HierarchicalPMF as HierarchicalPMF
 from .models.pmf import PMF as PMF
 from .models.pmf import ConstrainedPMF as ConstrainedPMF
 from .results.fit import Fit as Fit

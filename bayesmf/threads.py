@@ -5,8 +5,11 @@ numba's own thread pools, that is safe after a fork and when several fits run at
 """
 
 import os
+import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+
+_worker = threading.local()
 
 
 def thread_count() -> int:
@@ -21,12 +24,14 @@ def thread_count() -> int:
 
 
 def in_parallel[T, R](task: Callable[[T], R], pieces: Iterable[T]) -> list[R]:
-    """Return ``task(piece)`` for each piece, in order."""
+    """Return ``task(piece)`` for each piece, in order. Nested calls share the threads."""
     pieces = list(pieces)
-    workers = min(thread_count(), len(pieces))
+    budget = getattr(_worker, "budget", None) or thread_count()
+    workers = min(budget, len(pieces))
     if workers <= 1:
         return [task(piece) for piece in pieces]
-    with ThreadPoolExecutor(workers) as pool:
+    share = (_worker, "budget", budget // workers)
+    with ThreadPoolExecutor(workers, initializer=setattr, initargs=share) as pool:
         return list(pool.map(task, pieces))
 
 

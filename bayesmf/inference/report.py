@@ -28,10 +28,10 @@ def predictor(spec: Spec, draws: State, new_rows: list[list[Populations]]) -> Fa
     }
     posterior = xr.Dataset(variables)
     coords = {dim: spec.coords.get(dim, np.arange(n)) for dim, n in posterior.sizes.items()}
-    return FactorPredictor(
-        posterior.assign_coords(coords),
-        population_group(new_rows, link=layout.link.name, low=layout.low, span=layout.span),
-    )
+    population = population_group(new_rows, link=layout.link.name, low=layout.low, span=layout.span)
+    if "level" in spec.coords:
+        population.attrs["levels"] = spec.coords["level"]
+    return FactorPredictor(posterior.assign_coords(coords), population)
 
 
 def constant_data(spec: Spec) -> xr.Dataset:

@@ -29,6 +29,15 @@ def start(spec: Spec, rng: np.random.Generator) -> State:
     return state | _factors(layout, residual, rng)
 
 
+def dispersed(spec: Spec, state: State, rng: np.random.Generator) -> State:
+    """Return a start for one chain: scattered widely enough for R-hat to mean something."""
+    state = dict(state)
+    for prior in spec.priors:
+        block = prior.block
+        state[block.name] = state[block.name] + rng.normal(0, block.spread / 2, block.shape)
+    return state | {"noise_precision": np.array(state["noise_precision"] * rng.lognormal(0, 0.2))}
+
+
 def _factors(layout: Layout, residual: np.ndarray, rng: np.random.Generator) -> State:
     user, item = layout.sides
     # Dividing by the counts keeps the busiest users and items from taking over the SVD.

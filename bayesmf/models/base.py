@@ -11,14 +11,20 @@ import xarray as xr
 
 from bayesmf import options
 from bayesmf.data import Ratings
+from bayesmf.errors import DataError
 from bayesmf.inference import report
 from bayesmf.inference.adaptation import Adapt
 from bayesmf.inference.map import Settings, fit_map
 from bayesmf.inference.monitor import explain, hold_out, training_ratings
+from bayesmf.inference.nuts import run_nuts
+from bayesmf.inference.sampling import Plan, run_gibbs
+from bayesmf.parts.likelihoods.ordinal import OrdinalLikelihood
 from bayesmf.parts.spec import Spec
 from bayesmf.progress import fitting
 from bayesmf.results.fit import Fit, announce
 from bayesmf.results.record import Record
+
+_SAMPLERS = {"gibbs": (run_gibbs, 150), "nuts": (run_nuts, 500)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,6 +139,8 @@ class FactorModel(ABC):
             validation = 0.1
         fitted, held_out = hold_out(train, validation, rng)
         spec = self._spec(fitted)
+        if isinstance(spec.likelihood, OrdinalLikelihood):
+            raise DataError("The ordinal likelihood has no MAP fit. Call sample() instead.")
         with fitting:
             label = type(self).__name__
             outcome, error_sd = fit_map(spec, self._adapt, held_out, settings, rng, label)
@@ -147,6 +155,78 @@ class FactorModel(ABC):
                 error_sd=error_sd,
                 history=outcome.history,
                 groups={"constant_data": report.constant_data(spec)} if fitted is train else {},
+            )
+        )
+
+    def sample(
+        self,
+        train: Any,
+        *,
+        seed: int | None = 0,
+        draws: int | None = None,
+        tune: int | None = None,
+        chains: int = 2,
+        thin: int | None = None,
+        sampler: Literal["gibbs", "nuts"] = "gibbs",
+        progress: bool | None = None,
+    ) -> Fit:
+        """Sample the posterior. Ctrl-C keeps the draws made so far.
+
+        Parameters
+        ----------
+        train : Ratings or DataFrame
+        seed : int or None
+            The same seed gives the same draws, whatever the number of threads.
+        draws : int, optional
+            Each chain's iterations after the warm-up. By default 600, of which every third is
+            kept.
+        tune : int, optional
+            Each chain's iterations of warm-up, none of which is kept. By default 150, or 500
+            for NUTS.
+        chains : int
+        thin : int, optional
+            Keep one in this many of the ``draws``. If you give ``draws``, the default keeps all.
+        sampler : {"gibbs", "nuts"}
+            The blocked Gibbs sampler of `Gibbs`, or NUTS, which is far slower here. NUTS runs
+            through nutpie if that is installed.
+        progress : bool, optional
+            As in `fit`.
+
+        Returns
+        -------
+        Fit
+            Call its `Fit.diagnose` before you rely on its intervals.
+
+        Raises
+        ------
+        DataError
+            If the draws would not fit in memory. The message names a ``thin`` that would do.
+        """
+        options.choice("sampler", sampler, _SAMPLERS)
+        run, default_tune = _SAMPLERS[sampler]
+        plan = Plan(
+            draws=600 if draws is None else draws,
+            tune=default_tune if tune is None else tune,
+            chains=chains,
+            thin=(3 if draws is None else 1) if thin is None else thin,
+            progress=progress,
+        )
+        train = training_ratings(train)
+        spec = self._spec(train)
+        with fitting:
+            result = run(spec, plan, np.random.default_rng(seed), type(self).__name__)
+        kept = f"{result.stats.sizes['chain']} x {result.stats.sizes['draw']:,} draws"
+        return announce(
+            Record(
+                predictor=result.predictor,
+                train=train,
+                model=repr(self),
+                method=sampler,
+                status="completed" if result.finished else "interrupted",
+                message=f"kept {kept}." if result.finished else f"interrupted with only {kept}.",
+                error_sd=None,
+                history=result.stats.to_dataframe(("chain", "draw")).reset_index(),
+                groups={"constant_data": report.constant_data(spec), "sample_stats": result.stats},
             )
         )
 

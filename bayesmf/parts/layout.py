@@ -9,6 +9,7 @@ import numpy as np
 
 from bayesmf.data import Ratings
 from bayesmf.links import Link
+from bayesmf.ops.groups import Groups, group
 
 type State = dict[str, np.ndarray]
 """The value of each random variable, under its name in the PyMC model."""
@@ -49,6 +50,18 @@ class Side:
         """Like `index`, for every pair known to be rated, withheld ones included."""
         withheld = getattr(self.ratings, f"withheld_{self.name}_index")
         return np.concatenate([self.index, withheld]) if len(withheld) else self.index
+
+    @cached_property
+    def groups(self) -> Groups:
+        """The ratings, grouped by this side's rows."""
+        return group(self.index, getattr(self.ratings, f"{self.other}_index"), self.size)
+
+    @cached_property
+    def history_groups(self) -> Groups:
+        """Like `groups`, withheld pairs included."""
+        if self.history is self.index:
+            return self.groups
+        return group(self.history, Side(self.other, self.name, self.ratings).history, self.size)
 
     def total(self, values: np.ndarray) -> np.ndarray:
         """Sum one value a rating into one a row."""

@@ -45,7 +45,7 @@ class Spec:
         factors = np.arange(self.layout.rank)
         ratings = self.layout.ratings
         ids = {"user": ratings.users, "item": ratings.items}
-        return ids | {"factor": factors, "other_factor": factors}
+        return ids | {"factor": factors, "other_factor": factors} | self.likelihood.coords()
 
     @cached_property
     def data(self) -> Data:
@@ -83,6 +83,7 @@ class Spec:
             if extra is not None:
                 score += pm.Deterministic("extra_score", extra(), dims="obs")
             self.likelihood.declare(model, score)
+        model.bayesmf_spec = self
         return model
 
     def pack(self, values: Any, xp: Any = np) -> tuple[Any, Any]:
@@ -101,8 +102,12 @@ class Spec:
             xp.concatenate([items, xp.ones_like(item_bias), item_bias], axis=1),
         )
 
-    def scores(self, state: State) -> np.ndarray:
+    def scores(self, state: State, dtype: type = float) -> np.ndarray:
         """Return the score of each training rating."""
-        return kernels.sampled_dot(
-            *self.pack(state), self.layout.user.index, self.layout.item.index
-        )
+        users, items = (matrix.astype(dtype, copy=False) for matrix in self.pack(state))
+        return kernels.sampled_dot(users, items, self.layout.user.index, self.layout.item.index)
+
+
+def spec_of(model: pm.Model) -> Spec | None:
+    """Return the spec whose `Spec.build` made this model."""
+    return getattr(model, "bayesmf_spec", None)

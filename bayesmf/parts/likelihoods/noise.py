@@ -1,5 +1,6 @@
 """Noise levels that differ between users, or between items."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +19,8 @@ LOG_SHAPE_MEAN, LOG_SHAPE_SD = 2.5, 1.0
 class RowNoise:
     """Multiplies the precision of a row's ratings by a weight ``~ Gamma(shape, shape)``.
 
-    Methods take ``squares``: each rating's squared error times all of its precision but this.
+    Methods take ``squares``: each row's sum of squared errors, every error weighted by all of
+    its precision but this weight.
     """
 
     side: Side
@@ -38,19 +40,44 @@ class RowNoise:
         return weight[model[f"{self.side.name}_index"]]
 
     def start(self) -> State:
-        return {self.shape: np.exp(np.array(LOG_SHAPE_MEAN)), self.weight: np.ones(self.side.size)}
+        return {self.shape: np.array(np.exp(LOG_SHAPE_MEAN)), self.weight: np.ones(self.side.size)}
 
     def update(self, squares: np.ndarray) -> State:
         """Return the most probable shape with the weights integrated out, and their means."""
-        counts, totals = self.side.counts / 2, self.side.total(squares) / 2
-        best = minimize_scalar(lambda x: -_log_density(x, counts, totals), bounds=(-2, 8))
-        shape = np.exp(np.array(best.x))
-        return {self.shape: shape, self.weight: (shape + counts) / (shape + totals)}
+        density = self._log_density(squares)
+        shape = np.array(np.exp(minimize_scalar(lambda x: -density(x), bounds=(-2, 8)).x))
+        weight = (shape + self.side.counts / 2) / (shape + squares / 2)
+        return {self.shape: shape, self.weight: weight}
+
+    def draw(self, state: State, squares: np.ndarray, rng: np.random.Generator) -> State:
+        """Draw the shape with the weights integrated out, and then the weights."""
+        width = min(2.0, 20 / np.sqrt(self.side.size))
+        log_shape = _slice_step(self._log_density(squares), np.log(state[self.shape]), width, rng)
+        shape = np.array(np.exp(log_shape))
+        weight = rng.gamma(shape + self.side.counts / 2, 1 / (shape + squares / 2))
+        return {self.shape: shape, self.weight: weight}
+
+    def _log_density(self, squares: np.ndarray) -> Callable[[float], float]:
+        counts, (distinct, repeats) = self.side.counts / 2, np.unique_counts(self.side.counts / 2)
+
+        def density(log_shape: float) -> float:
+            shape = np.exp(log_shape)
+            rows = repeats @ gammaln(shape + distinct) - (shape + counts) @ np.log(
+                shape + squares / 2
+            )
+            prior = -0.5 * ((log_shape - LOG_SHAPE_MEAN) / LOG_SHAPE_SD) ** 2
+            return rows + len(counts) * (shape * log_shape - gammaln(shape)) + prior
+
+        return density
 
 
-def _log_density(log_shape: float, counts: np.ndarray, totals: np.ndarray) -> float:
-    """The conditional of the log shape, up to a constant, with the weights integrated out."""
-    shape = np.exp(log_shape)
-    rows = gammaln(shape + counts) - (shape + counts) * np.log(shape + totals)
-    prior = -0.5 * ((log_shape - LOG_SHAPE_MEAN) / LOG_SHAPE_SD) ** 2
-    return rows.sum() + len(rows) * (shape * log_shape - gammaln(shape)) + prior
+def _slice_step(
+    log_density: Callable[[float], float], x: float, width: float, rng: np.random.Generator
+) -> float:
+    """Neal's slice sampler, shrinking a window placed at random around ``x``."""
+    height = log_density(x) - rng.exponential()
+    low = x - width * rng.random()
+    high = low + width
+    while log_density(new := rng.uniform(low, high)) < height:
+        low, high = (new, high) if new < x else (low, new)
+    return new

@@ -1,13 +1,16 @@
 """Gaussian noise around the link of the score."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pymc as pm
 
 from bayesmf.links import LOGISTIC
-from bayesmf.parts.layout import Data, Dims, Layout, State, Symbols
+from bayesmf.ops.groups import weighted_sums
+from bayesmf.parts.layout import Data, Dims, Layout, Side, State, Symbols
 from bayesmf.parts.likelihoods.noise import RowNoise
 
 SHAPE = 2.0
@@ -32,6 +35,9 @@ class NormalLikelihood:
     def dims(self) -> Dims:
         return {noise.weight: (noise.side.name,) for noise in self.row_noise}
 
+    def coords(self) -> dict[str, np.ndarray]:
+        return {}
+
     def declare_noise(self, model: Symbols) -> None:
         """Add the overall noise level, before the priors that are tied to it."""
         precision = pm.Gamma("noise_precision", SHAPE, SHAPE * model["noise_spread"] ** 2)
@@ -39,9 +45,12 @@ class NormalLikelihood:
 
     def declare(self, model: Symbols, score: Any) -> None:
         """Add the observed ratings."""
+        mean, sigma = self._mean(model, score), self._sigma(model)
+        pm.Normal("rating", mean, sigma, observed=model["rating_data"], dims="obs")
+
+    def _mean(self, model: Symbols, score: Any) -> Any:
         value = pm.math.sigmoid(score) if self.layout.link is LOGISTIC else score
-        mean = model["scale_low"] + model["scale_span"] * value
-        pm.Normal("rating", mean, self._sigma(model), observed=model["rating_data"], dims="obs")
+        return model["scale_low"] + model["scale_span"] * value
 
     def _sigma(self, model: Symbols) -> Any:
         precision = model["noise_precision"]
@@ -59,22 +68,72 @@ class NormalLikelihood:
         """Return the values of the deterministic variables."""
         return {"sigma": state["noise_precision"] ** -0.5}
 
-    def precision(self, state: State, without: RowNoise | None = None) -> np.ndarray:
+    def weights(self, state: State, side: Side) -> np.ndarray:
+        """Return what each row of a side multiplies the precision by."""
+        return state.get(RowNoise(side).weight, np.ones(side.size))
+
+    def precision(self, state: State) -> np.ndarray:
         """Return the noise precision of each rating, or one for all."""
         precision = state["noise_precision"]
         for noise in self.row_noise:
-            if noise is not without:
-                precision = precision * state[noise.weight][noise.side.index]
+            precision = precision * state[noise.weight][noise.side.index]
         return precision
 
     def update(self, state: State, squares: np.ndarray) -> State:
         """Return the most probable noise, given each rating's expected squared error."""
-        new: State = {}
-        for noise in self.row_noise:
-            new |= noise.update(squares * self.precision(state | new, without=noise))
-        shape, rate = self._gamma(state | new, squares)
+        new, total = self._reweigh(state, squares, RowNoise.update)
+        shape, rate = self._gamma(len(squares), total)
         return new | {"noise_precision": np.array((shape - 1) / rate)}
 
-    def _gamma(self, state: State, squares: np.ndarray) -> tuple[float, float]:
-        total = np.sum(squares * self.precision(state)) / state["noise_precision"]
-        return SHAPE + len(squares) / 2, SHAPE * self._guess**2 + total / 2
+    def target(
+        self, state: State, scores: Callable[[], np.ndarray], rng: np.random.Generator
+    ) -> np.ndarray:
+        """Return the Gaussian observations that rows are drawn from, on a scale of 0 to 1."""
+        return self._unit_ratings
+
+    def draw(
+        self,
+        state: State,
+        scores: np.ndarray,
+        tied: np.ndarray,
+        rng: np.random.Generator,
+        settled: bool,
+    ) -> tuple[State, dict[str, float]]:
+        """Draw the noise, and return it with statistics of the fit.
+
+        ``tied`` is the count and the sum of squares that priors tied to the noise add.
+        """
+        squares = state["_target"] - self.layout.link.apply(scores)
+        squares *= self.layout.span
+        squares *= squares
+        new, total = self._reweigh(state, squares, lambda noise, sums: noise.draw(state, sums, rng))
+        shape, rate = self._gamma(len(squares) + tied[0], total + tied[1])
+        precision = np.array(rng.gamma(shape, 1 / rate))
+        log_weights = sum(noise.side.counts @ np.log(new[noise.weight]) for noise in self.row_noise)
+        twice = len(squares) * np.log(precision / (2 * np.pi)) + log_weights - precision * total
+        stats = {"data_log_density": twice / 2, "train_rmse": float(np.sqrt(squares.mean()))}
+        return new | {"noise_precision": precision}, stats
+
+    @cached_property
+    def _unit_ratings(self) -> np.ndarray:
+        return ((self.layout.ratings.values - self.layout.low) / self.layout.span).astype(
+            np.float32
+        )
+
+    def _reweigh(
+        self, state: State, squares: np.ndarray, choose: Callable[[RowNoise, np.ndarray], State]
+    ) -> tuple[State, float]:
+        """Choose each side's weights in turn. Return them, and the weighted sum of squares."""
+        new: State = {}
+        total = squares.sum(dtype=float)
+        for noise in self.row_noise:
+            side, facing = noise.side, self.layout.facing(noise.side)
+            sums = weighted_sums(
+                squares, self.weights(state | new, facing), side.index, facing.index, side.size
+            )
+            new |= choose(noise, state["noise_precision"] * sums)
+            total = new[noise.weight] @ sums
+        return new, float(total)
+
+    def _gamma(self, count: float, squares: float) -> tuple[float, float]:
+        return SHAPE + count / 2, SHAPE * self._guess**2 + squares / 2

@@ -23,6 +23,13 @@ class RowPrior(NamedTuple):
         diagonals = np.diagonal(self.precision, axis1=1, axis2=2)
         return self.tightness[:, None] * diagonals[self.component]
 
+    def pull(self) -> np.ndarray:
+        """Return each row's precision times its mean."""
+        pull = self.mean @ self.precision[0]
+        for k, precision in enumerate(self.precision[1:], 1):
+            pull[self.component == k] = self.mean[self.component == k] @ precision
+        return pull * self.tightness[:, None]
+
 
 @dataclass(frozen=True, eq=False)
 class Prior(ABC):
@@ -63,8 +70,13 @@ class Prior(ABC):
         """
         return {}
 
-    def draw(self, state: State, rows: np.ndarray, rng: np.random.Generator) -> State:
-        """Draw the prior's own variables from their conditional distribution."""
+    def draw(
+        self, state: State, rows: np.ndarray, rng: np.random.Generator, overshoot: float
+    ) -> State:
+        """Draw the prior's own variables from their conditional distribution.
+
+        Gaussian ones may be over-relaxed by ``overshoot``, as in `ops.rows.draw_rows`.
+        """
         return {}
 
     def noise_evidence(self, state: State, rows: np.ndarray) -> tuple[float, float]:

@@ -71,7 +71,9 @@ class DiagonalPrior(Prior):
         shape, rate = self._gamma(len(rows) + self.has_mean, squares)
         return self._state(moments.mean, (shape - 1) / rate)
 
-    def draw(self, state: State, rows: np.ndarray, rng: np.random.Generator) -> State:
+    def draw(
+        self, state: State, rows: np.ndarray, rng: np.random.Generator, overshoot: float
+    ) -> State:
         moments = self._moments(rows)
         shape, rate = self._gamma(len(rows), moments.squares)
         precision = rng.gamma(shape, 1 / rate)

@@ -77,7 +77,9 @@ class FullPrior(Prior):
         scatter += np.diag(variances[self.block.name].sum(0))
         return self._state(mean, (EXTRA_DEGREES + len(rows)) * np.linalg.inv(scatter))
 
-    def draw(self, state: State, rows: np.ndarray, rng: np.random.Generator) -> State:
+    def draw(
+        self, state: State, rows: np.ndarray, rng: np.random.Generator, overshoot: float
+    ) -> State:
         mean, scatter = self._moments(rows)
         # Bartlett's decomposition of a Wishart draw.
         rank = self.block.width

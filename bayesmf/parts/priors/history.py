@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from bayesmf.ops import graph, kernels
+from bayesmf.ops.groups import draw_regression
 from bayesmf.ops.spectrum import leading_directions
 from bayesmf.parts.layout import Block, Data, Dims, Side, State, Symbols
 from bayesmf.parts.priors.base import Prior, RowPrior
@@ -101,6 +102,28 @@ class HistoryPrior(Prior):
         base = self.base.update(state, rows - self._shift(state), around_shift)
         return base | self.weights.update(state, self._weight_rows(state), variances)
 
+    def draw(
+        self, state: State, rows: np.ndarray, rng: np.random.Generator, overshoot: float
+    ) -> State:
+        base, prior = self.base.conditional(state), self.weights.conditional(state)
+        unit = np.diagonal(base.precision[0])
+        groups = self.weights.block.side.history_groups
+        matrices = (
+            rows - base.mean - self._shift(state),
+            self._weight_rows(state),
+            prior.diagonal() / unit,
+        )
+        noise = rng.standard_normal(prior.mean.shape, np.float32) / np.sqrt(unit)
+        single = (x.astype(np.float32) for x in (self._scale, base.tightness, *matrices, noise))
+        weights, residuals = draw_regression(groups.starts, groups.columns, *single, overshoot)
+        weights, unshifted = weights.astype(float), base.mean + residuals
+        name, stored = self.weights.block.name, self.block.unrows(weights)
+        return (
+            {name: stored, f"_{name}": stored, f"_{name}_shift": rows - unshifted}
+            | self.base.draw(state, unshifted, rng, overshoot)
+            | self.weights.draw(state, weights, rng, overshoot)
+        )
+
     def noise_evidence(self, state: State, rows: np.ndarray) -> tuple[float, float]:
         base = self.base.noise_evidence(state, rows - self._shift(state))
         weights = self.weights.noise_evidence(state, self._weight_rows(state))
@@ -110,6 +133,9 @@ class HistoryPrior(Prior):
         return self.block.rows(state[self.weights.block.name])
 
     def _shift(self, state: State) -> np.ndarray:
+        name = self.weights.block.name
+        if state.get(f"_{name}") is state[name]:  # `draw` left the shift for these very weights
+            return state[f"_{name}_shift"]
         return self._gather(self._pair_scale, self._weight_rows(state))
 
     def _gather(self, pair_values: np.ndarray, matrix: np.ndarray) -> np.ndarray:

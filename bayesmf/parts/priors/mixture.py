@@ -86,7 +86,9 @@ class MixturePrior(Prior):
         precision = (SHAPE - 1 + (counts[:, None] + 1) / 2) / rate
         return self._state(share / share.sum(), moments.mean, precision)
 
-    def draw(self, state: State, rows: np.ndarray, rng: np.random.Generator) -> State:
+    def draw(
+        self, state: State, rows: np.ndarray, rng: np.random.Generator, overshoot: float
+    ) -> State:
         membership = np.eye(self.components)[self.population(state).assign(rows, rng)]
         counts, moments = self._moments(membership, rows)
         rate = SHAPE * self.block.spread**2 + moments.squares / 2

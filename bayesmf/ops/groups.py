@@ -1,0 +1,107 @@
+"""Pairs grouped by row, for kernels that finish one row before they start the next."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from bayesmf.ops.simd import aligned, fma, kernel, lanes, load, splat, store
+
+
+class Groups(NamedTuple):
+    """Row ``i`` owns entries ``starts[i]`` to ``starts[i + 1]`` of the other two arrays."""
+
+    starts: np.ndarray
+    columns: np.ndarray
+    positions: np.ndarray
+    """Where each entry stood before grouping."""
+
+    def pieces(self, cost_of_a_row: int, cost_of_a_piece: int) -> list[slice]:
+        """Cut the rows into runs of about equal work, counted in entries.
+
+        The cuts depend on the data alone, so results do not depend on the number of threads.
+        """
+        work = self.starts + cost_of_a_row * np.arange(len(self.starts))
+        count = (
+            min(2 * -(-work[-1] // (2 * cost_of_a_piece)), 256) if work[-1] > cost_of_a_piece else 1
+        )
+        cuts = np.unique(np.searchsorted(work, np.linspace(0, work[-1], count + 1)))
+        return list(map(slice, cuts[:-1], cuts[1:]))
+
+
+def group(rows: np.ndarray, columns: np.ndarray, size: int) -> Groups:
+    """Sort pairs by row, keeping their order within each."""
+    return Groups(*_counting_sort(rows, columns, size))
+
+
+@kernel
+def _counting_sort(
+    rows: np.ndarray, columns: np.ndarray, size: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    starts = np.zeros(size + 1, np.int64)
+    for row in rows:
+        starts[row + 1] += 1
+    for row in range(size):
+        starts[row + 1] += starts[row]
+    free = starts.copy()
+    sorted_columns, positions = np.empty(rows.size, np.int32), np.empty(rows.size, np.uint32)
+    for k, row in enumerate(rows):
+        sorted_columns[free[row]], positions[free[row]] = columns[k], k
+        free[row] += 1
+    return starts, sorted_columns, positions
+
+
+@kernel
+def draw_regression(
+    starts: np.ndarray,
+    members: np.ndarray,
+    scale: np.ndarray,
+    tightness: np.ndarray,
+    residuals: np.ndarray,
+    weights: np.ndarray,
+    prior_ratio: np.ndarray,
+    noise: np.ndarray,
+    overshoot: float,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Draw each weight of a sparse regression in turn, and return them with the new residuals.
+
+    Weight ``k`` adds ``scale[i] * weights[k]`` to each of its ``members`` ``i``, whose residuals
+    have precision ``tightness[i]``. Each column is a regression of its own. Both the prior's
+    precision ``prior_ratio`` and the standard normal ``noise`` are relative to that column's
+    unit of precision. ``overshoot`` is as in `rows.draw_rows`.
+    """
+    width, left = weights.shape[1], aligned(residuals)
+    stride, new = left.shape[1], weights.copy()
+    pull = scale * tightness
+    change = np.zeros(stride, left.dtype)
+    for k in range(len(weights)):
+        own = members[starts[k] : starts[k + 1]]
+        evidence = 0.0
+        for i in own:
+            evidence += pull[i] * scale[i]
+        for d in range(0, stride, lanes(left)):
+            sums = splat(left.dtype.type(0))
+            for i in own:
+                sums = fma(splat(pull[i]), load(left, i * stride + d), sums)
+            store(change, d, sums)
+        for d in range(width):
+            precision = evidence + prior_ratio[k, d]
+            mean = (change[d] + evidence * weights[k, d]) / precision
+            spread = np.sqrt((1 - overshoot**2) / precision)
+            new[k, d] = mean + overshoot * (mean - weights[k, d]) + spread * noise[k, d]
+            change[d] = weights[k, d] - new[k, d]
+        for d in range(0, stride, lanes(left)):
+            step = load(change, d)
+            for i in own:
+                store(left, i * stride + d, fma(splat(scale[i]), step, load(left, i * stride + d)))
+    return new, left[:, :width].copy()
+
+
+@kernel
+def weighted_sums(
+    values: np.ndarray, weights: np.ndarray, rows: np.ndarray, columns: np.ndarray, size: int
+) -> np.ndarray:
+    """Return, for each row, the sum over its pairs of ``values * weights[columns]``."""
+    sums = np.zeros(size)
+    for k in range(rows.size):
+        sums[np.uintp(rows[k])] += values[k] * weights[np.uintp(columns[k])]
+    return sums

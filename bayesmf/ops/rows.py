@@ -1,0 +1,243 @@
+"""Draw rows of factors from their conditional distributions, in single precision.
+
+A row ``x`` is a small Bayesian regression. Its precision ``P`` and linear term ``b`` are built
+as one Gram matrix, with the targets as a last column. Factorising that as ``R'R`` leaves
+``z = R'^-1 b`` in the last column, and ``x = R^-1 (z + noise)`` is a draw.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from bayesmf.ops.groups import Groups
+from bayesmf.ops.simd import aligned_zeros, fma, kernel, lanes, load, splat, store, total
+
+_CHUNK = 96  # ratings gathered at a time: they stay in the fastest cache
+
+
+class Evidence(NamedTuple):
+    """``target ~ Normal(link(x . design[j] + shift[j] + extra), 1 / (own[i] * other[j]))``.
+
+    ``design`` comes from `aligned_zeros`, with at least one spare column. ``target`` and
+    ``extra`` are in the order before grouping, and ``extra`` may be empty.
+    """
+
+    design: np.ndarray
+    shift: np.ndarray
+    own: np.ndarray
+    other: np.ndarray
+    target: np.ndarray
+    extra: np.ndarray
+
+
+class Priors(NamedTuple):
+    """Row ``i`` has the precision ``tightness[i] * precision[component[i]]`` on its factors.
+
+    A bias, which is the last entry of a row, has ``bias_precision[i]``. ``pull[i]`` is the row's
+    whole precision times its mean. Each ``precision`` is padded like the Gram matrix.
+    """
+
+    precision: np.ndarray
+    component: np.ndarray
+    tightness: np.ndarray
+    bias_precision: np.ndarray
+    pull: np.ndarray
+
+
+@kernel
+def draw_rows(
+    first: int,
+    groups: Groups,
+    evidence: Evidence,
+    priors: Priors,
+    rows: np.ndarray,
+    noise: np.ndarray,
+    overshoot: float,
+) -> None:
+    """Replace ``len(noise)`` rows from ``first`` on with exact draws under the identity link.
+
+    With ``overshoot`` between 0 and 1, a row lands on the far side of its conditional mean from
+    where it was (Adler's over-relaxation). The conditional is preserved, and the chain wanders
+    back over its own path less.
+    """
+    width, stride = rows.shape[1], evidence.design.shape[1]
+    gram, work = aligned_zeros(stride, stride, rows), aligned_zeros(_CHUNK + 1, stride, rows)
+    x, fresh = work[_CHUNK], np.sqrt(1 - overshoot**2)
+    for i in range(first, first + len(noise)):
+        _normal_equations(i, groups, evidence, priors, x, False, gram, work)
+        _factorise(gram, width, x)
+        _solve(gram, 1 + overshoot, fresh, noise[i - first], x)
+        for d in range(width):
+            rows[i, d] = x[d] - overshoot * rows[i, d]
+
+
+@kernel
+def propose_rows(
+    first: int,
+    groups: Groups,
+    evidence: Evidence,
+    priors: Priors,
+    rows: np.ndarray,
+    noise: np.ndarray,
+    thresholds: np.ndarray,
+) -> int:
+    """Move rows under the logistic link by Metropolis-Hastings, and count those that moved.
+
+    The proposal is the conditional with the link linearised at the current row. A row moves if
+    the log of its acceptance ratio exceeds its threshold, the log of a uniform draw.
+    """
+    width, stride = rows.shape[1], evidence.design.shape[1]
+    gram, work = aligned_zeros(stride, stride, rows), aligned_zeros(_CHUNK + 3, stride, rows)
+    old, new, spare = work[_CHUNK], work[_CHUNK + 1], work[_CHUNK + 2]
+    moved = 0
+    for i in range(first, first + len(noise)):
+        for d in range(width):
+            old[d] = rows[i, d]
+        ratio = _normal_equations(i, groups, evidence, priors, old, True, gram, work)
+        _factorise(gram, width, spare)
+        _solve(gram, 1.0, 1.0, noise[i - first], new)
+        ratio -= _log_proposal(gram, width, new)
+        ratio -= _normal_equations(i, groups, evidence, priors, new, True, gram, work)
+        _factorise(gram, width, spare)
+        if ratio + _log_proposal(gram, width, old) > thresholds[i - first]:
+            moved += 1
+            for d in range(width):
+                rows[i, d] = new[d]
+    return moved
+
+
+@kernel
+def _normal_equations(
+    i: int,
+    groups: Groups,
+    evidence: Evidence,
+    priors: Priors,
+    x: np.ndarray,
+    logistic: bool,
+    gram: np.ndarray,
+    work: np.ndarray,
+) -> float:
+    """Fill ``gram`` for row ``i``. If ``logistic``, return the negative log density at ``x``."""
+    design, shift, own, other, target, extra = evidence
+    starts, columns, positions = groups
+    width, stride, single = priors.pull.shape[1], design.shape[1], design.dtype.type
+    loss, zero = _start_from_prior(i, priors, x, logistic, gram), splat(single(0))
+    for first in range(starts[i], starts[i + 1], _CHUNK):
+        count = min(_CHUNK, starts[i + 1] - first)
+        for n in range(count):
+            j, at = np.uintp(columns[first + n]), positions[first + n]
+            weight = np.sqrt(own[i] * other[j])
+            rest = shift[j] + extra[at] if len(extra) else shift[j]
+            if logistic:
+                dot = _dot(design, np.intp(j) * stride, x)
+                value = single(1) / (single(1) + np.exp(-dot - rest))
+                error = weight * (target[at] - value)
+                loss += error * error / 2
+                weight *= value * (single(1) - value)
+                aim = weight * dot + error
+            else:
+                aim = weight * (target[at] - rest)
+            for d in range(0, stride, lanes(design)):
+                row = load(design, np.intp(j) * stride + d)
+                store(work, n * stride + d, fma(splat(weight), row, zero))
+            work[n, width] = aim
+        _add_gram(work, count, width, gram)
+    return loss
+
+
+@kernel
+def _start_from_prior(
+    i: int, priors: Priors, x: np.ndarray, scored: bool, gram: np.ndarray
+) -> float:
+    precision, component, tightness, bias_precision, pull = priors
+    width, first = pull.shape[1], component[i] * gram.size
+    scale, zero = splat(tightness[i]), splat(gram.dtype.type(0))
+    for at in range(0, gram.size, lanes(gram)):
+        store(gram, at, fma(scale, load(precision, first + at), zero))
+    gram[width - 1, width - 1] += bias_precision[i]
+    loss = 0.0
+    for d in range(width):
+        if scored:
+            loss += x[d] * (_dot(gram, d * gram.shape[1], x) / 2 - pull[i, d])
+        gram[d, width] = pull[i, d]
+    return loss
+
+
+@kernel
+def _add_gram(work: np.ndarray, count: int, width: int, gram: np.ndarray) -> None:
+    """Add the upper triangle of ``work[:count].T @ work[:count]``, in tiles that fit in registers."""
+    stride, step, flat = gram.shape[1], lanes(gram), work.reshape(-1)
+    for top in range(0, width, 8):
+        for left in range(top // step * step, stride, step):
+            a = b = c = d = e = f = g = h = splat(gram.dtype.type(0))
+            for n in range(count):
+                row, at = load(work, n * stride + left), np.uintp(n * stride + top)
+                a = fma(splat(flat[at]), row, a)
+                b = fma(splat(flat[at + np.uintp(1)]), row, b)
+                c = fma(splat(flat[at + np.uintp(2)]), row, c)
+                d = fma(splat(flat[at + np.uintp(3)]), row, d)
+                e = fma(splat(flat[at + np.uintp(4)]), row, e)
+                f = fma(splat(flat[at + np.uintp(5)]), row, f)
+                g = fma(splat(flat[at + np.uintp(6)]), row, g)
+                h = fma(splat(flat[at + np.uintp(7)]), row, h)
+            one, corner = splat(gram.dtype.type(1)), top * stride + left
+            for sums in (a, b, c, d, e, f, g, h):
+                store(gram, corner, fma(one, sums, load(gram, corner)))
+                corner += stride
+
+
+@kernel
+def _factorise(gram: np.ndarray, width: int, floors: np.ndarray) -> None:
+    """Overwrite the upper triangle with its Cholesky factor. What lies below is left as junk."""
+    stride, step, single = gram.shape[1], lanes(gram), gram.dtype.type
+    zero = splat(single(0))
+    for k in range(width):
+        floors[k] = single(1e-6) * gram[k, k]  # rounding must not make a pivot negative
+    for k in range(width):
+        pivot = np.sqrt(max(gram[k, k], floors[k]))
+        for d in range(k // step * step, stride, step):
+            store(
+                gram,
+                k * stride + d,
+                fma(splat(single(1) / pivot), load(gram, k * stride + d), zero),
+            )
+        gram[k, k] = pivot
+        for d in range(k // step * step, stride, step):
+            row = load(gram, k * stride + d)
+            for r in range(k + 1, min(width, d + step)):
+                store(
+                    gram, r * stride + d, fma(splat(-gram[k, r]), row, load(gram, r * stride + d))
+                )
+
+
+@kernel
+def _solve(
+    root: np.ndarray, of_mean: float, of_noise: float, noise: np.ndarray, x: np.ndarray
+) -> None:
+    """Set ``x = R^-1 (of_mean * z + of_noise * noise)``."""
+    width = len(noise)
+    for k in range(width):
+        x[k] = of_mean * root[k, width] + of_noise * noise[k]
+    for k in range(width - 1, -1, -1):
+        x[k] = solved = x[k] / root[k, k]
+        for r in range(k):
+            x[r] -= root[r, k] * solved
+
+
+@kernel
+def _log_proposal(root: np.ndarray, width: int, x: np.ndarray) -> float:
+    density = 0.0
+    for k in range(width):
+        gap = -np.float64(root[k, width])
+        for d in range(k, width):
+            gap += root[k, d] * x[d]
+        density += np.log(root[k, k]) - gap * gap / 2
+    return density
+
+
+@kernel
+def _dot(matrix: np.ndarray, offset: int, x: np.ndarray) -> float:
+    products = splat(x.dtype.type(0))
+    for d in range(0, len(x), lanes(x)):
+        products = fma(load(matrix, offset + d), load(x, d), products)
+    return total(products)
