@@ -10,11 +10,18 @@ from scipy.special import gammaincinv, ndtri
 from bayesmf.data import Ratings
 from bayesmf.links import IDENTITY, LINKS
 from bayesmf.population import Population
-from bayesmf.results.predictive import NormalPredictive, OrdinalPredictive, Predictive
+from bayesmf.results.predictive import (
+    NormalPredictive,
+    OrdinalPredictive,
+    Predictive,
+    expected_level,
+)
 from bayesmf.results.predictor import Predictor
 from bayesmf.threads import blocks
 
 _CACHE_ENTRIES = 1 << 17
+_STACKED_ENTRIES = 1 << 21
+_FEW_USERS = 16
 
 
 def population_group(
@@ -43,51 +50,70 @@ class FactorPredictor(Predictor):
     kind = "factors"
 
     def __init__(self, posterior: xr.Dataset, population: xr.Dataset) -> None:
-        self.posterior, self.population = posterior, population
+        self._posterior, self.population = posterior, population
         self.link = LINKS[population.attrs["link"]]
         self.low, self.span = float(population.attrs["low"]), float(population.attrs["span"])
         self.draws = posterior.sizes["chain"] * posterior.sizes["draw"]
-        self.values = {str(name): self._by_draw(x) for name, x in posterior.data_vars.items()}
+        self.rank = posterior.sizes.get("factor", 0)
+        self._arrays = {str(name): self._by_draw(x) for name, x in posterior.data_vars.items()}
         self.populations = {
             name.removesuffix("_share"): self._population(name.removesuffix("_share"))
             for name in map(str, population.data_vars)
             if name.endswith("_share")
         }
 
+    @property
+    def posterior(self) -> xr.Dataset:
+        return self._posterior
+
+    @property
+    def values(self) -> dict[str, np.ndarray]:
+        """The arrays of ``posterior``, with chains and draws on one axis."""
+        return self._arrays
+
+    def shared(self, name: str) -> np.ndarray | None:
+        """Return one of `values` that has no row for each user, or None if the model lacks it."""
+        return self._arrays.get(name)
+
     def groups(self) -> dict[str, xr.Dataset]:
         return {"posterior": self.posterior, "population": self.population}
 
     @classmethod
     def restore(cls, tree: xr.DataTree, train: Ratings) -> Self:
-        return cls(tree["posterior"].to_dataset(), tree["population"].to_dataset())
+        posterior = tree["posterior"].to_dataset()
+        if any(x.dims[:2] != ("chain", "draw") for x in posterior.data_vars.values()):
+            raise ValueError("a variable has no draws")
+        for side, known in (("user", train.users), ("item", train.items)):
+            if side in posterior.dims and not known.equals(posterior.indexes[side]):
+                raise ValueError(f"its {side}s are not those of its ratings")
+        return cls(posterior, tree["population"].to_dataset())
 
     def mean(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
-        if "cutpoints" in self.values:
+        if "cutpoints" in self._arrays:
             return self.predictive(users, items).mean()
         return self.response(self.scores(users, items)).mean(0, dtype=float)
 
     def matrix(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
-        if "cutpoints" in self.values or (self.link is not IDENTITY and self.draws > 1):
-            rows = [self.mean(np.full(len(items), user), items) for user in users]
-            return np.reshape(rows, (len(users), len(items)))
-        total = np.zeros((len(users), len(items)))
-        for draw in blocks(self.draws, 1):
-            if "user_factors" in self.values:
-                total += (
-                    self.rows("user_factors", users, draw)[0]
-                    @ self.rows("item_factors", items, draw)[0].T
-                )
-            total += self._level("user", users, draw)[0, :, None]
-            total += self._level("item", items, draw)[0]
-        return self.response(total / self.draws)
+        linear = self.link is IDENTITY and "cutpoints" not in self._arrays
+        if linear and len(users) > _FEW_USERS:
+            expected = self._stacked_matrix(users, items)
+        else:
+            expected = self._matrix_by_draw(users, items, range(self.draws))
+        if len(unknown := np.flatnonzero(users < 0)):
+            for some in blocks(len(items), _STACKED_ENTRIES // self.draws):
+                expected[unknown, some] = self.mean(np.full_like(items[some], -1), items[some])
+        return expected
+
+    def matrix_under(self, draw: int, users: np.ndarray, items: np.ndarray) -> np.ndarray:
+        return self._matrix_by_draw(users, items, range(draw, draw + 1))
 
     def predictive(self, users: np.ndarray, items: np.ndarray) -> Predictive:
         expected = self.response(self.scores(users, items))
-        weight = self._noise_weight("user", users) * self._noise_weight("item", items)
-        noise = self.values["sigma"][:, None] / np.sqrt(weight)
-        if "cutpoints" in self.values:
+        weight = self.noise_weight("user", users) * self.noise_weight("item", items)
+        noise = self._arrays["sigma"][:, None] / np.sqrt(weight)
+        if "cutpoints" in self._arrays:
             levels = self.population.attrs["levels"]
-            return OrdinalPredictive(expected, noise, self.values["cutpoints"], levels)
+            return OrdinalPredictive(expected, noise, self._arrays["cutpoints"], levels)
         return NormalPredictive(expected, noise)
 
     def response(self, scores: np.ndarray) -> np.ndarray:
@@ -95,8 +121,8 @@ class FactorPredictor(Predictor):
 
     def scores(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
         """Return each pair's score under each draw, with shape (draw, pair)."""
-        scores = self._level("user", users) + self._level("item", items)
-        if rank := self.posterior.sizes.get("factor", 0):
+        scores = self.level("user", users) + self.level("item", items)
+        if rank := self.rank:
             for pairs in blocks(len(users), _CACHE_ENTRIES // rank):
                 for draws in blocks(self.draws, _CACHE_ENTRIES // rank // max(len(users), 1)):
                     left = self.rows("user_factors", users[pairs], draws)
@@ -110,20 +136,65 @@ class FactorPredictor(Predictor):
 
     def rows(self, name: str, index: np.ndarray, draws: slice = slice(None)) -> np.ndarray:
         """Return a block's rows under these draws, with its population's mean for an unknown id."""
-        rows = self.values[name][draws].take(index, axis=1)
+        rows = self._take(name, index, draws)
         if len(index) and index.min() < 0:
             mean = self._moments[name][0][draws] if name in self._moments else np.zeros((1, 1))
             rows[:, index < 0] = mean[:, None] if rows.ndim == 3 else mean
         return rows
 
-    def _level(self, side: str, index: np.ndarray, draws: slice = slice(None)) -> np.ndarray:
+    def _take(self, name: str, index: np.ndarray, draws: slice) -> np.ndarray:
+        return self._arrays[name][draws].take(index, axis=1)
+
+    def _packed(self, side: str, index: np.ndarray, draws: slice) -> np.ndarray:
+        """Return rows whose dot products with the other side's are the scores."""
+        level = self.level(side, index, draws)[..., None]
+        ends = [level, np.ones_like(level)][:: 1 if side == "user" else -1]
+        factors = [self.rows(f"{side}_factors", index, draws)] if self.rank else []
+        return np.concatenate([*factors, *ends], axis=2)
+
+    def _stacked_matrix(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
+        """With draws side by side, one wide product does the sum over them at BLAS's full speed."""
+        size = _STACKED_ENTRIES // (max(len(users), len(items)) * (self.rank + 2))
+
+        def product(draws: slice) -> np.ndarray:
+            left = np.hstack(list(self._packed("user", users, draws) * (self.span / self.draws)))
+            return left @ np.hstack(list(self._packed("item", items, draws))).T
+
+        first, *others = blocks(self.draws, size)
+        total = product(first)
+        for draws in others:
+            total += product(draws)
+        total += self.low
+        return total
+
+    def _matrix_by_draw(self, users: np.ndarray, items: np.ndarray, draws: range) -> np.ndarray:
+        total = np.zeros((len(users), len(items)))
+        size = _CACHE_ENTRIES // max(len(items) * len(users), len(items) * self.rank, 1)
+        for part in blocks(len(draws), size):
+            some = slice(draws.start + part.start, draws.start + part.stop)
+            scores = self.level("user", users, some)[..., None]
+            scores = scores + self.level("item", items, some)[:, None]
+            if self.rank:
+                right = self.rows("item_factors", items, some)
+                scores += self.rows("user_factors", users, some) @ right.mT
+            expected = self.response(scores)
+            if "cutpoints" in self._arrays:
+                weight = self.noise_weight("user", users, some)[..., None]
+                weight = weight * self.noise_weight("item", items, some)[:, None]
+                noise = self._arrays["sigma"][some, None, None] / np.sqrt(weight)
+                cuts, levels = self._arrays["cutpoints"][some], self.population.attrs["levels"]
+                expected = expected_level(expected, noise, cuts, levels)
+            total += expected.sum(0)
+        return total / len(draws)
+
+    def level(self, side: str, index: np.ndarray, draws: slice = slice(None)) -> np.ndarray:
         """Return a side's biases, with the offset on the items' side."""
-        dtype = next(iter(self.values.values())).dtype
+        dtype = next(iter(self._arrays.values())).dtype
         level = np.zeros((len(range(self.draws)[draws]), len(index)), dtype)
-        if f"{side}_bias" in self.values:
+        if f"{side}_bias" in self._arrays:
             level += self.rows(f"{side}_bias", index, draws)
-        if side == "item" and "offset" in self.values:
-            level += self.values["offset"][draws, None]
+        if side == "item" and "offset" in self._arrays:
+            level += self._arrays["offset"][draws, None]
         return level
 
     def _doubt(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
@@ -141,19 +212,20 @@ class FactorPredictor(Predictor):
         doubt[:, (users < 0) & (items < 0)] += both.sum((1, 2))[:, None]
         return doubt
 
-    def _noise_weight(self, side: str, index: np.ndarray) -> np.ndarray:
-        if f"{side}_noise_weight" not in self.values:
-            return np.ones((1, 1), self.values["sigma"].dtype)
-        weight = self.values[f"{side}_noise_weight"].take(index, axis=1)
+    def noise_weight(self, side: str, index: np.ndarray, draws: slice = slice(None)) -> np.ndarray:
+        """Return what multiplies the precision of these rows' ratings. It broadcasts."""
+        if f"{side}_noise_weight" not in self._arrays:
+            return np.ones((1, 1), np.float32)
+        weight = self._take(f"{side}_noise_weight", index, draws)
         if (index < 0).any():
-            shape = self.values[f"{side}_noise_shape"]
+            shape = self._arrays[f"{side}_noise_shape"]
             weight[:, index < 0] = (
                 gammaincinv(shape, self._strata(1 if side == "user" else 2)) / shape
-            )[:, None]
+            )[draws, None]
         return weight
 
     def _strata(self, seed: int) -> np.ndarray:
-        """Evenly spaced probabilities, one a draw: far less noisy than random ones, and repeatable."""
+        """Evenly spaced probabilities, one a draw: less noisy than random ones, and repeatable."""
         return (np.random.default_rng(seed).permutation(self.draws) + 0.5) / self.draws
 
     @cached_property

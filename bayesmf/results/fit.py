@@ -5,13 +5,15 @@ from __future__ import annotations
 import os
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import pandas as pd
 import xarray as xr
 
 from bayesmf.errors import FitWarning, warn
-from bayesmf.results import prediction, storage, summary, tree
+from bayesmf.results import prediction, ranking, recommendation, similarity, storage, summary, tree
+from bayesmf.results.diagnosis import Diagnosis, diagnose
+from bayesmf.results.folding.users import fold_in
 from bayesmf.results.record import Record, Status
 
 
@@ -39,6 +41,11 @@ class Fit:
         ``"max_iter"``, ``"collapsed"`` and ``"interrupted"`` came with a `FitWarning`.
         """
         return self._record.status
+
+    @property
+    def scale(self) -> tuple[float, float]:
+        """The lowest and the highest possible rating. Predictions are clipped to them."""
+        return self._record.train.scale
 
     @property
     def history(self) -> pd.DataFrame:
@@ -106,9 +113,147 @@ class Fit:
         """
         return prediction.score(self._record, test, ci_prob)
 
+    def score_ranking(
+        self,
+        test: Any,
+        *,
+        k: int = 10,
+        threshold: float | None = None,
+        among: Literal["unrated", "test"] = "unrated",
+    ) -> pd.Series:
+        """Measure how many of the items that users liked are in their top ``k``.
+
+        Parameters
+        ----------
+        test : Ratings or DataFrame
+        k : int
+        threshold : float, optional
+            The lowest rating that counts as liked; by default three quarters of the way up the
+            scale, which is 4 stars of 1 to 5.
+        among : {"unrated", "test"}
+            Rank every item that a user has no training rating for, or only their test items.
+
+        Returns
+        -------
+        Series
+            ``precision``, ``recall`` and ``ndcg`` at ``k``, averaged over the ``n_users`` who
+            liked at least one test item.
+        """
+        return ranking.score(self._record, test, k, threshold, among)
+
+    def recommend(
+        self,
+        users: Any = None,
+        *,
+        n: int = 10,
+        candidates: Any = None,
+        rank_by: Literal["mean", "lower", "thompson"] = "mean",
+        ci_prob: float | None = None,
+        include_noise: bool = True,
+        seed: int | None = 0,
+    ) -> pd.DataFrame:
+        """List each user's best items, leaving out those that they rated or that are withheld.
+
+        Parameters
+        ----------
+        users : id or list of ids, optional
+            By default, everyone. An unknown user gets the prior's list, and a flag.
+        n : int
+            The length of a list. It is shorter when fewer items are left.
+        candidates : list of ids, optional
+            The items to choose from. Unknown ones are left out, with a warning.
+        rank_by : {"mean", "lower", "thompson"}
+            The expected rating; or, for a posterior, the lower end of the interval, which is
+            cautious, or one random draw for each user, which explores. Items are ranked before
+            clipping to the scale, and ties go by id.
+        ci_prob, include_noise
+            As in `predict`.
+        seed : int or None
+            For Thompson draws. None gives new ones at each call.
+
+        Returns
+        -------
+        DataFrame
+            ``user, rank, item, mean, known_user``. A posterior adds ``sd, lower, upper``.
+        """
+        return recommendation.recommend(
+            self._record,
+            users,
+            n=n,
+            candidates=candidates,
+            rank_by=rank_by,
+            ci_prob=ci_prob,
+            include_noise=include_noise,
+            seed=seed,
+        )
+
+    def similar_items(self, item: Any = None, *, n: int = 10) -> pd.DataFrame:
+        """List the items that appeal to the same users as a given one.
+
+        Parameters
+        ----------
+        item : id or list of ids, optional
+            By default, every item.
+        n : int
+
+        Returns
+        -------
+        DataFrame
+            ``item, rank, similar_item, similarity``. The similarity is the correlation, over
+            users, of the two items' factor terms, averaged over draws. Rotating the factors does
+            not change it.
+        """
+        return similarity.similar_items(self._record, item, n)
+
+    def fold_in(self, ratings: Any = None, *, withheld: Any = None, seed: int | None = 0) -> Fit:
+        """Return a new fit that also knows these ratings, without a refit.
+
+        Each user in them is solved for again from all of their ratings, old and new, with the
+        items held fixed: at the mode for a point fit, and once a draw for a posterior.
+
+        Parameters
+        ----------
+        ratings : Ratings, DataFrame or list of (user, item, rating), optional
+            By new or known users. A new rating of a pair replaces the old one.
+        withheld : DataFrame or list of (user, item), optional
+            Pairs known to be rated. `ConstrainedPMF` and `HierarchicalPMF` learn from these alone.
+        seed : int or None
+            For a posterior's draws.
+
+        Returns
+        -------
+        Fit
+
+        Warns
+        -----
+        DataWarning
+            If pairs are left out because the model does not know their items.
+        """
+        return Fit(fold_in(self._record, ratings, withheld, seed))
+
+    def to_dense(self) -> xr.DataArray:
+        """Return the predicted rating of every item by every user, with dims user and item.
+
+        Raises
+        ------
+        DataError
+            If the matrix would not fit in memory.
+        """
+        return recommendation.to_dense(self._record)
+
     def summary(self) -> pd.DataFrame:
         """Return a short table of the quantities that do not change when factors are rotated."""
         return summary.table(self._record)
+
+    def diagnose(self) -> Diagnosis:
+        """Check the fit: that it converged or, for a posterior, that its chains agree.
+
+        Returns
+        -------
+        Diagnosis
+            Its ``ok`` says whether all is well, and its repr says what was found.
+        """
+        return diagnose(self._record)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the fit, training ratings included, to one NetCDF file for `load`.
@@ -119,6 +264,9 @@ class Fit:
 
     def __repr__(self) -> str:
         return summary.describe(self._record)
+
+    def _repr_html_(self) -> str:
+        return summary.html(self._record)
 
 
 def load(path: str | os.PathLike[str]) -> Fit:

@@ -33,7 +33,7 @@ def estimates(
     scale = record.train.scale
     if not record.is_posterior:
         return {"mean": np.clip(means(record, users, items), *scale)}
-    tails = _tails(ci_prob)
+    tails = tails_of(ci_prob)
 
     def summarise(predictive: Predictive, _: np.ndarray) -> Columns:
         if include_noise:
@@ -65,7 +65,7 @@ def score(record: Record, test: Any, ci_prob: float | None) -> pd.Series:
     users, items = locate(record.train, test)
     more = {}
     if record.is_posterior:
-        tails = _tails(ci_prob)
+        tails = tails_of(ci_prob)
 
         def judge(predictive: Predictive, at: np.ndarray) -> Columns:
             values = test.values[at]
@@ -144,10 +144,18 @@ def _in_blocks(record: Record, users: np.ndarray, task: Callable[[np.ndarray], C
     return {name: np.concatenate([part[name] for part in parts])[back] for name in parts[0]}
 
 
-def _tails(ci_prob: float | None) -> tuple[float, float]:
+def tails_of(ci_prob: float | None) -> tuple[float, float]:
+    """Return the probabilities at the ends of an equal-tailed interval."""
     if ci_prob is None:
         from arviz_base import rcParams
 
         ci_prob = rcParams["stats.ci_prob"]
     options.number("ci_prob", ci_prob, 0, 1, ends=False)
     return (1 - ci_prob) / 2, (1 + ci_prob) / 2
+
+
+def generator(seed: int | None, *stream: int) -> np.random.Generator:
+    """Return a seed's random numbers. Each ``stream`` has its own."""
+    if seed is not None:
+        options.whole("seed", seed, 0)
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=stream))

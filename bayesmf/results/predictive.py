@@ -84,8 +84,8 @@ class NormalPredictive(Predictive):
         if levels is None:
             z = (values - self.expected) / self.noise
             return -(z**2 + np.log(2 * np.pi)) / 2 - np.log(self.noise)
-        edges, level = _open_ended(boundaries(levels)), nearest(levels, values)
-        return _log_between(edges[level], edges[level + 1], self.expected, self.noise)
+        edges, level = open_ended(boundaries(levels)), nearest(levels, values)
+        return log_between(edges[level], edges[level + 1], self.expected, self.noise)
 
     def level_probabilities(self, levels: np.ndarray) -> np.ndarray:
         below = np.column_stack([self.cdf(edge) for edge in boundaries(levels)])
@@ -143,20 +143,31 @@ class OrdinalPredictive(Predictive):
         return self._edges[0] + passed @ np.diff(self._edges)
 
     def log_likelihood(self, values: np.ndarray, levels: np.ndarray | None) -> np.ndarray:
-        edges, level = _open_ended(self.cutpoints), nearest(self.levels, values)
-        return _log_between(edges[:, level], edges[:, level + 1], self.latent, self.noise)
+        edges, level = open_ended(self.cutpoints), nearest(self.levels, values)
+        return log_between(edges[:, level], edges[:, level + 1], self.latent, self.noise)
 
     def sample(self, rng: np.random.Generator) -> np.ndarray:
         noisy = self.latent + self.noise * rng.standard_normal(self.latent.shape)
         return self.levels[sum(noisy > cut[:, None] for cut in self.cutpoints.T)]
 
 
-def _open_ended(cuts: np.ndarray) -> np.ndarray:
+def expected_level(
+    latent: np.ndarray, noise: np.ndarray, cutpoints: np.ndarray, levels: np.ndarray
+) -> np.ndarray:
+    """Return the ordinal model's expected rating, for a ``latent`` of shape (draw, user, item)."""
+    expected = np.full_like(latent, levels[-1])
+    for cut, gap in zip(cutpoints.T, np.diff(levels).tolist(), strict=True):
+        expected -= gap * ndtr((cut[:, None, None] - latent) / noise)
+    return expected
+
+
+def open_ended(cuts: np.ndarray) -> np.ndarray:
+    """Return cut points with an infinite one at each end."""
     end = np.full((*cuts.shape[:-1], 1), np.inf)
     return np.concatenate([-end, cuts, end], axis=-1)
 
 
-def _log_between(low: np.ndarray, high: np.ndarray, mean: np.ndarray, sd: np.ndarray) -> np.ndarray:
+def log_between(low: np.ndarray, high: np.ndarray, mean: np.ndarray, sd: np.ndarray) -> np.ndarray:
     """Return the log probability that a Gaussian falls between two bounds."""
     a, b = (low - mean) / sd, (high - mean) / sd
     # Reflect into the lower tail, where the cdf keeps its precision.

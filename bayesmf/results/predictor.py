@@ -27,7 +27,15 @@ class Predictor(ABC):
 
     @abstractmethod
     def matrix(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
-        """Return the expected rating of each of these users for each of these known items."""
+        """Return the expected rating of each of these users for each of these known items.
+
+        The array is new, and the caller may change it.
+        """
+
+    def matrix_under(self, draw: int, users: np.ndarray, items: np.ndarray) -> np.ndarray:
+        """Return `matrix` under one draw alone. Only a posterior is asked for it."""
+        rows = [self.predictive(np.full_like(items, user), items).expected[draw] for user in users]
+        return np.reshape(rows, (len(users), len(items)))
 
     def predictive(self, users: np.ndarray, items: np.ndarray) -> Predictive:
         """Return the distribution of each pair's rating. Only a posterior is asked for it."""

@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 import xarray as xr
+from scipy import sparse
 
 from bayesmf.data import Ratings
 from bayesmf.levels import rating_levels
@@ -57,3 +58,17 @@ class Record:
     @cached_property
     def levels(self) -> np.ndarray | None:
         return rating_levels(self.train)
+
+    @cached_property
+    def rated(self) -> sparse.csr_array:
+        """Which items each user rated. A last, empty row serves the unknown user's -1."""
+        return self._pairs(self.train.user_index, self.train.item_index)
+
+    @cached_property
+    def withheld(self) -> sparse.csr_array:
+        """Like `rated`, for the pairs whose rating is unknown."""
+        return self._pairs(self.train.withheld_user_index, self.train.withheld_item_index)
+
+    def _pairs(self, users: np.ndarray, items: np.ndarray) -> sparse.csr_array:
+        shape = len(self.train.users) + 1, len(self.train.items)
+        return sparse.csr_array((np.ones(len(users), bool), (users, items)), shape)

@@ -1,27 +1,34 @@
 """Saved models: one NetCDF file of plain arrays, described in docs/file-format.md."""
 
 import os
-import uuid
+import zlib
 from pathlib import Path
+from typing import BinaryIO
 
 import pandas as pd
 import xarray as xr
 
+from bayesmf import options
 from bayesmf.errors import DataError
+from bayesmf.results.atomic import replacing
 from bayesmf.results.record import Record
 from bayesmf.results.tree import from_tree
 
 FORMAT_VERSION = 1
 
+_SEAL = b"\nbayesmf crc32 "
+_SEAL_SIZE = len(_SEAL) + 8
+_CHUNK = 1 << 20
+_FAULTS = (OSError, ValueError, LookupError, TypeError, AttributeError, RuntimeError)
+
 
 def write(idata: xr.DataTree, record: Record, path: Path) -> None:
-    """Write beside ``path`` and then rename, so that a failure leaves an earlier file whole."""
     tree = idata.copy()
     tree["history"] = xr.Dataset(
         {name: ("row", x.to_numpy()) for name, x in record.history.items()}
     )
-    tree.attrs |= {"format": "bayesmf", "format_version": FORMAT_VERSION}
-    # A checksum on each array turns silent damage into an error.
+    tree.attrs = tree.attrs | {"format": "bayesmf", "format_version": FORMAT_VERSION}
+    # These checksums still guard the numbers when the seal has been lost.
     encoding = {
         node.path: {
             name: {"fletcher32": True}
@@ -30,41 +37,59 @@ def write(idata: xr.DataTree, record: Record, path: Path) -> None:
         }
         for node in tree.descendants
     }
-    path = path.expanduser().resolve()
-    draft = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        with draft.open("x+b") as file:
-            tree.to_netcdf(file, engine="h5netcdf", encoding=encoding)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror or str(error), str(path)) from error
-    finally:
-        draft.unlink(missing_ok=True)
+    with replacing(path) as file:
+        tree.to_netcdf(file, engine="h5netcdf", encoding=encoding)
+        file.write(_seal(file, file.seek(0, os.SEEK_END)))
 
 
 def read(path: Path) -> Record:
     """Read a whole file into memory, and leave it closed."""
+    damaged = DataError(
+        f"{path} is damaged, or is not a saved bayesmf model. Use a file that Fit.save or "
+        "`bayesmf fit` wrote."
+    )
     with path.expanduser().open("rb") as file:
+        if _seal_is_broken(file):
+            raise damaged
         try:
-            tree = xr.load_datatree(file, engine="h5netcdf")
-        except (OSError, ValueError, KeyError, RuntimeError) as error:
-            raise DataError(
-                f"{path} is damaged, or is not a saved bayesmf model. Use a file that "
-                "Fit.save or `bayesmf fit` wrote."
-            ) from error
-    if tree.attrs.pop("format", None) != "bayesmf":
+            with xr.open_datatree(file, engine="h5netcdf") as tree:
+                _check_format(tree, path)
+                options.room_for(tree.nbytes, f"Loading {path}", "Free some memory.")
+                tree.load()
+            columns = {name: x.to_numpy() for name, x in tree["history"].data_vars.items()}
+            return from_tree(tree.drop_nodes("history"), pd.DataFrame(columns))
+        except DataError:
+            raise
+        except _FAULTS as error:
+            raise damaged from error
+
+
+def _check_format(tree: xr.DataTree, path: Path) -> None:
+    if tree.attrs.get("format") != "bayesmf":
         raise DataError(f"{path} is a NetCDF file, but not a model that bayesmf saved.")
-    try:
-        if (found := tree.attrs.pop("format_version")) > FORMAT_VERSION:
-            raise DataError(
-                f"{path} has format version {found}, and this bayesmf reads up to version "
-                f"{FORMAT_VERSION}. Upgrade bayesmf."
-            )
-        history = pd.DataFrame(
-            {name: x.to_numpy() for name, x in tree["history"].data_vars.items()}
+    if (found := tree.attrs["format_version"]) > FORMAT_VERSION:
+        raise DataError(
+            f"{path} has format version {found}, and this bayesmf reads up to version "
+            f"{FORMAT_VERSION}. Upgrade bayesmf."
         )
-        return from_tree(tree.drop_nodes("history"), history)
-    except KeyError as error:
-        raise DataError(f"{path} is damaged: {error} is missing. Save the model again.") from error
+
+
+def _seal(file: BinaryIO, size: int) -> bytes:
+    """Return a checksum of the first ``size`` bytes, to go after them, where HDF5 ignores it.
+
+    HDF5's own checksums leave out text, such as ids, and some damage makes its parser hang.
+    """
+    file.seek(0)
+    checksum = 0
+    for start in range(0, size, _CHUNK):
+        checksum = zlib.crc32(file.read(min(_CHUNK, size - start)), checksum)
+    return _SEAL + b"%08x" % checksum
+
+
+def _seal_is_broken(file: BinaryIO) -> bool:
+    """A file that another tool wrote again has no seal, and is judged by its contents."""
+    size = file.seek(max(file.seek(0, os.SEEK_END) - _SEAL_SIZE, 0))
+    found = file.read()
+    broken = found.startswith(_SEAL) and found != _seal(file, size)
+    file.seek(0)
+    return broken

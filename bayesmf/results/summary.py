@@ -1,5 +1,7 @@
 """Short descriptions of a fit."""
 
+from html import escape
+
 import numpy as np
 import pandas as pd
 import xarray as xr
@@ -10,13 +12,28 @@ from bayesmf.results.record import Record
 
 def describe(record: Record) -> str:
     """Return the text of a fit's repr."""
+    facts = _facts(record)
+    return f"<Fit of {record.model}\n {facts['Method']}, from {facts['Data']}\n {facts['Status']}>"
+
+
+def html(record: Record) -> str:
+    """Return a fit's repr for a notebook. A loaded file's text is never markup or mathematics."""
+    rows = "".join(
+        f'<tr><th>{name}</th><td style="text-align: left">{escape(text)}</td></tr>'
+        for name, text in ({"Fit of": record.model} | _facts(record)).items()
+    ).replace("$", "<span>$</span>")
+    return f'<table class="tex2jax_ignore mathjax_ignore">{rows}</table>'
+
+
+def _facts(record: Record) -> dict[str, str]:
     train = record.train
     kind = f"{record.predictor.draws:,} draws" if record.is_posterior else "point estimate"
-    return (
-        f"<Fit of {record.model}\n"
-        f" {kind} by {record.method}, from {len(train):,} ratings by {len(train.users):,} users "
-        f"of {len(train.items):,} items\n {record.status}: {record.message}>"
-    )
+    return {
+        "Method": f"{kind} by {record.method}",
+        "Data": f"{len(train):,} ratings by {len(train.users):,} users of {len(train.items):,} "
+        f"items, on a scale of {train.scale[0]:g} to {train.scale[1]:g}",
+        "Status": f"{record.status}: {record.message}",
+    }
 
 
 def table(record: Record) -> pd.DataFrame:

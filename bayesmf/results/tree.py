@@ -7,6 +7,7 @@ import pandas as pd
 import xarray as xr
 
 from bayesmf.data import Ratings
+from bayesmf.errors import DataError
 from bayesmf.results.factors import FactorPredictor
 from bayesmf.results.predictor import Predictor
 from bayesmf.results.record import Record
@@ -57,7 +58,16 @@ def from_tree(tree: xr.DataTree, history: pd.DataFrame) -> Record:
         scale=(low, high),
         **indexes,
     )
-    predictor = PREDICTORS[tree.attrs["predictor"]].restore(tree, train)
+    for name, index in indexes.items():
+        known = train.users if "user" in name else train.items
+        if index.dtype.kind != "i" or not np.all((index >= 0) & (index < len(known))):
+            raise ValueError(f"{name} is out of range")
+    if (kind := tree.attrs["predictor"]) not in PREDICTORS:
+        raise DataError(f"This bayesmf cannot use a model of the kind {kind!r}. Upgrade bayesmf.")
+    predictor = PREDICTORS[kind].restore(tree, train)
+    # A missing array should show now, and not at the first prediction.
+    first = np.zeros(1, np.int32)
+    predictor.mean(first, first)
     groups = {node.path.strip("/"): node.to_dataset() for node in tree.descendants}
     error_sd = tree.attrs.get("error_sd")
     return Record(

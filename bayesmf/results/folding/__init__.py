@@ -1,0 +1,1 @@
+"""Fold-in: new users and new ratings, with everything about the items held fixed."""
