@@ -1,0 +1,89 @@
+"""The flags that say how to read a file."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from typing import TYPE_CHECKING, Any
+
+import bayesmf as bmf
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_FOR_PAIRS = ("user", "item", "header", "separator", "encoding", "sheet")
+_FOR_RATINGS = (
+    *_FOR_PAIRS,
+    "rating",
+    "time",
+    "scale",
+    "duplicates",
+    "missing",
+    "layout",
+    "decimal",
+)
+_ROLES = ("user", "item", "rating", "time")
+
+
+def add_flags(parser: argparse.ArgumentParser, *, ratings: bool = True) -> None:
+    """Add the options of `read_ratings`, or only those that bear on pairs."""
+    add = parser.add_argument_group("reading files").add_argument
+    for role in _ROLES if ratings else _ROLES[:2]:
+        about = f"the {role} column's name, or its position from 0"
+        add(f"--{role}-column", dest=role, type=_column, metavar="COLUMN", help=about)
+    add("--header", type=_boolean, metavar="{true,false}", help="whether the columns have names")
+    add("--separator", type=_separator, help=r"what stands between fields; \t is a tab")
+    add("--encoding", help="the encoding of a text file (default: utf-8)")
+    add("--sheet", help="the sheet of a workbook")
+    if ratings:
+        add("--scale", type=float, nargs=2, metavar=("LOW", "HIGH"), help="the possible ratings")
+        add("--duplicates", choices=("error", "first", "last", "mean"), help="for repeated pairs")
+        add("--missing", type=_marker, metavar="MARKER", help="what stands for 'not rated'")
+        add("--layout", choices=("long", "wide"), help="wide has a column for each item")
+        add("--decimal", choices=(".", ","), metavar="MARK", help="the decimal mark, . or ,")
+
+
+def ratings(path: str, args: argparse.Namespace, fit: bmf.Fit | None = None) -> bmf.Ratings:
+    """Read ratings. Those meant for a fit are on its scale, so they need not vary."""
+    scale: dict[str, Any] = {} if fit is None else {"scale": fit.scale}
+    return bmf.read_ratings(path, **scale | given(args, _FOR_RATINGS))
+
+
+def pairs(path: str, args: argparse.Namespace) -> pd.DataFrame:
+    from bayesmf.data import read_pairs
+
+    return read_pairs(path, **given(args, _FOR_PAIRS))
+
+
+def given(args: argparse.Namespace, names: tuple[str, ...]) -> dict[str, Any]:
+    """Return those of the flags that were given, so that the defaults are the API's own."""
+    return {name: value for name in names if (value := getattr(args, name)) is not None}
+
+
+def with_flags(message: str) -> str:
+    """Reword a message's advice, such as ``rating=``, for the command line."""
+
+    def flag(match: re.Match[str]) -> str:
+        name, space = match[1], " " * (match[2] is not None)
+        return f"--{name}-column{space}" if name in _ROLES else f"--{name}{space}"
+
+    message = message.replace("scale=(low, high)", "--scale LOW HIGH")
+    return re.sub(rf"(?<= )({'|'.join(_FOR_RATINGS)})=((?=[\w'\"]))?", flag, message)
+
+
+def _column(text: str) -> str | int:
+    return int(text) if text.isdecimal() else text
+
+
+def _separator(text: str) -> str:
+    return text.replace(r"\t", "\t")
+
+
+def _marker(text: str) -> str | float:
+    return float(text) if re.fullmatch(r"-?\d+(\.\d*)?", text) else text
+
+
+def _boolean(text: str) -> bool:
+    if text.lower() not in ("true", "false"):
+        raise argparse.ArgumentTypeError(f"give true or false, not {text!r}")
+    return text.lower() == "true"

@@ -1,0 +1,26 @@
+"""List the best items that users have not rated."""
+
+import argparse
+
+import bayesmf as bmf
+from bayesmf.cli import inputs, output
+from bayesmf.cli.predict import add_interval_flags
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a saved model")
+    add("--user", dest="users", action="extend", nargs="+", metavar="ID", help="default: all")
+    add("-n", type=int, help="items for each user (default: 10)")
+    add("--candidates", action="extend", nargs="+", metavar="ID", help="choose among these items")
+    add("--rank-by", choices=("mean", "lower", "thompson"), help="the last two need a posterior")
+    add("--seed", type=int, help="for Thompson draws (default: 0)")
+    add_interval_flags(parser)
+    output.add_flags(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    output.check_out(args.out, args.model)
+    options = inputs.given(args, ("n", "candidates", "rank_by", "seed", "ci_prob"))
+    lists = bmf.load(args.model).recommend(args.users, include_noise=not args.no_noise, **options)
+    output.emit(lists, args)
