@@ -9,6 +9,9 @@ import numpy as np
 
 from bayesmf.data import Ratings
 
+# Nesterov has 3. More keeps closer to the plain path, whose early iterates predict better.
+_FRICTION = 12
+
 
 class Point(NamedTuple):
     """The matrix ``left @ right.T``, and what the step that led to it measured."""
@@ -70,7 +73,7 @@ def descend(solver: Solver, penalty: float, accelerate: bool) -> Iterator[tuple[
     point = last = solver.start
     run = 0
     while True:
-        momentum = run / (run + 3) if accelerate else 0.0
+        momentum = run / (run + _FRICTION) if accelerate else 0.0
         new = solver.step(penalty, point, last, momentum, shares)
         run += 1
         if accelerate and not new.objective <= point.objective:
