@@ -35,11 +35,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("sampling").add_argument
     add("--sample", action="store_true", help="draw from the posterior, which gives intervals")
-    add("--draws", type=int, help="draws kept from each chain")
-    add("--tune", type=int, help="iterations discarded at the start of each chain")
+    add("--draws", type=int, help="iterations of each chain after the warm-up")
+    add("--tune", type=int, help="iterations of warm-up")
     add("--chains", type=int, help="the number of chains")
-    add("--thin", type=int, help="iterations for each draw that is kept")
-    add("--sampler", help="gibbs or nuts")
+    add("--thin", type=int, help="keep one iteration in this many")
+    add("--sampler", choices=("gibbs", "nuts"), help="default: gibbs")
     inputs.add_flags(parser)
 
 

@@ -50,9 +50,7 @@ def ratings(path: str, args: argparse.Namespace, fit: bmf.Fit | None = None) -> 
 
 
 def pairs(path: str, args: argparse.Namespace) -> pd.DataFrame:
-    from bayesmf.data import read_pairs
-
-    return read_pairs(path, **given(args, _FOR_PAIRS))
+    return bmf.read_pairs(path, **given(args, _FOR_PAIRS))
 
 
 def given(args: argparse.Namespace, names: tuple[str, ...]) -> dict[str, Any]:

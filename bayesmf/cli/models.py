@@ -1,5 +1,7 @@
 """Models by name, with their options given as text."""
 
+from __future__ import annotations
+
 import argparse
 import inspect
 from collections.abc import Callable
@@ -9,6 +11,7 @@ from typing import Any
 
 import bayesmf as bmf
 from bayesmf.errors import DataError
+from bayesmf.options import whole
 
 MODELS = {
     "pmf": "PMF",
@@ -35,6 +38,8 @@ def prepare(name: str, options: dict[str, Any], *, sample: bool = False) -> Call
         if unknown[0] in _keywords(getattr(kind, "sample", kind)):
             cure = "Add --sample."
         raise DataError(f"{name} has no option {unknown[0]!r} in a {method}. {cure}")
+    if options.get("seed") is not None:
+        whole("seed", options["seed"], 0)
     model = kind(**{key: options[key] for key in options if key in own})
     return partial(getattr(model, method), **{k: options[k] for k in options if k not in own})
 

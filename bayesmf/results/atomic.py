@@ -29,7 +29,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     target = path.expanduser().resolve()
     draft = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        with draft.open("x+b") as file:
+        with draft.open("xb") as file:
             if target.exists():
                 shutil.copymode(target, draft)
             yield file

@@ -85,7 +85,7 @@ class NormalPredictive(Predictive):
             z = (values - self.expected) / self.noise
             return -(z**2 + np.log(2 * np.pi)) / 2 - np.log(self.noise)
         edges, level = open_ended(boundaries(levels)), nearest(levels, values)
-        return log_between(edges[level], edges[level + 1], self.expected, self.noise)
+        return _log_between(edges[level], edges[level + 1], self.expected, self.noise)
 
     def level_probabilities(self, levels: np.ndarray) -> np.ndarray:
         below = np.column_stack([self.cdf(edge) for edge in boundaries(levels)])
@@ -144,7 +144,7 @@ class OrdinalPredictive(Predictive):
 
     def log_likelihood(self, values: np.ndarray, levels: np.ndarray | None) -> np.ndarray:
         edges, level = open_ended(self.cutpoints), nearest(self.levels, values)
-        return log_between(edges[:, level], edges[:, level + 1], self.latent, self.noise)
+        return _log_between(edges[:, level], edges[:, level + 1], self.latent, self.noise)
 
     def sample(self, rng: np.random.Generator) -> np.ndarray:
         noisy = self.latent + self.noise * rng.standard_normal(self.latent.shape)
@@ -167,7 +167,7 @@ def open_ended(cuts: np.ndarray) -> np.ndarray:
     return np.concatenate([-end, cuts, end], axis=-1)
 
 
-def log_between(low: np.ndarray, high: np.ndarray, mean: np.ndarray, sd: np.ndarray) -> np.ndarray:
+def _log_between(low: np.ndarray, high: np.ndarray, mean: np.ndarray, sd: np.ndarray) -> np.ndarray:
     """Return the log probability that a Gaussian falls between two bounds."""
     a, b = (low - mean) / sd, (high - mean) / sd
     # Reflect into the lower tail, where the cdf keeps its precision.

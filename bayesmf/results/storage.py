@@ -1,7 +1,9 @@
 """Saved models: one NetCDF file of plain arrays, described in docs/file-format.md."""
 
+import io
 import os
 import zlib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO
 
@@ -13,6 +15,7 @@ from bayesmf.errors import DataError
 from bayesmf.results.atomic import replacing
 from bayesmf.results.record import Record
 from bayesmf.results.tree import from_tree
+from bayesmf.threads import blocks
 
 FORMAT_VERSION = 1
 
@@ -37,9 +40,14 @@ def write(idata: xr.DataTree, record: Record, path: Path) -> None:
         }
         for node in tree.descendants
     }
+    options.room_for(tree.nbytes, f"Saving {path}", "Free some memory, and save again.")
     with replacing(path) as file:
-        tree.to_netcdf(file, engine="h5netcdf", encoding=encoding)
-        file.write(_seal(file, file.seek(0, os.SEEK_END)))
+        # Built in memory, since HDF5 crashes the process when a write fails, as on a full disk.
+        buffer = io.BytesIO()
+        tree.to_netcdf(buffer, engine="h5netcdf", encoding=encoding)
+        contents = buffer.getvalue()
+        file.write(contents)
+        file.write(_seal([contents]))
 
 
 def read(path: Path) -> Record:
@@ -74,15 +82,14 @@ def _check_format(tree: xr.DataTree, path: Path) -> None:
         )
 
 
-def _seal(file: BinaryIO, size: int) -> bytes:
-    """Return a checksum of the first ``size`` bytes, to go after them, where HDF5 ignores it.
+def _seal(chunks: Iterable[bytes]) -> bytes:
+    """Return a checksum of the whole file, to go after it, where NetCDF readers ignore it.
 
-    HDF5's own checksums leave out text, such as ids, and some damage makes its parser hang.
+    HDF5's own checksums leave out text, such as ids.
     """
-    file.seek(0)
     checksum = 0
-    for start in range(0, size, _CHUNK):
-        checksum = zlib.crc32(file.read(min(_CHUNK, size - start)), checksum)
+    for chunk in chunks:
+        checksum = zlib.crc32(chunk, checksum)
     return _SEAL + b"%08x" % checksum
 
 
@@ -90,6 +97,8 @@ def _seal_is_broken(file: BinaryIO) -> bool:
     """A file that another tool wrote again has no seal, and is judged by its contents."""
     size = file.seek(max(file.seek(0, os.SEEK_END) - _SEAL_SIZE, 0))
     found = file.read()
-    broken = found.startswith(_SEAL) and found != _seal(file, size)
+    file.seek(0)
+    chunks = (file.read(part.stop - part.start) for part in blocks(size, _CHUNK))
+    broken = found.startswith(_SEAL) and found != _seal(chunks)
     file.seek(0)
     return broken

@@ -7,7 +7,7 @@ from bayesmf.levels import nearest
 from bayesmf.links import IDENTITY
 from bayesmf.results.factors import FactorPredictor
 from bayesmf.results.folding.gaussian import Gaussians, row_prior, times
-from bayesmf.results.predictive import log_between, open_ended
+from bayesmf.results.predictive import open_ended
 from bayesmf.threads import blocks
 
 _BLOCK_ENTRIES = 1 << 20
@@ -73,23 +73,16 @@ class _Row:
         return solved
 
     def _mode(self) -> tuple[np.ndarray, np.ndarray]:
-        """Find the mode, by EM where there is a noise weight or there are latent ratings."""
-        weight, targets, row = np.ones((1, 1, 1)), self.y, None
+        """Find the mode, by EM if the user has a noise level of their own."""
+        weight = np.ones((1, 1, 1))
         for _ in range(_MAX_STEPS):
-            modes, gaussians = self._modes(weight, targets)
-            row, last = gaussians.pick(modes), row
-            hidden = self.noise_shape is not None or self.bounds is not None
-            if not hidden or (last is not None and np.abs(row - last).max() < _TOLERANCE):
-                break
-            fitted = self._fitted(row)
-            squares = (self.y - fitted) ** 2
-            if self.bounds is not None:
-                sd = (weight * self.precision) ** -0.5
-                first, second = _truncated_moments(*((edge - fitted) / sd for edge in self.bounds))
-                targets, squares = fitted + sd * first, sd**2 * second
+            modes, gaussians = self._modes(weight)
+            row, last = gaussians.pick(modes), weight
             if self.noise_shape is not None:
+                squares = (self.y - self._fitted(row)) ** 2
                 weight = np.divide(*self._noise_gamma(self.noise_shape, squares))
-        assert row is not None
+            if np.abs(weight - last).max() < _TOLERANCE:
+                break
         return row, weight
 
     def _draw(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
@@ -115,7 +108,7 @@ class _Row:
 
     def _metropolis(self, rng: np.random.Generator) -> np.ndarray:
         """Propose from the model linearised at its mode, and correct for the link's curve."""
-        modes, gaussians = self._modes(np.ones(()), self.y)
+        modes, gaussians = self._modes(np.ones(()))
         fitted = self._fitted(modes)
         slope = self.link.slope(fitted)
         row, current = modes[:, :1], np.full((len(modes), 1, 1), -np.inf)
@@ -130,15 +123,15 @@ class _Row:
             current = np.where(accept, both[..., -1:], current)
         return row
 
-    def _modes(self, weight: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, Gaussians]:
+    def _modes(self, weight: np.ndarray) -> tuple[np.ndarray, Gaussians]:
         """Return each component's mode by Gauss-Newton, and the Gaussians that touch there."""
         weights, rows = weight * self.precision, self.prior.mean
         if self.link is IDENTITY:
-            gaussians = self.prior.given(self.design, weights, targets - self.level)
+            gaussians = self.prior.given(self.design, weights, self.y - self.level)
             return gaussians.mean, gaussians
 
         def cost(rows: np.ndarray) -> np.ndarray:
-            misfit = np.sum(weights * (targets - self._fitted(rows)) ** 2, axis=-1)
+            misfit = np.sum(weights * (self.y - self._fitted(rows)) ** 2, axis=-1)
             return (misfit + self.prior.distance(rows))[..., None]
 
         # A proposal needs the mode only roughly.
@@ -147,7 +140,7 @@ class _Row:
             fitted = self._fitted(rows)
             slope = np.asarray(self.link.slope(fitted))
             design = slope[..., None] * self.design
-            gaussians = self.prior.given(design, weights, targets - fitted + times(design, rows))
+            gaussians = self.prior.given(design, weights, self.y - fitted + times(design, rows))
             step, before = gaussians.mean - rows, cost(rows)
             for _ in range(30):
                 if not (worse := cost(rows + step) > before + tolerance).any():
@@ -166,14 +159,8 @@ class _Row:
         return shape[..., None] + len(self.y) / 2, shape[..., None] + total / 2
 
 
-def _truncated_moments(low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the mean and the mean square of a standard Gaussian between two bounds."""
-    mass = log_between(low, high, np.zeros(()), np.ones(()))
-    below, above = (np.exp(-(edge**2) / 2 - mass) / np.sqrt(2 * np.pi) for edge in (low, high))
-    return below - above, 1 + np.nan_to_num(low) * below - np.nan_to_num(high) * above
-
-
 def _truncated_draw(low: np.ndarray, high: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Draw standard Gaussians between bounds."""
     # Reflect into the lower tail, where the cdf keeps its precision.
     sign = np.where(low > -high, -1.0, 1.0)
     below, above = log_ndtr(np.minimum(low, -high)), log_ndtr(np.minimum(high, -low))
