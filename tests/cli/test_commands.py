@@ -1,0 +1,176 @@
+import csv
+import io
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import bayesmf as bmf
+from bayesmf.cli import main, models
+from tests.results.helpers import random_fit
+
+TRAIN, TEST = bmf.datasets.simulate(users=100, items=60, ratings=3000).split()
+AWKWARD = ["=1+1", "@a", "+b", "-5", "[red]", "$x$", "a\x1b[2Jb", "c\rd", "e\u202ef"]
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """Runs a command in a folder with train.csv, test.csv and a posterior in model.nc."""
+    monkeypatch.chdir(tmp_path)
+    TRAIN.to_frame().to_csv("train.csv", index=False)
+    TEST.to_frame().to_csv("test.csv", index=False)
+    random_fit("posterior", TRAIN).save("model.nc")
+
+    def run(line, status=0):
+        assert main(line.split()) == status
+        return capsys.readouterr()
+
+    return run
+
+
+def printed(captured):
+    return pd.DataFrame(json.loads(captured.out))
+
+
+def test_help_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "bayesmf", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "recommend" in done.stdout
+    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    assert "argparse" in imported
+    assert not imported & {"numpy", "pandas", "pymc"}
+
+
+def test_the_demo_beats_the_baselines(run):
+    captured = run("demo --json")
+    rmse = printed(captured).set_index("model")["rmse"]
+    assert rmse[["PMF", "ConstrainedPMF", "AdaptivePMF"]].max() < rmse["Biases"] < rmse["ItemMean"]
+    assert "simulated" in captured.err
+
+
+def test_fit_and_evaluate_match_the_api(run):
+    run("fit train.csv --model pmf --rank 3 --set count_power=1/3 --set tol=1e-3 --out pmf.nc")
+    fit = bmf.PMF(rank=3, count_power=1 / 3).fit(TRAIN, tol=1e-3)
+    expected = fit.score(TEST).to_dict() | fit.score_ranking(TEST, k=5).to_dict()
+    assert json.loads(run("evaluate pmf.nc test.csv -k 5 --json").out) == pytest.approx(expected)
+
+
+def test_sample_gives_intervals(run):
+    run("fit train.csv --model pmf --rank 3 --sample --draws 6 --tune 4 --thin 2 --out post.nc")
+    assert bmf.load("post.nc").idata["posterior"].sizes["draw"] == 3
+    assert "lower" in run("predict post.nc test.csv").out
+
+
+@pytest.mark.parametrize("name", models.MODELS)
+def test_every_name_is_a_model(name):
+    assert callable(models.prepare(name, {"seed": 1}))
+
+
+def test_reading_flags_reach_the_reader(run):
+    Path("odd.txt").write_bytes("x~é~4,5\ny~é~99\ny~b~2\ny~b~3\n".encode("latin-1"))
+    run(
+        "fit odd.txt --model itemmean --out odd.nc --separator ~ --encoding latin-1 --header false "
+        "--user-column 1 --item-column 0 --missing 99 --duplicates mean --scale -10 10 --decimal ,"
+    )
+    fit = bmf.load("odd.nc")
+    assert fit.scale == (-10, 10)
+    assert fit.to_dense().sel(user="é").to_series().to_dict() == {"x": 4.5, "y": 2.5}
+
+
+def test_validation_and_withheld_files(run):
+    run("fit train.csv --model biases --out b.nc --validation test.csv --withheld test.csv")
+    fit = bmf.load("b.nc")
+    assert "validation_rmse" in fit.history
+    assert fit.idata["constant_data"].sizes["withheld"] == len(TEST)
+    run("fit train.csv --model biases --out b.nc --validation 0.1")
+    assert "validation_rmse" in bmf.load("b.nc").history
+
+
+@pytest.mark.parametrize(
+    ("line", "call"),
+    [
+        (
+            "predict model.nc test.csv --ci-prob 0.5 --no-noise",
+            lambda fit: fit.predict(TEST, ci_prob=0.5, include_noise=False),
+        ),
+        ("recommend model.nc --user 2 1 -n 3", lambda fit: fit.recommend([2, 1], n=3)),
+        (
+            "recommend model.nc --candidates 1 2 3 --rank-by thompson --seed 4",
+            lambda fit: fit.recommend(candidates=[1, 2, 3], rank_by="thompson", seed=4),
+        ),
+        ("similar model.nc --item 3 -n 4", lambda fit: fit.similar_items(3, n=4)),
+    ],
+)
+def test_every_format_holds_what_the_api_returns(run, line, call):
+    expected = call(bmf.load("model.nc"))
+    pd.testing.assert_frame_equal(printed(run(f"{line} --json")), expected)
+    pd.testing.assert_frame_equal(pd.read_csv(io.StringIO(run(f"{line} --csv").out)), expected)
+    for suffix in ("csv", "json", "parquet"):
+        run(f"{line} --out result.{suffix}")
+        found = getattr(pd, f"read_{suffix}")(f"result.{suffix}")
+        pd.testing.assert_frame_equal(found, expected, check_dtype=False)
+    assert len(run(line).out.splitlines()) == len(expected) + 1
+
+
+def test_fold_in_adds_a_user(run):
+    Path("new.csv").write_text("user,item,rating\nann,1,5\nann,nope,5\n")
+    assert "warning: 1 of the 2 pairs" in run("fold-in model.nc new.csv --out model.nc").err
+    assert printed(run("recommend model.nc --user ann --json"))["known_user"].all()
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("fit absent.csv --out m.nc", "absent.csv"),
+        ("fit train.csv --out train.csv", "would overwrite train.csv"),
+        ("fit train.csv --out no/m.nc", "folder does not exist"),
+        ("fit train.csv --out m.nc --rank 1000000", "rank must be"),
+        ("fit train.csv --out m.nc --seed -1", "seed must be"),
+        ("fit train.csv --out m.nc --set rnak=3", "no option 'rnak'"),
+        ("fit train.csv --out m.nc --set link=probit", "link must be"),
+        ("fit train.csv --out m.nc --draws 10", "Add --sample"),
+        ("fit train.csv --out m.nc --model biases --sample", "no posterior"),
+        ("fit train.csv --out m.nc --rating-column stars", "Pass --rating-column with"),
+        ("fit train.csv --out m.nc --encoding klingon", "klingon"),
+        ("evaluate train.csv test.csv", "not a saved bayesmf model"),
+        ("evaluate absent.nc test.csv", "absent.nc: No such file"),
+        ("predict model.nc test.csv --out test.csv", "would overwrite"),
+        ("predict model.nc test.csv --ci-prob 89", "must be a number"),
+        ("recommend model.nc -n 0", "n must be"),
+        ("similar model.nc --item nope", "no item 'nope'"),
+        ("fold-in model.nc --out m.nc", "Give a file"),
+    ],
+)
+def test_an_error_is_one_line(run, line, message):
+    captured = run(line, status=1)
+    assert captured.err.startswith("bayesmf: error: ")
+    assert message in captured.err
+    assert (captured.err.count("\n"), captured.out) == (1, "")
+    assert not Path("m.nc").exists()
+
+
+def test_ids_stay_plain_text(run):
+    train = [("a", "z", 1), *(("b", item, 5) for item in AWKWARD)]
+    bmf.baselines.GlobalMean().fit(train).save("ids.nc")
+    line = "recommend ids.nc --user a"
+    assert printed(run(f"{line} --json"))["item"].tolist() == sorted(AWKWARD)
+
+    table = run(line).out
+    assert all(row.isprintable() for row in table.split("\n"))
+    assert all(text in table for text in ("=1+1", "[red]", "$x$", r"a\x1b[2Jb"))
+
+    assert "formula" in run(f"{line} --out ids.csv").err
+    with Path("ids.csv").open(newline="", encoding="utf-8") as file:
+        items = {row["item"] for row in csv.DictReader(file)}
+    assert items == {"'=1+1", "'@a", "'+b", *AWKWARD[3:]}
+
+
+def test_a_closed_pipe_is_quiet(run):
+    command = [sys.executable, "-m", "bayesmf", "recommend", "model.nc"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert process.stderr.read() == b""
+    assert process.returncode == 141
