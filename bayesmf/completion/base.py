@@ -47,7 +47,7 @@ class Completion(ABC):
         seed: int | None = 0,
         validation: Any = None,
         progress: bool | None = None,
-        max_iter: int = 1000,
+        max_iter: int = 5000,
         tol: float | None = 1e-5,
     ) -> Fit:
         """Complete the matrix of ratings. Ctrl-C returns the fit so far.

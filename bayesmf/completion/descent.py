@@ -77,6 +77,7 @@ def descend(solver: Solver, penalty: float, accelerate: bool) -> Iterator[tuple[
         new = solver.step(penalty, point, last, momentum, shares)
         run += 1
         if accelerate and not new.objective <= point.objective:
+            # Either the momentum or the longer steps overshot: drop the one, shorten the other.
             run, momentum, shares = 0, 0.0, np.minimum(1.5 * shares, 1)
             new = solver.step(penalty, point, last, momentum, safe)
         last, point = point, new

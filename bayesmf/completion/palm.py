@@ -16,7 +16,7 @@ from bayesmf.ops.graph import sampled_dot, sparse_dot
 
 # A Gram matrix cannot tell singular values below this share of the largest from zero.
 _RESOLUTION = 1e-7
-_TINY = 1e-100
+_TINY = 1e-100  # keeps a factor that has shrunk to zero from dividing by zero
 
 _lock = threading.Lock()  # a compiled function keeps its arguments in itself
 
