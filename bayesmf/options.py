@@ -6,6 +6,7 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
 
 from bayesmf.errors import DataError
@@ -56,3 +57,10 @@ def room_for(size: float, what: str, cure: str) -> None:
             f"{what} would need {size / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} GB is free. "
             f"{cure}"
         )
+
+
+def generator(seed: int | None) -> np.random.Generator:
+    """Return a random generator of the fit's own, leaving NumPy's global one alone."""
+    if seed is not None:
+        whole("seed", seed, 0)
+    return np.random.default_rng(seed)

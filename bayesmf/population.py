@@ -5,6 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 
+def activity(counts: np.ndarray | int) -> np.ndarray:
+    """Return the log of each number of ratings, with none counted as one."""
+    return np.log(np.maximum(counts, 1.0))
+
+
 @dataclass(frozen=True)
 class Population:
     """A mixture of Gaussians over one row of factors, or over one bias.
@@ -23,20 +28,23 @@ class Population:
     history_power : float or None
         If given, a row's mean is shifted by the sum of the history weights of all that it was
         paired with, divided by their number to this power.
+    slope : ndarray of shape (width,), or None
+        If given, a row's mean is shifted by this times its `activity`.
     """
 
     share: np.ndarray
     mean: np.ndarray
     precision: np.ndarray
-    count_power: float = 0.0
+    count_power: float | np.ndarray = 0.0
     history_power: float | None = None
+    slope: np.ndarray | None = None
 
     @classmethod
     def gaussian(cls, mean: np.ndarray, precision: np.ndarray, power: float = 0.0) -> "Population":
         """Return a population with one component."""
         return cls(np.ones(1), mean[None], precision[None], power)
 
-    def tightness(self, counts: np.ndarray) -> np.ndarray:
+    def tightness(self, counts: np.ndarray | int) -> np.ndarray:
         """Return the multiplier of the precision for rows with these numbers of ratings."""
         return np.maximum(counts, 1.0) ** self.count_power
 

@@ -1,4 +1,6 @@
+import itertools
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -24,3 +26,24 @@ def pytest_sessionfinish(session):
 
 def _forbidden_skips(reporter):
     return os.environ.get("BAYESMF_NO_SKIPS") and reporter and reporter.stats.get("skipped")
+
+
+@pytest.fixture
+def ctrl_c():
+    """Wrap a function so that Ctrl-C is pressed during one call of it."""
+
+    def wrap(function, *, call, presses=1):
+        calls = itertools.count(1)
+
+        def wrapped(*args, **kwargs):
+            if next(calls) == call:
+                for _ in range(presses):
+                    signal.raise_signal(signal.SIGINT)
+            return function(*args, **kwargs)
+
+        return wrapped
+
+    # A test run that was started in the background inherits an ignored SIGINT.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield wrap
+    signal.signal(signal.SIGINT, previous)

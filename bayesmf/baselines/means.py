@@ -45,7 +45,7 @@ class _Averages(ABC):
         Fit
         """
         train = training_ratings(train)
-        fitted, held_out = hold_out(train, validation, np.random.default_rng(seed))
+        fitted, held_out = hold_out(train, validation, options.generator(seed))
         penalties = {
             Side(name, "item" if name == "user" else "user", fitted): penalty
             for name, penalty in self._penalties().items()

@@ -3,13 +3,16 @@
 Names in a state that start with an underscore are working values, and no part of a draw.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from bayesmf.errors import FitError
 from bayesmf.inference.rows import draw_side
-from bayesmf.parts.layout import State
+from bayesmf.parts.layout import Side, State
+from bayesmf.parts.priors.base import Prior
 from bayesmf.parts.spec import Spec
 
 OVERSHOOT = 0.5
@@ -21,71 +24,81 @@ BOLD_SWEEPS = 10
 STATS = ("data_log_density", "train_rmse", "acceptance_rate")
 
 
+class Move(NamedTuple):
+    """A draw of some variables given the rest. Its last argument is ``settled``, as in `sweep`."""
+
+    names: set[str]
+    draw: Callable[[State, np.random.Generator, bool], State]
+
+
+def moves(spec: Spec) -> list[Move]:
+    """Return the moves of one sweep, in order."""
+    sweep, rng = [], np.random.default_rng(0)
+    for side in spec.layout.sides:
+        priors = spec.priors_of(side)
+        sweep.append(Move({prior.block.name for prior in priors}, partial(_draw_rows, spec, side)))
+        sweep += [Move(set(prior.start(rng)), partial(_draw_prior, prior)) for prior in priors]
+        sweep += [
+            Move({"offset", bias.block.name}, partial(_trade_offset, spec, bias))
+            for bias in priors[1:]
+        ]
+    sweep.append(Move(set(spec.likelihood.start()), partial(_draw_noise, spec)))
+    return [move for move in sweep if move.names]
+
+
 def sweep(
-    spec: Spec,
-    state: State,
-    rng: np.random.Generator,
-    *,
-    settled: bool = True,
-    held: Collection[str] = (),
-) -> tuple[State, dict[str, float]]:
-    """Draw every variable once, and return the new state with the values of `STATS`.
+    spec: Spec, moves: list[Move], state: State, rng: np.random.Generator, *, settled: bool = True
+) -> State:
+    """Make each move once. A full sweep leaves each of `STATS` as a working value.
 
     A chain that is not yet ``settled`` takes bolder steps, which find the posterior but do not
-    preserve it. A block of variables is left alone if any of them is ``held``.
+    preserve it.
     """
-    likelihood, state = spec.likelihood, dict(state)
-    state["_target"] = likelihood.target(state, lambda: _scores(spec, state), rng)
-    overshoot, moved = OVERSHOOT if settled else 0.0, []
-
-    def accept(new: State) -> None:
-        if new.keys().isdisjoint(held):
-            state.update(new)
-
-    for side in spec.layout.sides:
-        rows, share = draw_side(spec, side, state, rng, overshoot, exact=settled)
-        accept(rows)
-        moved.append(share)
-        for prior in spec.priors_of(side):
-            accept(prior.draw(state, prior.block.rows(state[prior.block.name]), rng, overshoot))
-    if spec.has_biases:
-        for side in spec.layout.sides:
-            accept(_trade_offset(spec, f"{side.name}_bias", state, rng))
-    state.pop("_scores", None)
-    scores = state["_scores"] = _scores(spec, state)
-    tied = np.sum(
-        [p.noise_evidence(state, p.block.rows(state[p.block.name])) for p in spec.priors], 0
+    state = state | {"_acceptance_rate": np.array(0.0)}
+    scores = state.pop("_scores", None)
+    state["_target"] = spec.likelihood.target(
+        state, lambda: _scores(spec, state) if scores is None else scores, rng
     )
-    noise, stats = likelihood.draw(state, scores, tied, rng, settled)
-    accept(noise)
-    if not np.isfinite(stats["data_log_density"]):
+    for move in moves:
+        state |= move.draw(state, rng, settled)
+    return state
+
+
+def _draw_rows(
+    spec: Spec, side: Side, state: State, rng: np.random.Generator, settled: bool
+) -> State:
+    rows, moved = draw_side(spec, side, state, rng, OVERSHOOT * settled, exact=settled)
+    if not all(np.isfinite(values.sum()) for values in rows.values()):
         raise FitError(
             "The sampler's state is no longer finite. Use a larger penalty or a lower rank."
         )
-    return state, stats | {"acceptance_rate": float(np.mean(moved))}
+    return rows | {"_acceptance_rate": state["_acceptance_rate"] + moved / 2}
 
 
-def blocks(spec: Spec) -> list[set[str]]:
-    """Return the sets of variables that `sweep` draws together."""
-    rng = np.random.default_rng(0)
-    rows = [{prior.block.name for prior in spec.priors_of(side)} for side in spec.layout.sides]
-    return [*rows, *(set(prior.start(rng)) for prior in spec.priors), set(spec.likelihood.start())]
+def _draw_prior(prior: Prior, state: State, rng: np.random.Generator, settled: bool) -> State:
+    return prior.draw(state, prior.block.rows(state[prior.block.name]), rng, OVERSHOOT * settled)
+
+
+def _draw_noise(spec: Spec, state: State, rng: np.random.Generator, settled: bool) -> State:
+    scores = _scores(spec, state)
+    noise, stats = spec.likelihood.draw(state, scores, spec.noise_evidence(state), rng, settled)
+    return noise | {"_scores": scores} | {f"_{name}": np.array(x) for name, x in stats.items()}
 
 
 def _scores(spec: Spec, state: State) -> np.ndarray:
-    if "_scores" in state:
-        return state["_scores"]
     scores = spec.scores(state, np.float32)
     return scores + state["extra_score"] if "extra_score" in state else scores
 
 
-def _trade_offset(spec: Spec, name: str, state: State, rng: np.random.Generator) -> State:
+def _trade_offset(
+    spec: Spec, bias: Prior, state: State, rng: np.random.Generator, settled: bool
+) -> State:
     """Add to the offset what is taken from every bias of a side.
 
     No score changes, so only the priors have a say, under any link. Given the biases the offset
     could hardly move at all.
     """
-    prior = next(prior for prior in spec.priors if prior.block.name == name).conditional(state)
+    name, prior = bias.block.name, bias.conditional(state)
     each, own = prior.diagonal()[:, 0], spec.layout.score_sd**-2
     pull = each @ (state[name] - prior.mean[:, 0]) + own * (spec.layout.centre - state["offset"])
     precision = each.sum() + own

@@ -18,7 +18,7 @@ from bayesmf.parts.spec import Spec
 from bayesmf.results.factors import FactorPredictor
 
 COLLAPSED = 0.01
-"""Factors have collapsed when their share of the predictions has this fraction of the ratings' sd."""
+"""Factors have collapsed when they add less than this fraction of the ratings' sd."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,7 +133,7 @@ def _variances_vanished(spec: Spec, state: State) -> bool:
 
 def _integrated_noise(spec: Spec, state: State, rmse: float) -> State:
     """Return the noise with the factors integrated out. Fixed priors make it irrelevant before."""
-    tied = sum(p.noise_evidence(state, p.block.rows(state[p.block.name]))[1] for p in spec.priors)
+    _, tied = spec.noise_evidence(state)
     ratings = len(spec.layout.ratings)
     return spec.likelihood.update(state, np.full(ratings, rmse**2 + tied / ratings))
 

@@ -15,7 +15,7 @@ from bayesmf.results.record import Status
 
 
 class Iterate[T](NamedTuple):
-    """One iteration: a snapshot that later ones leave alone, its row of history, and any verdict."""
+    """A snapshot that later iterations leave alone, its row of history, and any verdict."""
 
     value: T
     row: dict[str, float]

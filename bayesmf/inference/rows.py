@@ -40,9 +40,8 @@ def draw_side(
         if spec.layout.link is IDENTITY:
             kernels.draw_rows(*arguments, overshoot)
             return count
-        return kernels.propose_rows(
-            *arguments, -own_rng.exponential(size=count) - (0 if exact else np.inf)
-        )
+        inertia, thresholds = 0.95 * own_rng.random(count), -own_rng.exponential(size=count)
+        return kernels.propose_rows(*arguments, inertia, thresholds - (0 if exact else np.inf))
 
     seeds = rng.integers(2**63, size=len(pieces))
     moved = in_parallel(draw, zip(pieces, map(np.random.default_rng, seeds), strict=True))

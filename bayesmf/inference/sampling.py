@@ -63,19 +63,19 @@ class _Chain:
     """A state, its own random stream, and what has been kept of it."""
 
     def __init__(self, spec: Spec, rough: State, rng: np.random.Generator) -> None:
-        self.spec, self.rng = spec, rng
+        self.spec, self.moves, self.rng = spec, gibbs.moves(spec), rng
         self.state = dispersed(spec, rough, rng)
         self.stats: list[dict[str, float]] = []
         self.populations: list[report.Populations] = []
 
     def advance(self, settled: bool) -> None:
-        self.state, self.last = gibbs.sweep(self.spec, self.state, self.rng, settled=settled)
+        self.state = gibbs.sweep(self.spec, self.moves, self.state, self.rng, settled=settled)
 
     def keep(self, store: State) -> None:
         for name, array in store.items():
             array[len(self.stats)] = self.state[name]
         self.populations.append(report.populations(self.spec, self.state))
-        self.stats.append(self.last)
+        self.stats.append({name: float(self.state[f"_{name}"]) for name in gibbs.STATS})
 
 
 def run_gibbs(spec: Spec, plan: Plan, rng: np.random.Generator, label: str) -> Draws:

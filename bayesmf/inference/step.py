@@ -49,7 +49,7 @@ class Gibbs(BlockedStep):
 
     name = "gibbs"
     default_tune_steps = 150
-    stats_dtypes_shapes: ClassVar = {name: (np.float64, []) for name in gibbs.STATS[:2]}
+    stats_dtypes_shapes: ClassVar = {"rows_moved": (np.float64, [])}
     _state_class = _Position
 
     def __init__(
@@ -57,8 +57,15 @@ class Gibbs(BlockedStep):
     ) -> None:
         model = pm.modelcontext(model)
         self._spec = spec = _checked_spec(model)
-        own = list(start(spec, np.random.default_rng(0)))
-        self._held = _taken_by_others(model, spec, own, vars)
+        moves = gibbs.moves(spec)
+        own = sorted({name for move in moves for name in move.names})
+        taken = _taken_by_others(model, own, vars)
+        # The offset's move cannot stand in for the draw of a side's rows.
+        self._held = taken.union(
+            *(m.names for m in moves if m.names & taken and "offset" not in m.names)
+        )
+        self._moves = [move for move in moves if move.names.isdisjoint(self._held)]
+        self._held |= set(own).difference(*(move.names for move in self._moves))
         self._transforms = Transforms(model, own)
         self.vars = [model.rvs_to_values[model[name]] for name in own if name not in self._held]
         self.rng, self.sweeps, self.warm_up = np.random.default_rng(rng), 0, 0
@@ -79,13 +86,11 @@ class Gibbs(BlockedStep):
             if self._extra is not None:
                 state["extra_score"] = self._extra(point)
             settled = self.sweeps >= min(self.warm_up // 2, gibbs.BOLD_SWEEPS)
-            state, stats = gibbs.sweep(
-                self._spec, state, self.rng, settled=settled, held=self._held
-            )
+            state = gibbs.sweep(self._spec, self._moves, state, self.rng, settled=settled)
         self.sweeps += 1
         # The trace reads a point by position, so its order has to stay.
         new = point | self._transforms.to_point(self._own(state))
-        return new, [{name: stats[name] for name in self.stats_dtypes_shapes}]
+        return new, [{"rows_moved": float(state["_acceptance_rate"])}]
 
     def _own(self, state: State) -> State:
         return {name: value for name, value in state.items() if name not in self._held}
@@ -103,7 +108,7 @@ def _checked_spec(model: pm.Model) -> Spec:
     return spec
 
 
-def _taken_by_others(model: pm.Model, spec: Spec, own: list[str], wanted: Any) -> set[str]:
+def _taken_by_others(model: pm.Model, own: list[str], wanted: Any) -> set[str]:
     """Return the built-in variables that Gibbs must leave to another step method."""
     added = [rv for rv in model.basic_RVs if rv.name not in (*own, "rating")] + model.potentials
     added += [model["extra_score"]] if "extra_score" in model.named_vars else []
@@ -112,9 +117,4 @@ def _taken_by_others(model: pm.Model, spec: Spec, own: list[str], wanted: Any) -
     if wanted is not None:
         wanted = wanted if isinstance(wanted, list | tuple) else [wanted]
         held |= set(own) - {model.values_to_rvs.get(x, x).name for x in wanted}
-    for together in gibbs.blocks(spec):
-        if held & together:
-            held |= together
-    if spec.has_biases and {"user_bias", "item_bias"} <= held:
-        held.add("offset")  # it moves only in trade for biases
     return held

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
-import numpy as np
 import pymc as pm
 import xarray as xr
 
@@ -18,7 +17,6 @@ from bayesmf.inference.map import Settings, fit_map
 from bayesmf.inference.monitor import explain, hold_out, training_ratings
 from bayesmf.inference.nuts import run_nuts
 from bayesmf.inference.sampling import Plan, run_gibbs
-from bayesmf.parts.likelihoods.ordinal import OrdinalLikelihood
 from bayesmf.parts.spec import Spec
 from bayesmf.progress import fitting
 from bayesmf.results.fit import Fit, announce
@@ -134,13 +132,13 @@ class FactorModel(ABC):
             momentum=momentum,
             progress=progress,
         )
-        train, rng = training_ratings(train), np.random.default_rng(seed)
+        train, rng = training_ratings(train), options.generator(seed)
         if validation is None and self._must_stop_early:
             validation = 0.1
         fitted, held_out = hold_out(train, validation, rng)
         spec = self._spec(fitted)
-        if isinstance(spec.likelihood, OrdinalLikelihood):
-            raise DataError("The ordinal likelihood has no MAP fit. Call sample() instead.")
+        if not spec.likelihood.has_map_fit:
+            raise DataError("This likelihood has no MAP fit. Call sample() instead.")
         with fitting:
             label = type(self).__name__
             outcome, error_sd = fit_map(spec, self._adapt, held_out, settings, rng, label)
@@ -214,7 +212,7 @@ class FactorModel(ABC):
         train = training_ratings(train)
         spec = self._spec(train)
         with fitting:
-            result = run(spec, plan, np.random.default_rng(seed), type(self).__name__)
+            result = run(spec, plan, options.generator(seed), type(self).__name__)
         kept = f"{result.stats.sizes['chain']} x {result.stats.sizes['draw']:,} draws"
         return announce(
             Record(
@@ -250,4 +248,4 @@ class FactorModel(ABC):
         entries = len(spec.layout.ratings) + sum(b.side.size * b.width for b in spec.blocks)
         options.room_for(16 * draws * entries, f"{draws:,} prior draws", "Ask for fewer draws.")
         with fitting, spec.build():
-            return pm.sample_prior_predictive(draws, random_seed=seed)
+            return pm.sample_prior_predictive(draws, random_seed=options.generator(seed))

@@ -12,6 +12,7 @@ from bayesmf.parts.layout import Block, Layout
 from bayesmf.parts.likelihoods.noise import RowNoise
 from bayesmf.parts.likelihoods.normal import NormalLikelihood
 from bayesmf.parts.likelihoods.ordinal import OrdinalLikelihood
+from bayesmf.parts.priors.activity import ActivityPrior
 from bayesmf.parts.priors.diagonal import DiagonalPrior
 from bayesmf.parts.priors.history import HistoryPrior, weights_block
 from bayesmf.parts.spec import Spec
@@ -59,7 +60,7 @@ def _prior(layout: Layout, block: Block) -> HistoryPrior:
     part = replace(block, spread=block.spread * 0.5**0.5)
     return HistoryPrior(
         block,
-        base=DiagonalPrior(part, has_mean=block.rank is not None),
+        base=ActivityPrior(part),
         weights=DiagonalPrior(weights_block(part, layout.facing(block.side)), has_mean=False),
         power=0.5,
     )

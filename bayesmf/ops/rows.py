@@ -79,12 +79,14 @@ def propose_rows(
     priors: Priors,
     rows: np.ndarray,
     noise: np.ndarray,
+    inertia: np.ndarray,
     thresholds: np.ndarray,
 ) -> int:
     """Move rows under the logistic link by Metropolis-Hastings, and count those that moved.
 
-    The proposal is the conditional with the link linearised at the current row. A row moves if
-    the log of its acceptance ratio exceeds its threshold, the log of a uniform draw.
+    A proposal is the conditional with the link linearised at the current row, mixed with the
+    row itself by its ``inertia``, since a full step can be refused for ever where the link bends.
+    A row moves if the log of its acceptance ratio exceeds its threshold, the log of a uniform.
     """
     width, stride = rows.shape[1], evidence.design.shape[1]
     gram, work = aligned_zeros(stride, stride, rows), aligned_zeros(_CHUNK + 3, stride, rows)
@@ -95,11 +97,14 @@ def propose_rows(
             old[d] = rows[i, d]
         ratio = _normal_equations(i, groups, evidence, priors, old, True, gram, work)
         _factorise(gram, width, spare)
-        _solve(gram, 1.0, 1.0, noise[i - first], new)
-        ratio -= _log_proposal(gram, width, new)
+        kept = inertia[i - first]
+        _solve(gram, 1 - kept, np.sqrt(1 - kept**2), noise[i - first], new)
+        for d in range(width):
+            new[d] += kept * old[d]
+        ratio -= _log_proposal(gram, width, old, new, kept)
         ratio -= _normal_equations(i, groups, evidence, priors, new, True, gram, work)
         _factorise(gram, width, spare)
-        if ratio + _log_proposal(gram, width, old) > thresholds[i - first]:
+        if ratio + _log_proposal(gram, width, new, old, kept) > thresholds[i - first]:
             moved += 1
             for d in range(width):
                 rows[i, d] = new[d]
@@ -165,7 +170,7 @@ def _start_from_prior(
 
 @kernel
 def _add_gram(work: np.ndarray, count: int, width: int, gram: np.ndarray) -> None:
-    """Add the upper triangle of ``work[:count].T @ work[:count]``, in tiles that fit in registers."""
+    """Add the upper triangle of ``work[:count].T @ work[:count]``, in register-sized tiles."""
     stride, step, flat = gram.shape[1], lanes(gram), work.reshape(-1)
     for top in range(0, width, 8):
         for left in range(top // step * step, stride, step):
@@ -225,13 +230,15 @@ def _solve(
 
 
 @kernel
-def _log_proposal(root: np.ndarray, width: int, x: np.ndarray) -> float:
+def _log_proposal(
+    root: np.ndarray, width: int, old: np.ndarray, new: np.ndarray, kept: float
+) -> float:
     density = 0.0
     for k in range(width):
-        gap = -np.float64(root[k, width])
+        gap = (kept - 1) * root[k, width]
         for d in range(k, width):
-            gap += root[k, d] * x[d]
-        density += np.log(root[k, k]) - gap * gap / 2
+            gap += root[k, d] * (new[d] - kept * old[d])
+        density += np.log(root[k, k]) - gap * gap / (1 - kept**2) / 2
     return density
 
 

@@ -102,6 +102,11 @@ class Spec:
             xp.concatenate([items, xp.ones_like(item_bias), item_bias], axis=1),
         )
 
+    def noise_evidence(self, state: State) -> np.ndarray:
+        """Return the count and the sum of squares that priors tied to the noise add to it."""
+        each = [p.noise_evidence(state, p.block.rows(state[p.block.name])) for p in self.priors]
+        return np.sum(each, axis=0)
+
     def scores(self, state: State, dtype: type = float) -> np.ndarray:
         """Return the score of each training rating."""
         users, items = (matrix.astype(dtype, copy=False) for matrix in self.pack(state))

@@ -10,6 +10,7 @@ from scipy.optimize import minimize_scalar
 from scipy.special import gammaln
 
 from bayesmf.parts.layout import Side, State, Symbols
+from bayesmf.parts.slice import slice_step
 
 # The prior on the log of the Gamma shape: from rows that differ widely to rows that are alike.
 LOG_SHAPE_MEAN, LOG_SHAPE_SD = 2.5, 1.0
@@ -52,7 +53,7 @@ class RowNoise:
     def draw(self, state: State, squares: np.ndarray, rng: np.random.Generator) -> State:
         """Draw the shape with the weights integrated out, and then the weights."""
         width = min(2.0, 20 / np.sqrt(self.side.size))
-        log_shape = _slice_step(self._log_density(squares), np.log(state[self.shape]), width, rng)
+        log_shape = slice_step(self._log_density(squares), np.log(state[self.shape]), width, rng)
         shape = np.array(np.exp(log_shape))
         weight = rng.gamma(shape + self.side.counts / 2, 1 / (shape + squares / 2))
         return {self.shape: shape, self.weight: weight}
@@ -69,15 +70,3 @@ class RowNoise:
             return rows + len(counts) * (shape * log_shape - gammaln(shape)) + prior
 
         return density
-
-
-def _slice_step(
-    log_density: Callable[[float], float], x: float, width: float, rng: np.random.Generator
-) -> float:
-    """Neal's slice sampler, shrinking a window placed at random around ``x``."""
-    height = log_density(x) - rng.exponential()
-    low = x - width * rng.random()
-    high = low + width
-    while log_density(new := rng.uniform(low, high)) < height:
-        low, high = (new, high) if new < x else (low, new)
-    return new

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pymc as pm
@@ -23,6 +23,8 @@ class NormalLikelihood:
 
     layout: Layout
     row_noise: tuple[RowNoise, ...] = ()
+
+    has_map_fit: ClassVar[bool] = True
 
     @property
     def _guess(self) -> float:
@@ -112,7 +114,10 @@ class NormalLikelihood:
         log_weights = sum(noise.side.counts @ np.log(new[noise.weight]) for noise in self.row_noise)
         twice = len(squares) * np.log(precision / (2 * np.pi)) + log_weights - precision * total
         stats = {"data_log_density": twice / 2, "train_rmse": float(np.sqrt(squares.mean()))}
-        return new | {"noise_precision": precision}, stats
+        new["noise_precision"] = precision
+        for noise in self.row_noise:
+            new |= _trade_scale(noise, new, *self._gamma(*tied), rng)
+        return new, stats
 
     @cached_property
     def _unit_ratings(self) -> np.ndarray:
@@ -137,3 +142,18 @@ class NormalLikelihood:
 
     def _gamma(self, count: float, squares: float) -> tuple[float, float]:
         return SHAPE + count / 2, SHAPE * self._guess**2 + squares / 2
+
+
+def _trade_scale(
+    noise: RowNoise, state: State, shape: float, rate: float, rng: np.random.Generator
+) -> State:
+    """Multiply a side's weights by what the overall precision is divided by.
+
+    The ratings cannot tell, and neither could move far alone. The weights' prior proposes the
+    factor, and the precision's, a Gamma with this ``shape`` and ``rate``, accepts or refuses it.
+    """
+    weights, precision = state[noise.weight], state["noise_precision"]
+    factor = rng.gamma(len(weights) * state[noise.shape], 1 / (state[noise.shape] * weights.sum()))
+    if -shape * np.log(factor) - rate * precision * (1 / factor - 1) < -rng.exponential():
+        return {}
+    return {noise.weight: weights * factor, "noise_precision": np.array(precision / factor)}

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import pymc as pm
@@ -54,6 +54,8 @@ class OrdinalLikelihood(NormalLikelihood):
     The outer cut points are fixed halfway between their levels, which gives the latent rating
     the user's units. The inner levels share the range between them by learned widths.
     """
+
+    has_map_fit: ClassVar[bool] = False
 
     @cached_property
     def levels(self) -> np.ndarray:
@@ -190,7 +192,7 @@ class OrdinalLikelihood(NormalLikelihood):
     def _tail_bounds(
         self, cutpoints: np.ndarray, mean: np.ndarray, sd: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Return each level's bounds in sds, reflected into the lower tail where that is precise."""
+        """Return each rating's bounds in sds, reflected into the lower tail for precision."""
         edges = np.r_[-np.inf, cutpoints, np.inf]
         low, high = (edges[self._level] - mean) / sd, (edges[self._level + 1] - mean) / sd
         return np.minimum(low, -high), np.minimum(high, -low), np.where(high > -low, -1, 1)

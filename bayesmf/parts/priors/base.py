@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bayesmf.parts.layout import Block, Data, Dims, State, Symbols
-from bayesmf.population import Population
+from bayesmf.population import Population, activity
 
 
 class RowPrior(NamedTuple):
@@ -41,6 +41,7 @@ class Prior(ABC):
 
     block: Block
     count_power: float = field(default=0.0, kw_only=True)
+    """The `Population.count_power`, if it is fixed."""
 
     @abstractmethod
     def declare(self, model: Symbols, shift: Any = 0.0) -> Any:
@@ -95,8 +96,10 @@ class Prior(ABC):
         """Return each row's Gaussian prior. ``rng`` draws the components of a mixture."""
         population = self.population(state)
         component = population.assign(self.block.rows(state[self.block.name]), rng)
-        tightness = population.tightness(self.block.side.counts)
-        return RowPrior(population.mean[component], population.precision, component, tightness)
+        mean, counts = population.mean[component], self.block.side.counts
+        if population.slope is not None:
+            mean += np.outer(activity(counts), population.slope)
+        return RowPrior(mean, population.precision, component, population.tightness(counts))
 
     def curvature(self, state: State, from_ratings: np.ndarray) -> State:
         """Return the diagonal curvature of each of `blocks`, given the likelihood's share."""

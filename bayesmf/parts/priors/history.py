@@ -75,15 +75,18 @@ class HistoryPrior(Prior):
         return {self.block.name: from_ratings + own} | self.weights.curvature(state, from_rows)
 
     def couplings(self, state: State) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-        precision = np.diagonal(self.base.population(state).precision[0])
-        return {self.weights.block.name: (self._overlap, precision)}
+        precision = self.base.conditional(state).diagonal() / self._tightness[:, None]
+        return {self.weights.block.name: (self._overlap, precision.mean(0))}
+
+    @cached_property
+    def _tightness(self) -> np.ndarray:
+        return np.maximum(self.block.side.counts, 1.0) ** self.base.count_power
 
     @cached_property
     def _overlap(self) -> np.ndarray:
         """Popular items are rated together, so moving their weights in step has a large effect."""
         side, other = self.block.side, self.weights.block.side
-        tightness = np.maximum(side.counts, 1.0) ** self.base.count_power
-        entries = (self._scale * np.sqrt(tightness))[side.history]
+        entries = (self._scale * np.sqrt(self._tightness))[side.history]
         diagonal = np.bincount(other.history, entries**2, other.size)
         size = np.sqrt(diagonal + diagonal.mean())
         pairs, shape = (side.history, other.history), (side.size, other.size)

@@ -1,0 +1,198 @@
+import os
+import signal
+import subprocess
+import sys
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from numba.core import event
+
+import bayesmf as bmf
+from bayesmf.inference import objective
+from bayesmf.inference.problem import Problem
+
+TRAIN, TEST = bmf.datasets.simulate(seed=0).split()
+
+
+def planted(rank=2, noise=0.1):
+    rng = np.random.default_rng(0)
+    users, items = rng.normal(size=(120, rank)), rng.normal(size=(80, rank))
+    seen = users @ items.T + rng.normal(0, noise, (120, 80))
+    seen[rng.random(seen.shape) < 0.6] = np.nan
+    return users, items, bmf.Ratings.from_dense(seen, scale=(-20, 20))
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        bmf.PMF(rank=2, lambda_user=1e-4, lambda_item=1e-4),
+        bmf.ConstrainedPMF(rank=2, lambda_user=1e-4, lambda_item=1e-4),
+        bmf.AdaptivePMF(rank=6),
+        bmf.AdaptivePMF(rank=2, prior="full"),
+        bmf.HierarchicalPMF(rank=4),
+    ],
+    ids=type,
+)
+def test_planted_factors_are_recovered(model):
+    users, items, ratings = planted()
+    fit = model.fit(ratings)
+    assert fit.status == "converged"
+    assert np.sqrt(np.mean((fit.to_dense().to_numpy() - users @ items.T) ** 2)) < 0.06
+    found = fit.idata["posterior"]["user_factors"].to_numpy()[0, 0]
+    design = np.column_stack([found, np.ones(len(found))])
+    assert np.std(users - design @ np.linalg.lstsq(design, users)[0]) < 0.05
+
+
+def test_adaptation_learns_the_noise_and_drops_unused_factors():
+    fit = bmf.AdaptivePMF(rank=8).fit(planted(noise=0.3)[2])
+    posterior = fit.idata["posterior"].to_dataset().squeeze()
+    assert posterior["sigma"].item() == pytest.approx(0.3, rel=0.05)
+    sizes = posterior["user_factors"].std("user") * posterior["item_factors"].std("item")
+    assert np.sum(sizes > 0.02 * sizes.max()) == 2
+
+
+def test_the_fit_is_the_optimum_of_the_papers_objective():
+    model = bmf.PMF(
+        rank=3, link="logistic", biases=False, count_power=0, lambda_user=0.3, lambda_item=0.2
+    )
+    posterior = model.fit(TRAIN, tol=1e-5).idata["posterior"]
+    u, v = (posterior[name].to_numpy()[0, 0] for name in ("user_factors", "item_factors"))
+    g, pull = 1 / (1 + np.exp(-u @ v.T)), np.zeros((len(u), len(v)))
+    at = TRAIN.user_index, TRAIN.item_index
+    pull[at] = ((TRAIN.values - 1) / 4 - g[at]) * g[at] * (1 - g[at])
+    assert np.abs(u).max() > 0.3
+    np.testing.assert_allclose(pull @ v, 0.3 * u, atol=1e-4)
+    np.testing.assert_allclose(pull.T @ u, 0.2 * v, atol=1e-4)
+
+
+def test_sgd_finds_what_lbfgs_finds():
+    slow = bmf.PMF(rank=4).fit(TRAIN, optimizer="sgd", batch_size=2000)
+    quick = bmf.PMF(rank=4).fit(TRAIN)
+    assert slow.history["objective"].iloc[-1] == pytest.approx(
+        quick.history["objective"].iloc[-1], rel=2e-3
+    )
+    assert quick.history["objective"].is_monotonic_decreasing
+
+
+def test_the_zero_saddle_is_left():
+    ratings = bmf.Ratings.from_dense([[5, 1], [1, 5]])
+    assert (
+        bmf.PMF(rank=1, lambda_user=0.001, lambda_item=0.001).fit(ratings).score(ratings)["rmse"]
+        < 0.1
+    )
+
+
+def test_a_gap_is_not_fitted_as_zero():
+    ratings = bmf.Ratings.from_dense([[2, 4], [4, np.nan]], scale=(0, 10))
+    model = bmf.PMF(rank=1, biases=False, link="identity", lambda_user=1e-6, lambda_item=1e-6)
+    assert model.fit(ratings).predict([(1, 1)])["mean"].item() == pytest.approx(8, abs=0.1)
+
+
+@pytest.mark.parametrize("optimizer", ["lbfgs", "sgd"])
+def test_validation_stops_the_fit_at_its_best(optimizer):
+    model = bmf.PMF(rank=20, lambda_user=1e-3, lambda_item=1e-3)
+    fit = model.fit(TRAIN, validation=TEST, optimizer=optimizer, patience=7)
+    errors = fit.history["validation_rmse"]
+    assert fit.status == "early_stopped"
+    assert len(errors) == errors.argmin() + 8
+    assert fit.score(TEST)["rmse"] == pytest.approx(errors.min())
+
+
+def test_not_converging_is_reported_at_the_callers_line():
+    with pytest.warns(bmf.FitWarning, match="max_iter") as caught:
+        fit = bmf.PMF(rank=3).fit(TRAIN, max_iter=2)
+    assert (fit.status, fit.diagnose().ok, caught[0].filename) == ("max_iter", False, __file__)
+
+
+def test_a_penalty_that_leaves_no_factors_is_reported():
+    with pytest.warns(bmf.FitWarning, match="collapsed"):
+        assert bmf.PMF(rank=3, lambda_user=100, lambda_item=100).fit(TRAIN).status == "collapsed"
+
+
+def test_joint_adaptation_collapses_unless_it_is_stopped():
+    model = bmf.AdaptivePMF(rank=4, adapt="joint")
+    assert model.fit(TRAIN).status == "early_stopped"
+    with pytest.warns(bmf.FitWarning, match="collapsed"):
+        fit = model.fit(TRAIN, patience=None, tol=0)
+    assert fit.score(TEST)["rmse"] < bmf.baselines.Biases().fit(TRAIN).score(TEST)["rmse"]
+
+
+def test_an_objective_that_is_not_finite_raises(monkeypatch):
+    evaluate = objective.Objective.__call__
+    monkeypatch.setattr(
+        objective.Objective, "__call__", lambda *args: evaluate(*args)._replace(loss=np.nan)
+    )
+    with pytest.raises(bmf.FitError, match="finite"):
+        bmf.PMF(rank=3).fit(TRAIN)
+
+
+@pytest.mark.parametrize("presses", [1, 2])
+def test_ctrl_c_returns_the_fit_so_far(monkeypatch, presses, ctrl_c):
+    monkeypatch.setattr(Problem, "refresh", ctrl_c(Problem.refresh, call=3, presses=presses))
+    with pytest.warns(bmf.FitWarning, match="unfinished"):
+        fit = bmf.PMF(rank=3).fit(TRAIN, tol=0)
+    assert (fit.status, len(fit.history)) == ("interrupted", 11 - presses)
+    assert fit.score(TEST)["rmse"] < TEST.values.std()
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_the_bar_is_shown_only_on_request(capsys):
+    bmf.PMF(rank=3).fit(TRAIN)
+    assert "PMF" not in capsys.readouterr().err
+    bmf.PMF(rank=3).fit(TRAIN, progress=True)
+    assert "PMF" in capsys.readouterr().err
+
+
+def test_new_data_and_options_compile_nothing():
+    bmf.ConstrainedPMF(rank=3).fit(TRAIN)
+    known, other = (
+        len(objective._terms),
+        bmf.datasets.simulate(users=70, items=90, ratings=3000, seed=5),
+    )
+    with event.install_recorder("numba:compile") as compiled:
+        bmf.ConstrainedPMF(rank=7, lambda_user=0.2, history_power=1).fit(
+            other.with_withheld([(-1, -1)])
+        )
+    assert (len(objective._terms), compiled.buffer) == (known, [])
+
+
+def test_no_array_of_ratings_x_rank_or_users_x_items_is_made():
+    ratings, model = (
+        bmf.datasets.simulate(users=3000, items=3000, ratings=600_000),
+        bmf.ConstrainedPMF(rank=64),
+    )
+    model.fit(TRAIN)
+    tracemalloc.start()
+    with pytest.warns(bmf.FitWarning):
+        model.fit(ratings, max_iter=2)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 8 * len(ratings) * 64 / 2
+
+
+def test_fits_in_threads_do_not_disturb_each_other():
+    def fit(seed):
+        return bmf.AdaptivePMF(rank=3).fit(TRAIN, seed=seed).score(TEST)["rmse"]
+
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(fit, range(3))) == [fit(seed) for seed in range(3)]
+
+
+def test_another_process_gets_the_same_fit_from_text_ids():
+    code = """
+import bayesmf as bmf
+frame = bmf.datasets.simulate(seed=0).to_frame().astype({"user": str, "item": str})
+for fit in bmf.PMF(rank=3).fit(frame), bmf.HierarchicalPMF(rank=3).sample(frame, draws=3, tune=3):
+    print(fit.predict(frame)["mean"].sum().hex())
+"""
+    first, second = (
+        subprocess.check_output(
+            [sys.executable, "-c", code],
+            env=os.environ | {"PYTHONHASHSEED": n, "BAYESMF_THREADS": n},
+        )
+        for n in "12"
+    )
+    assert first == second
+    assert first.count(b"0x") == 2

@@ -1,0 +1,138 @@
+"""Each model's ``logp`` against its published formula, written out on dense matrices."""
+
+import numpy as np
+import pytest
+from scipy import stats
+from scipy.special import expit, logit, logsumexp
+
+from bayesmf.inference.objective import Objective
+from tests.tiny import MODELS, RATINGS, density, prior_draws
+
+USERS, ITEMS = len(RATINGS.users), len(RATINGS.items)
+AT = RATINGS.user_index, RATINGS.item_index
+RATED = np.zeros((USERS, ITEMS))
+RATED[AT] = 1
+SEEN = RATED.copy()
+SEEN[RATINGS.withheld_user_index, RATINGS.withheld_item_index] = 1
+Y = (RATINGS.values - 1) / 4
+
+
+def normal(x, mean, precision):
+    return stats.norm.logpdf(x, mean, np.asarray(precision) ** -0.5).sum()
+
+
+def gamma(x, shape, rate):
+    return stats.gamma.logpdf(x, shape, scale=1 / rate).sum()
+
+
+def row_prior(model, s, name, spread, rated, seen):
+    """The log density of one block of rows, and of its prior's own variables."""
+    x, own = s[name], {key.removeprefix(f"{name}_"): value for key, value in s.items()}
+    column = (lambda values: values[:, None]) if x.ndim == 2 else (lambda values: values)
+    counts, kind = np.maximum(rated.sum(1), 1), type(model).__name__
+    shift = seen @ own["history"] / column(np.sqrt(seen.sum(1))) if "history" in own else 0
+    if kind in ("PMF", "ConstrainedPMF"):
+        unit = 16 * s["noise_precision"]  # the noise precision of ratings mapped to 0..1
+        if x.ndim == 1:
+            penalty, similarity = 2.5, 25
+        else:
+            penalty = getattr(model, f"lambda_{name[:4]}") * column(counts**model.count_power)
+            similarity = getattr(model, "lambda_similarity", None)
+        weights = normal(own["history"], 0, similarity * unit) if "history" in own else 0
+        return normal(x, shift, penalty * unit) + weights
+    tau, mean = own["precision"], own.get("mean", 0)
+    if kind == "HierarchicalPMF":
+        a = column(np.log(counts) - np.log(counts).mean())
+        return (
+            normal(x, mean + own["slope"] * a + shift, tau * np.exp(own["power"] * a))
+            + sum(normal(own[term], 0, 2 * tau) for term in ("mean", "slope") if term in own)
+            + normal(own["power"], 0, 4)
+            + normal(own["history"], 0, own["history_precision"])
+            + sum(gamma(own[term], 2, spread**2) for term in ("precision", "history_precision"))
+        )
+    if x.ndim == 2 and model.prior == "full":
+        covariance = np.linalg.inv(tau)
+        return (
+            stats.multivariate_normal.logpdf(x, mean, covariance).sum()
+            + stats.multivariate_normal.logpdf(mean, cov=covariance / 2)
+            + stats.wishart.logpdf(tau, 4, np.eye(2) / (4 * spread**2))
+        )
+    hyper = gamma(tau, 2, 2 * spread**2) + (normal(mean, 0, 2 * tau) if "mean" in own else 0)
+    if "share" in own:
+        each = stats.norm.logpdf(x[:, None], mean, tau**-0.5).sum(2) + np.log(own["share"])
+        return logsumexp(each, axis=1).sum() + stats.dirichlet.logpdf(own["share"], [2, 2]) + hyper
+    return normal(x, mean, tau) + hyper
+
+
+def formula(model, s):
+    logistic = getattr(model, "link", "") == "logistic"
+    spread = Y.std() / (Y.mean() * (1 - Y.mean()) if logistic else 1)
+    total = gamma(s["noise_precision"], 2, 2 * (0.8 * RATINGS.values.std()) ** 2)
+    score, precision = (
+        s["user_factors"] @ s["item_factors"].T,
+        s["noise_precision"] * np.ones_like(RATED),
+    )
+    if "offset" in s:
+        score += s["offset"] + s["user_bias"][:, None] + s["item_bias"]
+        total += normal(s["offset"], logit(Y.mean()) if logistic else Y.mean(), spread**-2)
+    for side, rated, seen in (("user", RATED, SEEN), ("item", RATED.T, SEEN.T)):
+        total += row_prior(model, s, f"{side}_factors", (0.1 * spread**2) ** 0.25, rated, seen)
+        if "offset" in s:
+            total += row_prior(model, s, f"{side}_bias", 0.4 * spread, rated, seen)
+        if (shape := s.get(f"{side}_noise_shape")) is not None:
+            total += stats.lognorm.logpdf(shape, 1, scale=np.exp(2.5)) + gamma(
+                s[f"{side}_noise_weight"], shape, shape
+            )
+    if "user_noise_weight" in s:
+        precision *= np.outer(s["user_noise_weight"], s["item_noise_weight"])
+    mean = 1 + 4 * (expit(score) if logistic else score)[AT]
+    if "level_widths" not in s:
+        return total + normal(RATINGS.values, mean, precision[AT])
+    edges, level = (
+        np.r_[-np.inf, 1.5, 1.5 + 3 * np.cumsum(s["level_widths"]), np.inf],
+        RATINGS.values.astype(int),
+    )
+    latent = stats.norm(mean, precision[AT] ** -0.5)
+    below, above = edges[level - 1], edges[level]
+    inside = np.where(
+        mean > below, latent.cdf(above) - latent.cdf(below), latent.sf(below) - latent.sf(above)
+    )
+    return total + np.log(inside).sum() + stats.dirichlet.logpdf(s["level_widths"], [2, 2, 2])
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_logp_is_the_formula(name):
+    for state in prior_draws(name)[:3]:
+        assert density(name).without_jacobian(state) == pytest.approx(formula(MODELS[name], state))
+
+
+@pytest.mark.parametrize("name", [name for name in MODELS if name != "ordinal"])
+def test_map_descends_that_logp_and_its_gradient_matches_differences(name):
+    objective, state = Objective(density(name).spec), prior_draws(name)[0]
+    objective.hold(state)
+    vector = objective.flatten(state)
+    evaluation = objective(vector)
+    assert -evaluation.loss == pytest.approx(density(name).without_jacobian(state))
+    steps = 1e-6 * np.eye(len(vector))
+    differences = [(objective(vector + h).loss - objective(vector - h).loss) / 2e-6 for h in steps]
+    np.testing.assert_allclose(evaluation.gradient, differences, rtol=1e-5, atol=1e-5)
+    halves = [
+        objective(vector, rows).gradient for rows in (np.arange(5), np.arange(5, len(RATINGS)))
+    ]
+    np.testing.assert_allclose(
+        np.average(halves, 0, [5, len(RATINGS) - 5]), evaluation.gradient, atol=1e-9
+    )
+
+
+@pytest.mark.parametrize("name", ["spherical-logistic", "diagonal", "full", "mixture"])
+def test_repeated_updates_reach_a_mode_of_that_logp(name):
+    spec, state = density(name).spec, dict(prior_draws(name)[0])
+    certain = {block.name: np.zeros((block.side.size, block.width)) for block in spec.blocks}
+    for prior in spec.priors * 300:
+        state |= prior.update(state, prior.block.rows(state[prior.block.name]), certain)
+    errors = RATINGS.values - spec.layout.expected(spec.scores(state))
+    state |= spec.likelihood.update(state, errors**2)
+    best = density(name).without_jacobian(state)
+    for key in [key for key in state if key.endswith(("mean", "precision"))]:
+        for factor in (0.99, 1.01):
+            assert density(name).without_jacobian(state | {key: state[key] * factor}) < best

@@ -1,0 +1,75 @@
+"""Every prior, link and likelihood on a problem small enough to check exactly."""
+
+from functools import cache
+
+import numpy as np
+import pymc as pm
+
+import bayesmf as bmf
+from bayesmf.inference.transforms import Transforms
+
+MODELS = {
+    "fixed": bmf.PMF(rank=2, lambda_user=0.3, lambda_item=0.2),
+    "fixed-logistic": bmf.PMF(
+        rank=2, link="logistic", biases=False, count_power=0, lambda_user=0.03, lambda_item=0.02
+    ),
+    "history": bmf.ConstrainedPMF(rank=2, lambda_user=0.4, lambda_item=0.3, lambda_similarity=0.5),
+    "spherical-logistic": bmf.AdaptivePMF(rank=2, prior="spherical", link="logistic"),
+    "diagonal": bmf.AdaptivePMF(rank=2),
+    "full": bmf.AdaptivePMF(rank=2, prior="full"),
+    "mixture": bmf.AdaptivePMF(rank=2, prior="mixture", components=2),
+    "hierarchical": bmf.HierarchicalPMF(rank=2),
+    "ordinal": bmf.HierarchicalPMF(rank=2, likelihood="ordinal"),
+}
+
+_ = np.nan
+RATINGS = bmf.Ratings.from_dense(
+    [[5, 4, 1, 2], [4, 5, 2, _], [1, _, 5, _], [3, _, _, _], [2, 3, 4, _]]
+).with_withheld([(3, 1), (5, 0), (5, 2)])
+
+
+class Density:
+    """A model's own ``logp``, as a function of one vector of unconstrained values."""
+
+    def __init__(self, name):
+        self.spec = MODELS[name]._spec(RATINGS)
+        self.model = model = self.spec.build()
+        self.transforms = Transforms(model, [rv.name for rv in model.free_RVs])
+        self._function = pm.pytensorf.compile(
+            model.value_vars, [model.logp(), model.logp(jacobian=False)], trust_input=True
+        )
+
+    def values(self, state):
+        return [np.array(x, dtype=float) for x in self.transforms.to_point(state).values()]
+
+    def without_jacobian(self, state):
+        return float(self._function(*self.values(state))[1])
+
+    def slopes(self, state, names):
+        """Return the named variables' unconstrained values, and central differences of logp."""
+        values, where, slopes = self.values(state), [], []
+        for name, value in zip(self.transforms.value_names, values, strict=True):
+            for at in np.ndindex(value.shape) if name in names else ():
+                where.append(centre := value[at])
+                ends = []
+                for step in (1e-5, -1e-5):
+                    value[at] = centre + step
+                    ends.append(self._function(*values)[0])
+                value[at] = centre
+                slopes.append((ends[0] - ends[1]) / 2e-5)
+        return where, slopes
+
+
+density = cache(Density)
+
+
+@cache
+def prior_draws(name, draws=1500):
+    """Return states that PyMC draws from the prior, each with ratings simulated from it."""
+    model = density(name).model
+    rvs = [*model.free_RVs, model["rating"]]
+    columns = pm.draw(rvs, draws=draws, random_seed=0, mode="FAST_COMPILE")
+    return [
+        {rv.name: np.asarray(x[k]) for rv, x in zip(rvs, columns, strict=True)}
+        for k in range(draws)
+    ]
