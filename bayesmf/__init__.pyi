@@ -1,5 +1,6 @@
 from . import baselines as baselines
 from . import datasets as datasets
+from . import plots as plots
 from .completion.wsnm import WSNM as WSNM
 from .data import Ratings as Ratings
 from .data import read_pairs as read_pairs
@@ -8,6 +9,9 @@ from .errors import DataError as DataError
 from .errors import DataWarning as DataWarning
 from .errors import FitError as FitError
 from .errors import FitWarning as FitWarning
+from .evaluation.blending import blend as blend
+from .evaluation.comparison import compare as compare
+from .evaluation.cross_validation import cross_validate as cross_validate
 from .inference.step import Gibbs as Gibbs
 from .models.adaptive import AdaptivePMF as AdaptivePMF
 from .models.hierarchical import HierarchicalPMF as HierarchicalPMF

@@ -105,7 +105,7 @@ class RBM:
         options.whole("max_iter", max_iter)
         if patience is not None:
             options.whole("patience", patience)
-        train, rng = training_ratings(train), np.random.default_rng(seed)
+        train, rng = training_ratings(train), options.generator(seed)
         size = 4 * (self.hidden + 1) * (18 * len(train.items) + 4 * len(train.users))
         options.room_for(size, f"An RBM with {self.hidden:,} hidden units", "Use fewer.")
         if validation is None and len(train) >= _FEWEST_TO_TUNE:

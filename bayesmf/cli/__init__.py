@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from bayesmf.cli import demo, evaluate, fit, fold_in, predict, recommend, similar
+from bayesmf.cli import compare, demo, evaluate, fit, fold_in, predict, recommend, similar
 from bayesmf.cli.inputs import with_flags
 from bayesmf.cli.output import say
 from bayesmf.errors import DataError, FitError
@@ -19,6 +19,7 @@ _COMMANDS = {
     "demo": demo,
     "fit": fit,
     "evaluate": evaluate,
+    "compare": compare,
     "predict": predict,
     "recommend": recommend,
     "similar": similar,

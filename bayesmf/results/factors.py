@@ -128,8 +128,8 @@ class FactorPredictor(Predictor):
                     left = self.rows("user_factors", users[pairs], draws)
                     right = self.rows("item_factors", items[pairs], draws)
                     scores[draws, pairs] += np.einsum("spt,spt->sp", left, right)
-        if self.draws > 1:
-            for cold in blocks(len(at := np.flatnonzero((users < 0) | (items < 0))), 256):
+        if self.draws > 1 and len(at := np.flatnonzero((users < 0) | (items < 0))):
+            for cold in blocks(len(at), 256):
                 doubt = self._doubt(users[at[cold]], items[at[cold]])
                 scores[:, at[cold]] += np.sqrt(doubt) * self._normal_quantiles[:, None]
         return scores

@@ -11,7 +11,16 @@ import pandas as pd
 import xarray as xr
 
 from bayesmf.errors import FitWarning, warn
-from bayesmf.results import prediction, ranking, recommendation, similarity, storage, summary, tree
+from bayesmf.results import (
+    checking,
+    prediction,
+    ranking,
+    recommendation,
+    similarity,
+    storage,
+    summary,
+    tree,
+)
 from bayesmf.results.diagnosis import Diagnosis, diagnose
 from bayesmf.results.folding.users import fold_in
 from bayesmf.results.record import Record, Status
@@ -56,6 +65,36 @@ class Fit:
     def idata(self) -> xr.DataTree:
         """The fit as ArviZ takes it. A point estimate is one chain of one draw."""
         return tree.to_tree(self._record)
+
+    def to_arviz(
+        self, *, prior: xr.DataTree | None = None, size: int | None = 5000, seed: int | None = 0
+    ) -> xr.DataTree:
+        """Return a small tree on which ArviZ's plots and statistics work without arguments.
+
+        Unlike `idata`, its ``posterior`` has only the quantities of `summary`, which do not change
+        when factors are rotated. It adds ``posterior_predictive`` ratings, rounded to the levels
+        if there are any, and for a posterior the model's own ``log_likelihood``.
+
+        Parameters
+        ----------
+        prior : xarray.DataTree, optional
+            From the model's ``sample_prior``, given the same ratings. It adds ``prior`` and
+            ``prior_predictive`` in the same form.
+        size : int or None
+            How many training ratings to use, chosen at random, or None for all. The coordinate
+            ``obs`` holds their row numbers.
+        seed : int or None
+
+        Returns
+        -------
+        xarray.DataTree
+
+        Raises
+        ------
+        DataError
+            If the result would not fit in memory.
+        """
+        return checking.to_arviz(self._record, prior, size, seed)
 
     def predict(
         self, pairs: Any, *, ci_prob: float | None = None, include_noise: bool = True

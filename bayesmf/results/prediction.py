@@ -69,12 +69,7 @@ def score(record: Record, test: Any, ci_prob: float | None) -> pd.Series:
 
         def judge(predictive: Predictive, at: np.ndarray) -> Columns:
             values = test.values[at]
-            below = predictive.cdf(values)
-            # Intervals are clipped to the scale, so one that reaches an end covers that end.
-            inside = ((below >= tails[0]) | (values == high)) & (
-                (below <= tails[1]) | (values == low)
-            )
-            inside &= (values >= low) & (values <= high)
+            inside = covered(predictive.cdf(values), values, (low, high), tails)
             density = predictive.log_score(values, record.levels)
             return {"mean": predictive.mean(), "inside": inside, "density": density}
 
@@ -86,6 +81,16 @@ def score(record: Record, test: Any, ci_prob: float | None) -> pd.Series:
     error = np.clip(mean, low, high) - test.values
     scores = {"rmse": np.sqrt(np.mean(error**2)), "mae": np.mean(np.abs(error))}
     return pd.Series(scores | {"n": len(test), "n_cold": np.sum((users < 0) | (items < 0))} | more)
+
+
+def covered(
+    below: np.ndarray, values: np.ndarray, scale: tuple[float, float], tails: tuple[float, float]
+) -> np.ndarray:
+    """Return whether each rating is inside its interval, given the probability below it."""
+    low, high = scale
+    # Intervals are clipped to the scale, so one that reaches an end covers that end.
+    inside = ((below >= tails[0]) | (values == high)) & ((below <= tails[1]) | (values == low))
+    return inside & (values >= low) & (values <= high)
 
 
 def locate(train: Ratings, pairs: Ratings | pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from bayesmf.results.blend import BlendPredictor
 from bayesmf.results.factors import FactorPredictor
 from bayesmf.results.record import Record
 
@@ -43,7 +44,9 @@ def table(record: Record) -> pd.DataFrame:
         import arviz as az
 
         return az.summary(quantities, round_to="none").round(4)
-    values = {name: value.item() for name, value in quantities.data_vars.items()}
+    values = {str(name): value.item() for name, value in quantities.data_vars.items()}
+    if isinstance(record.predictor, BlendPredictor):
+        values = record.predictor.coefficients()
     return pd.DataFrame({"mean": values | {"expected_rmse": record.error_sd}}).round(4)
 
 

@@ -8,11 +8,15 @@ import xarray as xr
 
 from bayesmf.data import Ratings
 from bayesmf.errors import DataError
+from bayesmf.results.blend import BlendPredictor
 from bayesmf.results.factors import FactorPredictor
 from bayesmf.results.predictor import Predictor
+from bayesmf.results.rbm import RBMPredictor
 from bayesmf.results.record import Record
 
-PREDICTORS: dict[str, type[Predictor]] = {kind.kind: kind for kind in (FactorPredictor,)}
+PREDICTORS: dict[str, type[Predictor]] = {
+    kind.kind: kind for kind in (FactorPredictor, RBMPredictor, BlendPredictor)
+}
 
 _TEXT = ("model", "method", "status", "message")
 

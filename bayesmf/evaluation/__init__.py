@@ -1,0 +1,1 @@
+"""Comparing, cross-validating and blending."""

@@ -1,0 +1,110 @@
+"""A linear combination of fits."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from scipy.optimize import nnls
+
+from bayesmf.data import Ratings
+from bayesmf.errors import DataError
+from bayesmf.evaluation import held_out
+from bayesmf.evaluation.held_out import Fits
+from bayesmf.results import prediction
+from bayesmf.results.blend import BlendPredictor
+from bayesmf.results.fit import Fit
+from bayesmf.results.record import Record
+
+_RATINGS_A_WEIGHT = 5
+
+
+def blend(fits: Fits, validation: Any, *, refits: Fits | None = None) -> Fit:
+    """Combine fits linearly, with the weights that predict validation ratings best.
+
+    The weights are non-negative least squares, beside a free offset. The blend is a point fit,
+    even of posteriors. Its `Fit.summary` lists the weights.
+
+    Parameters
+    ----------
+    fits : dict of Fit
+        By any names. All must be fits of the same `Ratings`.
+    validation : Ratings or DataFrame
+        Ratings that the fits were not trained on: at least 5 for each weight and the offset.
+    refits : dict of Fit, optional
+        The same models by the same names, fitted again with the validation ratings put back.
+        The weights are then applied to these, so that no rating is wasted.
+
+    Returns
+    -------
+    Fit
+
+    Examples
+    --------
+    >>> import bayesmf as bmf
+    >>> train, validation = bmf.datasets.simulate().split()
+    >>> models = {"biases": bmf.baselines.Biases(), "wsnm": bmf.WSNM()}
+    >>> bmf.blend({name: model.fit(train) for name, model in models.items()}, validation).status
+    'completed'
+    """
+    records = held_out.records_of(fits)
+    members = records if refits is None else held_out.records_of(refits)
+    names = [str(name) for name in records]
+    if len(set(names)) < len(names):
+        raise DataError(f"The names of the fits must differ as text too, unlike {list(records)}.")
+    if members.keys() != records.keys():
+        raise DataError(f"refits must have the names {list(records)}, not {list(members)}.")
+    train, final = _common_ratings(records), _common_ratings(members)
+    validation = held_out.ratings_for(records.values(), validation)
+    users, items = prediction.locate(train, validation)
+    if seen := held_out.count_seen(train, users, items):
+        raise DataError(
+            f"The fits were trained on {seen:,} of the validation pairs, which would favour "
+            "whichever overfits most. Split the ratings before you fit."
+        )
+    n, free = len(validation), len(records) + 1
+    if n < _RATINGS_A_WEIGHT * free:
+        raise DataError(
+            f"Blending {len(records)} fits needs at least {_RATINGS_A_WEIGHT * free} validation "
+            f"ratings, not {n}."
+        )
+
+    predicted = np.column_stack([prediction.means(x, users, items) for x in records.values()])
+    centre, target, spread = predicted.mean(0), validation.values, train.values.std()
+    # The small ridge gives no weight to a constant member, and equal weights to equal members.
+    ridge = 1e-4 * np.sqrt(n) * np.eye(len(records))
+    weights, _ = nnls(
+        np.vstack([(predicted - centre) / spread, ridge]),
+        np.r_[(target - target.mean()) / spread, np.zeros(len(records))],
+    )
+    offset = target.mean() - centre @ weights
+    error = np.clip(offset + predicted @ weights, *train.scale) - target
+    point = xr.Dataset({"offset": offset, "weight": ("member", weights)}, {"member": names})
+    posterior = point.expand_dims(chain=[0], draw=[0])
+    return Fit(
+        Record(
+            predictor=BlendPredictor(posterior, [members[name].predictor for name in records]),
+            train=final,
+            model=f"a blend of {', '.join(map(repr, names))}",
+            method="least squares",
+            status="completed",
+            message=f"learned the weights on {n:,} validation ratings.",
+            error_sd=float(max(np.sqrt(np.mean(error**2)) / (1 - free / n), 0.01 * spread)),
+        )
+    )
+
+
+def _common_ratings(records: dict[Hashable, Record]) -> Ratings:
+    first, train = next((name, record.train) for name, record in records.items())
+    for name, record in records.items():
+        other = record.train
+        if not (
+            train.users.equals(other.users)
+            and train.items.equals(other.items)
+            and held_out.same_rows(train, other)
+        ):
+            raise DataError(
+                f"{first!r} and {name!r} were not fitted to the same ratings. Give every model the "
+                "same ones, with any withheld pairs: a model that cannot use those ignores them."
+            )
+    return train

@@ -1,0 +1,142 @@
+"""Rank fits of any kind in ArviZ's comparison table."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import arviz_stats
+import numpy as np
+import pandas as pd
+import xarray as xr
+from arviz_stats.utils import ELPDData
+
+from bayesmf.data import Ratings
+from bayesmf.errors import DataError, DataWarning, FitWarning, warn
+from bayesmf.evaluation import held_out
+from bayesmf.evaluation.held_out import Fits, Scores
+from bayesmf.evaluation.loo import MIN_DRAWS, Loo, loo
+from bayesmf.results.checking import subsample
+from bayesmf.results.prediction import locate
+from bayesmf.results.record import Record
+
+
+def compare(
+    fits: Fits, test: Any = None, *, size: int | None = 10_000, seed: int | None = 0
+) -> pd.DataFrame:
+    """Rank fits by the log probability that they give to ratings they have not seen.
+
+    Discrete ratings are scored by the probability of their level, so that normal and ordinal
+    likelihoods compare fairly, and continuous ones by their density. A point fit is scored as a
+    Gaussian around its prediction, whose sd is the RMSE that it expects of itself: its validation
+    RMSE, or else generalised cross-validation on its training ratings.
+
+    Parameters
+    ----------
+    fits : dict of Fit
+        By any names.
+    test : Ratings or DataFrame, optional
+        Without it, posteriors of the same ratings are compared by PSIS-LOO.
+    size : int or None
+        For PSIS-LOO, how many training ratings to score, chosen at random. None scores all.
+    seed : int or None
+        It makes that choice.
+
+    Returns
+    -------
+    DataFrame
+        The table of ``az.compare``, unrounded and best first, for ``az.plot_compare``.
+        ``elpd`` is a sum over ``n`` ratings, and ``dse`` is the standard error of ``elpd_diff``.
+        ``rmse`` and ``mae`` are added.
+
+    Warns
+    -----
+    DataWarning
+        If a fit was trained on some of the test ratings.
+    FitWarning
+        If a Pareto k is too high to trust PSIS-LOO.
+
+    Examples
+    --------
+    >>> import bayesmf as bmf
+    >>> train, test = bmf.datasets.simulate().split()
+    >>> models = {"mean": bmf.baselines.ItemMean(), "biases": bmf.baselines.Biases()}
+    >>> bmf.compare({name: model.fit(train) for name, model in models.items()}, test).index[0]
+    'biases'
+    """
+    records = held_out.records_of(fits)
+    if test is None:
+        results = _leave_one_out(records, size, seed)
+        scores = [result.scores for result in results]
+        extras: list[dict[str, Any]] = [
+            {"p": x.p, "good_k": x.good_k, "pareto_k": xr.DataArray(x.pareto_k)} for x in results
+        ]
+    else:
+        scores = _on_test(records, held_out.ratings_for(records.values(), test))
+        extras = [{"p": np.nan, "good_k": None}] * len(scores)
+    # Differences and stacking weights ignore a shift of each rating's scores. This one keeps
+    # a rating that surprises every fit from underflowing.
+    best, n = np.max([each.log for each in scores], axis=0), len(scores[0].log)
+    elpds = {
+        k: ELPDData(
+            elpd=each.log.sum(),
+            se=np.sqrt(n * each.log.var()),
+            elpd_i=xr.DataArray(each.log - best),
+            n_samples=record.predictor.draws,
+            n_data_points=n,
+            scale="log",
+            warning=False,
+            **extra,
+        )
+        for k, (record, each, extra) in enumerate(
+            zip(records.values(), scores, extras, strict=True)
+        )
+    }
+    table = arviz_stats.compare(elpds, round_to="none")
+    table = table.join(pd.DataFrame([each.errors() for each in scores])).assign(n=n)
+    return table.set_axis(pd.Index(list(records), tupleize_cols=False)[table.index])
+
+
+def _on_test(records: dict[Hashable, Record], test: Ratings) -> list[Scores]:
+    levels, scores = held_out.common_levels(records, test.values), []
+    for name, record in records.items():
+        users, items = locate(record.train, test)
+        if seen := held_out.count_seen(record.train, users, items):
+            warn(
+                f"{name!r} was trained on {seen:,} of the {len(test):,} test pairs, so its scores "
+                "flatter it. Split the ratings before you fit.",
+                DataWarning,
+            )
+        scores.append(held_out.score(record, users, items, test.values, levels))
+    return scores
+
+
+def _leave_one_out(
+    records: dict[Hashable, Record], size: int | None, seed: int | None
+) -> list[Loo]:
+    first, train = next((name, record.train) for name, record in records.items())
+    for name, record in records.items():
+        if not record.is_posterior:
+            raise DataError(
+                f"{name!r} is a point fit. Leaving a rating out works by reweighting draws, and it "
+                "has only one. Pass test ratings, or sample the model."
+            )
+        if record.predictor.draws < MIN_DRAWS:
+            raise DataError(
+                f"{name!r} has {record.predictor.draws} draws, and PSIS-LOO needs at least "
+                f"{MIN_DRAWS}. Raise draws, or pass test ratings."
+            )
+        if not held_out.same_rows(train, record.train):
+            raise DataError(
+                f"{first!r} and {name!r} were not fitted to the same ratings in the same order, "
+                "which PSIS-LOO needs. Pass test ratings."
+            )
+    rows = subsample(len(train), size, seed)
+    levels = held_out.common_levels(records, train.values)
+    results = [loo(record, rows, levels) for record in records.values()]
+    for name, result in zip(records, results, strict=True):
+        if high := np.sum(result.pareto_k > result.good_k):
+            warn(
+                f"{name!r}: Pareto k is above {result.good_k:.2f} for {high:,} of {len(rows):,} "
+                "ratings, so PSIS-LOO may flatter it. Raise draws, or pass test ratings.",
+                FitWarning,
+            )
+    return results

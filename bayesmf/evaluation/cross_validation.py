@@ -1,0 +1,112 @@
+"""K-fold cross-validation, as independent tasks."""
+
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from bayesmf import options
+from bayesmf.data import Ratings, as_ratings, splits
+from bayesmf.errors import DataError
+from bayesmf.evaluation import held_out
+from bayesmf.progress import progress_bar
+from bayesmf.results.fit import Fit
+from bayesmf.results.prediction import locate
+
+
+class Task(NamedTuple):
+    """One model on one fold. It can be pickled if ``fit`` can."""
+
+    name: Hashable
+    fit: Callable[..., Fit]
+    fold: int
+    folds: int
+    seed: int
+
+
+def cross_validate(
+    models: Mapping[Any, Any],
+    ratings: Any,
+    *,
+    folds: int = 5,
+    seed: int | None = 0,
+    progress: bool | None = None,
+) -> pd.DataFrame:
+    """Fit and score each model on the same random folds. Variants of one model make a grid search.
+
+    Parameters
+    ----------
+    models : dict
+        From any names to models, whose ``fit`` is called. For anything else give a function
+        that takes ``train, seed=, progress=`` and returns a `Fit`, such as ``model.sample`` or
+        ``functools.partial(model.sample, draws=200)``.
+    ratings : Ratings or DataFrame
+    folds : int
+    seed : int or None
+        It makes the folds, and is passed to each fit.
+    progress : bool, optional
+        Whether to show a bar; by default, only in a terminal or a notebook.
+
+    Returns
+    -------
+    DataFrame
+        A row for each ``model`` and ``fold``, with ``rmse``, ``mae``, ``elpd`` as in `compare`,
+        ``n``, ``n_cold`` and the fit's ``status``.
+
+    Examples
+    --------
+    >>> import bayesmf as bmf
+    >>> grid = {x: bmf.baselines.Biases(lambda_user=x) for x in (3, 300)}
+    >>> scores = bmf.cross_validate(grid, bmf.datasets.simulate())
+    >>> int(scores.groupby("model")["rmse"].mean().idxmin())
+    3
+    """
+    if not isinstance(models, Mapping) or not models:
+        raise DataError("Give a dict from names to models, such as {'pmf': bmf.PMF()}.")
+    fitters = {name: _fitter(name, model) for name, model in models.items()}
+    ratings = as_ratings(ratings)
+    options.whole("folds", folds, 2, max(len(ratings), 2))
+    if seed is None:
+        seed = np.random.default_rng().integers(1 << 62).item()
+    options.whole("seed", seed, 0)
+    tasks = [Task(name, fit, k, folds, seed) for name, fit in fitters.items() for k in range(folds)]
+    rows = []
+    with progress_bar("cross-validation", len(tasks), progress) as bar:
+        for task in tasks:
+            rows.append(run_task(task, ratings))
+            bar.update()
+    return pd.DataFrame(rows)
+
+
+def run_task(task: Task, ratings: Ratings) -> dict[str, Any]:
+    """Return a task's row of the table. It depends on the arguments alone."""
+    held = np.random.default_rng(task.seed).permutation(len(ratings)) % task.folds == task.fold
+    train, test = (splits.take(ratings, np.flatnonzero(rows)) for rows in (~held, held))
+    fit = task.fit(train, seed=task.seed, progress=False)
+    records = held_out.records_of({task.name: fit})
+    if fit.status == "interrupted":
+        raise KeyboardInterrupt  # the fit took the Ctrl-C that was meant for the whole run
+    record = records[task.name]
+    users, items = locate(record.train, test)
+    levels = held_out.common_levels(records, test.values)
+    scores = held_out.score(record, users, items, test.values, levels)
+    return {
+        "model": task.name,
+        "fold": task.fold,
+        **scores.errors(),
+        "elpd": scores.log.sum(),
+        "n": len(test),
+        "n_cold": np.sum((users < 0) | (items < 0)),
+        "status": fit.status,
+    }
+
+
+def _fitter(name: Hashable, model: Any) -> Callable[..., Fit]:
+    fit = getattr(model, "fit", model)
+    if isinstance(model, type) or not callable(fit):
+        raise DataError(
+            f"{name!r} must be a model that is not yet fitted, such as bmf.PMF(), or a function "
+            "such as bmf.PMF().sample."
+        )
+    return fit

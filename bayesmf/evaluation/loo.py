@@ -1,0 +1,56 @@
+"""Leave-one-out scores of a posterior, by Pareto smoothed importance sampling."""
+
+from typing import NamedTuple
+
+import numpy as np
+from arviz_stats.base import array_stats
+from scipy.special import logsumexp
+
+from bayesmf.evaluation.held_out import Scores
+from bayesmf.results import prediction
+from bayesmf.results.predictive import Predictive
+from bayesmf.results.record import Record
+
+MIN_DRAWS = 50
+_RATINGS_FOR_EFFICIENCY = 200
+
+
+class Loo(NamedTuple):
+    """``p`` is the effective number of parameters. Above ``good_k``, ``pareto_k`` is trouble."""
+
+    scores: Scores
+    p: float
+    pareto_k: np.ndarray
+    good_k: float
+
+
+def loo(record: Record, rows: np.ndarray, levels: np.ndarray | None) -> Loo:
+    """Score these training ratings, each as if it had been left out."""
+    train, draws = record.train, record.predictor.draws
+    users, items, values = train.user_index[rows], train.item_index[rows], train.values[rows]
+    efficiency = _efficiency(record, rows[:: -(-len(rows) // _RATINGS_FOR_EFFICIENCY)])
+
+    def judge(predictive: Predictive, at: np.ndarray) -> prediction.Columns:
+        # Leaving a rating out undoes the model's own likelihood, whatever it is then scored by.
+        own = predictive.log_likelihood(values[at], None).astype(float)
+        weights, k = array_stats.psislw(own.T, r_eff=efficiency, axis=-1)
+        return {
+            "log": logsumexp(weights + predictive.log_likelihood(values[at], levels).T, axis=1),
+            "mean": np.sum(np.exp(weights) * predictive.expected.T, axis=1),
+            "fitted": predictive.log_score(values[at], levels),
+            "k": k,
+        }
+
+    columns = prediction.over_predictive(record, users, items, judge)
+    scores = Scores(columns["log"], np.clip(columns["mean"], *train.scale) - values)
+    p = np.sum(columns["fitted"] - columns["log"])
+    return Loo(scores, p, columns["k"], min(1 - 1 / np.log10(draws), 0.7))
+
+
+def _efficiency(record: Record, rows: np.ndarray) -> float:
+    """Return the effective share of the draws. ArviZ would ask the factors, which rotate."""
+    train, chains = record.train, record.predictor.groups()["posterior"].sizes["chain"]
+    expected = record.predictor.predictive(train.user_index[rows], train.item_index[rows]).expected
+    by_chain = expected.T.astype(float).reshape(len(rows), chains, -1)
+    share = np.mean(array_stats.ess(by_chain, method="mean")) / len(expected)
+    return float(np.fmin(share, 1))

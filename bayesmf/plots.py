@@ -1,0 +1,247 @@
+"""The figures that ArviZ lacks.
+
+Each takes one fit or a dict of fits by name, draws on Matplotlib axes and returns them. They
+follow the style in force, such as ``az.style.use("arviz-variat")``.
+"""
+
+from collections.abc import Hashable, Iterable, Mapping
+from itertools import cycle, pairwise
+from typing import Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator, PercentFormatter, StrMethodFormatter
+
+from bayesmf import options
+from bayesmf.errors import DataError
+from bayesmf.evaluation.held_out import Fits, ratings_for, records_of
+from bayesmf.results import prediction
+from bayesmf.results.factors import FactorPredictor
+from bayesmf.results.fit import Fit
+from bayesmf.results.record import Record
+
+__all__ = ["calibration", "error_by_activity", "learning_curves", "recommendations", "spectrum"]
+
+_LONGEST_LABEL = 36
+_MOST_RECOMMENDATIONS = 100
+_SPECTRUM_DRAWS = 20
+
+
+def learning_curves(fits: Fit | Fits, *, column: str | None = None, ax: Axes | None = None) -> Axes:
+    """Plot the error of point fits at each iteration.
+
+    Parameters
+    ----------
+    fits : Fit or dict of Fit
+    column : str, optional
+        A column of `Fit.history`. By default ``"validation_rmse"``, or ``"train_rmse"`` if a fit
+        had no validation ratings.
+    ax : matplotlib.axes.Axes, optional
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+    """
+    records = _records(fits)
+    if column is None:
+        validated = all("validation_rmse" in record.history for record in records.values())
+        column = "validation_rmse" if validated else "train_rmse"
+    for name, record in records.items():
+        if "iteration" not in record.history:
+            raise DataError(f"{name!r} has no iterations. For a posterior, use az.plot_trace.")
+        options.choice(f"For {name!r}, column", column, record.history.columns)
+    label = column.replace("_", " ").capitalize().replace("rmse", "RMSE").replace("mae", "MAE")
+    ax = _axes(ax, "Iteration", label + " (rating units)" * column.endswith(("rmse", "mae")))
+    ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+    curves = {name: (x.history["iteration"], x.history[column]) for name, x in records.items()}
+    return _lines(ax, curves, marked=False)
+
+
+def error_by_activity(fits: Fit | Fits, test: Any, *, ax: Axes | None = None) -> Axes:
+    """Plot the test RMSE against how many training ratings the user has.
+
+    Parameters
+    ----------
+    fits : Fit or dict of Fit
+        The first one's training ratings are counted.
+    test : Ratings or DataFrame
+    ax : matplotlib.axes.Axes, optional
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+    """
+    records = _records(fits)
+    test, train = ratings_for(records.values(), test), next(iter(records.values())).train
+    counts = np.bincount(train.user_index, minlength=len(train.users) + 1)
+    counts = counts[prediction.locate(train, test)[0]]
+    edges = np.r_[-1, 0, 5 * 2 ** np.arange(30)]
+    used, group = np.unique(np.searchsorted(edges, counts) - 1, return_inverse=True)
+    curves = {}
+    for name, record in records.items():
+        means = prediction.means(record, *prediction.locate(record.train, test))
+        squares = (np.clip(means, *record.train.scale) - test.values) ** 2
+        rmse = np.sqrt(np.bincount(group, squares) / np.bincount(group))
+        curves[name] = np.arange(len(used)), rmse
+    ax = _axes(ax, "User's number of training ratings", "Test RMSE (rating units)")
+    labels = [f"{low + 1}-{high}" if high else "0" for low, high in pairwise(edges)]
+    ax.set_xticks(range(len(used)), [labels[k] for k in used], rotation=35, ha="right")
+    return _lines(ax, curves)
+
+
+def calibration(fits: Fit | Fits, test: Any, *, ax: Axes | None = None) -> Axes:
+    """Plot how many test ratings fall inside their intervals, against how many should.
+
+    Parameters
+    ----------
+    fits : Fit or dict of Fit
+        A point fit has the Gaussian noise that `compare` gives it.
+    test : Ratings or DataFrame
+    ax : matplotlib.axes.Axes, optional
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+    """
+    records = _records(fits)
+    test, claimed = ratings_for(records.values(), test), np.r_[0.1:0.95:0.1, 0.95, 0.99]
+    curves = {}
+    for name, record in records.items():
+        below = prediction.over_predictive(
+            record,
+            *prediction.locate(record.train, test),
+            lambda predictive, at: {"cdf": predictive.cdf(test.values[at])},
+        )["cdf"]
+        inside = [
+            prediction.covered(below, test.values, record.train.scale, prediction.tails_of(p))
+            for p in claimed
+        ]
+        curves[name] = claimed, np.mean(inside, axis=1)
+    ax = _axes(ax, "Probability of the interval", "Test ratings inside it")
+    ax.plot([0, 1], [0, 1], color="0.6", linestyle=":")
+    for axis in (ax.xaxis, ax.yaxis):
+        axis.set_major_formatter(PercentFormatter(1))
+    return _lines(ax, curves)
+
+
+def spectrum(fits: Fit | Fits, *, ax: Axes | None = None) -> Axes:
+    """Plot the singular values of the product of the factors, which show the rank in use.
+
+    Each is scaled to the root mean square that its component adds to a rating. Those below a
+    thousandth of the largest are left out. A posterior's are averaged over 20 draws.
+
+    Parameters
+    ----------
+    fits : Fit or dict of Fit
+    ax : matplotlib.axes.Axes, optional
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+    """
+    curves = {}
+    for name, record in _records(fits).items():
+        if not isinstance(predictor := record.predictor, FactorPredictor) or not predictor.rank:
+            raise DataError(f"{name!r} has no factors, so it has no spectrum.")
+        draws = slice(None, None, -(-predictor.draws // _SPECTRUM_DRAWS))
+        users, items = (predictor.values[f"{side}_factors"][draws] for side in ("user", "item"))
+        left, right = (np.linalg.qr(x, mode="r") / np.sqrt(x.shape[1]) for x in (users, items))
+        slope = predictor.link.slope((record.train.values.mean() - predictor.low) / predictor.span)
+        values = np.linalg.svdvals(left @ right.mT).mean(0) * predictor.span * slope
+        values = values[values > 1e-3 * values[0]]
+        curves[name] = np.arange(1, len(values) + 1), values
+    ax = _axes(ax, "Component", "Singular value (rating units)")
+    ax.set_yscale("log")
+    ax.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
+    ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+    return _lines(ax, curves)
+
+
+def recommendations(
+    fit: Fit,
+    user: Any,
+    *,
+    n: int = 10,
+    titles: Mapping[Any, str] | None = None,
+    ci_prob: float | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Plot one user's best items. A posterior adds intervals, for a rating and for its expectation.
+
+    Parameters
+    ----------
+    fit : Fit
+    user : id
+    n : int
+        At most 100.
+    titles : dict or Series, optional
+        What to show for each item's id.
+    ci_prob : float, optional
+        As in `Fit.predict`.
+    ax : matplotlib.axes.Axes, optional
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+    """
+    (record,) = records_of({"fit": fit}).values()
+    options.whole("n", n, high=_MOST_RECOMMENDATIONS)
+    if not np.isscalar(user):
+        raise DataError(f"user must be one id, not a {type(user).__name__}.")
+    best = fit.recommend([user], n=n, ci_prob=ci_prob)
+    if best.empty:
+        raise DataError(f"User {user!r} has rated every item, so there is none to recommend.")
+    ax = _axes(ax, "Predicted rating", "Item", height=1.8 + 0.3 * len(best))
+    if record.is_posterior:
+        share = f"{1 - 2 * prediction.tails_of(ci_prob)[0]:.0%}"
+        expected = fit.predict(best, ci_prob=ci_prob, include_noise=False)
+        for ends, width, what in ((best, 1.2, "a rating"), (expected, 5, "its mean")):
+            label = f"{share} for {what}"
+            ax.hlines(best["rank"], ends["lower"], ends["upper"], "C0", lw=width, label=label)
+        ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, fontsize="medium")
+    ax.plot(best["mean"], best["rank"], "o", color="0.15")
+    names = {} if titles is None else {str(item): title for item, title in titles.items()}
+    labels = [_label(names.get(str(item), item)) for item in best["item"]]
+    ax.set_yticks(best["rank"], labels, parse_math=False)
+    (low, high), margin = fit.scale, 0.03 * np.ptp(fit.scale)
+    ax.set(xlim=(low - margin, high + margin), ylim=(len(best) + 0.6, 0.4))
+    return ax
+
+
+def _records(fits: Fit | Fits) -> dict[Hashable, Record]:
+    if isinstance(fits, Fit):
+        fits = {fits._record.model.partition("(")[0]: fits}
+    return records_of(fits)
+
+
+def _axes(ax: Axes | None, xlabel: str, ylabel: str, height: float = 4.2) -> Axes:
+    if ax is None:
+        ax = plt.figure(figsize=(8, height), layout="constrained").add_subplot()
+    ax.set(xlabel=xlabel, ylabel=ylabel)
+    return ax
+
+
+def _lines(ax: Axes, curves: Mapping[Hashable, tuple[Any, Any]], *, marked: bool = True) -> Axes:
+    """Draw named curves, with their legend beside the axes, where it hides nothing."""
+    colours, lines = len(plt.rcParams["axes.prop_cycle"]), []
+    for k, ((x, y), marker) in enumerate(zip(curves.values(), cycle("osD^v"))):
+        style = ("-", "--", ":", "-.")[k // colours % 4]
+        shown = marker if marked or len(x) == 1 else ""
+        lines += ax.plot(x, y, linestyle=style, marker=shown, markersize=4)
+    _legend(ax, lines, curves)
+    return ax
+
+
+def _legend(ax: Axes, lines: list[Any], names: Iterable[Hashable]) -> None:
+    legend = ax.legend(
+        lines, [" "] * len(lines), loc="upper left", bbox_to_anchor=(1, 1), fontsize="medium"
+    )
+    # Set afterwards, since Matplotlib drops a label such as _a and typesets one such as $x$.
+    for text, name in zip(legend.get_texts(), names, strict=True):
+        text.set(text=_label(name), parse_math=False)
+
+
+def _label(name: Any) -> str:
+    text = "".join(c if c.isprintable() else " " for c in str(name))
+    return text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 1] + "…"

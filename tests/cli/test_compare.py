@@ -1,0 +1,53 @@
+import json
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import pandas as pd
+import pytest
+
+import bayesmf as bmf
+from bayesmf.cli import main
+
+RATINGS = bmf.datasets.simulate(users=100, items=60, ratings=3000)
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder_with_ratings(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    RATINGS.to_frame().to_csv("ratings.csv", index=False)
+
+
+def test_it_matches_the_api_and_draws_the_figures(capsys):
+    flags = "--fit biases wsnm --sample pmf --rank 2 --test 0.3 --seed 3 --figures a/b --json"
+    assert main(["compare", "ratings.csv", *flags.split()]) == 0
+    table = pd.DataFrame(json.loads(capsys.readouterr().out)).set_index("model")
+    train, test = RATINGS.split(0.3, seed=3)
+    fits = {
+        "biases": bmf.baselines.Biases().fit(train),
+        "wsnm": bmf.WSNM(rank=2).fit(train, seed=3),
+        "pmf (sampled)": bmf.PMF(rank=2).sample(train, seed=3),
+    }
+    expected = bmf.compare(fits, test)[table.columns]
+    pd.testing.assert_frame_equal(table, expected, check_names=False, check_index_type=False)
+    assert [plt.imread(path).std() > 0 for path in Path("a/b").iterdir()] == [True] * 3
+
+
+def test_test_ratings_can_come_from_a_file(capsys):
+    for name, part in zip(("train.csv", "test.csv"), RATINGS.split(0.1), strict=True):
+        part.to_frame().to_csv(name, index=False)
+    assert main(["compare", "train.csv", "--test", "test.csv", "--fit", "itemmean", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)[0]["n"] == 300
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--sample wsnm", "no posterior"),
+        ("--fit biases --test 20", "between 0 and 1"),
+        ("--fit biases --out ratings.csv", "would overwrite"),
+        ("--fit biases --figures ratings.csv", "ratings.csv: File exists"),
+    ],
+)
+def test_mistakes_are_refused(capsys, flags, message):
+    assert main(["compare", "ratings.csv", *flags.split()]) == 1
+    assert message in capsys.readouterr().err
