@@ -87,7 +87,7 @@ class Completion(ABC):
             validation = 0.1
         runner = Runner(type(self).__name__, self._accelerated, max_iter, tol, progress)
         offset = _excess_mean(train)
-        fitted, held_out = hold_out(train, validation, np.random.default_rng(seed))
+        fitted, held_out = hold_out(train, validation, options.generator(seed))
         groups = {}
         with fitting:
             solver, held_out = self._solver(_lowered(fitted, offset)), _lowered(held_out, offset)

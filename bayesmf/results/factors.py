@@ -34,7 +34,11 @@ def population_group(
         for field in ("share", "mean", "precision"):
             values = np.array([[getattr(draw[name], field) for draw in chain] for chain in chains])
             group[f"{name}_{field}"] = dims[: values.ndim], values
-        group.attrs[f"{name}_count_power"] = first.count_power
+        powers = [[draw[name].count_power for draw in chain] for chain in chains]
+        group[f"{name}_count_power"] = dims[:2], np.array(powers, dtype=float)
+        if first.slope is not None:
+            slopes = [[draw[name].slope for draw in chain] for chain in chains]
+            group[f"{name}_slope"] = (*dims[:2], dims[3]), np.array(slopes)
         if first.history_power is not None:
             group.attrs[f"{name}_history_power"] = first.history_power
     return group
@@ -246,13 +250,14 @@ class FactorPredictor(Predictor):
         return moments
 
     def _population(self, name: str) -> Population:
-        share, mean, precision = (
-            self._by_draw(self.population[f"{name}_{field}"])
-            for field in ("share", "mean", "precision")
+        fields = {
+            field: self._by_draw(self.population[f"{name}_{field}"])
+            for field in ("share", "mean", "precision", "count_power", "slope")
+            if f"{name}_{field}" in self.population
+        }
+        return Population(
+            **fields, history_power=self.population.attrs.get(f"{name}_history_power")
         )
-        attrs = self.population.attrs
-        powers = attrs[f"{name}_count_power"], attrs.get(f"{name}_history_power")
-        return Population(share, mean, precision, *powers)
 
     def _by_draw(self, variable: xr.DataArray) -> np.ndarray:
         return variable.to_numpy().reshape(self.draws, *variable.shape[2:])

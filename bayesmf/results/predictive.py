@@ -99,8 +99,8 @@ class NormalPredictive(Predictive):
 class OrdinalPredictive(Predictive):
     """The level whose cut points, of shape (draw, level - 1), enclose a noisy latent rating.
 
-    For `cdf` and `quantile`, a level's probability is spread evenly between the midpoints to
-    its neighbours. Intervals of whole levels would cover far more than they claim.
+    `cdf` and `quantile` are those of the latent rating, stretched so that each cut point falls
+    midway between its levels. Intervals of whole levels would cover far more than they claim.
     """
 
     latent: np.ndarray
@@ -121,11 +121,6 @@ class OrdinalPredictive(Predictive):
     def expected(self) -> np.ndarray:  # type: ignore[override]
         return self._moments[0]
 
-    @property
-    def _edges(self) -> np.ndarray:
-        inner = boundaries(self.levels)
-        return np.r_[2 * self.levels[0] - inner[0], inner, 2 * self.levels[-1] - inner[-1]]
-
     def level_probabilities(self, levels: np.ndarray) -> np.ndarray:
         return np.diff(self._moments[1], prepend=0, append=1)
 
@@ -134,13 +129,12 @@ class OrdinalPredictive(Predictive):
         return np.sqrt(np.sum(self.level_probabilities(self.levels) * deviations**2, axis=1))
 
     def cdf(self, values: np.ndarray) -> np.ndarray:
-        passed = np.clip((values[:, None] - self._edges[:-1]) / np.diff(self._edges), 0, 1)
-        return np.sum(self.level_probabilities(self.levels) * passed, axis=1)
+        latent = _stretch(values, boundaries(self.levels), self.cutpoints.mean(0))
+        return NormalPredictive(self.latent, self.noise).cdf(latent)
 
     def quantile(self, probability: float) -> np.ndarray:
-        each = self.level_probabilities(self.levels)
-        passed = np.clip((probability - each.cumsum(1) + each) / np.maximum(each, 1e-300), 0, 1)
-        return self._edges[0] + passed @ np.diff(self._edges)
+        latent = NormalPredictive(self.latent, self.noise).quantile(probability)
+        return _stretch(latent, self.cutpoints.mean(0), boundaries(self.levels))
 
     def log_likelihood(self, values: np.ndarray, levels: np.ndarray | None) -> np.ndarray:
         edges, level = open_ended(self.cutpoints), nearest(self.levels, values)
@@ -165,6 +159,11 @@ def open_ended(cuts: np.ndarray) -> np.ndarray:
     """Return cut points with an infinite one at each end."""
     end = np.full((*cuts.shape[:-1], 1), np.inf)
     return np.concatenate([-end, cuts, end], axis=-1)
+
+
+def _stretch(values: np.ndarray, knots: np.ndarray, images: np.ndarray) -> np.ndarray:
+    """Map knots to images, with straight lines between them and a slope of 1 beyond."""
+    return values + np.interp(values, knots, images - knots)
 
 
 def _log_between(low: np.ndarray, high: np.ndarray, mean: np.ndarray, sd: np.ndarray) -> np.ndarray:

@@ -7,6 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
+from bayesmf.population import activity
 from bayesmf.results.factors import FactorPredictor
 
 
@@ -24,7 +25,10 @@ def row_prior(
     for name, at in zip(names, (slice(predictor.rank), slice(predictor.rank, None)), strict=False):
         population = predictor.populations[name]
         mean[..., at] = population.mean[draws]
-        precision[..., at, at] = population.precision[draws] * population.tightness(np.array(count))
+        tightness = population.tightness(count)[draws, None, None, None]
+        precision[..., at, at] = population.precision[draws] * tightness
+        if population.slope is not None:
+            mean[..., at] += activity(count) * population.slope[draws, None]
         if population.history_power is not None:
             total = predictor.rows(f"{name}_history", history, draws).sum(1, dtype=float)
             mean[..., at] += (
