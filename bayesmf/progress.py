@@ -48,8 +48,10 @@ def deferred_interrupt() -> Iterator[threading.Event]:
 class _CompileNotice(event.Listener):
     said = False
 
-    def on_start(self, _: Any) -> None:
-        if not _CompileNotice.said:
+    def on_start(self, compiling: Any) -> None:
+        # PyTensor's lookups of BLAS routines take a moment in every process, and are never cached.
+        lookup = compiling.data["dispatcher"].py_func.__name__.endswith("_pointer")
+        if not _CompileNotice.said and not lookup:
             _CompileNotice.said = True
             _log.warning("bayesmf is compiling code for this model. Later runs reuse it.")
 

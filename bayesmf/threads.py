@@ -9,6 +9,8 @@ import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 
+from bayesmf.errors import DataError
+
 _worker = threading.local()
 
 
@@ -16,19 +18,21 @@ def thread_count() -> int:
     """Return ``$BAYESMF_THREADS``, or else the number of cores that this process may use."""
     if setting := os.environ.get("BAYESMF_THREADS"):
         if not setting.isdecimal() or int(setting) < 1:
-            raise ValueError(f"BAYESMF_THREADS must be a positive whole number, not {setting!r}.")
+            raise DataError(f"BAYESMF_THREADS must be a positive whole number, not {setting!r}.")
         return int(setting)
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
 
 
-def in_parallel[T, R](task: Callable[[T], R], pieces: Iterable[T]) -> list[R]:
+def in_parallel[T, R](
+    task: Callable[[T], R], pieces: Iterable[T], *, worthwhile: bool = True
+) -> list[R]:
     """Return ``task(piece)`` for each piece, in order. Nested calls share the threads."""
     pieces = list(pieces)
     budget = getattr(_worker, "budget", None) or thread_count()
     workers = min(budget, len(pieces))
-    if workers <= 1:
+    if workers <= 1 or not worthwhile:
         return [task(piece) for piece in pieces]
     share = (_worker, "budget", budget // workers)
     with ThreadPoolExecutor(workers, initializer=setattr, initargs=share) as pool:

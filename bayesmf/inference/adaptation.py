@@ -1,13 +1,14 @@
 """The curvature of the objective, and the updates of priors and noise between gradient steps."""
 
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from bayesmf.ops.kernels import sampled_dot, sparse_dot
+from bayesmf.links import IDENTITY
+from bayesmf.ops.shards import Shard
 from bayesmf.parts.layout import Side, State
 from bayesmf.parts.spec import Spec
-from bayesmf.threads import in_parallel
 
 type Adapt = Literal["marginal", "joint"] | None
 
@@ -43,15 +44,22 @@ def flat(spec: Spec) -> Geometry:
 def measure(spec: Spec, state: State, previous: Geometry, adapt: Adapt) -> Geometry:
     """Return the geometry at ``state``, after one pass over the ratings for each side."""
     layout = spec.layout
-    _, slopes = _linearise(spec, state)
-    weights = np.broadcast_to(slopes * spec.likelihood.precision(state), len(layout.ratings))
-    weights = np.ascontiguousarray(weights)
+    packed = spec.pack(state)
 
-    def of_side(side: Side) -> Geometry:
+    def weigh(shard: Shard) -> np.ndarray:
+        value = 0.0 if layout.link is IDENTITY else layout.link.apply(shard.sampled(*packed))
+        return (layout.span * layout.link.slope(value)) ** 2 * spec.likelihood.precision(
+            state, shard.pairs
+        )
+
+    # Single precision is ample for a curvature, and halves the time of these passes.
+    weights = layout.shards.fill(weigh, np.float32)
+
+    def of_side(side: Side, product: Callable[..., np.ndarray]) -> Geometry:
         facing = f"{side.other}_factors"
 
         def total(matrix: np.ndarray) -> np.ndarray:
-            return sparse_dot(weights, matrix, side.index, layout.facing(side).index, side.size)
+            return product(weights, matrix.astype(np.float32)).astype(float)
 
         # A bias faces a constant 1.
         squares = total(np.column_stack([state[facing] ** 2, np.ones(len(state[facing]))]))
@@ -64,12 +72,12 @@ def measure(spec: Spec, state: State, previous: Geometry, adapt: Adapt) -> Geome
             freedom += float(np.sum(known / curvature[prior.block.name]))
         return Geometry(curvature, penalty, {}, freedom)
 
-    users, items = in_parallel(of_side, layout.sides)
+    users, items = map(of_side, layout.sides, (layout.shards.to_users, layout.shards.to_items))
     curvature = users.curvature | items.curvature
     variances = previous.variances
     if adapt == "marginal":
         variances = {name: 1 / values for name, values in curvature.items()}
-    curvature["offset"] = np.array(weights.sum() + layout.score_sd**-2)
+    curvature["offset"] = np.array(weights.sum(dtype=float) + layout.score_sd**-2)
     return Geometry(
         curvature, users.penalty | items.penalty, variances, users.freedom + items.freedom
     )
@@ -86,25 +94,21 @@ def update_priors(spec: Spec, state: State, geometry: Geometry) -> State:
 def update_noise(spec: Spec, state: State, geometry: Geometry) -> State:
     """Return the most probable noise, counting the uncertainty of each score if marginal."""
     layout, variances = spec.layout, geometry.variances
-    errors, slopes = _linearise(spec, state)
-    squares = errors**2
+    packed, unsure = spec.pack(state), None
     if geometry.penalty:
         users, items = variances["user_factors"], variances["item_factors"]
-        left, right = (
-            [users, state["user_factors"] ** 2],
-            [items + state["item_factors"] ** 2, items],
-        )
+        left = [users, state["user_factors"] ** 2]
+        right = [items + state["item_factors"] ** 2, items]
         if spec.has_biases:
             left += [variances["user_bias"], np.ones((len(users), 1))]
             right += [np.ones((len(items), 1)), variances["item_bias"]]
-        pairs = layout.user.index, layout.item.index
-        squares += slopes * sampled_dot(np.hstack(left), np.hstack(right), *pairs)
-    return spec.likelihood.update(state, squares)
+        unsure = np.hstack(left, dtype=np.float32), np.hstack(right, dtype=np.float32)
 
+    def squared_errors(shard: Shard) -> np.ndarray:
+        value = layout.link.apply(shard.sampled(*packed))
+        squares = (layout.ratings.values[shard.pairs] - layout.low - layout.span * value) ** 2
+        if unsure is not None:
+            squares += (layout.span * layout.link.slope(value)) ** 2 * shard.sampled(*unsure)
+        return squares
 
-def _linearise(spec: Spec, state: State) -> tuple[np.ndarray, np.ndarray | float]:
-    """Return each rating's error, and the squared slope of its mean in its score."""
-    layout = spec.layout
-    value = layout.link.apply(spec.scores(state))
-    errors = layout.ratings.values - layout.low - layout.span * value
-    return errors, (layout.span * layout.link.slope(value)) ** 2
+    return spec.likelihood.update(state, layout.shards.fill(squared_errors))

@@ -54,8 +54,8 @@ def fit_map(
     label: str,
 ) -> tuple[Outcome[FactorPredictor], float]:
     """Return how the fit went, and the sd to expect of its error on a new rating."""
-    # L-BFGS holds about 30 vectors of parameters, and the gradient about 8 of ratings.
-    size = 240 * sum(b.side.size * b.width for b in spec.blocks) + 64 * len(spec.layout.ratings)
+    # L-BFGS holds about 30 vectors of parameters, and the rest about 4 of ratings.
+    size = 240 * sum(b.side.size * b.width for b in spec.blocks) + 32 * len(spec.layout.ratings)
     options.room_for(size, f"A fit at rank {spec.layout.rank}", "Use a lower rank.")
     problem = Problem(spec, adapt, rng)
     outcome = follow(
@@ -120,7 +120,7 @@ def _has_collapsed(spec: Spec, state: State) -> bool:
     users, items = state["user_factors"], state["item_factors"]
     if spec.has_biases:  # a factor that all rows share is only another bias
         users, items = users - users.mean(0), items - items.mean(0)
-    products = sampled_dot(users, items, layout.user.index, layout.item.index)
+    products = layout.shards.fill(lambda shard: shard.sampled(users, items), np.float32)
     return bool(products.std() < COLLAPSED * layout.score_sd)
 
 

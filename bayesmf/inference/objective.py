@@ -1,19 +1,17 @@
-"""A model's ``logp`` and its gradient, as PyTensor compiles them."""
+"""A model's ``logp`` and its gradient, as a function of one vector."""
 
-import threading
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
-import pymc as pm
-import pytensor
 from pytensor.compile.sharedvalue import SharedVariable
-from pytensor.graph import Constant, ancestors, graph_inputs
-from pytensor.graph.replace import graph_replace
 
+from bayesmf.inference.compiled import Term, cached
 from bayesmf.inference.transforms import Transforms
+from bayesmf.ops.shards import Shard, frozen
 from bayesmf.parts.layout import State
 from bayesmf.parts.spec import Spec
+from bayesmf.threads import in_parallel
 
 
 class Evaluation(NamedTuple):
@@ -24,94 +22,48 @@ class Evaluation(NamedTuple):
     squared_error: float
 
 
-class Term:
-    """Part of a model's log density with its gradient. Data is an argument, like the values."""
-
-    def __init__(self, model: pm.Model, rvs: list[Any], moving: list[str], *more: Any) -> None:
-        loss = -pm.pytensorf.rewrite_pregrad(model.logp(rvs, jacobian=False))
-        leaves = {leaf.name: leaf for leaf in graph_inputs([loss, *more]) if _is_input(leaf)}
-        self.inputs = sorted(leaves)
-        self.moving = [name for name in moving if name in leaves]
-        outputs = [loss, *pytensor.grad(loss, [leaves[name] for name in self.moving]), *more]
-        fresh = {leaves[name]: leaves[name].type(name) for name in self.inputs}
-        self._function = pm.pytensorf.compile(
-            list(fresh.values()), graph_replace(outputs, fresh), trust_input=True
-        )
-        self._lock = threading.Lock()  # a compiled function keeps its arguments in itself
-
-    def __call__(self, values: State) -> list[np.ndarray]:
-        with self._lock:
-            return self._function(*(values[name] for name in self.inputs))
-
-
-def _is_input(leaf: Any) -> bool:
-    return not isinstance(leaf, Constant)
-
-
-_terms: dict[Hashable, Term] = {}
-_compiling = threading.Lock()
-
-
-def _cached(graphs: Sequence[Any], blockers: Sequence[Any], make: Callable[[], Term]) -> Term:
-    """Compile once for each structure of graph, whatever data it is later given."""
-    nodes = list(ancestors(graphs, blockers=blockers))
-    position = {node: k for k, node in enumerate(nodes)}
-
-    def describe(node: Any) -> Hashable:
-        if isinstance(node, Constant):
-            return repr(node.data) if node.data is None else np.asarray(node.data).tobytes()
-        if node.owner is None or node in blockers:
-            return node.name
-        return node.name, str(node.owner.op), tuple(position[x] for x in node.owner.inputs)
-
-    key = tuple((str(node.type), describe(node)) for node in nodes)
-    with _compiling:
-        if key not in _terms:
-            _terms[key] = make()
-        return _terms[key]
-
-
 class Objective:
-    """The negative log density as a function of one vector: all that gradient steps move.
+    """The negative log density, in all the variables that gradient steps move.
 
-    The likelihood and the prior are compiled apart, so that the first can be given a batch of
-    ratings, and so that models share whichever half they have in common.
+    The likelihood and the prior are compiled apart. The likelihood can then be given any part of
+    the ratings, be it a thread's shard or a batch, and models share the half they have in common.
     """
 
     def __init__(self, spec: Spec) -> None:
-        model = spec.build()
+        self._spec, model = spec, spec.outline()
         self.shapes = {block.name: block.shape for block in spec.blocks}
         self.shapes |= {"offset": ()} if spec.has_biases else {}
         ends = np.cumsum([np.prod(shape, dtype=int) for shape in self.shapes.values()])
         self._slices = dict(zip(self.shapes, map(slice, [0, *ends], ends), strict=False))
-        self.size, self.ratings = int(ends[-1]), len(spec.layout.ratings)
-
         moving, observed = list(self.shapes), model["rating"]
 
         def likelihood() -> Term:
             (mean,) = model.replace_rvs_by_values(observed.owner.op.dist_params(observed.owner)[:1])
             return Term(model, [observed], moving, ((mean - model["rating_data"]) ** 2).sum())
 
-        self._likelihood = _cached([observed], model.free_RVs, likelihood)
-        self._prior = _cached(model.free_RVs, [], lambda: Term(model, model.free_RVs, moving))
-        self._transforms = Transforms(
-            model, [rv.name for rv in model.free_RVs if rv.name not in moving]
-        )
-        self._per_rating = [name for name, (dims, _) in spec.data.items() if dims == ("obs",)]
-        self._values = {
-            leaf.name: leaf.get_value(borrow=True)
-            for leaf in (*model.data_vars, *model.dim_lengths.values())
-            if isinstance(leaf, SharedVariable)
-        }
+        self._likelihood = cached([observed], model.free_RVs, likelihood)
+        self._prior = cached(model.free_RVs, [], lambda: Term(model, model.free_RVs, moving))
+        held = [rv.name for rv in model.free_RVs if rv.name not in moving]
+        self._transforms = Transforms(model, held)
+        self._values = {name: frozen(value) for name, (_, value) in spec.data.items()}
+        for name, length in model.dim_lengths.items():
+            if isinstance(length, SharedVariable):
+                self._values[name] = length.get_value()
+        self._per_user = [
+            self._transforms.value_names.get(name, name)
+            for name, dims in spec.dims.items()
+            if dims[:1] == ("user",)
+        ]
 
     def hold(self, state: State) -> None:
         """Set the variables that gradient steps do not move."""
-        self._values |= self._transforms.to_point(state)
+        self._values |= {name: frozen(x) for name, x in self._transforms.to_point(state).items()}
 
     def flatten(self, arrays: State) -> np.ndarray:
         """Join the moving variables into a vector. Any that ``arrays`` lacks is zero."""
-        vector = np.zeros(self.size)
-        self._add(vector, arrays)
+        vector = np.zeros(sum(at.stop - at.start for at in self._slices.values()))
+        for name in arrays.keys() & self._slices.keys():
+            vector[self._slices[name]] = np.ravel(arrays[name])
         return vector
 
     def unflatten(self, vector: np.ndarray) -> State:
@@ -119,18 +71,28 @@ class Objective:
 
     def __call__(self, vector: np.ndarray, batch: np.ndarray | None = None) -> Evaluation:
         """Evaluate on all ratings, or estimate that from the ratings at the rows in ``batch``."""
-        values = self._values | self.unflatten(vector)
-        prior_loss, *prior_gradients = self._prior(values)
+        values, layout = self._values | self.unflatten(vector), self._spec.layout
+        shards, factor = layout.shards.each, 1.0
         if batch is not None:
-            values |= {name: values[name][batch] for name in self._per_rating}
-        loss, *gradients, squared_error = self._likelihood(values)
-        gradient = self.flatten(dict(zip(self._likelihood.moving, gradients, strict=True)))
-        if batch is not None:
-            factor = self.ratings / len(batch)
-            loss, gradient, squared_error = loss * factor, gradient * factor, squared_error * factor
-        self._add(gradient, dict(zip(self._prior.moving, prior_gradients, strict=True)))
-        return Evaluation(float(loss + prior_loss), gradient, float(squared_error))
+            pairs = frozen(layout.user.index[batch]), frozen(layout.item.index[batch])
+            shards, factor = [Shard(batch, slice(None), *pairs)], len(layout.ratings) / len(batch)
+        tasks = [partial(self._prior, values)] + [partial(self._on, s, values) for s in shards]
+        (loss, *gradients), *parts = in_parallel(
+            lambda task: task(), tasks, worthwhile=len(shards) > 1
+        )
+        gradient = self.flatten(dict(zip(self._prior.moving, gradients, strict=True)))
+        views, squared_error = self.unflatten(gradient), 0.0
+        for shard, (own_loss, *gradients, own_error) in zip(shards, parts, strict=True):
+            loss, squared_error = loss + factor * own_loss, squared_error + factor * own_error
+            for name, part in zip(self._likelihood.moving, gradients, strict=True):
+                views[name][shard.users if name in self._per_user else ...] += (
+                    part if factor == 1 else factor * part
+                )
+        return Evaluation(float(loss), gradient, float(squared_error))
 
-    def _add(self, vector: np.ndarray, arrays: State) -> None:
-        for name in arrays.keys() & self._slices.keys():
-            vector[self._slices[name]] += np.ravel(arrays[name])
+    def _on(self, shard: Shard, values: State) -> tuple[np.ndarray, ...]:
+        own = {name: values[name][shard.users] for name in self._per_user}
+        own["rating_data"] = frozen(values["rating_data"][shard.pairs])
+        return self._likelihood(
+            values | own | {"user_index": shard.user_index, "item_index": shard.item_index}
+        )

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bayesmf.ops.kernels import sampled_dot
+from bayesmf.ops.groups import weighted_sums
 from bayesmf.ops.spectrum import leading_directions
 from bayesmf.parts.layout import Layout, State
 from bayesmf.parts.spec import Spec
@@ -18,12 +18,15 @@ def start(spec: Spec, rng: np.random.Generator) -> State:
     for prior in spec.priors:
         state |= prior.start(rng)
     values = layout.ratings.values
-    residual = (values - values.mean()) / (layout.span * layout.slope)
+    residual = ((values - values.mean()) / (layout.span * layout.slope)).astype(np.float32)
     if spec.has_biases:
         state["offset"] = np.array(layout.centre)
-        for side in (layout.item, layout.user):
-            bias = state[f"{side.name}_bias"] = side.total(residual) / (side.counts + _SHRINKAGE)
-            residual -= bias[side.index]
+        for side, facing in (layout.sides[::-1], layout.sides):
+            sums = weighted_sums(
+                residual, np.ones(facing.size), side.index, facing.index, side.size
+            )
+            bias = state[f"{side.name}_bias"] = sums / (side.counts + _SHRINKAGE)
+            residual -= bias.astype(np.float32)[side.index]
     else:
         residual += layout.centre
     return state | _factors(layout, residual, rng)
@@ -39,21 +42,24 @@ def dispersed(spec: Spec, state: State, rng: np.random.Generator) -> State:
 
 
 def _factors(layout: Layout, residual: np.ndarray, rng: np.random.Generator) -> State:
-    user, item = layout.sides
+    shards = layout.shards
     # Dividing by the counts keeps the busiest users and items from taking over the SVD.
-    user_scale, item_scale = ((side.counts + _SHRINKAGE) ** -0.5 for side in layout.sides)
-    scaled = residual * user_scale[user.index] * item_scale[item.index]
-    pairs, shape = (user.index, item.index), (user.size, item.size)
-    left, singular, right = leading_directions(scaled, *pairs, shape, layout.rank, rng)
+    user_scale, item_scale = ((side.counts[:, None] + _SHRINKAGE) ** -0.5 for side in layout.sides)
+    left, singular, right = leading_directions(
+        lambda x: user_scale * shards.to_users(residual, (item_scale * x).astype(np.float32)),
+        lambda x: item_scale * shards.to_items(residual, (user_scale * x).astype(np.float32)),
+        shards.shape,
+        layout.rank,
+        rng,
+    )
     state = {
-        block.name: rng.normal(0, 0.05 * block.spread, (block.side.size, layout.rank))
+        block.name: rng.normal(0, 0.05 * block.spread, block.shape)
         for block in map(layout.factors, layout.sides)
     }
     if len(singular):
-        users = user_scale[:, None] * left * singular**0.5
-        items = item_scale[:, None] * right * singular**0.5
-        fitted = sampled_dot(users, items, *pairs)
-        size = np.sqrt(abs(fitted @ residual) / (fitted @ fitted))
+        users, items = user_scale * left * singular**0.5, item_scale * right * singular**0.5
+        fitted = shards.fill(lambda shard: shard.sampled(users, items))
+        size = np.sqrt(np.sum(singular**2) / (fitted @ fitted))  # by least squares
         balance = (np.mean(items**2) / np.mean(users**2)) ** 0.25
         state["user_factors"][:, : len(singular)] += size * balance * users
         state["item_factors"][:, : len(singular)] += size / balance * items

@@ -17,6 +17,7 @@ from bayesmf.inference.map import Settings, fit_map
 from bayesmf.inference.monitor import explain, hold_out, training_ratings
 from bayesmf.inference.nuts import run_nuts
 from bayesmf.inference.sampling import Plan, run_gibbs
+from bayesmf.parts.layout import by_user
 from bayesmf.parts.spec import Spec
 from bayesmf.progress import fitting
 from bayesmf.results.fit import Fit, announce
@@ -136,7 +137,7 @@ class FactorModel(ABC):
         if validation is None and self._must_stop_early:
             validation = 0.1
         fitted, held_out = hold_out(train, validation, rng)
-        spec = self._spec(fitted)
+        spec = self._spec(by_user(fitted))
         if not spec.likelihood.has_map_fit:
             raise DataError("This likelihood has no MAP fit. Call sample() instead.")
         with fitting:
@@ -152,7 +153,9 @@ class FactorModel(ABC):
                 message=explain(outcome),
                 error_sd=error_sd,
                 history=outcome.history,
-                groups={"constant_data": report.constant_data(spec)} if fitted is train else {},
+                groups={"constant_data": report.constant_data(self._spec(train))}
+                if fitted is train
+                else {},
             )
         )
 
@@ -210,7 +213,7 @@ class FactorModel(ABC):
             progress=progress,
         )
         train = training_ratings(train)
-        spec = self._spec(train)
+        spec = self._spec(by_user(train))
         with fitting:
             result = run(spec, plan, options.generator(seed), type(self).__name__)
         kept = f"{result.stats.sizes['chain']} x {result.stats.sizes['draw']:,} draws"
@@ -224,7 +227,10 @@ class FactorModel(ABC):
                 message=f"kept {kept}." if result.finished else f"interrupted with only {kept}.",
                 error_sd=None,
                 history=result.stats.to_dataframe(("chain", "draw")).reset_index(),
-                groups={"constant_data": report.constant_data(spec), "sample_stats": result.stats},
+                groups={
+                    "constant_data": report.constant_data(self._spec(train)),
+                    "sample_stats": result.stats,
+                },
             )
         )
 

@@ -85,6 +85,32 @@ class SparseDot(Op):
         ]
 
 
+class PairSum(Op):
+    """`SparseDot` with every value 1."""
+
+    __props__ = ()
+
+    def make_node(self, right: Any, rows: Any, columns: Any, size: Any) -> Apply:
+        general = sparse_dot.make_node(pt.vector(), right, rows, columns, size)
+        return Apply(self, general.inputs[1:], [general.outputs[0].type()])
+
+    def perform(self, node: Apply, inputs: Sequence[Any], outputs: list[list[Any]]) -> None:
+        right, rows, columns, size = inputs
+        outputs[0][0] = kernels.pair_sum(right, rows, columns, int(size))
+
+    def infer_shape(self, node: Apply, shapes: Sequence[Any]) -> list[Any]:
+        return [(node.inputs[3], shapes[0][1])]
+
+    def connection_pattern(self, node: Apply) -> list[list[bool]]:
+        return [[True], [False], [False], [False]]
+
+    def pullback(self, inputs: Sequence[Any], outputs: Any, cotangents: Any) -> list[Variable]:
+        right, rows, columns, _ = inputs
+        back = pair_sum(cotangents[0], columns, rows, right.shape[0])
+        return [back, *(disconnected_type() for _ in range(3))]
+
+
+pair_sum = PairSum()
 sampled_dot = SampledDot()
 sparse_dot = SparseDot()
 
@@ -105,3 +131,12 @@ def _funcify_sparse_dot(op: Op, node: Apply, **_: Any) -> tuple[Callable[..., An
         return kernels.sparse_dot(values, right, rows, columns, size.item())
 
     return sparse, _KERNEL_VERSION
+
+
+@register_funcify_default_op_cache_key(PairSum)
+def _funcify_pair_sum(op: Op, node: Apply, **_: Any) -> tuple[Callable[..., Any], int]:
+    @numba_njit
+    def summed(right: Any, rows: Any, columns: Any, size: Any) -> Any:
+        return kernels.pair_sum(right, rows, columns, size.item())
+
+    return summed, _KERNEL_VERSION

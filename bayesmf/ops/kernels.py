@@ -1,4 +1,4 @@
-"""The two products on a list of (row, column) pairs. Each is the other's gradient."""
+"""Products on a list of (row, column) pairs. Their gradients are again among them."""
 
 import numpy as np
 
@@ -54,3 +54,9 @@ def sparse_dot(
         for d in range(0, stride, lanes(b)):
             store(out, i + d, fma(value, load(b, j + d), load(out, i + d)))
     return out[:, : right.shape[1]].copy()
+
+
+@kernel
+def pair_sum(right: np.ndarray, rows: np.ndarray, columns: np.ndarray, size: int) -> np.ndarray:
+    """Return `sparse_dot` with every value 1, without an array of them."""
+    return sparse_dot(np.broadcast_to(np.ones(1), rows.shape), right, rows, columns, size)

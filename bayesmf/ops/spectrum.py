@@ -1,14 +1,13 @@
-"""A rough truncated SVD of a sparse matrix, in a few passes over its entries."""
+"""A rough truncated SVD of a matrix that is known only through its products."""
+
+from collections.abc import Callable
 
 import numpy as np
 
-from bayesmf.ops.kernels import sparse_dot
-
 
 def leading_directions(
-    values: np.ndarray,
-    rows: np.ndarray,
-    columns: np.ndarray,
+    times: Callable[[np.ndarray], np.ndarray],
+    transpose_times: Callable[[np.ndarray], np.ndarray],
     shape: tuple[int, int],
     rank: int,
     rng: np.random.Generator,
@@ -19,14 +18,14 @@ def leading_directions(
     """
     right = rng.standard_normal((shape[1], min(rank, *shape)))
     for _ in range(3):
-        left, _, _ = _thin_svd(sparse_dot(values, right, rows, columns, shape[0]))
-        right, singular, rotation = _thin_svd(sparse_dot(values, left, columns, rows, shape[1]))
+        left, _, _ = _thin_svd(times(right))
+        right, singular, rotation = _thin_svd(transpose_times(left))
     return left @ rotation, singular, right
 
 
 def _thin_svd(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Decompose a tall matrix through its Gram matrix, which is many times quicker."""
     energy, rotation = np.linalg.eigh(matrix.T @ matrix)
-    kept = np.flatnonzero(energy > 1e-12 * energy.max(initial=0))[::-1]
+    kept = np.flatnonzero(energy > 1e-10 * energy.max(initial=0))[::-1]
     singular, rotation = np.sqrt(energy[kept]), rotation[:, kept]
     return matrix @ (rotation / singular), singular, rotation

@@ -1,15 +1,16 @@
 """The shapes and units that a set of ratings gives to the parts of a model."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from bayesmf.data import Ratings
+from bayesmf.data import Ratings, splits
 from bayesmf.links import Link
 from bayesmf.ops.groups import Groups, group
+from bayesmf.ops.shards import Shards, frozen
 
 type State = dict[str, np.ndarray]
 """The value of each random variable, under its name in the PyMC model."""
@@ -49,7 +50,15 @@ class Side:
     def history(self) -> np.ndarray:
         """Like `index`, for every pair known to be rated, withheld ones included."""
         withheld = getattr(self.ratings, f"withheld_{self.name}_index")
-        return np.concatenate([self.index, withheld]) if len(withheld) else self.index
+        return frozen(np.concatenate([self.index, withheld])) if len(withheld) else self.index
+
+    @cached_property
+    def history_counts(self) -> np.ndarray:
+        return (
+            self.counts
+            if self.history is self.index
+            else np.bincount(self.history, minlength=self.size)
+        )
 
     @cached_property
     def groups(self) -> Groups:
@@ -120,6 +129,10 @@ class Layout:
         self.slope = float(link.slope(mean))
         self.score_sd = self.rating_sd / self.span / self.slope
 
+    @cached_property
+    def shards(self) -> Shards:
+        return Shards(self.user.index, self.item.index, (self.user.size, self.item.size))
+
     def facing(self, side: Side) -> Side:
         return self.item if side is self.user else self.user
 
@@ -134,3 +147,11 @@ class Layout:
     def expected(self, scores: np.ndarray) -> np.ndarray:
         """Return the ratings that these scores predict."""
         return self.low + self.span * self.link.apply(scores)
+
+
+def by_user(ratings: Ratings) -> Ratings:
+    """Return the ratings in order of user, in which every pass over them is quickest."""
+    if np.all(ratings.user_index[1:] >= ratings.user_index[:-1]):
+        return ratings
+    order = group(ratings.user_index, ratings.item_index, len(ratings.users)).positions
+    return splits.take(replace(ratings, times=None), order, compact=False)

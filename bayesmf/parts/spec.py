@@ -9,7 +9,7 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 
-from bayesmf.ops import graph, kernels
+from bayesmf.ops import graph
 from bayesmf.parts.layout import Block, Data, Dims, Layout, Side, State
 from bayesmf.parts.likelihoods.normal import NormalLikelihood
 from bayesmf.parts.priors.base import Prior
@@ -69,8 +69,18 @@ class Spec:
 
     def build(self, extra: Callable[[], Any] | None = None) -> pm.Model:
         """Return the PyMC model. ``extra`` is called inside it, for a term to add to the score."""
+        return self._declare(self.data, extra)
+
+    def outline(self) -> pm.Model:
+        """Return the same model with only one rating in it, for those who pass data themselves."""
+        long = (("obs",), ("pair",))
+        return self._declare(
+            {name: (dims, x[:1] if dims in long else x) for name, (dims, x) in self.data.items()}
+        )
+
+    def _declare(self, data: Data, extra: Callable[[], Any] | None = None) -> pm.Model:
         with pm.Model(coords=self.coords, model=None) as model:
-            for name, (dims, value) in self.data.items():
+            for name, (dims, value) in data.items():
                 pm.Data(name, np.asarray(value), dims=dims or None)
             self.likelihood.declare_noise(model)
             for prior in self.priors:
@@ -110,7 +120,7 @@ class Spec:
     def scores(self, state: State, dtype: type = float) -> np.ndarray:
         """Return the score of each training rating."""
         users, items = (matrix.astype(dtype, copy=False) for matrix in self.pack(state))
-        return kernels.sampled_dot(users, items, self.layout.user.index, self.layout.item.index)
+        return self.layout.shards.fill(lambda shard: shard.sampled(users, items), dtype)
 
 
 def spec_of(model: pm.Model) -> Spec | None:

@@ -57,6 +57,7 @@ def test_first_and_second_derivatives_match_finite_differences():
     for function, point in [
         (lambda a, b: graph.sampled_dot(a, b, rows, columns), [left, right]),
         (lambda v, b: graph.sparse_dot(v, b, rows, columns, 5), [values, right]),
+        (lambda b: graph.pair_sum(b, rows, columns, 5), [right]),
         (gradient, [left, right]),
     ]:
         verify_grad(function, point, rng=np.random.default_rng(0), mode="FAST_COMPILE")
@@ -74,9 +75,6 @@ def test_pieces_cover_every_row_once():
 def test_leading_directions_recover_a_low_rank_matrix():
     left, right, *_ = problem(width=2)
     dense = left @ right.T
-    rows, columns = np.indices(dense.shape, dtype=np.int32).reshape(2, -1)
-    p, s, q = leading_directions(
-        dense.ravel(), rows, columns, dense.shape, 4, np.random.default_rng(0)
-    )
+    p, s, q = leading_directions(dense.dot, dense.T.dot, dense.shape, 4, np.random.default_rng(0))
     np.testing.assert_allclose(s, np.linalg.svd(dense, compute_uv=False)[:2])
     np.testing.assert_allclose(p * s @ q.T, dense, atol=1e-10)

@@ -13,6 +13,9 @@ from bayesmf.parts.layout import Block, Data, Dims, Side, State, Symbols
 from bayesmf.parts.priors.base import Prior, RowPrior
 from bayesmf.population import Population
 
+COUPLED_DIRECTIONS = 8
+"""With this many, L-BFGS needs a third of the iterations on MovieLens. More do not help."""
+
 
 @dataclass(frozen=True, eq=False)
 class HistoryPrior(Prior):
@@ -29,18 +32,13 @@ class HistoryPrior(Prior):
 
     @cached_property
     def _scale(self) -> np.ndarray:
-        side = self.block.side
-        return np.maximum(np.bincount(side.history, minlength=side.size), 1.0) ** -self.power
-
-    @cached_property
-    def _pair_scale(self) -> np.ndarray:
-        return self._scale[self.block.side.history]
+        return np.maximum(self.block.side.history_counts, 1.0)[:, None] ** -self.power
 
     def data(self) -> Data:
         sides = (self.block.side, self.weights.block.side)
         return {
             **{f"history_{side.name}_index": (("pair",), side.history) for side in sides},
-            f"{sides[0].name}_history_scale": ((sides[0].name,), self._scale),
+            f"{sides[0].name}_history_scale": ((sides[0].name,), self._scale[:, 0]),
             **self.base.data(),
             **self.weights.data(),
         }
@@ -53,7 +51,7 @@ class HistoryPrior(Prior):
         weights = self.block.rows(self.weights.declare(model))
         scale = model[f"{side.name}_history_scale"]
         own, other = (model[f"history_{name}_index"] for name in (side.name, side.other))
-        total = graph.sparse_dot(scale[own], weights, own, other, scale.shape[0])
+        total = scale[:, None] * graph.pair_sum(weights, own, other, scale.shape[0])
         return self.base.declare(model, shift + self.block.unrows(total))
 
     def blocks(self) -> list[Block]:
@@ -68,39 +66,38 @@ class HistoryPrior(Prior):
 
     def curvature(self, state: State, from_ratings: np.ndarray) -> State:
         own = self.base.conditional(state).diagonal()
-        sides = (self.weights.block.side, self.block.side)
-        from_rows = kernels.sparse_dot(
-            self._pair_scale**2, own, sides[0].history, sides[1].history, sides[0].size
-        )
+        from_rows = self._to_weights(self._scale**2 * own)
         return {self.block.name: from_ratings + own} | self.weights.curvature(state, from_rows)
 
     def couplings(self, state: State) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-        precision = self.base.conditional(state).diagonal() / self._tightness[:, None]
+        precision = self.base.conditional(state).diagonal() / self._tightness
         return {self.weights.block.name: (self._overlap, precision.mean(0))}
 
     @cached_property
     def _tightness(self) -> np.ndarray:
-        return np.maximum(self.block.side.counts, 1.0) ** self.base.count_power
+        return np.maximum(self.block.side.counts, 1.0)[:, None] ** self.base.count_power
 
     @cached_property
     def _overlap(self) -> np.ndarray:
         """Popular items are rated together, so moving their weights in step has a large effect."""
-        side, other = self.block.side, self.weights.block.side
-        entries = (self._scale * np.sqrt(self._tightness))[side.history]
-        diagonal = np.bincount(other.history, entries**2, other.size)
+        entries = self._scale * np.sqrt(self._tightness)
+        diagonal = self._to_weights(entries**2)
         size = np.sqrt(diagonal + diagonal.mean())
-        pairs, shape = (side.history, other.history), (side.size, other.size)
         _, singular, right = leading_directions(
-            entries / size[other.history], *pairs, shape, 8, np.random.default_rng(0)
+            lambda x: entries * self._to_rows(x / size),
+            lambda x: self._to_weights(entries * x) / size,
+            (len(entries), len(size)),
+            COUPLED_DIRECTIONS,
+            np.random.default_rng(0),
         )
-        return size[:, None] * right * np.sqrt(np.maximum(singular**2 - 1, 0))
+        return size * right * np.sqrt(np.maximum(singular**2 - 1, 0))
 
     def start(self, rng: np.random.Generator) -> State:
         zeros = {self.weights.block.name: np.zeros(self.weights.block.shape)}
         return zeros | self.base.start(rng) | self.weights.start(rng)
 
     def update(self, state: State, rows: np.ndarray, variances: State) -> State:
-        unsure = self._gather(self._pair_scale**2, variances[self.weights.block.name])
+        unsure = self._scale**2 * self._to_rows(variances[self.weights.block.name])
         around_shift = {self.block.name: variances[self.block.name] + unsure}
         base = self.base.update(state, rows - self._shift(state), around_shift)
         return base | self.weights.update(state, self._weight_rows(state), variances)
@@ -117,7 +114,9 @@ class HistoryPrior(Prior):
             prior.diagonal() / unit,
         )
         noise = rng.standard_normal(prior.mean.shape, np.float32) / np.sqrt(unit)
-        single = (x.astype(np.float32) for x in (self._scale, base.tightness, *matrices, noise))
+        single = (
+            x.astype(np.float32) for x in (self._scale[:, 0], base.tightness, *matrices, noise)
+        )
         weights, residuals = draw_regression(groups.starts, groups.columns, *single, overshoot)
         weights, unshifted = weights.astype(float), base.mean + residuals
         name, stored = self.weights.block.name, self.block.unrows(weights)
@@ -139,11 +138,15 @@ class HistoryPrior(Prior):
         name = self.weights.block.name
         if state.get(f"_{name}") is state[name]:  # `draw` left the shift for these very weights
             return state[f"_{name}_shift"]
-        return self._gather(self._pair_scale, self._weight_rows(state))
+        return self._scale * self._to_rows(self._weight_rows(state))
 
-    def _gather(self, pair_values: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+    def _to_rows(self, matrix: np.ndarray) -> np.ndarray:
         side, other = self.block.side, self.weights.block.side
-        return kernels.sparse_dot(pair_values, matrix, side.history, other.history, side.size)
+        return kernels.pair_sum(matrix, side.history, other.history, side.size)
+
+    def _to_weights(self, matrix: np.ndarray) -> np.ndarray:
+        side, other = self.block.side, self.weights.block.side
+        return kernels.pair_sum(matrix, other.history, side.history, other.size)
 
 
 def weights_block(block: Block, other_side: Side) -> Block:
