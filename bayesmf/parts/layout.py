@@ -106,6 +106,14 @@ class Block:
     def width(self) -> int:
         return self.rank or 1
 
+    def start_precision(self) -> np.ndarray:
+        """Return a precision for each column to start from, with the room going to the first.
+
+        Equal shares would starve every factor at a high rank, and adaptation never revives one.
+        """
+        room = 1 / np.arange(2, self.width + 2)
+        return np.sqrt(np.mean(room**2)) / room / self.spread**2
+
     def rows(self, values: Any) -> Any:
         """View an array or tensor shaped like this variable as a matrix, a bias as one column."""
         return values[..., None] if self.rank is None else values

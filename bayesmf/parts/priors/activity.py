@@ -77,7 +77,7 @@ class ActivityPrior(Prior):
 
     def start(self, rng: np.random.Generator) -> State:
         zeros = np.zeros((len(self._terms), self.block.width))
-        return self._state(zeros, np.full(self.block.width, self.block.spread**-2), 0.0)
+        return self._state(zeros, self.block.start_precision(), 0.0)
 
     def update(self, state: State, rows: np.ndarray, variances: State) -> State:
         sums = self._sums(rows, rows**2 + variances[self.block.name])

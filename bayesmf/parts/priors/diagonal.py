@@ -62,7 +62,9 @@ class DiagonalPrior(Prior):
         return Population.gaussian(mean * ones, np.diag(state[self.key("precision")] * ones))
 
     def start(self, rng: np.random.Generator) -> State:
-        precision = np.full(1 if self.spherical else self.block.width, self.block.spread**-2)
+        precision = (
+            np.array([self.block.spread**-2]) if self.spherical else self.block.start_precision()
+        )
         return self._state(np.zeros(self.block.width), precision)
 
     def update(self, state: State, rows: np.ndarray, variances: State) -> State:

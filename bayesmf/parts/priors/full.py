@@ -69,8 +69,7 @@ class FullPrior(Prior):
         return Population.gaussian(state[self.key("mean")], state[self.key("precision")])
 
     def start(self, rng: np.random.Generator) -> State:
-        rank = self.block.width
-        return self._state(np.zeros(rank), np.eye(rank) / self.block.spread**2)
+        return self._state(np.zeros(self.block.width), np.diag(self.block.start_precision()))
 
     def update(self, state: State, rows: np.ndarray, variances: State) -> State:
         mean, scatter = self._moments(rows)

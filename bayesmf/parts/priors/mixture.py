@@ -74,7 +74,7 @@ class MixturePrior(Prior):
         # Equal components would stay equal.
         mean = rng.normal(0, self.block.spread / 4, (self.components, self.block.width))
         share = np.full(self.components, 1 / self.components)
-        return self._state(share, mean, np.full_like(mean, self.block.spread**-2))
+        return self._state(share, mean, np.tile(self.block.start_precision(), (self.components, 1)))
 
     def update(self, state: State, rows: np.ndarray, variances: State) -> State:
         variance = variances[self.block.name]

@@ -1,0 +1,149 @@
+import re
+import warnings
+
+import numpy as np
+import pymc as pm
+import pytest
+
+import bayesmf as bmf
+from bayesmf import options
+from bayesmf.inference import gibbs, nuts
+
+TRAIN, TEST = bmf.datasets.simulate(seed=0).split()
+SMALL = bmf.datasets.simulate(users=12, items=8, ratings=60, rank=1, seed=0)
+
+
+@pytest.fixture(scope="module")
+def fit():
+    return bmf.HierarchicalPMF(rank=4).sample(TRAIN)
+
+
+def test_the_default_run_mixes_beats_map_and_is_calibrated(fit):
+    score = fit.score(TEST)
+    assert fit.diagnose().ok, fit.diagnose()
+    assert score["rmse"] < bmf.AdaptivePMF(rank=4).fit(TRAIN).score(TEST)["rmse"]
+    assert score["coverage"] == pytest.approx(0.89, abs=0.03)
+    predicted = fit.predict(TEST)
+    inside = (predicted["lower"] <= TEST.values) & (TEST.values <= predicted["upper"])
+    assert inside.mean() == pytest.approx(score["coverage"], abs=1e-3)
+
+
+def test_draws_are_single_precision_with_no_warm_up(fit):
+    factors = fit.idata["posterior"]["user_factors"]
+    assert (factors.dtype, factors.dims) == (np.float32, ("chain", "draw", "user", "factor"))
+    assert (factors.shape[:2], len(fit.history)) == ((2, 200), 400)
+    assert not any("warmup" in group for group in fit.idata.children)
+
+
+def test_thinning_keeps_every_nth_draw():
+    def offsets(thin):
+        return (
+            bmf.PMF(rank=2).sample(SMALL, draws=12, tune=2, thin=thin).idata["posterior"]["offset"]
+        )
+
+    np.testing.assert_array_equal(offsets(4), offsets(1)[:, 3::4])
+
+
+def test_a_short_run_is_diagnosed_with_a_cure():
+    diagnosis = bmf.HierarchicalPMF(rank=4).sample(TRAIN, draws=12, tune=0).diagnose()
+    assert not diagnosis.ok
+    assert "Raise tune" in repr(diagnosis)
+
+
+def test_one_chain_is_diagnosed_by_its_halves():
+    diagnosis = bmf.AdaptivePMF(rank=4).sample(TRAIN, chains=1, draws=601).diagnose()
+    assert diagnosis.ok, diagnosis
+    assert np.isfinite(diagnosis.table).all(axis=None)
+
+
+def test_the_ordinal_likelihood_learns_that_half_stars_are_rare():
+    frame, rng = TRAIN.to_frame(), np.random.default_rng(0)
+    frame["rating"] -= 0.5 * (rng.random(len(frame)) < 0.15)
+    train, test = bmf.Ratings.from_frame(frame).split()
+    normal, ordinal = (
+        bmf.HierarchicalPMF(rank=4, likelihood=kind).sample(train, draws=100, tune=100)
+        for kind in ("normal", "ordinal")
+    )
+    table = ordinal.predict_proba(test)
+    assert table.columns.tolist() == list(np.arange(1, 11) / 2)
+    np.testing.assert_allclose(table.sum(axis=1), 1)
+    np.testing.assert_allclose(table @ table.columns, ordinal.predict(test)["mean"], rtol=1e-5)
+    assert table.iloc[:, ::2].sum(axis=1).mean() == pytest.approx(0.15, abs=0.03)
+    assert ordinal.score(test)["elpd"] > normal.score(test)["elpd"] + 0.1 * len(test)
+
+
+def test_the_ordinal_likelihood_refuses_continuous_ratings():
+    ratings = bmf.Ratings.from_dense(np.random.default_rng(0).normal(size=(9, 9)))
+    with pytest.raises(bmf.DataError, match="likelihood='normal'"):
+        bmf.HierarchicalPMF(likelihood="ordinal").sample(ratings)
+
+
+def test_a_run_too_large_for_memory_names_a_thin_that_fits(monkeypatch):
+    monkeypatch.setattr(options, "free_memory", lambda: 2_000_000)
+    model = bmf.PMF(rank=4)
+    with pytest.raises(bmf.DataError, match=r"thin=\d+") as error:
+        model.sample(TRAIN, draws=200, tune=0)
+    thin = int(re.search(r"thin=(\d+)", str(error.value))[1])
+    assert model.sample(TRAIN, draws=200, tune=0, thin=thin).idata.nbytes < 2_000_000
+
+
+@pytest.mark.parametrize(("call", "kept"), [(30, 5), (4, 1)])
+def test_ctrl_c_keeps_the_draws_made(monkeypatch, ctrl_c, call, kept):
+    monkeypatch.setenv("BAYESMF_THREADS", "1")
+    whole = bmf.PMF(rank=2).sample(SMALL, draws=20, tune=10).idata["posterior"]["user_factors"]
+    monkeypatch.setattr(gibbs, "sweep", ctrl_c(gibbs.sweep, call=call))
+    with pytest.warns(bmf.FitWarning, match="interrupted"):
+        fit = bmf.PMF(rank=2).sample(SMALL, draws=20, tune=10)
+    factors = fit.idata["posterior"]["user_factors"]
+    assert (fit.status, factors.shape[:2]) == ("interrupted", (2, kept))
+    assert kept == 1 or np.array_equal(factors, whole[:, :kept])
+    assert fit.predict(SMALL).notna().all(axis=None)
+
+
+def test_results_do_not_depend_on_threads_when_the_ratings_are_shared_out(monkeypatch):
+    ratings = bmf.datasets.simulate(users=4000, items=300, ratings=260_000)
+
+    def run(threads):
+        monkeypatch.setenv("BAYESMF_THREADS", threads)
+        model = bmf.HierarchicalPMF(rank=3)
+        with pytest.warns(bmf.FitWarning):
+            fits = model.fit(ratings, max_iter=7), model.sample(ratings, draws=2, tune=2)
+        return [fit.idata["posterior"].to_dataset() for fit in fits]
+
+    assert all(a.identical(b) for a, b in zip(run("1"), run("5"), strict=True))
+
+
+@pytest.mark.parametrize("likelihood", ["normal", "ordinal"])
+def test_pymcs_predictive_functions_take_a_loaded_posterior(likelihood, tmp_path):
+    train = bmf.Ratings.from_frame(SMALL.to_frame().sample(frac=1, random_state=0))
+    model = bmf.HierarchicalPMF(rank=2, likelihood=likelihood)
+    model.sample(train, draws=400).save(tmp_path / "model.nc")
+    fit = bmf.load(tmp_path / "model.nc")
+    with model.build(train), warnings.catch_warnings():
+        warnings.filterwarnings("error", message="The following trace variables")
+        simulated = pm.sample_posterior_predictive(fit.idata, random_seed=0, progressbar=False)
+        pm.set_data({"user_index": [0, 3], "item_index": [2, 1], "rating_data": [1.0, 1.0]})
+        chosen = pm.sample_posterior_predictive(fit.idata, random_seed=0, progressbar=False)
+    pairs = list(zip(train.users[[0, 3]], train.items[[2, 1]], strict=True))
+    for tree, asked in ((simulated, train), (chosen, pairs)):
+        mean = tree["posterior_predictive"]["rating"].mean(("chain", "draw")).clip(1, 5)
+        np.testing.assert_allclose(mean, fit.predict(asked)["mean"], atol=0.2)
+
+
+def test_the_prior_predictive_is_in_rating_units():
+    prior = bmf.AdaptivePMF(rank=3).sample_prior(SMALL, draws=200)
+    ratings = prior["prior_predictive"]["rating"]
+    assert prior["prior"]["user_factors"].dims == ("chain", "draw", "user", "factor")
+    assert ratings.median() == pytest.approx(SMALL.values.mean(), abs=0.3)
+    assert 1 < ratings.std() / SMALL.values.std() < 3
+
+
+def test_nuts_runs_without_nutpie_too(monkeypatch):
+    monkeypatch.setattr(nuts, "find_spec", lambda name: None)
+    model = bmf.PMF(rank=1, lambda_user=0.5, lambda_item=0.5)
+    slow = model.sample(SMALL, sampler="nuts", draws=400, tune=200, thin=2, progress=False)
+    assert slow.idata["posterior"].sizes["draw"] == 200
+    assert "log density" in slow.diagnose().table.index
+    np.testing.assert_allclose(
+        slow.predict(SMALL)["mean"], model.sample(SMALL).predict(SMALL)["mean"], atol=0.15
+    )
