@@ -91,6 +91,7 @@ def compare(
         )
     }
     table = arviz_stats.compare(elpds, round_to="none")
+    table["weight"] = table["weight"].round(6)  # beyond that it is the optimiser's noise
     table = table.join(pd.DataFrame([each.errors() for each in scores])).assign(n=n)
     return table.set_axis(pd.Index(list(records), tupleize_cols=False)[table.index])
 
