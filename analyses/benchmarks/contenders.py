@@ -1,0 +1,152 @@
+"""How each library gets from a DataFrame of ratings to a fitted model.
+
+A contender takes the train and test frames, fits, and returns a function that predicts the test
+pairs. Only SMURFF is shown the test pairs while it fits, since it predicts as it samples.
+"""
+
+import os
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+type Predict = Callable[[], np.ndarray]
+
+
+def threads() -> int:
+    return int(os.environ["BAYESMF_THREADS"])
+
+
+def coded(train: pd.DataFrame, test: pd.DataFrame) -> tuple[sparse.coo_matrix, Callable]:
+    """Return the ratings as a matrix whose last row and column are empty, for unknown ids."""
+    (rows, users), (columns, items) = pd.factorize(train["user"]), pd.factorize(train["item"])
+    shape = len(users) + 1, len(items) + 1
+
+    def test_cells() -> tuple[np.ndarray, np.ndarray]:
+        return users.get_indexer(test["user"]) % shape[0], items.get_indexer(test["item"]) % shape[
+            1
+        ]
+
+    return sparse.coo_matrix((train["rating"], (rows, columns)), shape), test_cells
+
+
+def ours(
+    train: pd.DataFrame, test: pd.DataFrame, model: str, options: dict, sample: dict | None = None
+) -> Predict:
+    import bayesmf as bmf
+
+    described = getattr(bmf, model)(**options)
+    fit = described.fit(train) if sample is None else described.sample(train, **sample)
+    return lambda: fit.predict(test, include_noise=False)["mean"].to_numpy()
+
+
+def surprise_svd(train: pd.DataFrame, test: pd.DataFrame) -> Predict:
+    import surprise
+
+    data = surprise.Dataset.load_from_df(train, surprise.Reader()).build_full_trainset()
+    model = surprise.SVD(
+        n_epochs=40, reg_all=0.05, lr_all=0.01, init_std_dev=0.02, random_state=0
+    ).fit(data)
+    return lambda: np.array([model.predict(u, i).est for u, i, _ in test.itertuples(index=False)])
+
+
+def cornac_mf(train: pd.DataFrame, test: pd.DataFrame) -> Predict:
+    import cornac
+
+    data = cornac.data.Dataset.from_uir(list(train.itertuples(index=False, name=None)))
+    # Cornac uses one thread if it is given a seed.
+    model = cornac.models.MF(
+        k=100, max_iter=80, learning_rate=0.005, lambda_reg=0.05, num_threads=threads()
+    ).fit(data)
+    return lambda: np.array(
+        [
+            model.rate(data.uid_map.get(u, data.num_users), data.iid_map.get(i, data.num_items))
+            for u, i, _ in test.itertuples(index=False)
+        ]
+    )
+
+
+def cmfrec_implicit(train: pd.DataFrame, test: pd.DataFrame, options: dict) -> Predict:
+    from cmfrec import CMF
+
+    matrix, test_cells = coded(train, test)
+    shared = {"scale_lam": True, "add_implicit_features": True, "w_implicit": 1.0}
+    model = CMF(nthreads=threads(), verbose=False, **shared, **options).fit(matrix)
+    return lambda: model.predict(*test_cells())
+
+
+def myfm_implicit(train: pd.DataFrame, test: pd.DataFrame, sweeps: int) -> Predict:
+    import myfm
+
+    matrix, test_cells = coded(train, test)
+    matrix = matrix.tocsr().tocoo()  # myFM is quicker on sorted ratings
+    features = []
+    for rated in (matrix.tocsr().sign(), matrix.T.tocsr().sign()):
+        history = sparse.diags(np.maximum(rated.getnnz(axis=1), 1) ** -0.5) @ rated
+        features.append(sparse.hstack([sparse.identity(rated.shape[0]), history], format="csr"))
+    model = myfm.MyFMRegressor(rank=30).fit(
+        None,
+        matrix.data,
+        X_rel=list(map(myfm.RelationBlock, (matrix.row, matrix.col), features)),
+        n_iter=sweeps,
+        n_kept_samples=sweeps - 5,
+        group_shapes=[*matrix.shape, *matrix.shape[::-1]],
+        callback=lambda *_: (False, None),
+    )
+    return lambda: model.predict(None, list(map(myfm.RelationBlock, test_cells(), features)))
+
+
+def smurff_bpmf(train: pd.DataFrame, test: pd.DataFrame, burn: int, draws: int) -> Predict:
+    import smurff
+
+    matrix, test_cells = coded(train, test)
+    cells, mean = test_cells(), matrix.data.mean()
+    matrix.data = matrix.data - mean
+    asked = sparse.coo_matrix((np.ones(len(test)), cells), matrix.shape)
+    asked.sum_duplicates()
+    session = smurff.TrainSession(
+        num_latent=30, burnin=burn, nsamples=draws, num_threads=threads(), seed=0, verbose=0
+    )
+    session.addTrainAndTest(matrix, asked, smurff.FixedNoise(1.5))
+    session.init()
+    for _ in range(burn + draws):
+        session.step()
+
+    def predict() -> np.ndarray:
+        found = {tuple(cell.coords): cell.pred_avg for cell in session.getTestPredictions()}
+        return mean + np.array([found[cell] for cell in zip(*cells, strict=True)])
+
+    return predict
+
+
+def _sampled(model: str, options: dict, **sample: int) -> partial:
+    return partial(ours, model=model, options=options, sample=sample)
+
+
+CONTENDERS = {
+    "bayesmf, 50 sweeps": _sampled("AdaptivePMF", {"prior": "full"}, chains=1, tune=49, draws=1),
+    "SMURFF, 50 sweeps": partial(smurff_bpmf, burn=49, draws=1),
+    "bayesmf, to 0.829": _sampled("HierarchicalPMF", {"rank": 15}, chains=2, tune=10, draws=20),
+    "myFM": partial(myfm_implicit, sweeps=50),
+    "bayesmf, to 0.850": _sampled("AdaptivePMF", {"rank": 14}, chains=1, tune=4, draws=8),
+    "cmfrec, quick": partial(
+        cmfrec_implicit,
+        options={
+            "k": 32,
+            "niter": 5,
+            "lambda_": 0.07,
+            "finalize_chol": False,
+            "precompute_for_predictions": False,
+        },
+    ),
+    "bayesmf, PMF": partial(ours, model="PMF", options={}),
+    "bayesmf, ConstrainedPMF": partial(ours, model="ConstrainedPMF", options={}),
+    "bayesmf, AdaptivePMF": partial(ours, model="AdaptivePMF", options={}),
+    "bayesmf, HierarchicalPMF sampled": _sampled("HierarchicalPMF", {}),
+    "Surprise": surprise_svd,
+    "Cornac": cornac_mf,
+    "cmfrec": partial(cmfrec_implicit, options={"k": 50, "lambda_": 0.08}),
+    "SMURFF": partial(smurff_bpmf, burn=10, draws=190),
+}
