@@ -9,8 +9,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from numba.core import event
-from threadpoolctl import ThreadpoolController
 from tqdm import tqdm
+
+from bayesmf.threads import Shared, one_blas_thread
 
 _log = logging.getLogger("bayesmf")
 
@@ -59,36 +60,11 @@ class _CompileNotice(event.Listener):
         pass
 
 
-class _Fitting:
-    """The setting for numerical work. Fits in several threads share one."""
-
-    def __init__(self) -> None:
-        self._lock, self._active = threading.Lock(), 0
-        self._notice = _CompileNotice()
-        self._libraries: ThreadpoolController | None = None
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._active:
-                # BLAS's threads would fight ours, and would make sums depend on their number.
-                self._libraries = self._libraries or _loaded_blas()
-                self._limit = self._libraries.limit(limits=1, user_api="blas")
-                event.register("numba:compile", self._notice)
-            self._active += 1
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._active -= 1
-            if not self._active:
-                event.unregister("numba:compile", self._notice)
-                self._limit.restore_original_limits()
+@contextmanager
+def _fitting() -> Iterator[None]:
+    with one_blas_thread, event.install_listener("numba:compile", _CompileNotice()):
+        yield
 
 
-def _loaded_blas() -> ThreadpoolController:
-    import scipy.linalg  # noqa: F401  (SciPy has a BLAS of its own)
-
-    return ThreadpoolController()
-
-
-fitting = _Fitting()
+fitting = Shared(_fitting)
 """Enter this around a fit: it holds BLAS to one thread and says when numba has to compile."""

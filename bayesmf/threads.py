@@ -6,8 +6,12 @@ numba's own thread pools, that is safe after a fork and when several fits run at
 
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack
+from functools import cache
+
+from threadpoolctl import ThreadpoolController
 
 from bayesmf.errors import DataError
 
@@ -37,6 +41,45 @@ def in_parallel[T, R](
     share = (_worker, "budget", budget // workers)
     with ThreadPoolExecutor(workers, initializer=setattr, initargs=share) as pool:
         return list(pool.map(task, pieces))
+
+
+def share_out[T, R](task: Callable[[T], R], pieces: Sequence[T]) -> list[R]:
+    """Like `in_parallel`, for tasks that multiply matrices."""
+    if len(pieces) == 1:
+        return [task(pieces[0])]
+    with one_blas_thread:
+        return in_parallel(task, pieces)
+
+
+class Shared:
+    """A process-wide setting that holds for as long as any thread is inside it."""
+
+    def __init__(self, setting: Callable[[], AbstractContextManager[object]]) -> None:
+        self._setting, self._undo = setting, ExitStack()
+        self._lock, self._inside = threading.Lock(), 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._inside:
+                self._undo.enter_context(self._setting())
+            self._inside += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._inside -= 1
+            if not self._inside:
+                self._undo.close()
+
+
+@cache
+def _libraries() -> ThreadpoolController:
+    import scipy.linalg  # noqa: F401  (SciPy loads a BLAS of its own)
+
+    return ThreadpoolController()
+
+
+one_blas_thread = Shared(lambda: _libraries().limit(limits=1, user_api="blas"))
+"""BLAS's threads would fight ours, and would make sums depend on their number."""
 
 
 def blocks(length: int, size: int) -> list[slice]:

@@ -83,19 +83,31 @@ def _alternate(
     """Solve for each side's biases in turn, until none moves."""
     state = {"offset": np.array(values.mean())}
     state |= {f"{side.name}_bias": np.zeros(side.size) for side in penalties}
-    residual = values - values.mean()
+    residual, spread = values - values.mean(), values.std()
     while True:
         moved = 0.0
         for side, penalty in penalties.items():
             old = state[f"{side.name}_bias"]
             new = (side.total(residual) + side.counts * old) / np.maximum(side.counts + penalty, 1)
-            residual = residual - (new - old)[side.index]
+            residual -= (new - old)[side.index]
             state, moved = state | {f"{side.name}_bias": new}, max(moved, np.abs(new - old).max())
-        yield (
-            state,
-            np.sqrt(np.mean(residual**2)),
-            len(penalties) < 2 or moved < 1e-4 * values.std(),
-        )
+        state |= _balanced(state, penalties)
+        settled = len(penalties) < 2 or moved < 1e-4 * spread
+        yield state, np.sqrt(np.einsum("k,k", residual, residual) / len(residual)), settled
+
+
+def _balanced(state: State, penalties: dict[Side, float]) -> State:
+    """Move a constant from one side's biases to the other's, which alternating does very slowly."""
+    if len(penalties) < 2 or not all(penalties.values()):
+        return {}
+    pull = weight = 0.0
+    for sign, (side, penalty) in zip((1, -1), penalties.items(), strict=True):
+        pull -= sign * penalty * state[f"{side.name}_bias"].sum()
+        weight += penalty * np.count_nonzero(side.counts)
+    return {
+        f"{side.name}_bias": state[f"{side.name}_bias"] + sign * pull / weight * (side.counts > 0)
+        for sign, side in zip((1, -1), penalties, strict=True)
+    }
 
 
 def _predictor(state: State, ids: dict[str, Any]) -> FactorPredictor:

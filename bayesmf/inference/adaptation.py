@@ -63,10 +63,12 @@ def measure(spec: Spec, state: State, previous: Geometry, adapt: Adapt) -> Geome
 
         # A bias faces a constant 1.
         squares = total(np.column_stack([state[facing] ** 2, np.ones(len(state[facing]))]))
-        unsure = total(previous.variances[facing]) if adapt == "marginal" else 0.0
-        penalty = {f"{side.name}_factors": unsure} if adapt == "marginal" else {}
-        shares = (squares[:, :-1], unsure), (squares[:, -1:], 0.0)
-        curvature, freedom = {}, 0.0
+        unsure, penalty = np.zeros(()), {}
+        if adapt == "marginal":
+            unsure = penalty[f"{side.name}_factors"] = total(previous.variances[facing])
+        shares = (squares[:, :-1], unsure), (squares[:, -1:], np.zeros(()))
+        curvature: State = {}
+        freedom = 0.0
         for prior, (known, unknown) in zip(spec.priors_of(side), shares, strict=False):
             curvature |= prior.curvature(state, known + unknown)
             freedom += float(np.sum(known / curvature[prior.block.name]))

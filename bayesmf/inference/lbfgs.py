@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterator
 
 import numpy as np
-from scipy.linalg.blas import daxpy
+from scipy.linalg.blas import saxpy
 
 from bayesmf.inference.objective import Evaluation
 from bayesmf.inference.problem import Problem
@@ -31,7 +31,9 @@ def lbfgs(problem: Problem, tol: float) -> Iterator[tuple[np.ndarray, Evaluation
         for step in range(1, STEPS_A_REFRESH + 1):
             direction = _direction(current.gradient, problem, memory)
             moved, new = _line_search(problem, vector, current, direction)
-            change, gradient_change = moved - vector, new.gradient - current.gradient
+            # The memory only shapes a direction, so single precision will do.
+            change = (moved - vector).astype(np.float32)
+            gradient_change = (new.gradient - current.gradient).astype(np.float32)
             if (bend := change @ gradient_change) > 0:
                 memory.append((change, gradient_change, bend))
             else:
@@ -47,19 +49,19 @@ def lbfgs(problem: Problem, tol: float) -> Iterator[tuple[np.ndarray, Evaluation
 
 def _direction(gradient: np.ndarray, problem: Problem, memory: Memory) -> np.ndarray:
     """Return the quasi-Newton step, by the two-loop recursion."""
-    direction, amounts = -gradient, []
+    direction, amounts = -gradient.astype(np.float32), []
     for change, gradient_change, bend in reversed(memory):
         amounts.append(change @ direction / bend)
-        direction = daxpy(gradient_change, direction, a=-amounts[-1])
-    direction = problem.solve(direction)
+        direction = saxpy(gradient_change, direction, a=-amounts[-1])
+    direction = problem.solve(direction).astype(np.float32)
     if memory:
         _, gradient_change, bend = memory[-1]
         direction *= bend / (gradient_change @ problem.solve(gradient_change))
     else:
         direction /= 2  # users and items would each correct the whole error
     for (change, gradient_change, bend), amount in zip(memory, reversed(amounts), strict=True):
-        direction = daxpy(change, direction, a=amount - gradient_change @ direction / bend)
-    return direction
+        direction = saxpy(change, direction, a=amount - gradient_change @ direction / bend)
+    return direction.astype(float)
 
 
 def _line_search(

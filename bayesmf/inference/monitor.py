@@ -96,7 +96,7 @@ def hold_out(
     """
     if validation is None:
         return train, None
-    if np.isscalar(validation):
+    if isinstance(validation, int | float):
         options.number("validation, as a share,", validation, 0, 1, ends=False)
         held = np.zeros(len(train), dtype=bool)
         held[rng.permutation(len(train))[: max(1, round(validation * len(train)))]] = True

@@ -27,7 +27,7 @@ def predictor(spec: Spec, draws: State, new_rows: list[list[Populations]]) -> Fa
         name: (("chain", "draw", *spec.dims.get(name, ())), x) for name, x in draws.items()
     }
     posterior = xr.Dataset(variables)
-    coords = {dim: spec.coords.get(dim, np.arange(n)) for dim, n in posterior.sizes.items()}
+    coords = {dim: spec.coords.get(str(dim), np.arange(n)) for dim, n in posterior.sizes.items()}
     population = population_group(new_rows, link=layout.link.name, low=layout.low, span=layout.span)
     if "level" in spec.coords:
         population.attrs["levels"] = spec.coords["level"]

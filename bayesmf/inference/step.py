@@ -49,7 +49,7 @@ class Gibbs(BlockedStep):
 
     name = "gibbs"
     default_tune_steps = 150
-    stats_dtypes_shapes: ClassVar = {"rows_moved": (np.float64, [])}
+    stats_dtypes_shapes: ClassVar[dict[str, Any]] = {"rows_moved": (np.float64, [])}
     _state_class = _Position
 
     def __init__(

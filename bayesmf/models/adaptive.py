@@ -24,7 +24,7 @@ class AdaptivePMF(FactorModel):
 
     It predicts as `PMF` does. An unknown user or item takes the mean of the learned prior.
     Factors that the ratings do not support shrink away, so a generous rank does no harm
-    (Salakhutdinov and Mnih, NIPS 2007, section 3).
+    (Salakhutdinov and Mnih, NIPS 2007).
 
     Parameters
     ----------

@@ -26,8 +26,8 @@ class HierarchicalPMF(FactorModel):
 
     It predicts ``offset + b_i + c_j + u_i . v_j``. A user's factors and bias are drawn around
     what their history implies, as in `ConstrainedPMF`, and an item's around what its raters
-    imply (Rendle, Zhang and Koren, 2019). An unknown user or item is integrated over its prior.
-    It is at its best through `sample`.
+    imply, as in Rendle's "SVD++ flipped". Both priors also follow the number of ratings. An
+    unknown user or item is integrated over its prior. It is at its best through `sample`.
 
     Parameters
     ----------

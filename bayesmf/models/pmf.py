@@ -16,7 +16,7 @@ from bayesmf.parts.priors.fixed import FixedPrior
 from bayesmf.parts.priors.history import HistoryPrior, weights_block
 from bayesmf.parts.spec import Spec
 
-# Defaults, in units that follow the ratings' spread and the link. docs/models.md derives them.
+# Defaults, in units that follow the ratings' spread and the link. docs/models.md has the formulas.
 BIAS_PENALTY = 2.5
 SPARSITY = 15.0
 CONSTRAINED_PENALTY = 1.12
@@ -104,7 +104,7 @@ class ConstrainedPMF(PMF):
     Each item ``k`` has a vector ``w_k``, and a user's factors are drawn around
     ``count ** -history_power`` times the sum of ``w_k`` over the items that they rated, pairs
     from `Ratings.with_withheld` included. So is their bias. This helps most for users with few
-    ratings (Salakhutdinov and Mnih, NIPS 2007, section 4).
+    ratings (Salakhutdinov and Mnih, NIPS 2007).
 
     Parameters
     ----------

@@ -12,7 +12,7 @@ from bayesmf.threads import in_parallel
 class Shard(NamedTuple):
     """A run of pairs and the run of their users, from whose first ``user_index`` counts."""
 
-    pairs: slice
+    pairs: slice | np.ndarray
     users: slice
     user_index: np.ndarray
     item_index: np.ndarray

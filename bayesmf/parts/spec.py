@@ -35,6 +35,10 @@ class Spec:
     def blocks(self) -> list[Block]:
         return [block for prior in self.priors for block in prior.blocks()]
 
+    @property
+    def _parts(self) -> list[Prior | NormalLikelihood]:
+        return [*self.priors, self.likelihood]
+
     def priors_of(self, side: Side) -> list[Prior]:
         """Return a side's prior on factors, then any on biases."""
         priors = [prior for prior in self.priors if prior.block.side is side]
@@ -55,7 +59,7 @@ class Spec:
         data |= {"scale_low": ((), layout.low), "scale_span": ((), layout.span)}
         if self.has_biases:
             data |= {"offset_mean": ((), layout.centre), "offset_sd": ((), layout.score_sd)}
-        for part in (*self.priors, self.likelihood):
+        for part in self._parts:
             data |= part.data()
         return data
 
@@ -63,7 +67,7 @@ class Spec:
     def dims(self) -> Dims:
         """The dims of each variable that has any."""
         dims = {block.name: block.dims for block in self.blocks}
-        for part in (*self.priors, self.likelihood):
+        for part in self._parts:
             dims |= part.dims()
         return dims
 

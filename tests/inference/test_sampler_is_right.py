@@ -85,7 +85,7 @@ def identified(fit):
 @cache
 def by_nuts(name):
     return identified(
-        MODELS[name].sample(RATINGS, sampler="nuts", draws=2500, tune=700, progress=False)
+        MODELS[name].sample(RATINGS, sampler="nuts", draws=1500, tune=500, progress=False)
     )
 
 

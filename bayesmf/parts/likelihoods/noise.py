@@ -53,7 +53,9 @@ class RowNoise:
     def draw(self, state: State, squares: np.ndarray, rng: np.random.Generator) -> State:
         """Draw the shape with the weights integrated out, and then the weights."""
         width = min(2.0, 20 / np.sqrt(self.side.size))
-        log_shape = slice_step(self._log_density(squares), np.log(state[self.shape]), width, rng)
+        log_shape = slice_step(
+            self._log_density(squares), float(np.log(state[self.shape])), width, rng
+        )
         shape = np.array(np.exp(log_shape))
         weight = rng.gamma(shape + self.side.counts / 2, 1 / (shape + squares / 2))
         return {self.shape: shape, self.weight: weight}

@@ -74,7 +74,7 @@ class NormalLikelihood:
         """Return what each row of a side multiplies the precision by."""
         return state.get(RowNoise(side).weight, np.ones(side.size))
 
-    def precision(self, state: State, at: slice = slice(None)) -> np.ndarray:
+    def precision(self, state: State, at: slice | np.ndarray = slice(None)) -> np.ndarray:
         """Return the noise precision of each rating, or one for all."""
         precision = state["noise_precision"]
         for noise in self.row_noise:
