@@ -12,10 +12,9 @@ from bayesmf import options
 from bayesmf.data.tables import show
 from bayesmf.errors import DataError, DataWarning, warn
 from bayesmf.results import prediction
-from bayesmf.results.parallel import share_out
 from bayesmf.results.record import Record
 from bayesmf.results.top import Top, request, row_blocks, top
-from bayesmf.threads import blocks
+from bayesmf.threads import blocks, share_out
 
 type RankBy = Literal["mean", "lower", "thompson"]
 type Scorer = Callable[[np.ndarray, np.ndarray], np.ndarray]

@@ -9,8 +9,7 @@ import pandas as pd
 from bayesmf import options
 from bayesmf.data import ids
 from bayesmf.errors import DataError
-from bayesmf.results.parallel import share_out
-from bayesmf.threads import blocks
+from bayesmf.threads import blocks, share_out
 
 BLOCK_ENTRIES = 1 << 20
 """How many entries of the matrix each thread holds at once."""

@@ -14,9 +14,9 @@ from bayesmf.errors import DataError, DataWarning, warn
 from bayesmf.results.factors import FactorPredictor
 from bayesmf.results.folding.overlay import FoldedPredictor
 from bayesmf.results.folding.row import solve_user
-from bayesmf.results.parallel import share_out
 from bayesmf.results.prediction import generator
 from bayesmf.results.record import Record
+from bayesmf.threads import share_out
 
 _DIMS_OF_THE_RATINGS = {"user", "obs", "pair", "withheld"}
 
