@@ -87,8 +87,10 @@ def _draw(table: pd.DataFrame, fits: dict[str, bmf.Fit], test: bmf.Ratings, fold
     plt.switch_backend("agg")
     with plt.style.context("arviz-variat"):
         size = {"figsize": (8, 2 + 0.35 * len(table))}
+        ranking = az.plot_compare(table, backend="matplotlib", figure_kwargs=size).viz["figure"]
+        ranking.item().axes[0].locator_params("x", nbins=4)  # sums over many ratings are wide
         figures: tuple[Any, ...] = (
-            az.plot_compare(table, backend="matplotlib", figure_kwargs=size).viz["figure"].item(),
+            ranking.item(),
             bmf.plots.error_by_activity(fits, test).figure,
             bmf.plots.calibration(fits, test).figure,
         )
