@@ -16,6 +16,9 @@ class Link:
     invert: Callable[..., np.ndarray]
     slope: Callable[..., np.ndarray | float]
 
+    def __reduce__(self) -> str:
+        return self.name.upper()  # links are compared by identity, which pickling must keep
+
 
 IDENTITY = Link("identity", lambda score: score, lambda value: value, lambda value: 1.0)
 LOGISTIC = Link("logistic", expit, logit, lambda value: value * (1 - value))

@@ -114,3 +114,27 @@ def update_noise(spec: Spec, state: State, geometry: Geometry) -> State:
         return squares
 
     return spec.likelihood.update(state, layout.shards.fill(squared_errors))
+
+
+def supports_factors(spec: Spec, state: State, geometry: Geometry) -> bool:
+    """Return whether any factor raises the evidence bound that marginal adaptation climbs.
+
+    On sparse ratings the factors can settle on a few outliers: a local optimum, worse than none.
+    The bound is too harsh on weak factors for them to be judged one by one.
+    """
+    layout, packed = spec.layout, spec.pack(state)
+
+    def pull(shard: Shard) -> np.ndarray:
+        value = layout.link.apply(shard.sampled(*packed))
+        error = layout.ratings.values[shard.pairs] - layout.low - layout.span * value
+        slope = layout.span * layout.link.slope(value)
+        return error * slope * spec.likelihood.precision(state, shard.pairs)
+
+    users, variance = state["user_factors"], geometry.variances["user_factors"]
+    priors = [spec.priors_of(side)[0] for side in layout.sides]
+    unsure = geometry.penalty["user_factors"]
+    from_ratings = geometry.curvature["user_factors"] - priors[0].conditional(state).diagonal()
+    linear = users * layout.shards.to_users(layout.shards.fill(pull), state["item_factors"])
+    explained = linear + users**2 * (from_ratings / 2 - unsure) - variance * from_ratings / 2
+    cost = sum(prior.divergence(state, geometry.variances) for prior in priors)
+    return bool(np.any(explained.sum(0) > cost))

@@ -18,10 +18,10 @@ from bayesmf.parts.spec import Spec
 OVERSHOOT = 0.5
 """How far over-relaxed draws land beyond their conditional mean. See `ops.rows.draw_rows`."""
 
-BOLD_SWEEPS = 10
-"""How many sweeps, at most, a chain takes before it counts as settled."""
+TUNE = 150
+"""The default number of sweeps of warm-up."""
 
-STATS = ("data_log_density", "train_rmse", "acceptance_rate")
+STATS = ("data_log_density", "train_rmse", "row_acceptance_rate")
 
 
 class Move(NamedTuple):
@@ -46,6 +46,11 @@ def moves(spec: Spec) -> list[Move]:
     return [move for move in sweep if move.names]
 
 
+def is_settled(sweeps: int, tune: int) -> bool:
+    """Return whether a chain is past the first few sweeps of its warm-up."""
+    return sweeps >= min(tune // 2, 10)
+
+
 def sweep(
     spec: Spec, moves: list[Move], state: State, rng: np.random.Generator, *, settled: bool = True
 ) -> State:
@@ -54,7 +59,7 @@ def sweep(
     A chain that is not yet ``settled`` takes bolder steps, which find the posterior but do not
     preserve it.
     """
-    state = state | {"_acceptance_rate": np.array(0.0)}
+    state = state | {"_row_acceptance_rate": np.array(0.0)}
     scores = state.pop("_scores", None)
     state["_target"] = spec.likelihood.target(
         state, lambda: _scores(spec, state) if scores is None else scores, rng
@@ -72,7 +77,7 @@ def _draw_rows(
         raise FitError(
             "The sampler's state is no longer finite. Use a larger penalty or a lower rank."
         )
-    return rows | {"_acceptance_rate": state["_acceptance_rate"] + moved / 2}
+    return rows | {"_row_acceptance_rate": state["_row_acceptance_rate"] + moved / 2}
 
 
 def _draw_prior(prior: Prior, state: State, rng: np.random.Generator, settled: bool) -> State:

@@ -44,7 +44,13 @@ def lbfgs(problem: Problem, tol: float) -> Iterator[tuple[np.ndarray, Evaluation
         problem.refresh(vector)
         if problem.adapt:
             current = problem.finite(vector)
-        yield vector, current, problem.distance(current.gradient) < tol
+        converged = problem.distance(current.gradient) < tol
+        if converged and (smaller := problem.pruned(vector)) is not None:
+            vector, converged = smaller, False
+            memory.clear()
+            problem.refresh(vector)
+            current = problem.finite(vector)
+        yield vector, current, converged
 
 
 def _direction(gradient: np.ndarray, problem: Problem, memory: Memory) -> np.ndarray:

@@ -126,9 +126,11 @@ def _has_collapsed(spec: Spec, state: State) -> bool:
 
 def _variances_vanished(spec: Spec, state: State) -> bool:
     """Joint adaptation can also shrink one side of each factor while the other side grows."""
-    spread = spec.layout.factors(spec.layout.user).spread
+    layout = spec.layout
     smaller = np.minimum(state["user_factors"].var(0), state["item_factors"].var(0))
-    return bool(smaller.max() < COLLAPSED * spread**2)
+    # The hyperprior's own floor under a variance is higher when there are few rows.
+    floor = np.clip(10 / min(layout.user.size, layout.item.size), COLLAPSED, 0.05)
+    return bool(smaller.max() < floor * layout.factors(layout.user).spread ** 2)
 
 
 def _integrated_noise(spec: Spec, state: State, rmse: float) -> State:

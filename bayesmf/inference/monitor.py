@@ -96,7 +96,7 @@ def hold_out(
     """
     if validation is None:
         return train, None
-    if isinstance(validation, int | float):
+    if isinstance(validation, int | float | np.floating):
         options.number("validation, as a share,", validation, 0, 1, ends=False)
         held = np.zeros(len(train), dtype=bool)
         held[rng.permutation(len(train))[: max(1, round(validation * len(train)))]] = True
@@ -134,8 +134,8 @@ def explain(outcome: Outcome[Any]) -> str:
         "max_iter": f"not converged after {ran} iterations. Raise max_iter.",
         "interrupted": f"interrupted after {ran} iterations, so the fit is unfinished.",
         "collapsed": (
-            f"the factors collapsed to zero within {ran} iterations. The penalty is too strong, "
-            "joint adaptation ran too long, or the ratings are too few to show any tastes."
+            f"the factors collapsed within {ran} iterations. The ratings may be too few to show "
+            "any tastes. Otherwise lower any penalty that you set, or avoid adapt='joint'."
         ),
     }[outcome.status]
     if chosen < ran:

@@ -38,7 +38,9 @@ class Objective:
         moving, observed = list(self.shapes), model["rating"]
 
         def likelihood() -> Term:
-            (mean,) = model.replace_rvs_by_values(observed.owner.op.dist_params(observed.owner)[:1])
+            (mean,) = model.replace_rvs_by_values(
+                list(observed.owner.op.dist_params(observed.owner)[:1])
+            )
             return Term(model, [observed], moving, ((mean - model["rating_data"]) ** 2).sum())
 
         self._likelihood = cached([observed], model.free_RVs, likelihood)

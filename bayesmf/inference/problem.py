@@ -21,7 +21,7 @@ class Problem:
         self.objective = Objective(spec)
         self._held = start(spec, rng)
         self.start = self.objective.flatten(self._held)
-        self.geometry = adaptation.flat(spec)
+        self.geometry, self._has_pruned = adaptation.flat(spec), False
         self.refresh(self.start, priors=False, noise=False)
 
     def state(self, vector: np.ndarray) -> State:
@@ -44,6 +44,16 @@ class Problem:
             for prior in self.spec.priors
             for name, (directions, strength) in prior.couplings(state).items()
         }
+
+    def pruned(self, vector: np.ndarray) -> np.ndarray | None:
+        """Return a converged ``vector`` without factors if it is better so, and otherwise None."""
+        if self.adapt != "marginal" or self._has_pruned or not self.spec.has_biases:
+            return None
+        self._has_pruned, state = True, self.state(vector)
+        if adaptation.supports_factors(self.spec, state, self.geometry):
+            return None
+        factors = {block.name for block in self.spec.blocks if block.rank}
+        return self.objective.flatten({name: state[name] for name in state.keys() - factors})
 
     def solve(self, gradient: np.ndarray) -> np.ndarray:
         """Divide a gradient by the curvature."""

@@ -91,7 +91,7 @@ def run_gibbs(spec: Spec, plan: Plan, rng: np.random.Generator, label: str) -> D
     sweeps = plan.tune + plan.kept * plan.thin
 
     def advance(k: int) -> None:
-        chains[k].advance(settled=done >= min(plan.tune // 2, gibbs.BOLD_SWEEPS))
+        chains[k].advance(settled=gibbs.is_settled(done, plan.tune))
         if done >= plan.tune and (done + 1 - plan.tune) % plan.thin == 0:
             chains[k].keep(parts[k])
 

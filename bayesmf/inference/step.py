@@ -48,8 +48,8 @@ class Gibbs(BlockedStep):
     """
 
     name = "gibbs"
-    default_tune_steps = 150
-    stats_dtypes_shapes: ClassVar[dict[str, Any]] = {"rows_moved": (np.float64, [])}
+    default_tune_steps = gibbs.TUNE
+    stats_dtypes_shapes: ClassVar[dict[str, Any]] = {"row_acceptance_rate": (np.float64, [])}
     _state_class = _Position
 
     def __init__(
@@ -85,12 +85,12 @@ class Gibbs(BlockedStep):
                 state |= self._own(dispersed(self._spec, start(self._spec, self.rng), self.rng))
             if self._extra is not None:
                 state["extra_score"] = self._extra(point)
-            settled = self.sweeps >= min(self.warm_up // 2, gibbs.BOLD_SWEEPS)
+            settled = gibbs.is_settled(self.sweeps, self.warm_up)
             state = gibbs.sweep(self._spec, self._moves, state, self.rng, settled=settled)
         self.sweeps += 1
         # The trace reads a point by position, so its order has to stay.
         new = point | self._transforms.to_point(self._own(state))
-        return new, [{"rows_moved": float(state["_acceptance_rate"])}]
+        return new, [{"row_acceptance_rate": float(state["_row_acceptance_rate"])}]
 
     def _own(self, state: State) -> State:
         return {name: value for name, value in state.items() if name not in self._held}

@@ -11,7 +11,7 @@ import xarray as xr
 from bayesmf import options
 from bayesmf.data import Ratings
 from bayesmf.errors import DataError
-from bayesmf.inference import report
+from bayesmf.inference import gibbs, report
 from bayesmf.inference.adaptation import Adapt
 from bayesmf.inference.map import Settings, fit_map
 from bayesmf.inference.monitor import explain, hold_out, training_ratings
@@ -23,7 +23,7 @@ from bayesmf.progress import fitting
 from bayesmf.results.fit import Fit, announce
 from bayesmf.results.record import Record
 
-_SAMPLERS = {"gibbs": (run_gibbs, 150), "nuts": (run_nuts, 500)}
+_SAMPLERS = {"gibbs": (run_gibbs, gibbs.TUNE), "nuts": (run_nuts, 500)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +65,8 @@ class FactorModel(ABC):
         -------
         pymc.Model
         """
+        if extra_score is not None and not callable(extra_score):
+            raise DataError("extra_score must be a function of no arguments: lambda: term.")
         return self._spec(training_ratings(train)).build(extra_score)
 
     def fit(
@@ -153,9 +155,7 @@ class FactorModel(ABC):
                 message=explain(outcome),
                 error_sd=error_sd,
                 history=outcome.history,
-                groups={"constant_data": report.constant_data(self._spec(train))}
-                if fitted is train
-                else {},
+                groups={"constant_data": report.constant_data(self._spec(train))},
             )
         )
 

@@ -95,7 +95,9 @@ class Spec:
                 *self.pack(model, pt), model["user_index"], model["item_index"]
             )
             if extra is not None:
-                score += pm.Deterministic("extra_score", extra(), dims="obs")
+                score += pm.Deterministic(
+                    "extra_score", extra() + pt.zeros(model["user_index"].shape), dims="obs"
+                )
             self.likelihood.declare(model, score)
         model.bayesmf_spec = self
         return model

@@ -67,13 +67,36 @@ def test_the_fit_is_the_optimum_of_the_papers_objective():
     np.testing.assert_allclose(pull.T @ u, 0.2 * v, atol=1e-4)
 
 
-def test_sgd_finds_what_lbfgs_finds():
-    slow = bmf.PMF(rank=4).fit(TRAIN, optimizer="sgd", batch_size=2000)
-    quick = bmf.PMF(rank=4).fit(TRAIN)
-    assert slow.history["objective"].iloc[-1] == pytest.approx(
-        quick.history["objective"].iloc[-1], rel=2e-3
-    )
+@pytest.mark.parametrize("model", [bmf.PMF(rank=4), bmf.ConstrainedPMF(rank=4)], ids=type)
+def test_sgd_finds_what_lbfgs_finds(model):
+    slow, quick = model.fit(TRAIN, optimizer="sgd", batch_size=2000), model.fit(TRAIN)
+    assert slow.status == "converged"
+    assert slow.score(TEST)["rmse"] == pytest.approx(quick.score(TEST)["rmse"], abs=0.005)
     assert quick.history["objective"].is_monotonic_decreasing
+
+
+def test_sgd_trains_the_history_weights_under_the_papers_weak_penalties():
+    paper = {"rank": 4, "link": "logistic", "biases": False, "count_power": 0}
+    weak = dict.fromkeys(("lambda_user", "lambda_item", "lambda_similarity"), 0.002)
+    with pytest.warns(bmf.FitWarning):
+        fit = bmf.ConstrainedPMF(**paper, **weak, history_power=1).fit(
+            TRAIN, optimizer="sgd", max_iter=100
+        )
+    assert fit.idata["posterior"]["user_factors_history"].std() > 0.01
+
+
+def test_factors_that_only_fit_outliers_are_dropped():
+    pairs, rng = (
+        bmf.datasets.simulate(users=3000, items=1500, ratings=15_000).to_frame(),
+        np.random.default_rng(0),
+    )
+    biases = rng.normal(size=3000)[pairs["user"]] + rng.normal(size=1500)[pairs["item"]]
+    train, test = bmf.Ratings.from_frame(
+        pairs.assign(rating=biases + rng.standard_t(5, len(pairs)))
+    ).split()
+    with pytest.warns(bmf.FitWarning, match="too few"):
+        fit = bmf.AdaptivePMF(rank=5).fit(train)
+    assert fit.score(test)["rmse"] <= bmf.baselines.Biases().fit(train).score(test)["rmse"]
 
 
 def test_the_zero_saddle_is_left():

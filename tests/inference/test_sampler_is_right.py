@@ -61,6 +61,12 @@ def geweke(name):
         return np.concatenate([*own, np.abs(np.concatenate(own)), sizes])
 
     for state in prior_draws(name):
+        # The blur on ratings acts as a further prior on the noise, which simulation leaves out.
+        if (
+            rng.exponential()
+            < spec.likelihood._jitter**2 * np.sum(spec.likelihood.precision(state)) / 2
+        ):
+            continue
         values[:] = state["rating"]
         for cached in ("_unit_ratings", "_level"):
             vars(spec.likelihood).pop(cached, None)

@@ -147,3 +147,15 @@ def test_nuts_runs_without_nutpie_too(monkeypatch):
     np.testing.assert_allclose(
         slow.predict(SMALL)["mean"], model.sample(SMALL).predict(SMALL)["mean"], atol=0.15
     )
+
+
+@pytest.mark.parametrize("one_in", [2, 3, 10])
+def test_users_who_always_give_five_stars_do_not_break_the_noise_model(one_in):
+    frame = TRAIN.to_frame()
+    frame.loc[frame["user"] % one_in == 0, "rating"] = 5
+    train, test = bmf.Ratings.from_frame(frame).split()
+    model, plain = bmf.HierarchicalPMF(rank=4), bmf.AdaptivePMF(rank=4).fit(train).score(test)
+    posterior = model.sample(train, draws=100)
+    assert posterior.score(test)["rmse"] < 1.05 * plain["rmse"]
+    assert model.fit(train).score(test)["rmse"] < 1.05 * plain["rmse"]
+    assert 0.5 < posterior.predict([("new", train.items[0])])["sd"].item() < 2

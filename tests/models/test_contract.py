@@ -1,6 +1,7 @@
 """What holds for every model, however it is fitted."""
 
 import dataclasses
+import pickle
 from functools import cache
 
 import numpy as np
@@ -113,6 +114,11 @@ def test_a_saved_fit_opens_whole(name, tmp_path):
     pd.testing.assert_frame_equal(loaded.summary(), fit.summary())
     assert (loaded.status, repr(loaded)) == (fit.status, repr(fit))
     assert xr.load_datatree(tmp_path / "model.nc").attrs["format_version"] == 1
+
+
+def test_a_fit_can_be_sent_to_another_process(name):
+    sent = pickle.loads(pickle.dumps(fitted(name)))
+    pd.testing.assert_frame_equal(sent.predict(TEST), fitted(name).predict(TEST))
 
 
 def test_reports_are_labelled_and_short(name):

@@ -80,14 +80,15 @@ def formula(model, s):
         if "offset" in s:
             total += row_prior(model, s, f"{side}_bias", 0.4 * spread, rated, seen)
         if (shape := s.get(f"{side}_noise_shape")) is not None:
-            total += stats.lognorm.logpdf(shape, 1, scale=np.exp(2.5)) + gamma(
+            total += stats.pareto.logpdf(shape, 1, scale=1.5) + gamma(
                 s[f"{side}_noise_weight"], shape, shape
             )
     if "user_noise_weight" in s:
         precision *= np.outer(s["user_noise_weight"], s["item_noise_weight"])
     mean = 1 + 4 * (expit(score) if logistic else score)[AT]
     if "level_widths" not in s:
-        return total + normal(RATINGS.values, mean, precision[AT])
+        blur = 0.15**2 * precision[AT].sum() / 2 if "user_noise_weight" in s else 0
+        return total + normal(RATINGS.values, mean, precision[AT]) - blur
     edges, level = (
         np.r_[-np.inf, 1.5, 1.5 + 3 * np.cumsum(s["level_widths"]), np.inf],
         RATINGS.values.astype(int),

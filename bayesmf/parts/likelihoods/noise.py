@@ -12,8 +12,8 @@ from scipy.special import gammaln
 from bayesmf.parts.layout import Side, State, Symbols
 from bayesmf.parts.slice import slice_step
 
-# The prior on the log of the Gamma shape: from rows that differ widely to rows that are alike.
-LOG_SHAPE_MEAN, LOG_SHAPE_SD = 2.5, 1.0
+LEAST_SHAPE = 1.5
+"""The Gamma shape is Pareto above this. At 1 or less, a new row's variance would have no mean."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,17 +36,19 @@ class RowNoise:
 
     def declare(self, model: Symbols) -> Any:
         """Add the weights to the PyMC model, and return each rating's."""
-        shape = pm.LogNormal(self.shape, LOG_SHAPE_MEAN, LOG_SHAPE_SD)
+        shape = pm.Pareto(self.shape, 1, LEAST_SHAPE)
         weight = pm.Gamma(self.weight, shape, shape, dims=self.side.name)
         return weight[model[f"{self.side.name}_index"]]
 
     def start(self) -> State:
-        return {self.shape: np.array(np.exp(LOG_SHAPE_MEAN)), self.weight: np.ones(self.side.size)}
+        return {self.shape: np.array(10.0), self.weight: np.ones(self.side.size)}
 
     def update(self, squares: np.ndarray) -> State:
         """Return the most probable shape with the weights integrated out, and their means."""
         density = self._log_density(squares)
-        shape = np.array(np.exp(minimize_scalar(lambda x: -density(x), bounds=(-2, 8)).x))
+        shape = np.array(
+            np.exp(minimize_scalar(lambda x: -density(x), bounds=(np.log(LEAST_SHAPE), 8)).x)
+        )
         weight = (shape + self.side.counts / 2) / (shape + squares / 2)
         return {self.shape: shape, self.weight: weight}
 
@@ -68,7 +70,7 @@ class RowNoise:
             rows = repeats @ gammaln(shape + distinct) - (shape + counts) @ np.log(
                 shape + squares / 2
             )
-            prior = -0.5 * ((log_shape - LOG_SHAPE_MEAN) / LOG_SHAPE_SD) ** 2
+            prior = -log_shape if shape > LEAST_SHAPE else -np.inf
             return rows + len(counts) * (shape * log_shape - gammaln(shape)) + prior
 
         return density

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 import pymc as pm
 
+from bayesmf.levels import rating_levels
 from bayesmf.links import LOGISTIC
 from bayesmf.ops.groups import weighted_sums
 from bayesmf.parts.layout import Data, Dims, Layout, Side, State, Symbols
@@ -15,6 +16,18 @@ from bayesmf.parts.likelihoods.noise import RowNoise
 
 SHAPE = 2.0
 """The Gamma shape of the noise precision."""
+
+JITTER = 0.15
+"""The blur on a rating, in steps between levels."""
+
+
+def _blurred_logp(value: Any, mean: Any, sigma: Any, jitter: Any) -> Any:
+    """The Gaussian's log density, averaged over a blur of the value."""
+    return pm.logp(pm.Normal.dist(mean, sigma), value) - (jitter / sigma) ** 2 / 2
+
+
+def _normal(mean: Any, sigma: Any, jitter: Any, size: Any) -> Any:
+    return pm.Normal.dist(mean, sigma, size=size)
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,8 +44,21 @@ class NormalLikelihood:
         # Models of real ratings leave about two thirds of their variance unexplained.
         return 0.8 * self.layout.rating_sd
 
+    @cached_property
+    def _jitter(self) -> float:
+        """The sd of the blur that keeps a row's own noise level from falling to zero.
+
+        A user who always gives five stars can be fitted exactly, for an unbounded density.
+        """
+        if not self.row_noise:
+            return 0.0
+        levels = rating_levels(self.layout.ratings)
+        return JITTER * (0.1 * self.layout.rating_sd if levels is None else np.diff(levels).min())
+
     def data(self) -> Data:
-        return {"noise_spread": ((), self._guess)}
+        return {"noise_spread": ((), self._guess)} | (
+            {"jitter": ((), self._jitter)} if self._jitter else {}
+        )
 
     def dims(self) -> Dims:
         return {noise.weight: (noise.side.name,) for noise in self.row_noise}
@@ -48,7 +74,12 @@ class NormalLikelihood:
     def declare(self, model: Symbols, score: Any) -> None:
         """Add the observed ratings."""
         mean, sigma = self._mean(model, score), self._sigma(model)
-        pm.Normal("rating", mean, sigma, observed=model["rating_data"], dims="obs")
+        observed = {"observed": model["rating_data"], "dims": "obs"}
+        if self._jitter:
+            blurred = {"dist": _normal, "logp": _blurred_logp, "class_name": "BlurredNormal"}
+            pm.CustomDist("rating", mean, sigma, model["jitter"], **blurred, **observed)
+        else:
+            pm.Normal("rating", mean, sigma, **observed)
 
     def _mean(self, model: Symbols, score: Any) -> Any:
         value = pm.math.sigmoid(score) if self.layout.link is LOGISTIC else score
@@ -130,6 +161,8 @@ class NormalLikelihood:
     ) -> tuple[State, float]:
         """Choose each side's weights in turn. Return them, and the weighted sum of squares."""
         new: State = {}
+        if self._jitter:
+            squares = squares + squares.dtype.type(self._jitter**2)
         total = squares.sum(dtype=float)
         for noise in self.row_noise:
             side, facing = noise.side, self.layout.facing(noise.side)

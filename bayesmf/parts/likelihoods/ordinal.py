@@ -56,6 +56,7 @@ class OrdinalLikelihood(NormalLikelihood):
     """
 
     has_map_fit: ClassVar[bool] = False
+    _jitter = 0.0  # a probability is bounded
 
     @cached_property
     def levels(self) -> np.ndarray:

@@ -105,6 +105,13 @@ class Prior(ABC):
         """Return the diagonal curvature of each of `blocks`, given the likelihood's share."""
         return {self.block.name: from_ratings + self.conditional(state).diagonal()}
 
+    def divergence(self, state: State, variances: State) -> np.ndarray:
+        """Return each column's cost in nats: its posterior's KL divergence from this prior."""
+        prior, variance = self.conditional(state), variances[self.block.name]
+        precision = prior.diagonal()
+        squares = (self.block.rows(state[self.block.name]) - prior.mean) ** 2 + variance
+        return np.sum(precision * squares - 1 - np.log(precision * variance), axis=0) / 2
+
     def couplings(self, state: State) -> dict[str, tuple[np.ndarray, np.ndarray]]:
         """Return ``(B, c)`` for each block whose rows are strongly coupled.
 
@@ -112,3 +119,11 @@ class Prior(ABC):
         only speeds the optimiser up.
         """
         return {}
+
+    def carry_gradient(self, gradient: State) -> None:
+        """Add, in place, the rows' gradient to that of any block that shifts their mean."""
+        return
+
+    def carry_step(self, step: State) -> None:
+        """Move, in place, the rows along with any block that shifts their mean."""
+        return

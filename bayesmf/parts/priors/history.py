@@ -69,6 +69,13 @@ class HistoryPrior(Prior):
         from_rows = self._to_weights(self._scale**2 * own)
         return {self.block.name: from_ratings + own} | self.weights.curvature(state, from_rows)
 
+    def divergence(self, state: State, variances: State) -> np.ndarray:
+        unsure = self._scale**2 * self._to_rows(variances[self.weights.block.name])
+        shift = np.sum(self.base.conditional(state).diagonal() * unsure, axis=0) / 2
+        return (
+            super().divergence(state, variances) + shift + self.weights.divergence(state, variances)
+        )
+
     def couplings(self, state: State) -> dict[str, tuple[np.ndarray, np.ndarray]]:
         precision = self.base.conditional(state).diagonal() / self._tightness
         return {self.weights.block.name: (self._overlap, precision.mean(0))}
@@ -91,6 +98,14 @@ class HistoryPrior(Prior):
             np.random.default_rng(0),
         )
         return size * right * np.sqrt(np.maximum(singular**2 - 1, 0))
+
+    def carry_gradient(self, gradient: State) -> None:
+        rows = self._weight_rows(gradient)
+        rows += self._to_weights(self._scale * self.block.rows(gradient[self.block.name]))
+
+    def carry_step(self, step: State) -> None:
+        rows = self.block.rows(step[self.block.name])
+        rows += self._scale * self._to_rows(self._weight_rows(step))
 
     def start(self, rng: np.random.Generator) -> State:
         zeros = {self.weights.block.name: np.zeros(self.weights.block.shape)}
