@@ -15,8 +15,8 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter, StrMethodFormatter
 
 from bayesmf import options
 from bayesmf.errors import DataError
-from bayesmf.evaluation.held_out import Fits, ratings_for, records_of
-from bayesmf.results import prediction
+from bayesmf.evaluation.held_out import Fits, records_of
+from bayesmf.results import prediction, scoring
 from bayesmf.results.factors import FactorPredictor
 from bayesmf.results.fit import Fit
 from bayesmf.results.record import Record
@@ -73,15 +73,15 @@ def error_by_activity(fits: Fit | Fits, test: Any, *, ax: Axes | None = None) ->
     matplotlib.axes.Axes
     """
     records = _records(fits)
-    test, train = ratings_for(records.values(), test), next(iter(records.values())).train
+    test, train = scoring.ratings_for(records.values(), test), next(iter(records.values())).train
     counts = np.bincount(train.user_index, minlength=len(train.users) + 1)
     counts = counts[prediction.locate(train, test)[0]]
     edges = np.r_[-1, 0, 5 * 2 ** np.arange(30)]
     used, group = np.unique(np.searchsorted(edges, counts) - 1, return_inverse=True)
     curves = {}
     for name, record in records.items():
-        means = prediction.means(record, *prediction.locate(record.train, test))
-        squares = (np.clip(means, *record.train.scale) - test.values) ** 2
+        means = prediction.means(record, *scoring.locate_unseen(record, test, repr(name)))
+        squares = scoring.clipped_error(means, test.values, record.train.scale) ** 2
         rmse = np.sqrt(np.bincount(group, squares) / np.bincount(group))
         curves[name] = np.arange(len(used)), rmse
     ax = _axes(ax, "User's number of training ratings", "Test RMSE (rating units)")
@@ -105,16 +105,16 @@ def calibration(fits: Fit | Fits, test: Any, *, ax: Axes | None = None) -> Axes:
     matplotlib.axes.Axes
     """
     records = _records(fits)
-    test, claimed = ratings_for(records.values(), test), np.r_[0.1:0.95:0.1, 0.95, 0.99]
+    test, claimed = scoring.ratings_for(records.values(), test), np.r_[0.1:0.95:0.1, 0.95, 0.99]
     curves = {}
     for name, record in records.items():
         below = prediction.over_predictive(
             record,
-            *prediction.locate(record.train, test),
+            *scoring.locate_unseen(record, test, repr(name)),
             lambda predictive, at: {"cdf": predictive.cdf(test.values[at])},
         )["cdf"]
         inside = [
-            prediction.covered(below, test.values, record.train.scale, prediction.tails_of(p))
+            scoring.covered(below, test.values, record.train.scale, prediction.tails_of(p))
             for p in claimed
         ]
         curves[name] = claimed, np.mean(inside, axis=1)

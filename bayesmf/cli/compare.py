@@ -76,8 +76,7 @@ def _split(args: argparse.Namespace) -> tuple[bmf.Ratings, bmf.Ratings]:
     ratings = inputs.ratings(args.ratings, args)
     if isinstance(share, float):
         return ratings.split(share, **inputs.given(args, ("seed",)))
-    args.scale = ratings.scale
-    return ratings, inputs.ratings(args.test, args)
+    return ratings, inputs.ratings(args.test, args, new=True)
 
 
 def _draw(table: pd.DataFrame, fits: dict[str, bmf.Fit], test: bmf.Ratings, folder: Path) -> None:

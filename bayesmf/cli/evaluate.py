@@ -25,7 +25,7 @@ def run(args: argparse.Namespace) -> None:
 
     output.check_out(args.out, args.model, args.test)
     fit = bmf.load(args.model)
-    test = inputs.ratings(args.test, args, fit)
+    test = inputs.ratings(args.test, args, new=True)
     scores = fit.score(test, ci_prob=args.ci_prob).to_dict()
     if ranking := inputs.given(args, ("k", "threshold", "among")):
         scores |= fit.score_ranking(test, **ranking).to_dict()

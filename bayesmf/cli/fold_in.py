@@ -24,7 +24,7 @@ def run(args: argparse.Namespace) -> None:
     output.check_out(args.out, args.ratings, args.withheld)
     fit = bmf.load(args.model)
     fit = fit.fold_in(
-        inputs.ratings(args.ratings, args, fit) if args.ratings else None,
+        inputs.ratings(args.ratings, args, new=True) if args.ratings else None,
         withheld=inputs.pairs(args.withheld, args) if args.withheld else None,
         seed=args.seed,
     )

@@ -43,9 +43,11 @@ def add_flags(parser: argparse.ArgumentParser, *, ratings: bool = True) -> None:
         add("--decimal", choices=(".", ","), metavar="MARK", help="the decimal mark, . or ,")
 
 
-def ratings(path: str, args: argparse.Namespace, fit: bmf.Fit | None = None) -> bmf.Ratings:
-    """Read ratings. Those meant for a fit are on its scale, so they need not vary."""
-    scale: dict[str, Any] = {} if fit is None else {"scale": fit.scale}
+def ratings(path: str, args: argparse.Namespace, *, new: bool = False) -> bmf.Ratings:
+    """Read ratings. ``new`` ones are for a fit, which judges their range, and need not vary."""
+    from bayesmf.data.checks import ANY_SCALE
+
+    scale: dict[str, Any] = {"scale": ANY_SCALE} if new else {}
     return bmf.read_ratings(path, **scale | given(args, _FOR_RATINGS))
 
 
@@ -66,6 +68,7 @@ def with_flags(message: str) -> str:
         return f"--{name}-column{space}" if name in _ROLES else f"--{name}{space}"
 
     message = message.replace("scale=(low, high)", "--scale LOW HIGH")
+    message = message.replace("ci_prob=", "--ci-prob")
     return re.sub(rf"(?<= )({'|'.join(_FOR_RATINGS)})=((?=[\w'\"]))?", flag, message)
 
 

@@ -11,7 +11,6 @@ from typing import Any
 
 import bayesmf as bmf
 from bayesmf.errors import DataError
-from bayesmf.options import whole
 
 MODELS = {
     "pmf": "PMF",
@@ -39,6 +38,8 @@ def prepare(name: str, options: dict[str, Any], *, sample: bool = False) -> Call
             cure = "Add --sample."
         raise DataError(f"{name} has no option {unknown[0]!r} in a {method}. {cure}")
     if options.get("seed") is not None:
+        from bayesmf.options import whole  # here, so that --help does not wait for NumPy
+
         whole("seed", options["seed"], 0)
     model = kind(**{key: options[key] for key in options if key in own})
     return partial(getattr(model, method), **{k: options[k] for k in options if k not in own})

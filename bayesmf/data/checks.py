@@ -14,7 +14,10 @@ type Duplicates = Literal["error", "first", "last", "mean"]
 type Scale = tuple[float, float]
 
 MAX_RATINGS = 2**31 - 1  # positions are int32
-MAX_MAGNITUDE = 1e100  # sums of squares stay finite
+# Squares of ratings, and the precision of their noise, must fit in the sampler's single precision.
+MAX_MAGNITUDE = 1e12
+MIN_SPAN = 1e-12
+ANY_SCALE = (-MAX_MAGNITUDE, MAX_MAGNITUDE)
 _FIX = "Correct or remove the row."
 
 
@@ -33,6 +36,11 @@ def check(
     item_index, items = id_column(table, "item")
     values = _values(table, decimal)
     scale = _scale(table, values, scale)
+    if (span := scale[1] - scale[0]) < MIN_SPAN:
+        raise DataError(
+            f"{table.source}: the scale is only {span:g} wide, and the limit is {MIN_SPAN:g}. "
+            "Multiply the ratings by a constant."
+        )
     when = _times(table) if "time" in table.columns else None
     rows, values = _settle(table, user_index, item_index, values, duplicates)
     return {
@@ -105,7 +113,10 @@ def _scale(table: Table, values: np.ndarray, scale: Scale | None) -> Scale:
     except (TypeError, ValueError):
         low = high = np.nan
     if not -MAX_MAGNITUDE <= low < high <= MAX_MAGNITUDE:
-        raise DataError(f"scale must be two finite numbers, low then high, not {scale!r}.")
+        raise DataError(
+            f"scale must be two finite numbers, low then high, of size at most {MAX_MAGNITUDE:g}, "
+            f"not {scale!r}."
+        )
     if (outside := (values < low) | (values > high)).any():
         problem = f"the rating {{}} is outside the scale {low:g} to {high:g}"
         cure = "Pass rating= if this is the wrong column, or widen scale=."

@@ -102,7 +102,7 @@ class Ratings:
             repeated pair, or ratings that do not vary when no ``scale`` is given.
         """
         wanted = {"user": user, "item": item, "rating": rating, "time": time}
-        table = tables.select(tables.to_pandas(frame), wanted)
+        table = tables.select(tables.to_pandas(frame, "(user, item, rating)"), wanted)
         return cls(**checks.check(table, scale, duplicates))
 
     @classmethod
@@ -286,12 +286,17 @@ def as_ratings(data: Any, *, scale: Scale | None = None) -> Ratings:
     return data if isinstance(data, Ratings) else Ratings.from_frame(data, scale=scale)
 
 
+def as_new_ratings(data: Any) -> Ratings:
+    """Like `as_ratings`, for a fit that exists: they need not vary, and the caller judges range."""
+    return as_ratings(data, scale=checks.ANY_SCALE)
+
+
 def as_pairs(pairs: Any) -> pd.DataFrame:
     """Return the columns user and item, with the caller's values, order and index."""
     if isinstance(pairs, Ratings):
         users, items = pairs.users[pairs.user_index], pairs.items[pairs.item_index]
         return pd.DataFrame({"user": users, "item": items})
-    table = tables.select(tables.to_pandas(pairs), {"user": None, "item": None})
+    table = tables.select(tables.to_pandas(pairs, "(user, item)"), {"user": None, "item": None})
     for role in table.columns:
         checks.id_column(table, role)
     return pd.DataFrame(table.columns)

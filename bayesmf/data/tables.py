@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from numbers import Real
+from os import PathLike
 from typing import Any, NoReturn
 
 import numpy as np
@@ -61,8 +63,8 @@ def select(
     )
 
 
-def to_pandas(data: Any) -> pd.DataFrame:
-    """Convert a pandas, Polars or Arrow table, a dict of columns or a list of tuples."""
+def to_pandas(data: Any, row: str) -> pd.DataFrame:
+    """Convert a pandas, Polars or Arrow table, a dict of columns or a list of ``row`` tuples."""
     if isinstance(data, pd.DataFrame):
         return data
     if hasattr(data, "__arrow_c_stream__") and not isinstance(data, pd.Series):
@@ -78,10 +80,24 @@ def to_pandas(data: Any) -> pd.DataFrame:
         if all(isinstance(row, tuple | list | dict) for row in rows):
             return _from_rows(rows)
     raise DataError(
-        "Expected Ratings, a pandas, Polars or Arrow table, or a list of tuples, but got this "
-        f"{type(data).__name__}: {show(data)}. For a file use read_ratings; for a matrix, "
-        "Ratings.from_dense or Ratings.from_sparse."
+        f"Expected Ratings, a pandas, Polars or Arrow table, or a list of {row} tuples, but got "
+        f"this {type(data).__name__}: {show(data)}.{_advice(data, row)}"
     )
+
+
+def _advice(data: Any, row: str) -> str:
+    """Return the cure for what the caller most likely meant."""
+    if isinstance(data, str | PathLike):
+        return f" For a file, use {'read_ratings' if 'rating' in row else 'read_pairs'}."
+    if isinstance(data, Real):
+        return " To hold out a share of the ratings, use Ratings.split before you fit."
+    if isinstance(data, Mapping | pd.Series):
+        return f" Write each entry in full: [{row}, ...]."
+    if isinstance(data, list | tuple):
+        return f" Even a single one goes in a list: [{row}]."
+    if getattr(data, "ndim", None) == 2:
+        return " For a matrix, use Ratings.from_dense or Ratings.from_sparse."
+    return ""
 
 
 def _from_rows(rows: list[Any]) -> pd.DataFrame:

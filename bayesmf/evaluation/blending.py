@@ -8,10 +8,11 @@ import xarray as xr
 from scipy.optimize import nnls
 
 from bayesmf.data import Ratings
+from bayesmf.data.overlap import count_seen
 from bayesmf.errors import DataError
 from bayesmf.evaluation import held_out
 from bayesmf.evaluation.held_out import Fits
-from bayesmf.results import prediction
+from bayesmf.results import prediction, scoring
 from bayesmf.results.blend import BlendPredictor
 from bayesmf.results.fit import Fit
 from bayesmf.results.record import Record
@@ -55,9 +56,9 @@ def blend(fits: Fits, validation: Any, *, refits: Fits | None = None) -> Fit:
     if members.keys() != records.keys():
         raise DataError(f"refits must have the names {list(records)}, not {list(members)}.")
     train, final = _common_ratings(records), _common_ratings(members)
-    validation = held_out.ratings_for(records.values(), validation)
+    validation = scoring.ratings_for(records.values(), validation)
     users, items = prediction.locate(train, validation)
-    if seen := held_out.count_seen(train, users, items):
+    if seen := count_seen(train, users, items):
         raise DataError(
             f"The fits were trained on {seen:,} of the validation pairs, which would favour "
             "whichever overfits most. Split the ratings before you fit."
@@ -78,18 +79,20 @@ def blend(fits: Fits, validation: Any, *, refits: Fits | None = None) -> Fit:
         np.r_[(target - target.mean()) / spread, np.zeros(len(records))],
     )
     offset = target.mean() - centre @ weights
-    error = np.clip(offset + predicted @ weights, *train.scale) - target
+    error = scoring.clipped_error(offset + predicted @ weights, target, train.scale)
+    rmse = scoring.average_errors(error)["rmse"]
     point = xr.Dataset({"offset": offset, "weight": ("member", weights)}, {"member": names})
     posterior = point.expand_dims(chain=[0], draw=[0])
     return Fit(
         Record(
             predictor=BlendPredictor(posterior, [members[name].predictor for name in records]),
             train=final,
+            levels=next(iter(members.values())).levels,
             model=f"a blend of {', '.join(map(repr, names))}",
             method="least squares",
             status="completed",
             message=f"learned the weights on {n:,} validation ratings.",
-            error_sd=float(max(np.sqrt(np.mean(error**2)) / (1 - free / n), 0.01 * spread)),
+            error_sd=float(max(rmse / (1 - free / n), 0.01 * spread)),
         )
     )
 

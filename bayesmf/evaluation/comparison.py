@@ -10,12 +10,12 @@ import xarray as xr
 from arviz_stats.utils import ELPDData
 
 from bayesmf.data import Ratings
-from bayesmf.errors import DataError, DataWarning, FitWarning, warn
+from bayesmf.errors import DataError, FitWarning, warn
 from bayesmf.evaluation import held_out
 from bayesmf.evaluation.held_out import Fits, Scores
 from bayesmf.evaluation.loo import MIN_DRAWS, Loo, loo
+from bayesmf.results import scoring
 from bayesmf.results.checking import subsample
-from bayesmf.results.prediction import locate
 from bayesmf.results.record import Record
 
 
@@ -50,7 +50,7 @@ def compare(
     Warns
     -----
     DataWarning
-        If a fit was trained on some of the test ratings.
+        If a fit was trained on some of the test ratings, or one is outside its scale.
     FitWarning
         If a Pareto k is too high to trust PSIS-LOO.
 
@@ -70,7 +70,7 @@ def compare(
             {"p": x.p, "good_k": x.good_k, "pareto_k": xr.DataArray(x.pareto_k)} for x in results
         ]
     else:
-        scores = _on_test(records, held_out.ratings_for(records.values(), test))
+        scores = _on_test(records, scoring.ratings_for(records.values(), test))
         extras = [{"p": np.nan, "good_k": None}] * len(scores)
     # Differences and stacking weights ignore a shift of each rating's scores. This one keeps
     # a rating that surprises every fit from underflowing.
@@ -92,20 +92,16 @@ def compare(
     }
     table = arviz_stats.compare(elpds, round_to="none")
     table["weight"] = table["weight"].round(6)  # beyond that it is the optimiser's noise
-    table = table.join(pd.DataFrame([each.errors() for each in scores])).assign(n=n)
+    table = table.join(
+        pd.DataFrame([scoring.average_errors(each.error) for each in scores])
+    ).assign(n=n)
     return table.set_axis(pd.Index(list(records), tupleize_cols=False)[table.index])
 
 
 def _on_test(records: dict[Hashable, Record], test: Ratings) -> list[Scores]:
-    levels, scores = held_out.common_levels(records, test.values), []
+    levels, scores = scoring.common_levels(records, test.values), []
     for name, record in records.items():
-        users, items = locate(record.train, test)
-        if seen := held_out.count_seen(record.train, users, items):
-            warn(
-                f"{name!r} was trained on {seen:,} of the {len(test):,} test pairs, so its scores "
-                "flatter it. Split the ratings before you fit.",
-                DataWarning,
-            )
+        users, items = scoring.locate_unseen(record, test, repr(name))
         scores.append(held_out.score(record, users, items, test.values, levels))
     return scores
 
@@ -131,7 +127,7 @@ def _leave_one_out(
                 "which PSIS-LOO needs. Pass test ratings."
             )
     rows = subsample(len(train), size, seed)
-    levels = held_out.common_levels(records, train.values)
+    levels = scoring.common_levels(records, train.values)
     results = [loo(record, rows, levels) for record in records.values()]
     for name, result in zip(records, results, strict=True):
         if high := np.sum(result.pareto_k > result.good_k):

@@ -11,6 +11,7 @@ from bayesmf.data import Ratings, as_ratings, splits
 from bayesmf.errors import DataError
 from bayesmf.evaluation import held_out
 from bayesmf.progress import progress_bar
+from bayesmf.results import scoring
 from bayesmf.results.fit import Fit
 from bayesmf.results.prediction import locate
 
@@ -89,12 +90,12 @@ def run_task(task: Task, ratings: Ratings) -> dict[str, Any]:
         raise KeyboardInterrupt  # the fit took the Ctrl-C that was meant for the whole run
     record = records[task.name]
     users, items = locate(record.train, test)
-    levels = held_out.common_levels(records, test.values)
+    levels = scoring.common_levels(records, test.values)
     scores = held_out.score(record, users, items, test.values, levels)
     return {
         "model": task.name,
         "fold": task.fold,
-        **scores.errors(),
+        **scoring.average_errors(scores.error),
         "elpd": scores.log.sum(),
         "n": len(test),
         "n_cold": np.sum((users < 0) | (items < 0)),

@@ -7,7 +7,7 @@ from arviz_stats.base import array_stats
 from scipy.special import logsumexp
 
 from bayesmf.evaluation.held_out import Scores
-from bayesmf.results import prediction
+from bayesmf.results import prediction, scoring
 from bayesmf.results.predictive import Predictive
 from bayesmf.results.record import Record
 
@@ -42,7 +42,7 @@ def loo(record: Record, rows: np.ndarray, levels: np.ndarray | None) -> Loo:
         }
 
     columns = prediction.over_predictive(record, users, items, judge)
-    scores = Scores(columns["log"], np.clip(columns["mean"], *train.scale) - values)
+    scores = Scores(columns["log"], scoring.clipped_error(columns["mean"], values, train.scale))
     p = np.sum(columns["fitted"] - columns["log"])
     return Loo(scores, p, columns["k"], min(1 - 1 / np.log10(draws), 0.7))
 

@@ -12,6 +12,7 @@ from bayesmf.results import prediction, summary
 from bayesmf.results.factors import FactorPredictor, population_group
 from bayesmf.results.predictive import Predictive
 from bayesmf.results.record import Record
+from bayesmf.results.tree import read_only
 
 
 def subsample(total: int, size: int | None, seed: int | None) -> np.ndarray:
@@ -20,7 +21,7 @@ def subsample(total: int, size: int | None, seed: int | None) -> np.ndarray:
         options.whole("size", size)
     if size is None or size >= total:
         return np.arange(total)
-    return np.sort(prediction.generator(seed).choice(total, size, replace=False))
+    return np.sort(options.generator(seed).choice(total, size, replace=False))
 
 
 def to_arviz(
@@ -31,11 +32,11 @@ def to_arviz(
     what = f"{draws:,} draws of {len(rows):,} ratings"
     options.room_for(48 * draws * len(rows), what, "Pass a smaller size.")
     users, items, values = train.user_index[rows], train.item_index[rows], train.values[rows]
-    if seed is None:
-        seed = np.random.default_rng().integers(1 << 62).item()
+    root = int(options.generator(seed).integers(1 << 62))
 
     def simulate(predictive: Predictive, at: np.ndarray) -> prediction.Columns:
-        new = predictive.sample(prediction.generator(seed, int(at[0])))
+        # Each block has its own stream, so the order in which threads run does not matter.
+        new = predictive.sample(np.random.default_rng([root, int(at[0])]))
         columns = {"posterior_predictive": _as_given(record, new).T}
         if record.is_posterior:
             columns["log_likelihood"] = predictive.log_likelihood(values[at], None).astype(float).T
@@ -55,7 +56,7 @@ def to_arviz(
         rating = ("chain", "draw", "obs"), table.T.reshape(*shape, -1)
         groups[name] = xr.Dataset({"rating": rating}, samples | obs)
     if "sample_stats" in record.groups:
-        groups["sample_stats"] = record.groups["sample_stats"]
+        groups["sample_stats"] = read_only(record.groups["sample_stats"])
     if prior is not None:
         groups |= _prior_groups(record, prior, rows)
     return xr.DataTree.from_dict(groups)

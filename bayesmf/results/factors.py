@@ -22,6 +22,8 @@ from bayesmf.threads import blocks
 _CACHE_ENTRIES = 1 << 17
 _STACKED_ENTRIES = 1 << 21
 _FEW_USERS = 16
+_FAR_FROM_ZERO = 16
+"""Beyond this many spans from zero, single precision blurs the differences between ratings."""
 
 
 def population_group(
@@ -121,7 +123,12 @@ class FactorPredictor(Predictor):
         return NormalPredictive(expected, noise)
 
     def response(self, scores: np.ndarray) -> np.ndarray:
-        return self.low + self.span * self.link.apply(scores)
+        return self.low + self.span * self._widened(self.link.apply(scores))
+
+    def _widened(self, values: np.ndarray) -> np.ndarray:
+        """Return values in a type that keeps their precision when ``low`` is added."""
+        far = abs(self.low) > _FAR_FROM_ZERO * self.span
+        return values.astype(float, copy=False) if far else values
 
     def scores(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
         """Return each pair's score under each draw, with shape (draw, pair)."""
@@ -168,6 +175,7 @@ class FactorPredictor(Predictor):
         total = product(first)
         for draws in others:
             total += product(draws)
+        total = self._widened(total)
         total += self.low
         return total
 

@@ -16,6 +16,7 @@ from bayesmf.results import (
     prediction,
     ranking,
     recommendation,
+    scoring,
     similarity,
     storage,
     summary,
@@ -57,13 +58,28 @@ class Fit:
         return self._record.train.scale
 
     @property
+    def users(self) -> pd.Index:
+        """The ids of the users that the fit knows: sorted, except that folded-in ones come last."""
+        return self._record.train.users.copy(deep=True)
+
+    @property
+    def items(self) -> pd.Index:
+        """The ids of the items that the fit knows, sorted."""
+        return self._record.train.items.copy(deep=True)
+
+    @property
     def history(self) -> pd.DataFrame:
         """A row for each iteration, or for each draw."""
         return self._record.history.copy()
 
     @cached_property
     def idata(self) -> xr.DataTree:
-        """The fit as ArviZ takes it. A point estimate is one chain of one draw."""
+        """Every variable of the fit. A point estimate is one chain of one draw.
+
+        For ArviZ's plots and ``az.loo``, use `to_arviz`: this tree has no predictive draws or
+        log-likelihood, and its factors rotate from chain to chain. Its arrays are read-only views
+        of the model's own; ``idata.copy(deep=True)`` can be edited.
+        """
         return tree.to_tree(self._record)
 
     def to_arviz(
@@ -106,6 +122,7 @@ class Fit:
         pairs : DataFrame, Ratings or list of (user, item)
         ci_prob : float, optional
             The probability inside a posterior's equal-tailed interval; by default ArviZ's, 0.89.
+            A point fit has no interval, and warns if given one.
         include_noise : bool
             Whether ``sd`` and the interval are for a new rating, or else for its expectation.
 
@@ -148,9 +165,20 @@ class Fit:
         Series
             ``rmse``, ``mae``, ``n``, and ``n_cold``, the number with an unknown user or item. A
             posterior adds ``coverage``, the share inside their intervals, and ``elpd``, the sum
-            of their log probabilities (log densities, if ratings are continuous).
+            of their log probabilities (log densities, if ratings are continuous), by the rule of
+            `compare`.
+
+        Raises
+        ------
+        DataError
+            If the fit is ordinal, and a test rating lies between its levels.
+
+        Warns
+        -----
+        DataWarning
+            If the fit was trained on some of the test pairs, or a rating is outside its scale.
         """
-        return prediction.score(self._record, test, ci_prob)
+        return scoring.score(self._record, test, ci_prob)
 
     def score_ranking(
         self,
@@ -196,7 +224,8 @@ class Fit:
         Parameters
         ----------
         users : id or list of ids, optional
-            By default, everyone. An unknown user gets the prior's list, and a flag.
+            By default, everyone. An unknown user gets the prior's list, and a flag. If no user is
+            known, a `DataWarning` says so.
         n : int
             The length of a list. It is shorter when fewer items are left.
         candidates : list of ids, optional
@@ -262,6 +291,12 @@ class Fit:
         Returns
         -------
         Fit
+            Its scale and its rating levels are those of this one.
+
+        Raises
+        ------
+        DataError
+            If a rating is outside the scale, or is not one of an ordinal model's levels.
 
         Warns
         -----

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from bayesmf import options
-from bayesmf.data import Ratings, as_pairs, as_ratings, ids
+from bayesmf.data import Ratings, as_pairs, ids
 from bayesmf.errors import DataError, DataWarning, warn
 from bayesmf.results.predictive import NormalPredictive, Predictive
 from bayesmf.results.record import Record
@@ -20,6 +20,7 @@ type Columns = dict[str, np.ndarray]
 
 
 def predict(record: Record, pairs: Any, ci_prob: float | None, include_noise: bool) -> pd.DataFrame:
+    warn_if_no_interval(record, ci_prob)
     frame = as_pairs(pairs)
     users, items = locate(record.train, frame)
     columns = estimates(record, users, items, ci_prob, include_noise)
@@ -57,40 +58,6 @@ def predict_proba(record: Record, pairs: Any) -> pd.DataFrame:
     return pd.DataFrame(
         table["each"], pd.MultiIndex.from_frame(frame), pd.Index(levels, name="rating")
     )
-
-
-def score(record: Record, test: Any, ci_prob: float | None) -> pd.Series:
-    test = as_ratings(test, scale=record.train.scale)
-    low, high = record.train.scale
-    users, items = locate(record.train, test)
-    more = {}
-    if record.is_posterior:
-        tails = tails_of(ci_prob)
-
-        def judge(predictive: Predictive, at: np.ndarray) -> Columns:
-            values = test.values[at]
-            inside = covered(predictive.cdf(values), values, (low, high), tails)
-            density = predictive.log_score(values, record.levels)
-            return {"mean": predictive.mean(), "inside": inside, "density": density}
-
-        columns = over_predictive(record, users, items, judge)
-        mean = columns["mean"]
-        more = {"elpd": columns["density"].sum(), "coverage": columns["inside"].mean()}
-    else:
-        mean = means(record, users, items)
-    error = np.clip(mean, low, high) - test.values
-    scores = {"rmse": np.sqrt(np.mean(error**2)), "mae": np.mean(np.abs(error))}
-    return pd.Series(scores | {"n": len(test), "n_cold": np.sum((users < 0) | (items < 0))} | more)
-
-
-def covered(
-    below: np.ndarray, values: np.ndarray, scale: tuple[float, float], tails: tuple[float, float]
-) -> np.ndarray:
-    """Return whether each rating is inside its interval, given the probability below it."""
-    low, high = scale
-    # Intervals are clipped to the scale, so one that reaches an end covers that end.
-    inside = ((below >= tails[0]) | (values == high)) & ((below <= tails[1]) | (values == low))
-    return inside & (values >= low) & (values <= high)
 
 
 def locate(train: Ratings, pairs: Ratings | pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
@@ -159,8 +126,9 @@ def tails_of(ci_prob: float | None) -> tuple[float, float]:
     return (1 - ci_prob) / 2, (1 + ci_prob) / 2
 
 
-def generator(seed: int | None, *stream: int) -> np.random.Generator:
-    """Return a seed's random numbers. Each ``stream`` has its own."""
-    if seed is not None:
-        options.whole("seed", seed, 0)
-    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=stream))
+def warn_if_no_interval(record: Record, ci_prob: float | None) -> None:
+    if ci_prob is not None and not record.is_posterior:
+        warn(
+            "A point fit has no intervals, so ci_prob= is ignored. Sample the model for them.",
+            DataWarning,
+        )

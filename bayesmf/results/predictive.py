@@ -69,7 +69,7 @@ class NormalPredictive(Predictive):
         # Newton's method on the probit of the cdf, which is nearly a straight line.
         for iteration in range(50):
             spread = noise[:, active]
-            z = (guess[active].astype(spread.dtype) - self.expected[:, active]) / spread
+            z = (guess[active].astype(self.expected.dtype) - self.expected[:, active]) / spread
             probit = ndtri(np.clip(ndtr(z).mean(0, dtype=float), 1e-15, 1 - 1e-15))
             slope = np.mean(np.exp(-(z**2) / 2) / spread, axis=0) * np.exp(probit**2 / 2)
             reach = sd[active] * 0.8**iteration  # shrinks, so that the steps cannot cycle

@@ -6,10 +6,10 @@ import numpy as np
 import pandas as pd
 
 from bayesmf import options
-from bayesmf.data import as_ratings, ids
+from bayesmf.data import ids
 from bayesmf.data.checks import pair_keys
 from bayesmf.errors import DataError
-from bayesmf.results import prediction
+from bayesmf.results import prediction, scoring
 from bayesmf.results.recommendation import best_items
 from bayesmf.results.record import Record
 
@@ -23,13 +23,13 @@ def score(
     if threshold is None:
         threshold = train.scale[0] + 0.75 * (train.scale[1] - train.scale[0])
     options.number("threshold", threshold, *train.scale)
-    test = as_ratings(test, scale=train.scale)
+    test = scoring.ratings_for([record], test)
     liked = test.values >= threshold
     wanted = np.bincount(test.user_index[liked], minlength=len(test.users))
     if not len(judged := np.flatnonzero(wanted)):
         raise DataError(f"No test rating reaches {threshold:g}. Lower the threshold.")
 
-    users, items = prediction.locate(train, test)
+    users, items = scoring.locate_unseen(record, test)
     if among == "test":
         # Ties go by id, since the order of the file could give the ratings away.
         order = np.lexsort(

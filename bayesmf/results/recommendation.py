@@ -35,6 +35,7 @@ def recommend(
     options.choice("rank_by", rank_by, ("mean", "lower", "thompson"))
     if rank_by != "mean" and not record.is_posterior:
         raise DataError(f"Ranking by {rank_by!r} needs a posterior. Sample the model for one.")
+    prediction.warn_if_no_interval(record, ci_prob)
     scorer: Scorer = record.predictor.matrix
     if record.is_posterior:
         tail = prediction.tails_of(ci_prob)[0]
@@ -43,6 +44,13 @@ def recommend(
         elif rank_by == "thompson":
             scorer = _thompson(record, seed)
     asked, users = request(train.users, users, "user")
+    if len(users) and users.max() < 0:
+        warn(
+            f"No user asked for, such as {show(asked[0])}, is in the training ratings, whose ids "
+            f"look like {show(train.users[0])}. Every list is the prior's. Is the id written "
+            "another way? If the user is new, fold their ratings in.",
+            DataWarning,
+        )
     items = _candidates(train.items, candidates)
     picks = best_items(scorer, users, items, n, (record.rated, record.withheld))
     who, what = users[picks.row], items[picks.column]
@@ -117,7 +125,7 @@ def _lower_bound(record: Record, tail: float, include_noise: bool) -> Scorer:
 
 def _thompson(record: Record, seed: int | None) -> Scorer:
     # A user's draw depends on the seed alone, and not on who else is in the request.
-    rng, predictor = prediction.generator(seed), record.predictor
+    rng, predictor = options.generator(seed), record.predictor
     draws = rng.integers(predictor.draws, size=len(record.train.users) + 1)
 
     def scorer(users: np.ndarray, items: np.ndarray) -> np.ndarray:

@@ -17,6 +17,8 @@ type Status = Literal[
     "converged", "early_stopped", "completed", "max_iter", "collapsed", "interrupted"
 ]
 
+_FROM_TRAIN = np.empty(0)
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Record:
@@ -35,6 +37,9 @@ class Record:
         None marks a posterior.
     groups
         More groups for ``idata``, such as ``sample_stats``.
+    levels
+        The values that a rating can take, or None if ratings are continuous. By default they are
+        found in ``train``, once: ratings that are folded in later do not change them.
     """
 
     predictor: Predictor
@@ -46,6 +51,11 @@ class Record:
     error_sd: float | None
     history: pd.DataFrame = field(default_factory=pd.DataFrame)
     groups: dict[str, xr.Dataset] = field(default_factory=dict)
+    levels: np.ndarray | None = field(default_factory=lambda: _FROM_TRAIN)
+
+    def __post_init__(self) -> None:
+        if self.levels is _FROM_TRAIN:
+            object.__setattr__(self, "levels", rating_levels(self.train))
 
     @property
     def is_posterior(self) -> bool:
@@ -54,10 +64,6 @@ class Record:
     @property
     def ok(self) -> bool:
         return self.status in ("converged", "early_stopped", "completed")
-
-    @cached_property
-    def levels(self) -> np.ndarray | None:
-        return rating_levels(self.train)
 
     @cached_property
     def rated(self) -> sparse.csr_array:

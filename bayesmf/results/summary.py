@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from bayesmf.data import Ratings
 from bayesmf.results.blend import BlendPredictor
 from bayesmf.results.factors import FactorPredictor
 from bayesmf.results.record import Record
@@ -68,7 +69,7 @@ def identified(record: Record) -> xr.Dataset:
     slope = predictor.span * np.mean(
         predictor.link.slope((expected - predictor.low) / predictor.span)
     )
-    for name, effect in _effects(predictor).items():
+    for name, effect in _effects(predictor, train).items():
         quantities[name] = slope * effect
     quantities |= {
         name: values[name]
@@ -85,10 +86,11 @@ def identified(record: Record) -> xr.Dataset:
     )
 
 
-def _effects(predictor: FactorPredictor) -> dict[str, np.ndarray]:
+def _effects(predictor: FactorPredictor, train: Ratings) -> dict[str, np.ndarray]:
     """Split the variation of scores into users' and items' main effects and their interaction.
 
-    A bias alone is not identified: a factor that all items share acts as a user bias too.
+    A bias alone is not identified: a factor that all items share acts as a user bias too. Rows
+    count by their training ratings, since the rarely rated ones follow the prior and mix slowly.
     """
     values = predictor.values
     sizes = predictor.posterior.sizes
@@ -97,18 +99,26 @@ def _effects(predictor: FactorPredictor) -> dict[str, np.ndarray]:
         "item_effect_sd": [],
         "interaction_sd": [],
     }
+    shares = {
+        side: np.bincount(index, minlength=sizes.get(side, 0)) / len(train)
+        for side, index in (("user", train.user_index), ("item", train.item_index))
+    }
     for draw in range(predictor.draws):
         factors = {
-            side: values[f"{side}_factors"][draw] if "factor" in sizes else np.zeros((1, 1))
-            for side in ("user", "item")
+            side: values[f"{side}_factors"][draw]
+            if "factor" in sizes
+            else np.zeros((len(share), 1))
+            for side, share in shares.items()
         }
+        centres = {side: share @ factors[side] for side, share in shares.items()}
         covariances = []
         for side, other in (("user", "item"), ("item", "user")):
+            share = shares[side]
             bias = values[f"{side}_bias"][draw] if f"{side}_bias" in values else 0.0
-            effects[f"{side}_effect_sd"].append(
-                np.std(bias + factors[side] @ factors[other].mean(0))
-            )
-            centred = factors[side] - factors[side].mean(0)
-            covariances.append(centred.T @ centred / len(centred))
+            effect = bias + factors[side] @ centres[other]
+            variance = float(share @ (effect - share @ effect) ** 2)
+            effects[f"{side}_effect_sd"].append(variance**0.5)
+            centred = factors[side] - centres[side]
+            covariances.append((share * centred.T) @ centred)
         effects["interaction_sd"].append(np.sqrt(np.sum(covariances[0] * covariances[1])))
     return {name: np.array(each) for name, each in effects.items()}

@@ -32,6 +32,7 @@ def to_tree(record: Record) -> xr.DataTree:
             "withheld_user_index": ("withheld", train.withheld_user_index),
             "withheld_item_index": ("withheld", train.withheld_item_index),
             "scale": ("bound", np.array(train.scale, dtype=float)),
+            "rating_levels": ("rating_level", [] if record.levels is None else record.levels),
         },
         coords={"user": train.users, "item": train.items},
     )
@@ -39,12 +40,30 @@ def to_tree(record: Record) -> xr.DataTree:
     groups["observed_data"] = xr.Dataset({"rating": ("obs", train.values)}, obs)
     groups["constant_data"] = groups.get("constant_data", xr.Dataset()).assign(pairs)
     groups["constant_data"] = groups["constant_data"].assign_coords(pairs.coords)
-    tree = xr.DataTree.from_dict(groups)
+    tree = xr.DataTree.from_dict({name: read_only(group) for name, group in groups.items()})
     tree.attrs = {name: getattr(record, name) for name in _TEXT}
     tree.attrs |= {"predictor": record.predictor.kind, "bayesmf_version": version("bayesmf")}
     if record.error_sd is not None:
         tree.attrs["error_sd"] = record.error_sd
     return tree
+
+
+def read_only(group: xr.Dataset) -> xr.Dataset:
+    """Return a group that shares its arrays with this one, but through which none can change."""
+    group = group.copy()
+    for name, variable in group.variables.items():
+        if name not in group.xindexes:
+            variable.data = _locked(variable.to_numpy())
+    group.attrs = {
+        name: _locked(x) if isinstance(x, np.ndarray) else x for name, x in group.attrs.items()
+    }
+    return group
+
+
+def _locked(array: np.ndarray) -> np.ndarray:
+    view = array.view()
+    view.flags.writeable = False
+    return view
 
 
 def from_tree(tree: xr.DataTree, history: pd.DataFrame) -> Record:
@@ -74,12 +93,16 @@ def from_tree(tree: xr.DataTree, history: pd.DataFrame) -> Record:
     predictor.mean(first, first)
     groups = {node.path.strip("/"): node.to_dataset() for node in tree.descendants}
     error_sd = tree.attrs.get("error_sd")
+    levels = constant["rating_levels"].to_numpy()
+    if not np.all(np.diff(levels) > 0):
+        raise ValueError("its levels are out of order")
     return Record(
         predictor=predictor,
         train=train,
         error_sd=None if error_sd is None else float(error_sd),
         history=history,
         groups=groups,
+        levels=levels if len(levels) else None,
         **{name: tree.attrs[name] for name in _TEXT},
     )
 

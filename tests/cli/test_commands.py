@@ -174,3 +174,19 @@ def test_a_closed_pipe_is_quiet(run):
         process.stdout.close()
         assert process.stderr.read() == b""
     assert process.returncode == 141
+
+
+def test_a_rating_outside_the_scale_is_scored_but_not_folded_in(run):
+    test = TEST.to_frame().assign(rating=9)
+    test.to_csv("high.csv", index=False)
+    captured = run("evaluate model.nc high.csv --json")
+    assert json.loads(captured.out)["n"] == len(test)
+    assert "outside the model's scale, 1 to 5" in captured.err
+    assert "outside the model's" in run("compare train.csv --test high.csv --fit biases").err
+    assert "refit with --scale LOW HIGH" in run("fold-in model.nc high.csv --out new.nc", 1).err
+
+
+def test_likely_mistakes_are_warned_of(run):
+    assert f"trained on {len(TRAIN):,} of" in run("evaluate model.nc train.csv").err
+    random_fit("point", TRAIN).save("point.nc")
+    assert "--ci-prob is ignored" in run("predict point.nc test.csv --ci-prob 0.5").err

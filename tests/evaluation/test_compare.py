@@ -146,7 +146,8 @@ def test_a_rating_that_surprises_every_fit_does_not_even_out_the_weights():
     fits = {"item": ItemMean().fit(TRAIN), "biases": Biases().fit(TRAIN)}
     frame = TEST.to_frame().assign(rating=lambda x: x["rating"] + np.sin(x.index) / 9)
     frame.loc[0, "rating"] = 100
-    assert bmf.compare(fits, bmf.Ratings.from_frame(frame)).loc["biases", "weight"] > 0.6
+    with pytest.warns(bmf.DataWarning, match="outside the model's scale"):
+        assert bmf.compare(fits, frame).loc["biases", "weight"] > 0.6
 
 
 def test_training_ratings_in_the_test_set_get_a_warning():

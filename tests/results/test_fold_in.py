@@ -173,7 +173,7 @@ def test_unknown_items_are_reported():
     ("kind", "ratings", "message"),
     [
         ("point", None, "Give ratings"),
-        ("point", [(1, 1, 9)], "outside the scale"),
+        ("point", [(1, 1, 9)], "outside the model's scale"),
         ("point", bmf.Ratings.from_frame([(1, 1, 9), (1, 2, 1)]), "outside the model's scale"),
         ("ordinal", [(1, 1, 3.5)], "not one of this ordinal model's levels"),
     ],

@@ -61,7 +61,8 @@ def test_results_are_in_the_users_units():
     columns = ["mean", "lower", "upper"]
     expected = -10 + (narrow.predict(stars)[columns] - 1) * 19.5 / 4
     np.testing.assert_allclose(wide.predict(frame)[columns], expected, atol=1e-6)
-    assert wide.score(frame)["rmse"] == pytest.approx(narrow.score(stars)["rmse"] * 19.5 / 4)
+    with pytest.warns(bmf.DataWarning, match="trained on"):
+        assert wide.score(frame)["rmse"] == pytest.approx(narrow.score(stars)["rmse"] * 19.5 / 4)
     assert wide.scale == (-10, 9.5)
 
 
@@ -78,7 +79,8 @@ def test_an_unknown_user_is_finite_flagged_counted_and_less_certain(kind):
 def test_scores_match_the_predictions(fit):
     test = all_pairs(range(8), range(8)).assign(rating=np.arange(64) % 5 + 1.0)
     error = fit.predict(test)["mean"] - test["rating"]
-    score = fit.score(test)
+    with pytest.warns(bmf.DataWarning, match="trained on 17 of the 64"):
+        score = fit.score(test)
     assert score["rmse"] == pytest.approx(np.sqrt(np.mean(error**2)))
     assert score["mae"] == pytest.approx(error.abs().mean())
     probabilities = fit.predict_proba(test).to_numpy()

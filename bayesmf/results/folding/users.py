@@ -7,14 +7,13 @@ import numpy as np
 import pandas as pd
 
 from bayesmf import options
-from bayesmf.data import Ratings, as_pairs, as_ratings, ids
+from bayesmf.data import Ratings, as_new_ratings, as_pairs, ids
 from bayesmf.data.checks import pair_keys
 from bayesmf.data.tables import show
 from bayesmf.errors import DataError, DataWarning, warn
 from bayesmf.results.factors import FactorPredictor
 from bayesmf.results.folding.overlay import FoldedPredictor
 from bayesmf.results.folding.row import solve_user
-from bayesmf.results.prediction import generator
 from bayesmf.results.record import Record
 from bayesmf.threads import share_out
 
@@ -37,10 +36,12 @@ def fold_in(record: Record, ratings: Any, withheld: Any, seed: int | None) -> Re
     size = 24 * len(positions) * predictor.draws * (predictor.rank + 2)
     options.room_for(size, f"Folding in {len(positions):,} users", "Fold in fewer at a time.")
     train, histories = _merge(record.train, users, positions, new)
+    root = int(options.generator(seed).integers(1 << 62))
 
     def solve(task: tuple[int, np.ndarray, np.ndarray]) -> dict[str, np.ndarray]:
         user, items, values = task
-        rng = generator(seed, user) if record.is_posterior else None
+        # A user's draws do not depend on who else is folded in.
+        rng = np.random.default_rng([root, user]) if record.is_posterior else None
         return solve_user(predictor, items, values, rng)
 
     solved = share_out(solve, histories)
@@ -63,7 +64,7 @@ def _new_pairs(
         raise DataError("Give ratings to fold in, or withheld pairs, or both.")
     parts = []
     if ratings is not None:
-        ratings = as_ratings(ratings, scale=train.scale)
+        ratings = as_new_ratings(ratings)
         _check_values(ratings.values, train.scale, predictor)
         users, items = (
             ratings.users[np.r_[ratings.user_index, ratings.withheld_user_index]],
@@ -95,7 +96,8 @@ def _check_values(
 ) -> None:
     if len(outside := values[(values < scale[0]) | (values > scale[1])]):
         raise DataError(
-            f"The rating {outside[0]:g} is outside the model's scale, {scale[0]:g} to {scale[1]:g}."
+            f"The rating {outside[0]:.15g} is outside the model's scale, {scale[0]:.15g} to "
+            f"{scale[1]:.15g}. Correct it, or refit with scale=(low, high) wide enough for it."
         )
     if predictor.shared("cutpoints") is not None:
         levels = predictor.population.attrs["levels"]

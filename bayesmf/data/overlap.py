@@ -1,0 +1,37 @@
+"""Which pairs already have a rating."""
+
+import numpy as np
+import pandas as pd
+
+from bayesmf.data.checks import pair_keys
+from bayesmf.data.ratings import Ratings
+
+_BLOCK = 1 << 18
+_MIN_BITS, _MAX_BITS = 18, 28
+
+
+def count_seen(train: Ratings, users: np.ndarray, items: np.ndarray) -> int:
+    """Return how many of these pairs of positions have a rating in ``train``. -1 is unknown.
+
+    The training pairs pass once through a sieve of the others, and only the few that it catches
+    are looked up. They are never sorted, copied whole or put in a table.
+    """
+    known = (users >= 0) & (items >= 0)
+    if not known.any():
+        return 0
+    users, items = users[known], items[known]
+    asked = pd.Index(pair_keys(users, items)).unique()
+    bits = min(max((16 * len(asked)).bit_length(), _MIN_BITS), _MAX_BITS)
+    sieve = np.zeros(1 << bits, bool)
+
+    def slots(users: np.ndarray, items: np.ndarray) -> np.ndarray:
+        mixed = users.astype(np.uint32) * np.uint32(2654435761) + items.astype(np.uint32)
+        return mixed & np.uint32(len(sieve) - 1)
+
+    sieve[slots(users, items)] = True
+    seen = 0
+    for start in range(0, len(train), _BLOCK):
+        who, what = (x[start : start + _BLOCK] for x in (train.user_index, train.item_index))
+        caught = np.flatnonzero(sieve.take(slots(who, what)))
+        seen += int(np.sum(asked.get_indexer(pair_keys(who[caught], what[caught])) >= 0))
+    return seen
