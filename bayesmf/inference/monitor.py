@@ -8,10 +8,11 @@ import numpy as np
 import pandas as pd
 
 from bayesmf import options
-from bayesmf.data import Ratings, as_ratings, ids, splits
+from bayesmf.data import Ratings, as_new_ratings, as_ratings, ids, splits
 from bayesmf.errors import DataError
 from bayesmf.progress import deferred_interrupt, progress_bar
 from bayesmf.results.record import Status
+from bayesmf.results.scoring import average_errors, clipped_error
 
 
 class Iterate[T](NamedTuple):
@@ -80,11 +81,8 @@ class Validation(NamedTuple):
 
     def errors(self, predictions: np.ndarray) -> dict[str, float]:
         """Return the columns that these ratings add to a row of history."""
-        error = np.clip(predictions, *self.scale) - self.values
-        return {
-            "validation_rmse": float(np.sqrt(np.mean(error**2))),
-            "validation_mae": float(np.mean(np.abs(error))),
-        }
+        errors = average_errors(clipped_error(predictions, self.values, self.scale))
+        return {f"validation_{name}": float(value) for name, value in errors.items()}
 
 
 def hold_out(
@@ -107,7 +105,7 @@ def hold_out(
             )
         validation = splits.take(train, np.flatnonzero(held), compact=False)
         train = splits.take(train, np.flatnonzero(~held), compact=False)
-    validation = as_ratings(validation, scale=train.scale)
+    validation = as_new_ratings(validation)
     users = ids.locate(train.users, validation.users)[validation.user_index]
     items = ids.locate(train.items, validation.items)[validation.item_index]
     return train, Validation(users, items, validation.values, train.scale)

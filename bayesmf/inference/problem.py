@@ -19,7 +19,7 @@ class Problem:
     def __init__(self, spec: Spec, adapt: Adapt, rng: np.random.Generator) -> None:
         self.spec, self.adapt = spec, adapt
         self.objective = Objective(spec)
-        self._held = start(spec, rng)
+        self._held = start(spec, rng, tapered=True)
         self.start = self.objective.flatten(self._held)
         self.geometry, self._has_pruned = adaptation.flat(spec), False
         self.refresh(self.start, priors=False, noise=False)

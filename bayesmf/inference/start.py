@@ -11,12 +11,12 @@ from bayesmf.parts.spec import Spec
 _SHRINKAGE = 5.0
 
 
-def start(spec: Spec, rng: np.random.Generator) -> State:
+def start(spec: Spec, rng: np.random.Generator, *, tapered: bool = False) -> State:
     """Return shrunken means for the biases, and a truncated SVD of what is left for the factors."""
     layout = spec.layout
     state = spec.likelihood.start()
     for prior in spec.priors:
-        state |= prior.start(rng)
+        state |= prior.start(rng, tapered=tapered)
     values = layout.ratings.values
     residual = ((values - values.mean()) / (layout.span * layout.slope)).astype(np.float32)
     if spec.has_biases:

@@ -106,12 +106,13 @@ class Block:
     def width(self) -> int:
         return self.rank or 1
 
-    def start_precision(self) -> np.ndarray:
-        """Return a precision for each column to start from, with the room going to the first.
+    def start_precision(self, tapered: bool) -> np.ndarray:
+        """Return a precision for each column to start from.
 
-        Equal shares would starve every factor at a high rank, and adaptation never revives one.
+        MAP needs them ``tapered``, with most room for the first: equal shares starve every factor
+        at a high rank. A sampler needs them equal, being slow to revive a factor that starts small.
         """
-        room = 1 / np.arange(2, self.width + 2)
+        room = 1 / np.arange(2, self.width + 2) if tapered else np.ones(self.width)
         return np.sqrt(np.mean(room**2)) / room / self.spread**2
 
     def rows(self, values: Any) -> Any:

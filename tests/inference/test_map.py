@@ -101,10 +101,8 @@ def test_factors_that_only_fit_outliers_are_dropped():
 
 def test_the_zero_saddle_is_left():
     ratings = bmf.Ratings.from_dense([[5, 1], [1, 5]])
-    assert (
-        bmf.PMF(rank=1, lambda_user=0.001, lambda_item=0.001).fit(ratings).score(ratings)["rmse"]
-        < 0.1
-    )
+    fit = bmf.PMF(rank=1, lambda_user=0.001, lambda_item=0.001).fit(ratings)
+    np.testing.assert_allclose(fit.to_dense(), [[5, 1], [1, 5]], atol=0.1)
 
 
 def test_a_gap_is_not_fitted_as_zero():

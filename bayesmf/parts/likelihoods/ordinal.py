@@ -122,7 +122,7 @@ class OrdinalLikelihood(NormalLikelihood):
             cutpoints = cutpoints[0] + np.ptp(cutpoints) * passed
         precision = state["noise_precision"]
         cutpoints = np.broadcast_to(cutpoints, (*precision.shape, len(self.levels) - 1))
-        return super().derived(state) | {"cutpoints": cutpoints.astype(precision.dtype)}
+        return super().derived(state) | {"cutpoints": cutpoints.copy()}
 
     def target(
         self, state: State, scores: Callable[[], np.ndarray], rng: np.random.Generator

@@ -75,9 +75,9 @@ class ActivityPrior(Prior):
         precision = np.atleast_1d(state[self.key("precision")]) * np.exp(-power * average)
         return Population(np.ones(1), mean[None], np.diag(precision)[None], power, slope=slope)
 
-    def start(self, rng: np.random.Generator) -> State:
+    def start(self, rng: np.random.Generator, *, tapered: bool = False) -> State:
         zeros = np.zeros((len(self._terms), self.block.width))
-        return self._state(zeros, self.block.start_precision(), 0.0)
+        return self._state(zeros, self.block.start_precision(tapered), 0.0)
 
     def update(self, state: State, rows: np.ndarray, variances: State) -> State:
         sums = self._sums(rows, rows**2 + variances[self.block.name])

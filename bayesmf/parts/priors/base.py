@@ -59,8 +59,8 @@ class Prior(ABC):
         """Return the dims of the prior's own variables."""
         return {}
 
-    def start(self, rng: np.random.Generator) -> State:
-        """Return starting values for the prior's own variables."""
+    def start(self, rng: np.random.Generator, *, tapered: bool = False) -> State:
+        """Return starting values for the prior's own variables. See `Block.start_precision`."""
         return {}
 
     def update(self, state: State, rows: np.ndarray, variances: State) -> State:

@@ -61,9 +61,11 @@ class DiagonalPrior(Prior):
         mean = state[self.key("mean")] if self.has_mean else 0.0
         return Population.gaussian(mean * ones, np.diag(state[self.key("precision")] * ones))
 
-    def start(self, rng: np.random.Generator) -> State:
+    def start(self, rng: np.random.Generator, *, tapered: bool = False) -> State:
         precision = (
-            np.array([self.block.spread**-2]) if self.spherical else self.block.start_precision()
+            np.array([self.block.spread**-2])
+            if self.spherical
+            else self.block.start_precision(tapered)
         )
         return self._state(np.zeros(self.block.width), precision)
 

@@ -68,8 +68,8 @@ class FullPrior(Prior):
     def population(self, state: State) -> Population:
         return Population.gaussian(state[self.key("mean")], state[self.key("precision")])
 
-    def start(self, rng: np.random.Generator) -> State:
-        return self._state(np.zeros(self.block.width), np.diag(self.block.start_precision()))
+    def start(self, rng: np.random.Generator, *, tapered: bool = False) -> State:
+        return self._state(np.zeros(self.block.width), np.diag(self.block.start_precision(tapered)))
 
     def update(self, state: State, rows: np.ndarray, variances: State) -> State:
         mean, scatter = self._moments(rows)

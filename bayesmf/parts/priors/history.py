@@ -107,9 +107,11 @@ class HistoryPrior(Prior):
         rows = self.block.rows(step[self.block.name])
         rows += self._scale * self._to_rows(self._weight_rows(step))
 
-    def start(self, rng: np.random.Generator) -> State:
+    def start(self, rng: np.random.Generator, *, tapered: bool = False) -> State:
         zeros = {self.weights.block.name: np.zeros(self.weights.block.shape)}
-        return zeros | self.base.start(rng) | self.weights.start(rng)
+        return (
+            zeros | self.base.start(rng, tapered=tapered) | self.weights.start(rng, tapered=tapered)
+        )
 
     def update(self, state: State, rows: np.ndarray, variances: State) -> State:
         unsure = self._scale**2 * self._to_rows(variances[self.weights.block.name])

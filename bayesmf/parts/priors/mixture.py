@@ -70,11 +70,13 @@ class MixturePrior(Prior):
         precision = state[self.key("precision")][:, :, None] * np.eye(self.block.width)
         return Population(state[self.key("share")], state[self.key("mean")], precision)
 
-    def start(self, rng: np.random.Generator) -> State:
+    def start(self, rng: np.random.Generator, *, tapered: bool = False) -> State:
         # Equal components would stay equal.
         mean = rng.normal(0, self.block.spread / 4, (self.components, self.block.width))
         share = np.full(self.components, 1 / self.components)
-        return self._state(share, mean, np.tile(self.block.start_precision(), (self.components, 1)))
+        return self._state(
+            share, mean, np.tile(self.block.start_precision(tapered), (self.components, 1))
+        )
 
     def update(self, state: State, rows: np.ndarray, variances: State) -> State:
         variance = variances[self.block.name]
