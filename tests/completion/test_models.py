@@ -140,7 +140,7 @@ def test_rank_above_the_size_is_cut(model, matrix):
     ratings = bmf.Ratings.from_dense(np.array(matrix, dtype=float))
     fit = replace(model, penalty=0.1).fit(ratings)
     assert fit.idata.posterior.sizes["factor"] == min(np.shape(matrix))
-    assert fit.score(ratings)["rmse"] < ratings.values.std()
+    assert fit.history["train_rmse"].iloc[-1] < ratings.values.std()
     assert stored(model.fit(ratings), "penalty") == runs.USUAL_PENALTY
 
 
