@@ -12,6 +12,9 @@ from bayesmf.results.record import Record
 PAIRS = 200
 MAX_RHAT = 1.05
 MIN_ESS = 50
+MAX_SCALAR_RHAT = 1.2
+"""The noise and the log density average over every rating, so they show up a drift in the priors
+that is far too slight to move a prediction. Below this it is mentioned, and is no failure."""
 
 
 @dataclass(frozen=True)
@@ -50,12 +53,15 @@ def diagnose(record: Record) -> Diagnosis:
         )
     table = _table(_identified(record, predictor), split=chains == 1)
     problems = [] if record.ok else [record.message]
-    if len(apart := table.index[~(table["r_hat"] <= MAX_RHAT)]):
+    predictions = table.index.str.startswith("predictions")
+    mixed, enough = table["r_hat"] <= MAX_RHAT, table["ess_bulk"] >= MIN_ESS
+    agree = mixed.where(predictions, table["r_hat"] <= MAX_SCALAR_RHAT)
+    if len(apart := table.index[~agree]):
         problems.append(
-            f"The chains disagree on {_listed(apart)} (R-hat above {MAX_RHAT}). Raise tune and "
-            "draws, with thin to save memory."
+            f"The chains disagree on {_listed(apart)}. Raise tune and draws, with thin to save "
+            "memory."
         )
-    elif len(few := table.index[~(table["ess_bulk"] >= MIN_ESS)]):
+    elif len(few := table.index[predictions & ~enough]):
         problems.append(
             f"There are fewer than {MIN_ESS} effective draws of {_listed(few)}. Raise draws, with "
             "thin to save memory."
@@ -63,12 +69,11 @@ def diagnose(record: Record) -> Diagnosis:
     stats = record.groups.get("sample_stats", xr.Dataset())
     if divergent := int(np.sum(stats.get("diverging", 0))):
         problems.append(f"NUTS diverged {divergent} times. Use sampler='gibbs', or raise tune.")
-    good = (
-        "The chains agree."
-        if chains > 1
-        else "The halves of the one chain agree; chains=2 is a better test."
-    )
-    return Diagnosis(not problems, " ".join(problems) or good, table)
+    good = "The chains agree" if chains > 1 else "The halves of the one chain agree"
+    if len(slow := table.index[~(mixed & enough)]):
+        good += f" on predictions, but mix slowly in {_listed(slow)}. Raise draws before you "
+        good += "quote the model's own parameters"
+    return Diagnosis(not problems, " ".join(problems) or f"{good}.", table)
 
 
 def _identified(record: Record, predictor: FactorPredictor) -> xr.Dataset:

@@ -1,5 +1,6 @@
 import re
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pymc as pm
@@ -48,6 +49,19 @@ def test_a_short_run_is_diagnosed_with_a_cure():
     diagnosis = bmf.HierarchicalPMF(rank=4).sample(TRAIN, draws=12, tune=0).diagnose()
     assert not diagnosis.ok
     assert "Raise tune" in repr(diagnosis)
+
+
+@pytest.mark.parametrize(
+    ("shift", "ok", "words"), [(0.9, True, "mix slowly"), (3, False, "disagree")]
+)
+def test_chains_that_differ_in_log_density_alone_are_mentioned_or_fail(fit, shift, ok, words):
+    values = np.random.default_rng(0).normal(size=(2, 200)) + np.array([[0], [shift]])
+    stats = (
+        fit.idata["sample_stats"].to_dataset().assign(data_log_density=(("chain", "draw"), values))
+    )
+    diagnosis = bmf.Fit(replace(fit._record, groups={"sample_stats": stats})).diagnose()
+    assert diagnosis.ok is ok
+    assert f"{words} {'in' if ok else 'on'} the log density" in diagnosis.message
 
 
 def test_one_chain_is_diagnosed_by_its_halves():
