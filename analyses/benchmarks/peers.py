@@ -61,7 +61,7 @@ def time_together(
             results[name] = pool.submit(run, name, frames, scored=True).result() | {"warm": []}
         for name, pool in list(pools.items()) * repeats:
             results[name]["warm"].append(pool.submit(run, name, frames).result()["seconds"])
-    for name in (name for name in names if name.startswith("bayesmf")):
+    for name in (name for name in names if name.startswith("bayesmf") and "sweeps" not in name):
         with (
             tempfile.TemporaryDirectory() as empty,
             process(NUMBA_CACHE_DIR=empty, PYTENSOR_FLAGS=f"base_compiledir={empty}") as pool,

@@ -26,7 +26,7 @@ def sgd(
     layout = problem.spec.layout
     ratings = len(layout.ratings)
     vector, velocity = problem.start, np.zeros_like(problem.start)
-    errors: deque[float] = deque(maxlen=2 * PLATEAU_EPOCHS)
+    errors: deque[float] = deque(maxlen=3 * PLATEAU_EPOCHS)
     steps, limits = count(1), _rate_limits(problem)
     while True:
         for batch in np.array_split(rng.permutation(ratings), -(-ratings // batch_size)):
@@ -42,9 +42,10 @@ def sgd(
         current = problem.finite(vector)
         errors.append(np.sqrt(current.squared_error / ratings))
         # Noise from the batches keeps the gradient from vanishing, so look for a plateau.
+        # It takes three means, since two also agree on either side of a turning point.
         drift = np.inf
         if len(errors) == errors.maxlen:
-            drift = np.ptp(np.reshape(errors, (2, -1)).mean(1))
+            drift = np.ptp(np.reshape(errors, (3, -1)).mean(1))
         yield vector, current, bool(drift < tol / 100 * layout.rating_sd)
 
 

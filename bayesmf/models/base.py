@@ -104,8 +104,8 @@ class FactorModel(ABC):
             The most iterations, or epochs.
         tol : float
             L-BFGS has converged when a typical parameter is within ``tol`` posterior sds of its
-            optimum; SGD, when ten epochs move the training RMSE by less than ``tol`` percent of
-            the ratings' sd.
+            optimum; SGD, when its training RMSE has drifted by less than ``tol`` percent of the
+            ratings' sd in thirty epochs.
         patience : int or None
             Stop after this many iterations without a better validation RMSE, or never.
         batch_size, learning_rate, momentum

@@ -5,11 +5,13 @@ import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
+import numba
 import numpy as np
 import pytest
 from numba.core import event
 
 import bayesmf as bmf
+from bayesmf import progress
 from bayesmf.inference import compiled, objective
 from bayesmf.inference.problem import Problem
 
@@ -201,7 +203,7 @@ def test_fits_in_threads_do_not_disturb_each_other():
         assert list(pool.map(fit, range(3))) == [fit(seed) for seed in range(3)]
 
 
-def test_another_process_gets_the_same_fit_from_text_ids():
+def test_another_process_gets_the_same_fit_from_text_ids_and_compiles_nothing():
     code = """
 import bayesmf as bmf
 frame = bmf.datasets.simulate(seed=0).to_frame().astype({"user": str, "item": str})
@@ -209,11 +211,21 @@ for fit in bmf.PMF(rank=3).fit(frame), bmf.HierarchicalPMF(rank=3).sample(frame,
     print(fit.predict(frame)["mean"].sum().hex())
 """
     first, second = (
-        subprocess.check_output(
+        subprocess.run(
             [sys.executable, "-c", code],
             env=os.environ | {"PYTHONHASHSEED": n, "BAYESMF_THREADS": n},
+            capture_output=True,
+            check=True,
         )
         for n in "12"
     )
-    assert first == second
-    assert first.count(b"0x") == 2
+    assert first.stdout == second.stdout
+    assert first.stdout.count(b"0x") == 2
+    assert b"compiling" not in second.stderr
+
+
+def test_a_fit_says_once_that_it_is_compiling(monkeypatch, caplog):
+    monkeypatch.setattr(progress._CompileNotice, "said", False)
+    with progress.fitting:
+        assert numba.njit(lambda: 1)() + numba.njit(lambda: 2)() == 3
+    assert caplog.text.count("bayesmf is compiling") == 1
