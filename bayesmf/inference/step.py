@@ -43,8 +43,11 @@ class Gibbs(BlockedStep):
 
     Examples
     --------
-    >>> with bmf.AdaptivePMF(rank=5).build(train, extra_score=trend):  # doctest: +SKIP
-    ...     trace = pm.sample(step=bmf.Gibbs(), compute_convergence_checks=False)
+    >>> import bayesmf as bmf
+    >>> with bmf.PMF(rank=5, biases=False).build(bmf.datasets.simulate()):
+    ...     step = bmf.Gibbs()  # for pm.sample(step=step, compute_convergence_checks=False)
+    >>> [value.name for value in step.vars]
+    ['item_factors', 'noise_precision_log__', 'user_factors']
     """
 
     name = "gibbs"
