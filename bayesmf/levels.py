@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from bayesmf.data import Ratings
+from bayesmf.data import Ratings, ShardedRatings
 
 MAX_LEVELS = 41
 
@@ -13,7 +13,8 @@ def rating_levels(ratings: Ratings) -> np.ndarray | None:
 
     Ratings on an even grid get every step of it, so a half star that nobody gave still counts.
     """
-    seen = np.union1d(pd.unique(ratings.values), ratings.scale)
+    values = ratings.distinct_values if isinstance(ratings, ShardedRatings) else ratings.values
+    seen = np.union1d(pd.unique(values), ratings.scale)
     if len(seen) > MAX_LEVELS:
         return None
     steps = (seen - seen[0]) / np.diff(seen).min()

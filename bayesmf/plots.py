@@ -73,9 +73,9 @@ def error_by_activity(fits: Fit | Fits, test: Any, *, ax: Axes | None = None) ->
     matplotlib.axes.Axes
     """
     records = _records(fits)
-    test, train = scoring.ratings_for(records.values(), test), next(iter(records.values())).train
-    counts = np.bincount(train.user_index, minlength=len(train.users) + 1)
-    counts = counts[prediction.locate(train, test)[0]]
+    test, first = scoring.ratings_for(records.values(), test), next(iter(records.values()))
+    counts = np.append(first.counts("user"), 0)
+    counts = counts[prediction.locate(first.train, test)[0]]
     edges = np.r_[-1, 0, 5 * 2 ** np.arange(30)]
     used, group = np.unique(np.searchsorted(edges, counts) - 1, return_inverse=True)
     curves = {}

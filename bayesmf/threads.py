@@ -6,9 +6,9 @@ numba's own thread pools, that is safe after a fork and when several fits run at
 
 import os
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
 
 from threadpoolctl import ThreadpoolController
@@ -41,6 +41,20 @@ def in_parallel[T, R](
     share = (_worker, "budget", budget // workers)
     with ThreadPoolExecutor(workers, initializer=setattr, initargs=share) as pool:
         return list(pool.map(task, pieces))
+
+
+def call_all[R](calls: Iterable[Callable[[], R]], *, worthwhile: bool = True) -> list[R]:
+    return in_parallel(lambda call: call(), calls, worthwhile=worthwhile)
+
+
+@contextmanager
+def limited_to(budget: int) -> Iterator[None]:
+    """Let the work that this thread starts use at most so many threads."""
+    _worker.budget = min(budget, thread_count())
+    try:
+        yield
+    finally:
+        del _worker.budget
 
 
 def share_out[T, R](task: Callable[[T], R], pieces: Sequence[T]) -> list[R]:

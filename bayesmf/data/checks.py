@@ -5,6 +5,7 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
+from bayesmf import options
 from bayesmf.data import ids, numbers, times
 from bayesmf.data.numbers import DecimalMark
 from bayesmf.data.tables import Table, show
@@ -25,24 +26,16 @@ def check(
     table: Table, scale: Scale | None, duplicates: Duplicates, decimal: DecimalMark = None
 ) -> dict[str, Any]:
     """Return the attributes of the `Ratings` that a table holds."""
-    if duplicates not in ("error", "first", "last", "mean"):
-        raise DataError(
-            f"duplicates must be 'error', 'first', 'last' or 'mean', not {duplicates!r}."
-        )
+    check_duplicates(duplicates)
     if len(table.columns["rating"]) == 0:
         raise DataError(f"{table.source} holds no ratings.")
     check_size(len(table.columns["rating"]), table.source)
     user_index, users = id_column(table, "user")
     item_index, items = id_column(table, "item")
-    values = _values(table, decimal)
-    scale = _scale(table, values, scale)
-    if (span := scale[1] - scale[0]) < MIN_SPAN:
-        raise DataError(
-            f"{table.source}: the scale is only {span:g} wide, and the limit is {MIN_SPAN:g}. "
-            "Multiply the ratings by a constant."
-        )
+    values = rating_column(table, decimal)
+    scale = scale_of(table, values, scale)
     when = _times(table) if "time" in table.columns else None
-    rows, values = _settle(table, user_index, item_index, values, duplicates)
+    rows, values = settle(table, user_index, item_index, values, duplicates)
     return {
         "users": users,
         "items": items,
@@ -52,6 +45,10 @@ def check(
         "scale": scale,
         "times": None if when is None else when[rows],
     }
+
+
+def check_duplicates(duplicates: Duplicates) -> None:
+    options.choice("duplicates", duplicates, ("error", "first", "last", "mean"))
 
 
 def check_size(count: int, source: str) -> None:
@@ -83,7 +80,8 @@ def id_column(table: Table, role: str) -> tuple[np.ndarray, pd.Index]:
     return positions, index
 
 
-def _values(table: Table, decimal: DecimalMark) -> np.ndarray:
+def rating_column(table: Table, decimal: DecimalMark) -> np.ndarray:
+    """Return the ratings as floats, all of which must be finite."""
     values = numbers.parse(table, decimal)
     if not -MAX_MAGNITUDE <= values.min() <= values.max() <= MAX_MAGNITUDE:
         bad = ~(np.abs(values) <= MAX_MAGNITUDE)
@@ -99,7 +97,18 @@ def _values(table: Table, decimal: DecimalMark) -> np.ndarray:
     return values
 
 
-def _scale(table: Table, values: np.ndarray, scale: Scale | None) -> Scale:
+def scale_of(table: Table, values: np.ndarray, scale: Scale | None) -> Scale:
+    """Return the scale that was given, if the ratings are on it, or else their range."""
+    low, high = _ends(table, values, scale)
+    if high - low < MIN_SPAN:
+        raise DataError(
+            f"{table.source}: the scale is only {high - low:g} wide, and the limit is "
+            f"{MIN_SPAN:g}. Multiply the ratings by a constant."
+        )
+    return low, high
+
+
+def _ends(table: Table, values: np.ndarray, scale: Scale | None) -> Scale:
     if scale is None:
         low, high = float(values.min()), float(values.max())
         if low == high:
@@ -133,7 +142,7 @@ def _times(table: Table) -> np.ndarray | None:
         return None  # a column that nobody asked for must not stop the reading
 
 
-def _settle(
+def settle(
     table: Table, users: np.ndarray, items: np.ndarray, values: np.ndarray, duplicates: Duplicates
 ) -> tuple[slice | np.ndarray, np.ndarray]:
     """Return the rows to keep, one for each pair, and their values."""

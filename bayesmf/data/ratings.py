@@ -8,9 +8,11 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
+from bayesmf import cluster
 from bayesmf.data import checks, ids, matrices, splits, tables
 from bayesmf.data.checks import Duplicates, Scale
 from bayesmf.data.columns import Column
+from bayesmf.errors import DataError
 
 
 def _no_pairs() -> np.ndarray:
@@ -21,8 +23,8 @@ def _no_pairs() -> np.ndarray:
 class Ratings:
     """Ratings of items by users, at most one for each pair.
 
-    Make them with `read_ratings`, `from_frame`, `from_sparse` or `from_dense`, which check their
-    input. The constructor checks nothing.
+    Make them with `read_ratings`, `from_frame`, `from_sparse`, `from_dense` or `from_dask`, which
+    check their input. The constructor checks nothing.
 
     Attributes
     ----------
@@ -162,6 +164,47 @@ class Ratings:
         table = matrices.dense_table(matrix, users, items, missing)
         return cls(**checks.check(table, scale, "error"))
 
+    @staticmethod
+    def from_dask(
+        frame: Any,
+        *,
+        user: Column = None,
+        item: Column = None,
+        rating: Column = None,
+        scale: Scale | None = None,
+        duplicates: Duplicates = "error",
+        client: Any = None,
+    ) -> Ratings:
+        """Shard a Dask table by user, and keep the ratings on the cluster's workers.
+
+        The result can be described, and fitted by the ``fit`` method of `PMF`, `AdaptivePMF` and
+        `ConstrainedPMF`. Anything else raises a `DataError`. It needs the extra ``dask``.
+
+        Parameters
+        ----------
+        frame : dask.dataframe.DataFrame
+            Such as from ``read_parquet``, in any order. It is read twice, and again if a worker
+            dies, so its files must stay as they are.
+        user, item, rating, scale, duplicates
+            As in `from_frame`.
+        client : dask.distributed.Client, optional
+            By default, the current one.
+
+        Returns
+        -------
+        Ratings
+        """
+        if not tables.is_dask(frame):
+            raise DataError(
+                f"from_dask needs a Dask DataFrame, not a {type(frame).__name__}. Make one with "
+                "dask.dataframe.read_parquet; the extra bayesmf[dask] installs Dask."
+            )
+        from bayesmf.data.sharding import shard
+
+        cluster.check(client)
+        wanted = {"user": user, "item": item, "rating": rating}
+        return shard(frame, wanted, scale, duplicates, client)
+
     def to_frame(self) -> pd.DataFrame:
         """Return a row for each rating, with columns user, item, rating and any time."""
         frame = as_pairs(self).assign(rating=self.values.copy())
@@ -169,23 +212,12 @@ class Ratings:
 
     def describe(self) -> pd.Series:
         """Return what was understood: counts, the scale, the spread and the span of times."""
-        facts = {
-            "ratings": len(self),
-            "users": len(self.users),
-            "items": len(self.items),
-            "withheld": len(self.withheld_user_index),
-            "density": len(self) / (len(self.users) * len(self.items)),
-            "scale": self.scale,
-            "mean": self.values.mean(),
-            "sd": self.values.std(),
-            "distinct_values": len(pd.unique(self.values)),
+        counts = {
+            "user": np.bincount(self.user_index, minlength=len(self.users)),
+            "item": np.bincount(self.item_index, minlength=len(self.items)),
         }
-        for role, index, positions in (
-            ("user", self.users, self.user_index),
-            ("item", self.items, self.item_index),
-        ):
-            facts[f"{role}_ids"] = "integer" if index.dtype.kind == "i" else "text"
-            facts[f"median_per_{role}"] = np.median(np.bincount(positions, minlength=len(index)))
+        facts = self._facts(self.values.mean(), self.values.std(), counts)
+        facts["distinct_values"] = len(pd.unique(self.values))
         if self.times is not None:
             facts |= {"first_time": self.times.min(), "last_time": self.times.max()}
         return pd.Series(facts, dtype=object)
@@ -272,6 +304,22 @@ class Ratings:
             f"{head.to_html(index=False, border=0).replace('$', '<span>$</span>')}</div>"
         )
 
+    def _facts(self, mean: float, sd: float, counts: dict[str, np.ndarray]) -> dict[str, Any]:
+        facts = {
+            "ratings": len(self),
+            "users": len(self.users),
+            "items": len(self.items),
+            "withheld": len(self.withheld_user_index),
+            "density": len(self) / (len(self.users) * len(self.items)),
+            "scale": self.scale,
+            "mean": mean,
+            "sd": sd,
+        }
+        for role, index in (("user", self.users), ("item", self.items)):
+            facts[f"{role}_ids"] = "integer" if index.dtype.kind == "i" else "text"
+            facts[f"median_per_{role}"] = np.median(counts[role])
+        return facts
+
     def _headline(self) -> str:
         withheld = len(self.withheld_user_index)
         return (
@@ -283,7 +331,10 @@ class Ratings:
 
 def as_ratings(data: Any, *, scale: Scale | None = None) -> Ratings:
     """Pass `Ratings` through, and convert a table or a list of triples."""
-    return data if isinstance(data, Ratings) else Ratings.from_frame(data, scale=scale)
+    if not isinstance(data, Ratings):
+        return Ratings.from_frame(data, scale=scale)
+    _ = data.values  # sharded ratings refuse here, before any work is done
+    return data
 
 
 def as_new_ratings(data: Any) -> Ratings:

@@ -1,5 +1,6 @@
 """Tables of any library as pandas columns, with a way to name the place of a bad value."""
 
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from numbers import Real
@@ -63,10 +64,20 @@ def select(
     )
 
 
+def is_dask(data: Any) -> bool:
+    """Return whether this is a Dask DataFrame, without importing Dask."""
+    return isinstance(data, getattr(sys.modules.get("dask.dataframe"), "DataFrame", ()))
+
+
 def to_pandas(data: Any, row: str) -> pd.DataFrame:
     """Convert a pandas, Polars or Arrow table, a dict of columns or a list of ``row`` tuples."""
     if isinstance(data, pd.DataFrame):
         return data
+    if is_dask(data):
+        raise DataError(
+            "This is a Dask table. Call its compute() to bring it here or, for training ratings "
+            "that stay on the workers, use Ratings.from_dask."
+        )
     if hasattr(data, "__arrow_c_stream__") and not isinstance(data, pd.Series):
         import pyarrow as pa
 

@@ -7,7 +7,6 @@ import numpy as np
 import xarray as xr
 from scipy.optimize import nnls
 
-from bayesmf.data import Ratings
 from bayesmf.data.overlap import count_seen
 from bayesmf.errors import DataError
 from bayesmf.evaluation import held_out
@@ -55,7 +54,7 @@ def blend(fits: Fits, validation: Any, *, refits: Fits | None = None) -> Fit:
         raise DataError(f"The names of the fits must differ as text too, unlike {list(records)}.")
     if members.keys() != records.keys():
         raise DataError(f"refits must have the names {list(records)}, not {list(members)}.")
-    train, final = _common_ratings(records), _common_ratings(members)
+    train, final = _first(records).train, _first(members)
     validation = scoring.ratings_for(records.values(), validation)
     users, items = prediction.locate(train, validation)
     if seen := count_seen(train, users, items):
@@ -86,8 +85,10 @@ def blend(fits: Fits, validation: Any, *, refits: Fits | None = None) -> Fit:
     return Fit(
         Record(
             predictor=BlendPredictor(posterior, [members[name].predictor for name in records]),
-            train=final,
-            levels=next(iter(members.values())).levels,
+            train=final.train,
+            levels=final.levels,
+            totals=final.totals,
+            sharded=final.sharded,
             model=f"a blend of {', '.join(map(repr, names))}",
             method="least squares",
             status="completed",
@@ -97,7 +98,8 @@ def blend(fits: Fits, validation: Any, *, refits: Fits | None = None) -> Fit:
     )
 
 
-def _common_ratings(records: dict[Hashable, Record]) -> Ratings:
+def _first(records: dict[Hashable, Record]) -> Record:
+    """Return the first record, if all the others have its ratings."""
     first, train = next((name, record.train) for name, record in records.items())
     for name, record in records.items():
         other = record.train
@@ -110,4 +112,4 @@ def _common_ratings(records: dict[Hashable, Record]) -> Ratings:
                 f"{first!r} and {name!r} were not fitted to the same ratings. Give every model the "
                 "same ones, with any withheld pairs: a model that cannot use those ignores them."
             )
-    return train
+    return records[first]

@@ -1,12 +1,13 @@
 """K-fold cross-validation, as independent tasks."""
 
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from bayesmf import options
+from bayesmf import cluster, options
 from bayesmf.data import Ratings, as_ratings, splits
 from bayesmf.errors import DataError
 from bayesmf.evaluation import held_out
@@ -16,8 +17,9 @@ from bayesmf.results.fit import Fit
 from bayesmf.results.prediction import locate
 
 
-class Task(NamedTuple):
-    """One model on one fold. It can be pickled if ``fit`` can."""
+@dataclass(frozen=True)
+class _Task:
+    """One model on one fold."""
 
     name: Hashable
     fit: Callable[..., Fit]
@@ -33,6 +35,7 @@ def cross_validate(
     folds: int = 5,
     seed: int | None = 0,
     progress: bool | None = None,
+    client: Any = None,
 ) -> pd.DataFrame:
     """Fit and score each model on the same random folds. Variants of one model make a grid search.
 
@@ -48,6 +51,8 @@ def cross_validate(
         It makes the folds, and is passed to each fit.
     progress : bool, optional
         Whether to show a bar; by default, only in a terminal or a notebook.
+    client : dask.distributed.Client, optional
+        Run the fits on this cluster. The table is the same as without.
 
     Returns
     -------
@@ -66,21 +71,27 @@ def cross_validate(
     if not isinstance(models, Mapping) or not models:
         raise DataError("Give a dict from names to models, such as {'pmf': bmf.PMF()}.")
     fitters = {name: _fitter(name, model) for name, model in models.items()}
+    cluster.check(client)
     ratings = as_ratings(ratings)
     options.whole("folds", folds, 2, max(len(ratings), 2))
     if seed is None:
         seed = np.random.default_rng().integers(1 << 62).item()
     options.whole("seed", seed, 0)
-    tasks = [Task(name, fit, k, folds, seed) for name, fit in fitters.items() for k in range(folds)]
-    rows = []
+    tasks = [
+        _Task(name, fit, k, folds, seed) for name, fit in fitters.items() for k in range(folds)
+    ]
     with progress_bar("cross-validation", len(tasks), progress) as bar:
+        if client is not None:
+            futures = cluster.start(client, _run, ratings, tasks)
+            return pd.DataFrame(cluster.gather(futures, bar.update))
+        rows = []
         for task in tasks:
-            rows.append(run_task(task, ratings))
+            rows.append(_run(ratings, task))
             bar.update()
     return pd.DataFrame(rows)
 
 
-def run_task(task: Task, ratings: Ratings) -> dict[str, Any]:
+def _run(ratings: Ratings, task: _Task) -> dict[str, Any]:
     """Return a task's row of the table. It depends on the arguments alone."""
     held = np.random.default_rng(task.seed).permutation(len(ratings)) % task.folds == task.fold
     train, test = (splits.take(ratings, np.flatnonzero(rows)) for rows in (~held, held))

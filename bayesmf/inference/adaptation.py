@@ -5,8 +5,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from bayesmf.links import IDENTITY
-from bayesmf.ops.shards import Shard
+from bayesmf.inference import passes
 from bayesmf.parts.layout import Side, State
 from bayesmf.parts.spec import Spec
 
@@ -43,17 +42,7 @@ def flat(spec: Spec) -> Geometry:
 
 def measure(spec: Spec, state: State, previous: Geometry, adapt: Adapt) -> Geometry:
     """Return the geometry at ``state``, after one pass over the ratings for each side."""
-    layout = spec.layout
-    packed = spec.pack(state)
-
-    def weigh(shard: Shard) -> np.ndarray:
-        value = 0.0 if layout.link is IDENTITY else layout.link.apply(shard.sampled(*packed))
-        return (layout.span * layout.link.slope(value)) ** 2 * spec.likelihood.precision(
-            state, shard.pairs
-        )
-
-    # Single precision is ample for a curvature, and halves the time of these passes.
-    weights = layout.shards.fill(weigh, np.float32)
+    layout, weights = spec.layout, passes.weights(spec, state)
 
     def of_side(side: Side, product: Callable[..., np.ndarray]) -> Geometry:
         facing = f"{side.other}_factors"
@@ -95,8 +84,7 @@ def update_priors(spec: Spec, state: State, geometry: Geometry) -> State:
 
 def update_noise(spec: Spec, state: State, geometry: Geometry) -> State:
     """Return the most probable noise, counting the uncertainty of each score if marginal."""
-    layout, variances = spec.layout, geometry.variances
-    packed, unsure = spec.pack(state), None
+    variances, unsure = geometry.variances, None
     if geometry.penalty:
         users, items = variances["user_factors"], variances["item_factors"]
         left = [users, state["user_factors"] ** 2]
@@ -105,15 +93,7 @@ def update_noise(spec: Spec, state: State, geometry: Geometry) -> State:
             left += [variances["user_bias"], np.ones((len(users), 1))]
             right += [np.ones((len(items), 1)), variances["item_bias"]]
         unsure = np.hstack(left, dtype=np.float32), np.hstack(right, dtype=np.float32)
-
-    def squared_errors(shard: Shard) -> np.ndarray:
-        value = layout.link.apply(shard.sampled(*packed))
-        squares = (layout.ratings.values[shard.pairs] - layout.low - layout.span * value) ** 2
-        if unsure is not None:
-            squares += (layout.span * layout.link.slope(value)) ** 2 * shard.sampled(*unsure)
-        return squares
-
-    return spec.likelihood.update(state, layout.shards.fill(squared_errors))
+    return spec.likelihood.update(state, passes.squared_errors(spec, state, unsure))
 
 
 def supports_factors(spec: Spec, state: State, geometry: Geometry) -> bool:
@@ -122,19 +102,12 @@ def supports_factors(spec: Spec, state: State, geometry: Geometry) -> bool:
     On sparse ratings the factors can settle on a few outliers: a local optimum, worse than none.
     The bound is too harsh on weak factors for them to be judged one by one.
     """
-    layout, packed = spec.layout, spec.pack(state)
-
-    def pull(shard: Shard) -> np.ndarray:
-        value = layout.link.apply(shard.sampled(*packed))
-        error = layout.ratings.values[shard.pairs] - layout.low - layout.span * value
-        slope = layout.span * layout.link.slope(value)
-        return error * slope * spec.likelihood.precision(state, shard.pairs)
-
+    layout = spec.layout
     users, variance = state["user_factors"], geometry.variances["user_factors"]
     priors = [spec.priors_of(side)[0] for side in layout.sides]
     unsure = geometry.penalty["user_factors"]
     from_ratings = geometry.curvature["user_factors"] - priors[0].conditional(state).diagonal()
-    linear = users * layout.shards.to_users(layout.shards.fill(pull), state["item_factors"])
+    linear = users * layout.shards.to_users(passes.pulls(spec, state), state["item_factors"])
     explained = linear + users**2 * (from_ratings / 2 - unsure) - variance * from_ratings / 2
     cost = sum(prior.divergence(state, geometry.variances) for prior in priors)
     return bool(np.any(explained.sum(0) > cost))

@@ -1,7 +1,9 @@
 """Parts of a model's ``logp`` with their gradients, compiled once for each structure of graph."""
 
+import pickle
 import threading
 from collections.abc import Callable, Hashable, Sequence
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,10 @@ from pytensor.graph.replace import graph_replace
 from pytensor.link.numba.dispatch.basic import numba_njit
 from pytensor.link.numba.linker import NumbaLinker
 
+from bayesmf.ops.shards import frozen
 from bayesmf.parts.layout import State
+
+type Function = Callable[[State], tuple[np.ndarray, ...]]
 
 
 class _ThreadedLinker(NumbaLinker):
@@ -38,16 +43,35 @@ class Term:
         self.moving = [name for name in moving if name in leaves]
         outputs = [loss, *pytensor.grad(loss, [leaves[name] for name in self.moving]), *more]
         fresh = {leaves[name]: leaves[name].type(name) for name in self.inputs}
-        mode = Mode(_ThreadedLinker(), NUMBA.provided_optimizer)
-        with pm.Model(check_bounds=False, model=None):  # the engines keep parameters valid
-            function = pm.pytensorf.compile(
-                list(fresh.values()), graph_replace(outputs, fresh), mode=mode
-            )
-        # The wrapper keeps its arguments in itself, so threads could not share it.
-        self._function = function.vm.jit_fn
+        self._graph = list(fresh.values()), graph_replace(outputs, fresh)
+        self._function = _compile(*self._graph)
 
     def __call__(self, values: State) -> tuple[np.ndarray, ...]:
-        return self._function(*(values[name] for name in self.inputs))
+        return self._function(values)
+
+    @cached_property
+    def portable(self) -> Function:
+        """The same function, for another process to compile when it is first called there."""
+        return partial(_call_pickled, pickle.dumps(self._graph))
+
+
+def _compile(inputs: list[Any], outputs: list[Any]) -> Function:
+    mode = Mode(_ThreadedLinker(), NUMBA.provided_optimizer)
+    with pm.Model(check_bounds=False, model=None):  # the engines keep parameters valid
+        # The wrapper keeps its arguments in itself, so threads could not share it.
+        function = pm.pytensorf.compile(inputs, outputs, mode=mode).vm.jit_fn
+    return lambda values: function(*(frozen(values[x.name]) for x in inputs))
+
+
+def _call_pickled(graph: bytes, values: State) -> tuple[np.ndarray, ...]:
+    with _compiling:
+        function = _unpickle(graph)
+    return function(values)
+
+
+@cache
+def _unpickle(graph: bytes) -> Function:
+    return _compile(*pickle.loads(graph))
 
 
 _terms: dict[Hashable, Term] = {}

@@ -55,7 +55,7 @@ def fit_map(
 ) -> tuple[Outcome[FactorPredictor], float]:
     """Return how the fit went, and the sd to expect of its error on a new rating."""
     # L-BFGS holds about 30 vectors of parameters, and the rest about 4 of ratings.
-    size = 240 * sum(b.side.size * b.width for b in spec.blocks) + 32 * len(spec.layout.ratings)
+    size = 240 * sum(b.side.size * b.width for b in spec.blocks) + 32 * len(spec.layout.local)
     options.room_for(size, f"A fit at rank {spec.layout.rank}", "Use a lower rank.")
     problem = Problem(spec, adapt, rng)
     outcome = follow(
@@ -120,8 +120,8 @@ def _has_collapsed(spec: Spec, state: State) -> bool:
     users, items = state["user_factors"], state["item_factors"]
     if spec.has_biases:  # a factor that all rows share is only another bias
         users, items = users - users.mean(0), items - items.mean(0)
-    products = layout.shards.fill(lambda shard: shard.sampled(users, items), np.float32)
-    return bool(products.std() < COLLAPSED * layout.score_sd)
+    mean, square = layout.shards.product_sums(users, items) / len(layout.ratings)
+    return bool(square - mean**2 < (COLLAPSED * layout.score_sd) ** 2)
 
 
 def _variances_vanished(spec: Spec, state: State) -> bool:
@@ -137,7 +137,7 @@ def _integrated_noise(spec: Spec, state: State, rmse: float) -> State:
     """Return the noise with the factors integrated out. Fixed priors make it irrelevant before."""
     _, tied = spec.noise_evidence(state)
     ratings = len(spec.layout.ratings)
-    return spec.likelihood.update(state, np.full(ratings, rmse**2 + tied / ratings))
+    return spec.likelihood.mode(ratings, ratings * rmse**2 + tied)
 
 
 def _leave_one_out_sd(problem: Problem, train_rmse: float) -> float:

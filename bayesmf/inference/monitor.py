@@ -114,12 +114,16 @@ def hold_out(
 def training_ratings(train: Any) -> Ratings:
     """Return ``train`` as `Ratings` that a model can be fitted to."""
     train = as_ratings(train)
-    if np.ptp(train.values) == 0:
+    check_varied(train.values)
+    return train
+
+
+def check_varied(values: np.ndarray) -> None:
+    if np.ptp(values) == 0:
         raise DataError(
-            f"Every training rating is {train.values[0]:g}, but ratings must vary. "
+            f"Every training rating is {values[0]:g}, but ratings must vary. "
             "bayesmf does not model clicks or purchases."
         )
-    return train
 
 
 def explain(outcome: Outcome[Any]) -> str:

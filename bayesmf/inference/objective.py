@@ -1,17 +1,29 @@
 """A model's ``logp`` and its gradient, as a function of one vector."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import pymc as pm
 from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph import ancestors
 
-from bayesmf.inference.compiled import Term, cached
+from bayesmf.data import ShardedRatings
+from bayesmf.inference.compiled import Function, Term, cached
 from bayesmf.inference.transforms import Transforms
-from bayesmf.ops.shards import Shard, frozen
+from bayesmf.ops.shards import ByUser, Shard
 from bayesmf.parts.layout import State
 from bayesmf.parts.spec import Spec
-from bayesmf.threads import in_parallel
+from bayesmf.threads import call_all
+
+# The model's data that each shard supplies for itself.
+_IN_A_SHARD = {
+    "rating_data": "values",
+    "user_index": "user_index",
+    "item_index": "item_index",
+    "history_user_index": "user_index",
+    "history_item_index": "item_index",
+}
 
 
 class Evaluation(NamedTuple):
@@ -26,7 +38,8 @@ class Objective:
     """The negative log density, in all the variables that gradient steps move.
 
     The likelihood and the prior are compiled apart. The likelihood can then be given any part of
-    the ratings, be it a thread's shard or a batch, and models share the half they have in common.
+    the ratings, be it a shard or a batch, and models share the half they have in common. A prior
+    that sums over each user's history is evaluated with the likelihood if the ratings are sharded.
     """
 
     def __init__(self, spec: Spec) -> None:
@@ -36,30 +49,35 @@ class Objective:
         ends = np.cumsum([np.prod(shape, dtype=int) for shape in self.shapes.values()])
         self._slices = dict(zip(self.shapes, map(slice, [0, *ends], ends), strict=False))
         moving, observed = list(self.shapes), model["rating"]
+        remote = isinstance(spec.layout.ratings, ShardedRatings)
+        on_shards = [observed, *(_with_history(model) if remote else [])]
+        others = [rv for rv in model.free_RVs if rv not in on_shards]
 
         def likelihood() -> Term:
             (mean,) = model.replace_rvs_by_values(
                 list(observed.owner.op.dist_params(observed.owner)[:1])
             )
-            return Term(model, [observed], moving, ((mean - model["rating_data"]) ** 2).sum())
+            return Term(model, on_shards, moving, ((mean - model["rating_data"]) ** 2).sum())
 
-        self._likelihood = cached([observed], model.free_RVs, likelihood)
-        self._prior = cached(model.free_RVs, [], lambda: Term(model, model.free_RVs, moving))
+        self._likelihood = cached(on_shards, others, likelihood)
+        self._on_shard = self._likelihood.portable if remote else self._likelihood
+        self._prior = cached(others, [], lambda: Term(model, others, moving))
         held = [rv.name for rv in model.free_RVs if rv.name not in moving]
         self._transforms = Transforms(model, held)
-        self._values = {name: frozen(value) for name, (_, value) in spec.data.items()}
+        self._values = {name: value for name, (_, value) in spec.data.items()}
         for name, length in model.dim_lengths.items():
             if isinstance(length, SharedVariable):
                 self._values[name] = length.get_value()
+        dims = spec.dims | {name: own for name, (own, _) in spec.data.items()}
         self._per_user = [
             self._transforms.value_names.get(name, name)
-            for name, dims in spec.dims.items()
-            if dims[:1] == ("user",)
+            for name, own in dims.items()
+            if own[:1] == ("user",)
         ]
 
     def hold(self, state: State) -> None:
         """Set the variables that gradient steps do not move."""
-        self._values |= {name: frozen(x) for name, x in self._transforms.to_point(state).items()}
+        self._values |= self._transforms.to_point(state)
 
     def flatten(self, arrays: State) -> np.ndarray:
         """Join the moving variables into a vector. Any that ``arrays`` lacks is zero."""
@@ -74,27 +92,37 @@ class Objective:
     def __call__(self, vector: np.ndarray, batch: np.ndarray | None = None) -> Evaluation:
         """Evaluate on all ratings, or estimate that from the ratings at the rows in ``batch``."""
         values, layout = self._values | self.unflatten(vector), self._spec.layout
-        shards, factor = layout.shards.each, 1.0
+        shards, factor = layout.shards, 1.0
         if batch is not None:
-            pairs = frozen(layout.user.index[batch]), frozen(layout.item.index[batch])
-            shards, factor = [Shard(batch, slice(None), *pairs)], len(layout.ratings) / len(batch)
-        tasks = [partial(self._prior, values)] + [partial(self._on, s, values) for s in shards]
-        (loss, *gradients), *parts = in_parallel(
-            lambda task: task(), tasks, worthwhile=len(shards) > 1
-        )
+            shards, factor = layout.shards_of(batch), len(layout.ratings) / len(batch)
+        sent = {
+            name: ByUser(values[name]) if name in self._per_user else values[name]
+            for name in self._likelihood.inputs
+            if name not in _IN_A_SHARD
+        }
+        calls = shards.calls(_on, term=self._on_shard, **sent)
+        calls.insert(0, partial(self._prior, values))
+        (loss, *gradients), *parts = call_all(calls, worthwhile=len(shards.users) > 1)
         gradient = self.flatten(dict(zip(self._prior.moving, gradients, strict=True)))
         views, squared_error = self.unflatten(gradient), 0.0
-        for shard, (own_loss, *gradients, own_error) in zip(shards, parts, strict=True):
+        for users, (own_loss, *gradients, own_error) in zip(shards.users, parts, strict=True):
             loss, squared_error = loss + factor * own_loss, squared_error + factor * own_error
             for name, part in zip(self._likelihood.moving, gradients, strict=True):
-                views[name][shard.users if name in self._per_user else ...] += (
+                views[name][users if name in self._per_user else ...] += (
                     part if factor == 1 else factor * part
                 )
         return Evaluation(float(loss), gradient, float(squared_error))
 
-    def _on(self, shard: Shard, values: State) -> tuple[np.ndarray, ...]:
-        own = {name: values[name][shard.users] for name in self._per_user}
-        own["rating_data"] = frozen(values["rating_data"][shard.pairs])
-        return self._likelihood(
-            values | own | {"user_index": shard.user_index, "item_index": shard.item_index}
-        )
+
+def _with_history(model: pm.Model) -> list[Any]:
+    """Return the variables whose own prior reads the rated pairs."""
+    return [
+        rv
+        for rv in model.free_RVs
+        if any(x.name in _IN_A_SHARD for x in ancestors(rv.owner.inputs, model.free_RVs))
+    ]
+
+
+def _on(shard: Shard, term: Function, **values: np.ndarray) -> tuple[np.ndarray, ...]:
+    values |= {name: getattr(shard, field) for name, field in _IN_A_SHARD.items()}
+    return term(values | {"user": np.array(shard.shape[0])})

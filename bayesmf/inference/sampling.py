@@ -1,17 +1,20 @@
 """Run Gibbs chains side by side, and keep their draws within the memory there is."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
 
-from bayesmf import options
+from bayesmf import cluster, options
 from bayesmf.inference import gibbs, report
 from bayesmf.inference.start import dispersed, start
 from bayesmf.parts.layout import State
 from bayesmf.parts.spec import Spec
-from bayesmf.progress import deferred_interrupt, progress_bar
+from bayesmf.progress import deferred_interrupt, fitting, progress_bar
 from bayesmf.results.factors import FactorPredictor
 from bayesmf.threads import in_parallel
 
@@ -25,16 +28,22 @@ class Plan:
     chains: int
     thin: int
     progress: bool | None
+    client: Any = None
 
     def __post_init__(self) -> None:
         options.whole("draws", self.draws)
         options.whole("tune", self.tune, 0)
         options.whole("chains", self.chains)
         options.whole("thin", self.thin, 1, self.draws)
+        cluster.check(self.client)
 
     @property
     def kept(self) -> int:
         return self.draws // self.thin
+
+    @property
+    def sweeps(self) -> int:
+        return self.tune + self.kept * self.thin
 
     def check_memory(self, spec: Spec) -> None:
         """Refuse a run whose draws cannot fit, and name the ``thin`` with which they would."""
@@ -42,6 +51,8 @@ class Plan:
         entries = sum(block.side.size * block.width for block in spec.blocks)
         a_draw = 4 * (entries + layout.user.size + layout.item.size) + 64 * layout.rank**2
         working = self.chains * (40 * entries + 12 * len(layout.ratings)) + 24 * len(layout.ratings)
+        if self.client is not None:  # the chains work elsewhere, and their draws are joined here
+            a_draw, working = 2 * a_draw, 0
         # The margin keeps the advice good when free memory has dropped a little by the next try.
         room = int((0.9 * options.free_memory() - working) // (a_draw * self.chains))
         cure = "Use a lower rank or fewer chains."
@@ -78,45 +89,110 @@ class _Chain:
         self.stats.append({name: float(self.state[f"_{name}"]) for name in gibbs.STATS})
 
 
+class _Kept(NamedTuple):
+    """Chains that each ``made`` so many draws. Arrays start with a chain axis and a draw axis."""
+
+    draws: State
+    populations: list[list[report.Populations]]
+    stats: list[list[dict[str, float]]]
+    made: int
+
+
 def run_gibbs(spec: Spec, plan: Plan, rng: np.random.Generator, label: str) -> Draws:
-    """Sample until done or interrupted. Chains advance in step, so they end equally long."""
+    """Sample until done or interrupted."""
     plan.check_memory(spec)
-    rough = start(spec, rng)
-    chains = [_Chain(spec, rough, own) for own in rng.spawn(plan.chains)]
+    if plan.client is not None:
+        kept = _on_cluster(spec, plan, rng, label)
+    else:
+        with progress_bar(label, plan.sweeps, plan.progress) as bar, deferred_interrupt() as stop:
+            kept = _run(spec, plan, rng, range(plan.chains), stop, bar.update)
+    stats = {
+        name: (("chain", "draw"), [[row[name] for row in chain] for chain in kept.stats])
+        for name in gibbs.STATS
+    }
+    chains, draws = len(kept.stats), len(kept.stats[0])
+    return Draws(
+        report.predictor(spec, kept.draws, kept.populations),
+        xr.Dataset(stats, {"chain": np.arange(chains), "draw": np.arange(draws)}),
+        finished=kept.made == plan.kept and chains == plan.chains,
+    )
+
+
+def _run(
+    spec: Spec,
+    plan: Plan,
+    rng: np.random.Generator,
+    numbers: Sequence[int],
+    stop: Any,
+    after_sweep: Callable[[], object] = lambda: None,
+) -> _Kept:
+    """Run the chains with these numbers in step, until they are done or ``stop`` is set."""
+    rough, streams = start(spec, rng), rng.spawn(plan.chains)
+    chains = [_Chain(spec, rough, streams[k]) for k in numbers]
     store = {
-        name: np.empty((plan.chains, plan.kept, *np.shape(value)), np.float32)
+        name: np.empty((len(chains), plan.kept, *np.shape(value)), np.float32)
         for name, value in rough.items()
     }
-    parts = [{name: array[k] for name, array in store.items()} for k in range(plan.chains)]
-    sweeps = plan.tune + plan.kept * plan.thin
+    parts = [{name: array[k] for name, array in store.items()} for k in range(len(chains))]
 
     def advance(k: int) -> None:
         chains[k].advance(settled=gibbs.is_settled(done, plan.tune))
         if done >= plan.tune and (done + 1 - plan.tune) % plan.thin == 0:
             chains[k].keep(parts[k])
 
-    with progress_bar(label, sweeps, plan.progress) as bar, deferred_interrupt() as interrupt:
-        for done in range(sweeps):  # noqa: B007  (`advance` reads it)
-            in_parallel(advance, range(plan.chains))
-            bar.update()
-            if interrupt.is_set():
-                break
-    finished = len(chains[0].stats) == plan.kept
-    for chain, part in zip(chains, parts, strict=True):
-        if not chain.stats:  # stopped in the warm-up: where it stands is better than nothing
+    for done in range(plan.sweeps):  # noqa: B007  (`advance` reads it)
+        in_parallel(advance, range(len(chains)))
+        after_sweep()
+        if stop.is_set():
+            break
+    if not (made := len(chains[0].stats)):  # where a warm-up stands is better than nothing
+        for chain, part in zip(chains, parts, strict=True):
             chain.keep(part)
-    kept = len(chains[0].stats)
-    predictor = report.predictor(
-        spec,
-        {name: _first_draws(array, kept) for name, array in store.items()},
+    return _Kept(
+        {name: _first_draws(array, max(made, 1)) for name, array in store.items()},
         [chain.populations for chain in chains],
+        [chain.stats for chain in chains],
+        made,
     )
-    stats = {
-        name: (("chain", "draw"), [[row[name] for row in chain.stats] for chain in chains])
-        for name in gibbs.STATS
-    }
-    coords = {"chain": np.arange(plan.chains), "draw": np.arange(kept)}
-    return Draws(predictor, xr.Dataset(stats, coords), finished)
+
+
+def _on_cluster(spec: Spec, plan: Plan, rng: np.random.Generator, label: str) -> _Kept:
+    """Run each chain as a task. Ctrl-C tells them to stop, and keeps those that had warmed up."""
+    from distributed import Event
+
+    stop = Event(client=plan.client)
+    shared = spec, replace(plan, client=None), rng
+    futures = cluster.start(plan.client, partial(_run_one, stop.name), shared, range(plan.chains))
+    try:
+        with progress_bar(label, plan.chains, plan.progress) as bar:
+            chains = cluster.gather(futures, bar.update)
+    except KeyboardInterrupt:
+        stop.set()
+        chains = cluster.gather(futures)
+    except Exception:
+        stop.set()
+        raise
+    chains = [chain for chain in chains if chain.made] or chains
+    made = min(chain.made for chain in chains)
+    first = slice(max(made, 1))
+    return _Kept(
+        # Each chain's array is let go as soon as it has been copied.
+        {
+            name: np.concatenate([chain.draws.pop(name)[:, first] for chain in chains])
+            for name in list(chains[0].draws)
+        },
+        [chain.populations[0][first] for chain in chains],
+        [chain.stats[0][first] for chain in chains],
+        made,
+    )
+
+
+def _run_one(stop: str, shared: tuple[Spec, Plan, np.random.Generator], number: int) -> _Kept:
+    from distributed import Event
+
+    spec, plan, rng = shared
+    with fitting:
+        return _run(spec, plan, deepcopy(rng), [number], Event(stop))
 
 
 def _first_draws(array: np.ndarray, kept: int) -> np.ndarray:

@@ -1,8 +1,10 @@
 """A rough fit to start from. Zero factors are a saddle point that no gradient step leaves."""
 
+from typing import Any
+
 import numpy as np
 
-from bayesmf.ops.groups import weighted_sums
+from bayesmf.ops.shards import ByPair, ByUser, Shard
 from bayesmf.ops.spectrum import leading_directions
 from bayesmf.parts.layout import Layout, State
 from bayesmf.parts.spec import Spec
@@ -17,19 +19,32 @@ def start(spec: Spec, rng: np.random.Generator, *, tapered: bool = False) -> Sta
     state = spec.likelihood.start()
     for prior in spec.priors:
         state |= prior.start(rng, tapered=tapered)
-    values = layout.ratings.values
-    residual = ((values - values.mean()) / (layout.span * layout.slope)).astype(np.float32)
+    shards = layout.shards
+    residual = shards.fill(
+        _centred,
+        np.float32,
+        mean=layout.rating_mean,
+        unit=layout.span * layout.slope,
+        centre=0.0 if spec.has_biases else layout.centre,
+    )
     if spec.has_biases:
-        state["offset"] = np.array(layout.centre)
-        for side, facing in (layout.sides[::-1], layout.sides):
-            sums = weighted_sums(
-                residual, np.ones(facing.size), side.index, facing.index, side.size
-            )
-            bias = state[f"{side.name}_bias"] = sums / (side.counts + _SHRINKAGE)
-            residual -= bias.astype(np.float32)[side.index]
-    else:
-        residual += layout.centre
+        users, items = layout.sides
+        item_bias = shards.to_items(residual, np.ones(users.size)) / (items.counts + _SHRINKAGE)
+        residual = shards.fill(_less, np.float32, values=ByPair(residual), side=1, bias=item_bias)
+        user_bias = shards.to_users(residual, np.ones(items.size)) / (users.counts + _SHRINKAGE)
+        residual = shards.fill(
+            _less, np.float32, values=ByPair(residual), side=0, bias=ByUser(user_bias)
+        )
+        state |= {"offset": np.array(layout.centre), "item_bias": item_bias, "user_bias": user_bias}
     return state | _factors(layout, residual, rng)
+
+
+def _centred(shard: Shard, mean: float, unit: float, centre: float) -> np.ndarray:
+    return ((shard.values - mean) / unit).astype(np.float32) + centre
+
+
+def _less(shard: Shard, values: np.ndarray, side: int, bias: np.ndarray) -> np.ndarray:
+    return values - bias.astype(np.float32)[shard.rows(side)]
 
 
 def dispersed(spec: Spec, state: State, rng: np.random.Generator) -> State:
@@ -41,7 +56,7 @@ def dispersed(spec: Spec, state: State, rng: np.random.Generator) -> State:
     return state | {"noise_precision": np.array(state["noise_precision"] * rng.lognormal(0, 0.2))}
 
 
-def _factors(layout: Layout, residual: np.ndarray, rng: np.random.Generator) -> State:
+def _factors(layout: Layout, residual: Any, rng: np.random.Generator) -> State:
     shards = layout.shards
     # Dividing by the counts keeps the busiest users and items from taking over the SVD.
     user_scale, item_scale = ((side.counts[:, None] + _SHRINKAGE) ** -0.5 for side in layout.sides)
@@ -58,8 +73,9 @@ def _factors(layout: Layout, residual: np.ndarray, rng: np.random.Generator) -> 
     }
     if len(singular):
         users, items = user_scale * left * singular**0.5, item_scale * right * singular**0.5
-        fitted = shards.fill(lambda shard: shard.sampled(users, items))
-        size = np.sqrt(np.sum(singular**2) / (fitted @ fitted))  # by least squares
+        size = np.sqrt(
+            np.sum(singular**2) / shards.product_sums(users, items)[1]
+        )  # by least squares
         balance = (np.mean(items**2) / np.mean(users**2)) ** 0.25
         state["user_factors"][:, : len(singular)] += size * balance * users
         state["item_factors"][:, : len(singular)] += size / balance * items

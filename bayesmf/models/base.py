@@ -3,18 +3,20 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any, ClassVar, Literal
 
 import pymc as pm
 import xarray as xr
 
 from bayesmf import options
-from bayesmf.data import Ratings
+from bayesmf.data import Ratings, ShardedRatings
+from bayesmf.data.sharded import refuse
 from bayesmf.errors import DataError
 from bayesmf.inference import gibbs, report
 from bayesmf.inference.adaptation import Adapt
 from bayesmf.inference.map import Settings, fit_map
-from bayesmf.inference.monitor import explain, hold_out, training_ratings
+from bayesmf.inference.monitor import check_varied, explain, hold_out, training_ratings
 from bayesmf.inference.nuts import run_nuts
 from bayesmf.inference.sampling import Plan, run_gibbs
 from bayesmf.parts.layout import by_user
@@ -33,6 +35,7 @@ class FactorModel(ABC):
     rank: int = 30
 
     _default_optimizer: ClassVar[str] = "lbfgs"
+    _fits_sharded: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         options.whole("rank", self.rank, high=options.MAX_RANK)
@@ -89,6 +92,7 @@ class FactorModel(ABC):
         Parameters
         ----------
         train : Ratings or DataFrame
+            Those from `Ratings.from_dask` are fitted on their cluster.
         seed : int or None
             The same seed gives the same fit.
         validation : Ratings, DataFrame or float, optional
@@ -135,9 +139,11 @@ class FactorModel(ABC):
             momentum=momentum,
             progress=progress,
         )
-        train, rng = training_ratings(train), options.generator(seed)
         if validation is None and self._must_stop_early:
             validation = 0.1
+        if sharded := isinstance(train, ShardedRatings):
+            self._check_sharded(train, settings, validation)
+        train, rng = train if sharded else training_ratings(train), options.generator(seed)
         fitted, held_out = hold_out(train, validation, rng)
         spec = self._spec(by_user(fitted))
         if not spec.likelihood.has_map_fit:
@@ -155,9 +161,20 @@ class FactorModel(ABC):
                 message=explain(outcome),
                 error_sd=error_sd,
                 history=outcome.history,
-                groups={"constant_data": report.constant_data(self._spec(train))},
+                groups={}
+                if sharded
+                else {"constant_data": report.constant_data(self._spec(train))},
             )
         )
+
+    def _check_sharded(self, train: ShardedRatings, settings: Settings, validation: Any) -> None:
+        if not self._fits_sharded:
+            refuse(type(self).__name__, "Use PMF, AdaptivePMF or ConstrainedPMF.")
+        if settings.optimizer != "lbfgs":
+            refuse("SGD", "Pass optimizer='lbfgs'.")
+        if isinstance(validation, Real):
+            refuse("Setting a share aside", "Pass validation= with ratings that are in memory.")
+        check_varied(train.distinct_values)
 
     def sample(
         self,
@@ -170,6 +187,7 @@ class FactorModel(ABC):
         thin: int | None = None,
         sampler: Literal["gibbs", "nuts"] = "gibbs",
         progress: bool | None = None,
+        client: Any = None,
     ) -> Fit:
         """Sample the posterior. Ctrl-C keeps the draws made so far.
 
@@ -192,6 +210,8 @@ class FactorModel(ABC):
             through nutpie if that is installed.
         progress : bool, optional
             As in `fit`.
+        client : dask.distributed.Client, optional
+            Run each Gibbs chain on a worker of this cluster. The draws are the same as without.
 
         Returns
         -------
@@ -211,7 +231,12 @@ class FactorModel(ABC):
             chains=chains,
             thin=(3 if draws is None else 1) if thin is None else thin,
             progress=progress,
+            client=client,
         )
+        if client is not None and sampler != "gibbs":
+            raise DataError(
+                "Only the Gibbs sampler runs on a cluster. Leave sampler= or client= out."
+            )
         train = training_ratings(train)
         spec = self._spec(by_user(train))
         with fitting:

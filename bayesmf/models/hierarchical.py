@@ -1,7 +1,7 @@
 """The most accurate model."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import ClassVar, Literal
 
 from bayesmf import options
 from bayesmf.data import Ratings
@@ -39,6 +39,8 @@ class HierarchicalPMF(FactorModel):
     """
 
     likelihood: Literal["normal", "ordinal"] = "normal"
+
+    _fits_sharded: ClassVar[bool] = False  # an item's prior sums over users in every shard
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,76 +1,146 @@
-"""The rated pairs cut into runs of whole users, so that threads can share a pass over them."""
+"""The ratings cut into runs of whole users, so that threads or workers can share a pass."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from bayesmf.ops.kernels import sampled_dot, sparse_dot
-from bayesmf.threads import in_parallel
+from bayesmf.ops.groups import weighted_sums
+from bayesmf.ops.kernels import pair_sum, sampled_dot, sparse_dot
+from bayesmf.threads import call_all, in_parallel
 
 
 class Shard(NamedTuple):
-    """A run of pairs and the run of their users, from whose first ``user_index`` counts."""
+    """The ratings of a run of users, from whose first ``user_index`` counts."""
 
-    pairs: slice | np.ndarray
-    users: slice
     user_index: np.ndarray
     item_index: np.ndarray
+    values: np.ndarray
+    shape: tuple[int, int]
+
+    def rows(self, side: int) -> np.ndarray:
+        """Return each pair's user, for side 0, or its item."""
+        return self.item_index if side else self.user_index
 
     def sampled(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
         """Return the dot product of each pair's rows."""
-        return sampled_dot(users[self.users], items, self.user_index, self.item_index)
+        return sampled_dot(users, items, self.user_index, self.item_index)
 
 
-class Shards:
-    """The cuts depend on the pairs alone, so no sum depends on the number of threads.
+class ByUser(NamedTuple):
+    """Marks an argument with a row for each user. A shard's task gets only its own rows."""
+
+    rows: np.ndarray
+
+
+class ByPair(NamedTuple):
+    """Like `ByUser`, for what `Shards.fill` returned."""
+
+    values: Any
+
+
+class Shards(ABC):
+    """Runs ``task(shard, **arguments)`` on each shard. Tasks must be module-level functions.
+
+    ``users`` holds each shard's run of users.
+    """
+
+    shape: tuple[int, int]
+    users: list[slice]
+
+    @abstractmethod
+    def calls[R](self, task: Callable[..., R], /, **arguments: Any) -> list[Callable[[], R]]:
+        """Return, for each shard, a function that gives the task's result."""
+
+    @abstractmethod
+    def fill(self, task: Callable[..., Any], dtype: type = float, /, **arguments: Any) -> Any:
+        """Return one value a pair, kept where the pairs are. It has a ``len`` and a ``sum``."""
+
+    def map[R](self, task: Callable[..., R], /, **arguments: Any) -> list[R]:
+        return call_all(self.calls(task, **arguments))
+
+    def to_users(self, values: Any, items: np.ndarray) -> np.ndarray:
+        """Return, for each user, the sum over their pairs of the value times the item's row.
+
+        ``values`` comes from `fill`, or is None for ones.
+        """
+        given = None if values is None else ByPair(values)
+        return np.concatenate(self.map(_product, side=0, values=given, facing=items))
+
+    def to_items(self, values: Any, users: np.ndarray) -> np.ndarray:
+        """Like `to_users`, the other way round."""
+        given = None if values is None else ByPair(values)
+        parts = self.map(_product, side=1, values=given, facing=ByUser(users))
+        return sum(parts, np.zeros((), users.dtype))
+
+    def product_sums(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
+        """Return the sum over all pairs of their rows' dot product, and of its square."""
+        return np.sum(self.map(_product_sums, users=ByUser(users), items=items), axis=0)
+
+    def _own(self, k: int, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Return the arguments with each `ByUser` cut down to shard ``k``."""
+        return {
+            name: x.rows[self.users[k]] if isinstance(x, ByUser) else x
+            for name, x in arguments.items()
+        }
+
+
+def _product(shard: Shard, side: int, values: np.ndarray | None, facing: np.ndarray) -> np.ndarray:
+    pairs, size = (shard.rows(side), shard.rows(1 - side)), shard.shape[side]
+    if values is None:
+        return pair_sum(facing, *pairs, size)
+    if facing.ndim == 1:
+        return weighted_sums(values, facing, *pairs, size)
+    return sparse_dot(values, facing, *pairs, size)
+
+
+def _product_sums(shard: Shard, users: np.ndarray, items: np.ndarray) -> tuple[float, float]:
+    products = shard.sampled(users, items)
+    return products.sum(), products @ products
+
+
+class LocalShards(Shards):
+    """Shards for threads. The cuts depend on the pairs alone, so no sum depends on the threads.
 
     Pairs that are not in order of user make a single shard.
     """
 
-    def __init__(
-        self, user_index: np.ndarray, item_index: np.ndarray, shape: tuple[int, int]
-    ) -> None:
-        self.shape, self.size = shape, len(user_index)
+    def __init__(self, whole: Shard) -> None:
+        user_index, item_index, values, self.shape = whole
+        self._size = size = len(values)
         # Each shard works through all the items' rows once, which has to stay a small part of it.
-        count = 2 ** int(np.log2(np.clip(self.size / max(40 * shape[1], 30_000), 1, 64)))
-        users, pairs = [0, shape[0]], [0, self.size]
+        count = 2 ** int(np.log2(np.clip(size / max(40 * self.shape[1], 30_000), 1, 64)))
+        users, pairs = [0, self.shape[0]], [0, size]
         if count > 1 and np.all(user_index[1:] >= user_index[:-1]):
-            firsts = user_index[np.arange(1, count) * self.size // count]
+            firsts = user_index[np.arange(1, count) * size // count]
             firsts = np.unique(firsts[firsts > user_index[0]])
-            users, pairs = [0, *firsts, shape[0]], [0, *user_index.searchsorted(firsts), self.size]
-        self.each = []
-        for own_pairs, own_users in zip(
-            map(slice, pairs, pairs[1:]), map(slice, users, users[1:]), strict=True
-        ):
-            local = user_index[own_pairs] - np.int32(own_users.start)
-            self.each.append(
-                Shard(own_pairs, own_users, frozen(local), frozen(item_index[own_pairs]))
+            users = [0, *firsts.tolist(), self.shape[0]]
+            pairs = [0, *user_index.searchsorted(firsts), size]
+        self.users, self._pairs = (list(map(slice, cuts, cuts[1:])) for cuts in (users, pairs))
+        self._each = [
+            Shard(
+                frozen(user_index[own] - np.int32(run.start)),
+                frozen(item_index[own]),
+                frozen(values[own]),
+                (run.stop - run.start, self.shape[1]),
             )
+            for own, run in zip(self._pairs, self.users, strict=True)
+        ]
 
-    def fill(self, of_shard: Callable[[Shard], np.ndarray], dtype: type = float) -> np.ndarray:
-        """Return one value a pair. Temporaries are no larger than a shard."""
-        values: np.ndarray = np.empty(self.size, dtype)
-        in_parallel(lambda shard: np.copyto(values[shard.pairs], of_shard(shard)), self.each)
+    def calls[R](self, task: Callable[..., R], /, **arguments: Any) -> list[Callable[[], R]]:
+        by_pair = {name: x.values for name, x in arguments.items() if isinstance(x, ByPair)}
+        return [
+            partial(task, shard, **self._own(k, arguments) | {n: x[at] for n, x in by_pair.items()})
+            for k, (shard, at) in enumerate(zip(self._each, self._pairs, strict=True))
+        ]
+
+    def fill(self, task: Callable[..., Any], dtype: type = float, /, **arguments: Any) -> Any:
+        values: np.ndarray = np.empty(self._size, dtype)
+        calls = self.calls(task, **arguments)
+        in_parallel(lambda k: np.copyto(values[self._pairs[k]], calls[k]()), range(len(calls)))
         return values
-
-    def to_users(self, values: np.ndarray, items: np.ndarray) -> np.ndarray:
-        """Return, for each user, the sum over their pairs of the value times the item's row."""
-
-        def of_shard(shard: Shard) -> np.ndarray:
-            size = int(shard.users.stop - shard.users.start)
-            return sparse_dot(values[shard.pairs], items, shard.user_index, shard.item_index, size)
-
-        return np.vstack(in_parallel(of_shard, self.each))
-
-    def to_items(self, values: np.ndarray, users: np.ndarray) -> np.ndarray:
-        """Like `to_users`, the other way round."""
-
-        def of_shard(shard: Shard) -> np.ndarray:
-            pairs = shard.item_index, shard.user_index
-            return sparse_dot(values[shard.pairs], users[shard.users], *pairs, self.shape[1])
-
-        return sum(in_parallel(of_shard, self.each), np.zeros((), users.dtype))
 
 
 def frozen(array: np.ndarray) -> np.ndarray:

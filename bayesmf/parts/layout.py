@@ -1,16 +1,18 @@
 """The shapes and units that a set of ratings gives to the parts of a model."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
-from bayesmf.data import Ratings, splits
+from bayesmf.data import Ratings, ShardedRatings, splits
 from bayesmf.links import Link
 from bayesmf.ops.groups import Groups, group
-from bayesmf.ops.shards import Shards, frozen
+from bayesmf.ops.kernels import pair_sum
+from bayesmf.ops.remote import RemoteShards
+from bayesmf.ops.shards import LocalShards, Shard, Shards, frozen
 
 type State = dict[str, np.ndarray]
 """The value of each random variable, under its name in the PyMC model."""
@@ -76,6 +78,25 @@ class Side:
         """Sum one value a rating into one a row."""
         return np.bincount(self.index, values, self.size)
 
+    def history_sums(self, facing: "Side", matrix: np.ndarray) -> np.ndarray:
+        """Return, for each row, the sum of the rows of ``matrix`` that it is paired with."""
+        return pair_sum(matrix, self.history, facing.history, self.size)
+
+
+@dataclass(frozen=True, eq=False)
+class _ShardedSide(Side):
+    """Counts and sums cover the ``whole``. ``ratings`` is its sample, enough to declare a model."""
+
+    whole: ShardedRatings
+
+    @cached_property
+    def counts(self) -> np.ndarray:
+        return self.whole.counts[self.name]
+
+    def history_sums(self, facing: Side, matrix: np.ndarray) -> np.ndarray:
+        shards = RemoteShards(self.whole)
+        return (shards.to_users if self.name == "user" else shards.to_items)(None, matrix)
+
 
 @dataclass(frozen=True, eq=False)
 class Block:
@@ -125,22 +146,38 @@ class Block:
 
 
 class Layout:
-    """Both sides of some ratings, and their size in the units of the score inside the link."""
+    """Both sides of some ratings, and their size in the units of the score inside the link.
+
+    ``local`` holds the ratings that are in this process: all, or a sample of sharded ones.
+    """
 
     def __init__(self, ratings: Ratings, rank: int, link: Link) -> None:
         self.ratings, self.rank, self.link = ratings, rank, link
-        self.user, self.item = Side("user", "item", ratings), Side("item", "user", ratings)
+        side: Callable[[str, str, Ratings], Side]
+        if isinstance(ratings, ShardedRatings):
+            self.local, side = ratings.sample, partial(_ShardedSide, whole=ratings)
+            self.rating_mean, self.rating_sd = ratings.mean, ratings.sd
+        else:
+            self.local, side = ratings, Side
+            self.rating_mean, self.rating_sd = ratings.values.mean(), float(ratings.values.std())
+        self.user, self.item = side("user", "item", self.local), side("item", "user", self.local)
         self.sides = (self.user, self.item)
         self.low, self.span = ratings.scale[0], ratings.scale[1] - ratings.scale[0]
-        self.rating_sd = float(ratings.values.std())
-        mean = (ratings.values.mean() - self.low) / self.span
+        mean = (self.rating_mean - self.low) / self.span
         self.centre = float(link.invert(mean))
         self.slope = float(link.slope(mean))
         self.score_sd = self.rating_sd / self.span / self.slope
 
     @cached_property
     def shards(self) -> Shards:
-        return Shards(self.user.index, self.item.index, (self.user.size, self.item.size))
+        if isinstance(self.ratings, ShardedRatings):
+            return RemoteShards(self.ratings)
+        return self.shards_of(slice(None))
+
+    def shards_of(self, rows: slice | np.ndarray) -> Shards:
+        """Return the shards of some of the ratings."""
+        arrays = self.user.index[rows], self.item.index[rows], self.ratings.values[rows]
+        return LocalShards(Shard(*arrays, (self.user.size, self.item.size)))
 
     def facing(self, side: Side) -> Side:
         return self.item if side is self.user else self.user
@@ -160,6 +197,8 @@ class Layout:
 
 def by_user(ratings: Ratings) -> Ratings:
     """Return the ratings in order of user, in which every pass over them is quickest."""
+    if isinstance(ratings, ShardedRatings):
+        return ratings
     if np.all(ratings.user_index[1:] >= ratings.user_index[:-1]):
         return ratings
     order = group(ratings.user_index, ratings.item_index, len(ratings.users)).positions

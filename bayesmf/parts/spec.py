@@ -10,6 +10,7 @@ import pymc as pm
 import pytensor.tensor as pt
 
 from bayesmf.ops import graph
+from bayesmf.ops.shards import ByUser, Shard
 from bayesmf.parts.layout import Block, Data, Dims, Layout, Side, State
 from bayesmf.parts.likelihoods.normal import NormalLikelihood
 from bayesmf.parts.priors.base import Prior
@@ -55,7 +56,7 @@ class Spec:
     def data(self) -> Data:
         layout = self.layout
         data: Data = {f"{side.name}_index": (("obs",), side.index) for side in layout.sides}
-        data["rating_data"] = (("obs",), layout.ratings.values)
+        data["rating_data"] = (("obs",), layout.local.values)
         data |= {"scale_low": ((), layout.low), "scale_span": ((), layout.span)}
         if self.has_biases:
             data |= {"offset_mean": ((), layout.centre), "offset_sd": ((), layout.score_sd)}
@@ -126,7 +127,7 @@ class Spec:
     def scores(self, state: State, dtype: type = float) -> np.ndarray:
         """Return the score of each training rating."""
         users, items = (matrix.astype(dtype, copy=False) for matrix in self.pack(state))
-        return self.layout.shards.fill(lambda shard: shard.sampled(users, items), dtype)
+        return self.layout.shards.fill(Shard.sampled, dtype, users=ByUser(users), items=items)
 
 
 def spec_of(model: pm.Model) -> Spec | None:

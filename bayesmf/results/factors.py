@@ -1,7 +1,7 @@
 """Predictions from factors and biases, with one draw or many."""
 
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import xarray as xr
@@ -61,12 +61,19 @@ class FactorPredictor(Predictor):
         self.low, self.span = float(population.attrs["low"]), float(population.attrs["span"])
         self.draws = posterior.sizes["chain"] * posterior.sizes["draw"]
         self.rank = posterior.sizes.get("factor", 0)
-        self._arrays = {str(name): self._by_draw(x) for name, x in posterior.data_vars.items()}
         self.populations = {
             name.removesuffix("_share"): self._population(name.removesuffix("_share"))
             for name in map(str, population.data_vars)
             if name.endswith("_share")
         }
+
+    @cached_property
+    def _arrays(self) -> dict[str, np.ndarray]:
+        return {str(name): self._by_draw(x) for name, x in self._posterior.data_vars.items()}
+
+    def __getstate__(self) -> dict[str, Any]:
+        # These are views of the draws, which a pickle would hold a second time.
+        return {name: x for name, x in vars(self).items() if name != "_arrays"}
 
     @property
     def posterior(self) -> xr.Dataset:

@@ -218,6 +218,7 @@ class Fit:
         ci_prob: float | None = None,
         include_noise: bool = True,
         seed: int | None = 0,
+        client: Any = None,
     ) -> pd.DataFrame:
         """List each user's best items, leaving out those that they rated or that are withheld.
 
@@ -238,6 +239,8 @@ class Fit:
             As in `predict`.
         seed : int or None
             For Thompson draws. None gives new ones at each call.
+        client : dask.distributed.Client, optional
+            Share the users out over this cluster. The lists are the same as without.
 
         Returns
         -------
@@ -253,6 +256,7 @@ class Fit:
             ci_prob=ci_prob,
             include_noise=include_noise,
             seed=seed,
+            client=client,
         )
 
     def similar_items(self, item: Any = None, *, n: int = 10) -> pd.DataFrame:
@@ -332,7 +336,8 @@ class Fit:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the fit, training ratings included, to one NetCDF file for `load`.
 
-        An earlier file at ``path`` is replaced only once the new one is whole.
+        An earlier file at ``path`` is replaced only once the new one is whole. Of ratings from
+        `Ratings.from_dask`, only a sample is written.
         """
         storage.write(self.idata, self._record, Path(path))
 

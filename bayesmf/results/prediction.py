@@ -116,14 +116,20 @@ def _in_blocks(record: Record, users: np.ndarray, task: Callable[[np.ndarray], C
     return {name: np.concatenate([part[name] for part in parts])[back] for name in parts[0]}
 
 
-def tails_of(ci_prob: float | None) -> tuple[float, float]:
-    """Return the probabilities at the ends of an equal-tailed interval."""
+def probability(ci_prob: float | None) -> float:
+    """Return the probability inside an interval, which is ArviZ's by default."""
     if ci_prob is None:
         from arviz_base import rcParams
 
-        ci_prob = rcParams["stats.ci_prob"]
+        return rcParams["stats.ci_prob"]
     options.number("ci_prob", ci_prob, 0, 1, ends=False)
-    return (1 - ci_prob) / 2, (1 + ci_prob) / 2
+    return ci_prob
+
+
+def tails_of(ci_prob: float | None) -> tuple[float, float]:
+    """Return the probabilities at the ends of an equal-tailed interval."""
+    inside = probability(ci_prob)
+    return (1 - inside) / 2, (1 + inside) / 2
 
 
 def warn_if_no_interval(record: Record, ci_prob: float | None) -> None:

@@ -10,8 +10,8 @@ from bayesmf.data import ids
 from bayesmf.data.checks import pair_keys
 from bayesmf.errors import DataError
 from bayesmf.results import prediction, scoring
-from bayesmf.results.recommendation import best_items
 from bayesmf.results.record import Record
+from bayesmf.results.unrated import batches, best_items
 
 
 def score(
@@ -39,12 +39,10 @@ def score(
         rank = np.arange(len(who)) - np.searchsorted(who, who) + 1
         hit = liked[order] & (rank <= k)
     else:
-        # Withheld pairs stay in the running, since they may be the test pairs themselves.
-        asked, everything = ids.locate(train.users, test.users[judged]), np.arange(len(train.items))
-        picks = best_items(record.predictor.matrix, asked, everything, k, (record.rated,))
-        who, rank, reachable = judged[picks.row], picks.rank, liked & (items >= 0)
+        who, rank, what = _top_unrated(record, ids.locate(train.users, test.users[judged]), k)
+        who, reachable = judged[who], liked & (items >= 0)
         good = pair_keys(test.user_index[reachable], items[reachable])
-        hit = np.isin(pair_keys(who, picks.column), good)
+        hit = np.isin(pair_keys(who, what), good)
 
     hits = np.bincount(who, hit, len(wanted))[judged]
     gain = np.bincount(who, hit / np.log2(rank + 1), len(wanted))[judged]
@@ -52,3 +50,14 @@ def score(
     ideal = np.cumsum(1 / np.log2(np.arange(possible.max()) + 2))[possible - 1]
     each = {"precision": hits / k, "recall": hits / wanted[judged], "ndcg": gain / ideal}
     return pd.Series({name: x.mean() for name, x in each.items()} | {"n_users": len(judged)})
+
+
+def _top_unrated(record: Record, users: np.ndarray, k: int) -> np.ndarray:
+    """Return each pick's position in ``users``, its rank and its item."""
+    items, scorer, found = np.arange(len(record.train.items)), record.predictor.matrix, []
+    for rows, parts in batches(record, users, len(items)):
+        fetched = [part.result() for part in parts]
+        # Withheld pairs stay in the running, since they may be the test pairs themselves.
+        picks = best_items(record, scorer, users[rows], items, k, fetched, keep_withheld=True)
+        found.append((rows.start + picks.row, picks.rank, picks.column))
+    return np.hstack(found)

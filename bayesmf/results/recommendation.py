@@ -1,23 +1,36 @@
 """Each user's best items, and the whole matrix of predictions."""
 
-from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 import xarray as xr
-from scipy import sparse
 
-from bayesmf import options
+from bayesmf import cluster, options
+from bayesmf.data.sharded import Part
 from bayesmf.data.tables import show
 from bayesmf.errors import DataError, DataWarning, warn
 from bayesmf.results import prediction
 from bayesmf.results.record import Record
-from bayesmf.results.top import Top, request, row_blocks, top
+from bayesmf.results.top import check_size, request, row_blocks
+from bayesmf.results.unrated import Scorer, batches, best_items
 from bayesmf.threads import blocks, share_out
 
 type RankBy = Literal["mean", "lower", "thompson"]
-type Scorer = Callable[[np.ndarray, np.ndarray], np.ndarray]
+
+
+@dataclass(frozen=True)
+class _Query:
+    """All that decides a user's list."""
+
+    record: Record
+    items: np.ndarray
+    n: int
+    rank_by: RankBy
+    ci_prob: float | None
+    include_noise: bool
+    seed: int | None
 
 
 def recommend(
@@ -30,19 +43,16 @@ def recommend(
     ci_prob: float | None,
     include_noise: bool,
     seed: int | None,
+    client: Any,
 ) -> pd.DataFrame:
+    cluster.check(client)
     train = record.train
     options.choice("rank_by", rank_by, ("mean", "lower", "thompson"))
     if rank_by != "mean" and not record.is_posterior:
         raise DataError(f"Ranking by {rank_by!r} needs a posterior. Sample the model for one.")
     prediction.warn_if_no_interval(record, ci_prob)
-    scorer: Scorer = record.predictor.matrix
     if record.is_posterior:
-        tail = prediction.tails_of(ci_prob)[0]
-        if rank_by == "lower":
-            scorer = _lower_bound(record, tail, include_noise)
-        elif rank_by == "thompson":
-            scorer = _thompson(record, seed)
+        ci_prob = prediction.probability(ci_prob)  # a worker's default may be another
     asked, users = request(train.users, users, "user")
     if len(users) and users.max() < 0:
         warn(
@@ -52,32 +62,37 @@ def recommend(
             DataWarning,
         )
     items = _candidates(train.items, candidates)
-    picks = best_items(scorer, users, items, n, (record.rated, record.withheld))
-    who, what = users[picks.row], items[picks.column]
-    if record.is_posterior:
-        columns = prediction.estimates(record, who, what, ci_prob, include_noise)
+    check_size((len(users), len(items)), n)
+    query = _Query(record, items, n, rank_by, ci_prob, include_noise, seed)
+    if client is None:
+        lists = [
+            _lists(query, (asked[rows], users[rows], [part.result() for part in parts]))
+            for rows, parts in batches(record, users, len(items))
+        ]
     else:
-        columns = {"mean": np.clip(picks.score.astype(float), *train.scale)}
-    head = {"user": asked[picks.row], "rank": picks.rank, "item": train.items[what]}
+        runs = batches(record, users, len(items), 4 * max(sum(client.nthreads().values()), 1))
+        pieces = [(asked[rows], users[rows], parts) for rows, parts in runs]
+        # The groups repeat the predictor's arrays, and would each be sent.
+        query = replace(query, record=replace(record, groups={}, sharded=None))
+        lists = cluster.gather(cluster.start(client, _lists, query, pieces))
+    return pd.concat(lists, ignore_index=True)
+
+
+def _lists(query: _Query, piece: tuple[pd.Index, np.ndarray, list[Part]]) -> pd.DataFrame:
+    record, (asked, users, fetched) = query.record, piece
+    scorer: Scorer = record.predictor.matrix
+    if query.rank_by == "lower":
+        scorer = _lower_bound(record, prediction.tails_of(query.ci_prob)[0], query.include_noise)
+    elif query.rank_by == "thompson":
+        scorer = _thompson(record, query.seed)
+    picks = best_items(record, scorer, users, query.items, query.n, fetched)
+    who, what = users[picks.row], query.items[picks.column]
+    if record.is_posterior:
+        columns = prediction.estimates(record, who, what, query.ci_prob, query.include_noise)
+    else:
+        columns = {"mean": np.clip(picks.score.astype(float), *record.train.scale)}
+    head = {"user": asked[picks.row], "rank": picks.rank, "item": record.train.items[what]}
     return pd.DataFrame(head | columns | {"known_user": who >= 0})
-
-
-def best_items(
-    scorer: Scorer, users: np.ndarray, items: np.ndarray, n: int, seen: Sequence[sparse.csr_array]
-) -> Top:
-    """Rank ``items`` for each user, leaving out the pairs that are in any of ``seen``."""
-    column_of = np.full(seen[0].shape[1], -1)
-    column_of[items] = np.arange(len(items))
-
-    def scores_of(rows: slice) -> np.ndarray:
-        scores = scorer(users[rows], items)
-        for pairs in seen:
-            row, item = pairs[users[rows]].tocoo().coords
-            listed = column_of[item] >= 0
-            scores[row[listed], column_of[item[listed]]] = -np.inf
-        return scores
-
-    return top(scores_of, (len(users), len(items)), n)
 
 
 def to_dense(record: Record) -> xr.DataArray:

@@ -10,7 +10,7 @@ from typing import BinaryIO
 import pandas as pd
 import xarray as xr
 
-from bayesmf import options
+from bayesmf import cluster, options
 from bayesmf.errors import DataError
 from bayesmf.results.atomic import replacing
 from bayesmf.results.record import Record
@@ -44,7 +44,8 @@ def write(idata: xr.DataTree, record: Record, path: Path) -> None:
     with replacing(path) as file:
         # Built in memory, since HDF5 crashes the process when a write fails, as on a full disk.
         buffer = io.BytesIO()
-        tree.to_netcdf(buffer, engine="h5netcdf", encoding=encoding)
+        with cluster.set_aside():  # xarray would ask the cluster to lock the buffer, which fails
+            tree.to_netcdf(buffer, engine="h5netcdf", encoding=encoding)
         contents = buffer.getvalue()
         file.write(contents)
         file.write(_seal([contents]))

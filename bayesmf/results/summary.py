@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from bayesmf.data import Ratings
 from bayesmf.results.blend import BlendPredictor
 from bayesmf.results.factors import FactorPredictor
 from bayesmf.results.record import Record
@@ -28,11 +27,11 @@ def html(record: Record) -> str:
 
 
 def _facts(record: Record) -> dict[str, str]:
-    train = record.train
+    train, size = record.train, record.counts("user").sum()
     kind = f"{record.predictor.draws:,} draws" if record.is_posterior else "point estimate"
     return {
         "Method": f"{kind} by {record.method}",
-        "Data": f"{len(train):,} ratings by {len(train.users):,} users of {len(train.items):,} "
+        "Data": f"{size:,} ratings by {len(train.users):,} users of {len(train.items):,} "
         f"items, on a scale of {train.scale[0]:g} to {train.scale[1]:g}",
         "Status": f"{record.status}: {record.message}",
     }
@@ -69,7 +68,7 @@ def identified(record: Record) -> xr.Dataset:
     slope = predictor.span * np.mean(
         predictor.link.slope((expected - predictor.low) / predictor.span)
     )
-    for name, effect in _effects(predictor, train).items():
+    for name, effect in _effects(predictor, record).items():
         quantities[name] = slope * effect
     quantities |= {
         name: values[name]
@@ -86,7 +85,7 @@ def identified(record: Record) -> xr.Dataset:
     )
 
 
-def _effects(predictor: FactorPredictor, train: Ratings) -> dict[str, np.ndarray]:
+def _effects(predictor: FactorPredictor, record: Record) -> dict[str, np.ndarray]:
     """Split the variation of scores into users' and items' main effects and their interaction.
 
     A bias alone is not identified: a factor that all items share acts as a user bias too. Rows
@@ -99,10 +98,8 @@ def _effects(predictor: FactorPredictor, train: Ratings) -> dict[str, np.ndarray
         "item_effect_sd": [],
         "interaction_sd": [],
     }
-    shares = {
-        side: np.bincount(index, minlength=sizes.get(side, 0)) / len(train)
-        for side, index in (("user", train.user_index), ("item", train.item_index))
-    }
+    counts = {side: record.counts(side) for side in ("user", "item")}
+    shares = {side: each / each.sum() for side, each in counts.items()}
     for draw in range(predictor.draws):
         factors = {
             side: values[f"{side}_factors"][draw]

@@ -28,11 +28,8 @@ class Top(NamedTuple):
 
 def top(scores_of: Callable[[slice], np.ndarray], shape: tuple[int, int], n: int) -> Top:
     """Pick each row's ``n`` highest scores above minus infinity. Ties go to the earlier column."""
-    options.whole("n", n)
+    check_size(shape, n)
     n = min(n, shape[1])
-    options.room_for(
-        _BYTES_A_RESULT * shape[0] * n, f"{shape[0]:,} lists of {n:,}", "Ask for fewer at a time."
-    )
     if not shape[0] * n:
         none = np.empty(0, np.intp)
         return Top(none, none, none, np.empty(0))
@@ -45,6 +42,15 @@ def top(scores_of: Callable[[slice], np.ndarray], shape: tuple[int, int], n: int
         return Top(rows.start + row, place + 1, columns[row, place], best[row, place])
 
     return Top(*map(np.concatenate, zip(*share_out(pick, row_blocks(shape)), strict=True)))
+
+
+def check_size(shape: tuple[int, int], n: int) -> None:
+    """Refuse lists that would not fit in memory."""
+    options.whole("n", n)
+    n = min(n, shape[1])
+    options.room_for(
+        _BYTES_A_RESULT * shape[0] * n, f"{shape[0]:,} lists of {n:,}", "Ask for fewer at a time."
+    )
 
 
 def row_blocks(shape: tuple[int, int]) -> list[slice]:

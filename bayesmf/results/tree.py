@@ -36,6 +36,8 @@ def to_tree(record: Record) -> xr.DataTree:
         },
         coords={"user": train.users, "item": train.items},
     )
+    if record.totals is not None:
+        pairs = pairs.assign({f"{x}_total": (x, record.counts(x)) for x in record.totals})
     groups = record.groups | record.predictor.groups()
     groups["observed_data"] = xr.Dataset({"rating": ("obs", train.values)}, obs)
     groups["constant_data"] = groups.get("constant_data", xr.Dataset()).assign(pairs)
@@ -96,12 +98,16 @@ def from_tree(tree: xr.DataTree, history: pd.DataFrame) -> Record:
     levels = constant["rating_levels"].to_numpy()
     if not np.all(np.diff(levels) > 0):
         raise ValueError("its levels are out of order")
+    totals = None
+    if "user_total" in constant:
+        totals = {side: constant[f"{side}_total"].to_numpy() for side in ("user", "item")}
     return Record(
         predictor=predictor,
         train=train,
         error_sd=None if error_sd is None else float(error_sd),
         history=history,
         groups=groups,
+        totals=totals,
         levels=levels if len(levels) else None,
         **{name: tree.attrs[name] for name in _TEXT},
     )

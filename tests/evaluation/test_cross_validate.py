@@ -1,4 +1,3 @@
-import pickle
 from functools import partial
 
 import pandas as pd
@@ -6,7 +5,6 @@ import pytest
 
 import bayesmf as bmf
 from bayesmf.baselines import Biases, means
-from bayesmf.evaluation.cross_validation import Task, run_task
 from bayesmf.inference import objective
 
 RATINGS = bmf.datasets.simulate(users=80, items=50, ratings=2002, rank=2)
@@ -40,11 +38,9 @@ def test_a_grid_compiles_no_more_than_one_fit_does(monkeypatch):
     assert table.groupby("model")["rmse"].mean().nunique() == 4
 
 
-def test_a_posterior_task_gives_the_same_row_after_pickling():
+def test_a_function_can_stand_for_a_model():
     sample = partial(bmf.AdaptivePMF(rank=2).sample, draws=20, tune=20)
     table = bmf.cross_validate({"posterior": sample, "biases": Biases()}, RATINGS, folds=3, seed=4)
-    task, ratings = pickle.loads(pickle.dumps((Task("posterior", sample, 1, 3, 4), RATINGS)))
-    assert run_task(task, ratings) == table.loc[1].to_dict()
     assert table.groupby("model")["elpd"].sum().idxmax() == "posterior"
 
 

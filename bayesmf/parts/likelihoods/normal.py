@@ -105,18 +105,22 @@ class NormalLikelihood:
         """Return what each row of a side multiplies the precision by."""
         return state.get(RowNoise(side).weight, np.ones(side.size))
 
-    def precision(self, state: State, at: slice | np.ndarray = slice(None)) -> np.ndarray:
+    def precision(self, state: State) -> np.ndarray:
         """Return the noise precision of each rating, or one for all."""
         precision = state["noise_precision"]
         for noise in self.row_noise:
-            precision = precision * state[noise.weight][noise.side.index[at]]
+            precision = precision * state[noise.weight][noise.side.index]
         return precision
 
     def update(self, state: State, squares: np.ndarray) -> State:
         """Return the most probable noise, given each rating's expected squared error."""
         new, total = self._reweigh(state, squares, RowNoise.update)
-        shape, rate = self._gamma(len(squares), total)
-        return new | {"noise_precision": np.array((shape - 1) / rate)}
+        return new | self.mode(len(squares), total)
+
+    def mode(self, count: int, squares: float) -> State:
+        """Return the most probable overall precision, given a sum of so many squared errors."""
+        shape, rate = self._gamma(count, squares)
+        return {"noise_precision": np.array((shape - 1) / rate)}
 
     def target(
         self, state: State, scores: Callable[[], np.ndarray], rng: np.random.Generator

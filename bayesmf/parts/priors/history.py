@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from bayesmf.ops import graph, kernels
+from bayesmf.ops import graph
 from bayesmf.ops.groups import draw_regression
 from bayesmf.ops.spectrum import leading_directions
 from bayesmf.parts.layout import Block, Data, Dims, Side, State, Symbols
@@ -158,12 +158,10 @@ class HistoryPrior(Prior):
         return self._scale * self._to_rows(self._weight_rows(state))
 
     def _to_rows(self, matrix: np.ndarray) -> np.ndarray:
-        side, other = self.block.side, self.weights.block.side
-        return kernels.pair_sum(matrix, side.history, other.history, side.size)
+        return self.block.side.history_sums(self.weights.block.side, matrix)
 
     def _to_weights(self, matrix: np.ndarray) -> np.ndarray:
-        side, other = self.block.side, self.weights.block.side
-        return kernels.pair_sum(matrix, other.history, side.history, other.size)
+        return self.weights.block.side.history_sums(self.block.side, matrix)
 
 
 def weights_block(block: Block, other_side: Side) -> Block:

@@ -9,6 +9,7 @@ import pandas as pd
 from bayesmf import options
 from bayesmf.data import Ratings, as_new_ratings, as_pairs, ids
 from bayesmf.data.checks import pair_keys
+from bayesmf.data.sharded import joined
 from bayesmf.data.tables import show
 from bayesmf.errors import DataError, DataWarning, warn
 from bayesmf.results.factors import FactorPredictor
@@ -35,7 +36,8 @@ def fold_in(record: Record, ratings: Any, withheld: Any, seed: int | None) -> Re
     positions = np.unique(new["user"])
     size = 24 * len(positions) * predictor.draws * (predictor.rank + 2)
     options.room_for(size, f"Folding in {len(positions):,} users", "Fold in fewer at a time.")
-    train, histories = _merge(record.train, users, positions, new)
+    train, histories = _merge(record.train, users, positions, _with_absent(record, positions, new))
+    _check_whole(record, histories)
     root = int(options.generator(seed).integers(1 << 62))
 
     def solve(task: tuple[int, np.ndarray, np.ndarray]) -> dict[str, np.ndarray]:
@@ -105,6 +107,26 @@ def _check_values(
             raise DataError(
                 f"The rating {between[0]:g} is not one of this ordinal model's levels: "
                 f"{', '.join(f'{level:g}' for level in levels)}."
+            )
+
+
+def _with_absent(record: Record, positions: np.ndarray, new: pd.DataFrame) -> pd.DataFrame:
+    """Return the new pairs, and after them what a cluster holds of the same users."""
+    if not (parts := record.request(positions)):
+        return new
+    earlier = dict(zip(new.columns, joined(part.result() for part in parts), strict=True))
+    return pd.concat([new, pd.DataFrame(earlier)])
+
+
+def _check_whole(record: Record, histories: list[tuple[int, np.ndarray, np.ndarray]]) -> None:
+    if record.totals is None:
+        return
+    totals = record.totals["user"]
+    for user, _, values in histories:
+        if user < len(totals) and np.isfinite(values).sum() < totals[user]:
+            raise DataError(
+                f"The user {show(record.train.users[user])} had {totals[user]:,} training ratings, "
+                "on a cluster that this fit no longer reaches. Give them all, with the new ones."
             )
 
 

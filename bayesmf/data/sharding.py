@@ -1,0 +1,192 @@
+"""Check a Dask table of ratings and regroup it by user, without bringing it to the client.
+
+Every step is a Dask task, so a shard that is lost with its worker is made again from the table.
+"""
+
+from collections.abc import Mapping
+from functools import partial
+from itertools import batched
+from typing import Any, NamedTuple
+
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+from dask import delayed
+from distributed import Client
+
+from bayesmf import cluster
+from bayesmf.data import checks, columns, ids
+from bayesmf.data.checks import Duplicates, Scale
+from bayesmf.data.ratings import Ratings
+from bayesmf.data.sharded import Part, ShardedRatings, joined
+from bayesmf.data.tables import Table
+from bayesmf.errors import DataError
+
+MOST_IN_A_SHARD = 4_000_000
+"""This bounds a task's temporaries. Smaller shards would each repeat the items' traffic."""
+
+SAMPLE_SIZE = 5000
+_MOST_VALUES = 1000
+_SOURCE = "The Dask table"
+_ROLES = ["user", "item", "rating"]
+# An origin is a partition's number in the high 32 bits and a row's in the low ones.
+_ENCODED = {"user": np.int32, "item": np.int32, "rating": np.float64, "origin": np.int64}
+
+
+class _Survey(NamedTuple):
+    """The sorted ids in some partitions, each user's number of rows, and the extreme ratings."""
+
+    users: pd.Index
+    items: pd.Index
+    counts: np.ndarray
+    extremes: np.ndarray
+
+
+def shard(
+    frame: dd.DataFrame,
+    wanted: Mapping[str, columns.Column],
+    scale: Scale | None,
+    duplicates: Duplicates,
+    client: Client | None,
+) -> ShardedRatings:
+    checks.check_duplicates(duplicates)
+    client = client or _current_client()
+    if frame.index.name is not None and frame.index.name not in frame.columns:
+        frame = frame.assign(**{frame.index.name: frame.index})
+    found = columns.find(list(frame.columns), wanted, _SOURCE)
+    partitions = frame[[frame.columns[found[role]] for role in _ROLES]].to_delayed()
+
+    surveys = [delayed(_survey)(part, k, scale) for k, part in enumerate(partitions)]
+    while len(surveys) > 1:
+        surveys = [delayed(_merge)(*some) for some in batched(surveys, 8)]
+    pending = client.compute(surveys[0])
+    if not len((survey := pending.result()).users):
+        raise DataError(f"{_SOURCE} holds no ratings.")
+    scale = checks.scale_of(Table({}, _SOURCE, _place), survey.extremes, scale)
+
+    cuts = _cuts(survey.counts, sum(client.nthreads().values()))
+    encoded = [delayed(_encode)(part, k, pending) for k, part in enumerate(partitions)]
+    meta = pd.DataFrame({name: np.empty(0, dtype) for name, dtype in _ENCODED.items()})
+    by_user = dd.from_delayed(encoded, meta).set_index("user", divisions=cuts, shuffle_method="p2p")
+    parts = client.compute(
+        [
+            delayed(_settle)(rows, first, duplicates, pending)
+            for rows, first in zip(by_user.to_delayed(), cuts[:-1], strict=True)
+        ]
+    )
+    return _describe(parts, list(map(slice, cuts, cuts[1:])), survey, scale)
+
+
+def _current_client() -> Client:
+    try:
+        return Client.current()
+    except ValueError:
+        raise DataError(
+            "No Dask client is running. Start one with dask.distributed.Client(), or pass client=."
+        ) from None
+
+
+def _place(origin: int) -> str:
+    return f"partition {origin >> 32}, row {origin & 0xFFFFFFFF} (counted from 0)"
+
+
+def _table(frame: pd.DataFrame, number: int) -> Table:
+    named = {role: frame.iloc[:, k] for k, role in enumerate(_ROLES)}
+    return Table(named, _SOURCE, lambda row: _place(number << 32 | row))
+
+
+def _survey(frame: pd.DataFrame, number: int, scale: Scale | None) -> _Survey:
+    table = _table(frame, number)
+    (user_index, users), (_, items) = (checks.id_column(table, role) for role in _ROLES[:2])
+    extremes = np.empty(0)
+    if len(frame):
+        values = checks.rating_column(table, None)
+        extremes = np.array([values.min(), values.max()])
+        if scale is not None:
+            checks.scale_of(table, values, scale)
+    return _Survey(users, items, np.bincount(user_index), extremes)
+
+
+def _merge(*surveys: _Survey) -> _Survey:
+    if not (filled := [survey for survey in surveys if len(survey.users)]):
+        return surveys[0]
+    users, items, counts, extremes = zip(*filled, strict=True)
+    positions, distinct = ids.encode(users[0].append(list(users[1:])))
+    return _Survey(
+        distinct,
+        ids.encode(items[0].append(list(items[1:])))[1],
+        np.bincount(positions, np.concatenate(counts)).astype(np.int64),
+        np.array([np.min(extremes), np.max(extremes)]),
+    )
+
+
+def _cuts(counts: np.ndarray, threads: int) -> list[int]:
+    """Return each shard's first user and then the number of users. Threads get equal shares."""
+    ends, threads = counts.cumsum(), max(threads, 1)
+    shards = threads * -(-ends[-1] // (threads * MOST_IN_A_SHARD))
+    firsts = ends.searchsorted(np.arange(shards) * (ends[-1] / shards), side="right")
+    return [*np.unique(firsts).tolist(), len(counts)]
+
+
+def _encode(frame: pd.DataFrame, number: int, survey: _Survey) -> pd.DataFrame:
+    table = _table(frame, number)
+    encoded = {
+        "user": ids.locate(survey.users, table.columns["user"]),
+        "item": ids.locate(survey.items, table.columns["item"]),
+        "rating": checks.rating_column(table, None) if len(frame) else np.empty(0),
+        "origin": (number << 32) + np.arange(len(frame)),
+    }
+    if (encoded["user"] < 0).any() or (encoded["item"] < 0).any():
+        raise DataError(
+            f"{_SOURCE} changed between two readings. Write it to Parquet, and read that."
+        )
+    return pd.DataFrame(encoded, copy=False)
+
+
+def _settle(rows: pd.DataFrame, first: int, duplicates: Duplicates, survey: _Survey) -> Part:
+    """Put a shard's rows in an order that the shuffle has no say in, and settle repeated pairs."""
+    order = np.lexsort((rows["origin"], rows.index))
+    users = rows.index.to_numpy(np.int32)[order]
+    items, values, origins = (rows[name].to_numpy()[order] for name in list(_ENCODED)[1:])
+    named = {
+        role: pd.Series(pd.Categorical.from_codes(index, known))
+        for role, index, known in (("user", users, survey.users), ("item", items, survey.items))
+    }
+    table = Table(named, "One shard of the Dask table", lambda row: _place(origins[row]))
+    kept, values = checks.settle(table, users, items, values, duplicates)
+    return Part(users[kept] - np.int32(first), items[kept], values)
+
+
+def _describe(parts: list[Any], runs: list[slice], survey: _Survey, scale: Scale) -> ShardedRatings:
+    share, items = SAMPLE_SIZE / survey.counts.sum(), len(survey.items)
+    digests = [
+        cluster.submit(part.client, partial(_digest, run.start, items, share), part)
+        for part, run in zip(parts, runs, strict=True)
+    ]
+    samples, by_user, by_item, means, variances, distinct = zip(
+        *cluster.gather(digests), strict=True
+    )
+    sizes = [counts.sum() for counts in by_user]
+    mean = np.average(means, weights=sizes)
+    return ShardedRatings(
+        Ratings(users=survey.users, items=survey.items, scale=scale, **joined(samples)._asdict()),
+        parts,
+        runs=runs,
+        counts={"user": np.concatenate(by_user), "item": np.sum(by_item, axis=0)},
+        mean=float(mean),
+        sd=float(np.average(variances + (means - mean) ** 2, weights=sizes) ** 0.5),
+        distinct_values=np.unique(np.concatenate(distinct)),
+    )
+
+
+def _digest(first: int, items: int, share: float, part: Part) -> tuple[Any, ...]:
+    users, item_index, values = part
+    chosen = np.random.default_rng(first).random(len(values)) < share
+    return (
+        Part(users[chosen] + np.int32(first), item_index[chosen], values[chosen]),
+        np.bincount(users),
+        np.bincount(item_index, minlength=items),
+        values.mean(),
+        values.var(),
+        pd.unique(values)[:_MOST_VALUES],
+    )

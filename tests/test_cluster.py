@@ -1,0 +1,298 @@
+"""Work on a cluster of separate processes gives what local work gives.
+
+These tests share one file so that they share one cluster.
+"""
+
+import itertools
+import os
+import pickle
+import signal
+from functools import partial
+
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+from distributed import Client
+
+import bayesmf as bmf
+from bayesmf import cluster
+from bayesmf.data import sharding
+from bayesmf.data.sharded import joined
+from bayesmf.inference import lbfgs
+from bayesmf.inference.objective import Objective
+from bayesmf.inference.start import start
+from bayesmf.parts.layout import by_user
+from bayesmf.results import top, unrated
+
+pytestmark = pytest.mark.filterwarnings("error::bayesmf.DataWarning")
+
+TRAIN, TEST = bmf.datasets.simulate(users=300, items=120, ratings=11_000, rank=3).split()
+FRAME = TRAIN.to_frame().sample(frac=1, random_state=0, ignore_index=True)
+MODELS = {
+    "pmf": bmf.PMF(rank=4, link="logistic", biases=False),
+    "adaptive": bmf.AdaptivePMF(rank=4),
+    "constrained": bmf.ConstrainedPMF(rank=4),
+}
+LOOPBACK = {"host": "127.0.0.1", "dashboard_address": None}
+
+
+@pytest.fixture(scope="module")
+def client():
+    with Client(n_workers=2, threads_per_worker=2, processes=True, **LOOPBACK) as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def table(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("parquet")
+    for k, rows in enumerate(np.array_split(np.arange(len(FRAME)), 11)):
+        FRAME.take(rows).to_parquet(folder / f"{k:02}.parquet", index=False)
+    return dd.read_parquet(folder)
+
+
+@pytest.fixture(scope="module")
+def sharded(client, table):
+    return bmf.Ratings.from_dask(table)
+
+
+@pytest.fixture(scope="module")
+def fit(sharded):
+    return MODELS["adaptive"].fit(sharded)
+
+
+@pytest.fixture(scope="module")
+def local():
+    return MODELS["adaptive"].fit(TRAIN)
+
+
+@pytest.fixture(scope="module")
+def posterior():
+    return bmf.HierarchicalPMF(rank=3).sample(TRAIN, draws=12, tune=8, chains=3, seed=5)
+
+
+def from_parts(*parts, **options):
+    frames = [pd.DataFrame(part, columns=["user", "item", "rating"]) for part in parts]
+    table = dd.from_map(lambda k: frames[k], range(len(frames)), enforce_metadata=False)
+    return bmf.Ratings.from_dask(table, **options)
+
+
+def rows_of(ratings):
+    users, items, values = joined(
+        x.result() for x in ratings.request(np.arange(len(ratings.users)))
+    )
+    return sorted(zip(ratings.users[users], ratings.items[items], values, strict=True))
+
+
+def test_cross_validation_equals_the_local_one(client):
+    sample = partial(bmf.AdaptivePMF(rank=2).sample, draws=10, tune=10)
+    models = {("map", 4): MODELS["adaptive"], "posterior": sample, "b": bmf.baselines.Biases()}
+    there, here = (bmf.cross_validate(models, TRAIN, folds=2, client=x) for x in (client, None))
+    pd.testing.assert_frame_equal(there, here, check_exact=True)
+
+
+def test_chains_equal_the_local_ones(client, posterior):
+    model = bmf.HierarchicalPMF(rank=3)
+    there = model.sample(TRAIN, draws=12, tune=8, chains=3, seed=5, client=client)
+    xr.testing.assert_identical(there.idata, posterior.idata)
+
+
+@pytest.mark.parametrize("rank_by", ["mean", "lower", "thompson"])
+def test_lists_equal_the_local_ones(client, posterior, rank_by, monkeypatch):
+    monkeypatch.setattr(top, "BLOCK_ENTRIES", 40 * 20)  # so that the users make several tasks
+    ask = partial(posterior.recommend, n=4, candidates=range(20), rank_by=rank_by)
+    pd.testing.assert_frame_equal(ask(client=client), ask())
+
+
+def test_shared_data_reaches_each_worker_once(client):
+    def where(shared, piece):
+        return os.getpid(), id(shared), piece
+
+    found = cluster.gather(cluster.start(client, where, TRAIN, range(40)))
+    assert [piece for *_, piece in found] == list(range(40))
+    assert len({pid for pid, *_ in found}) == len({(pid, copy) for pid, copy, _ in found}) == 2
+
+
+def test_ctrl_c_stops_the_chains_and_keeps_their_draws(client, monkeypatch, ctrl_c):
+    monkeypatch.setattr(cluster, "gather", ctrl_c(cluster.gather, call=1))
+    with pytest.warns(bmf.FitWarning, match="interrupted"):
+        stopped = bmf.AdaptivePMF(rank=2).sample(TRAIN, tune=10**7, client=client)
+    assert stopped.status == "interrupted"
+    assert stopped.predict(TEST)["mean"].between(1, 5).all()
+
+
+def test_a_workers_error_comes_back_as_itself(client):
+    with pytest.raises(bmf.DataError, match="no MAP fit"):
+        bmf.cross_validate({"o": bmf.HierarchicalPMF(likelihood="ordinal")}, TRAIN, client=client)
+
+
+def test_shards_hold_each_rating_once_and_each_user_whole(client, sharded):
+    assert rows_of(sharded) == sorted(FRAME.itertuples(index=False, name=None))
+    assert len({worker for held in client.who_has(sharded.parts).values() for worker in held}) == 2
+    facts, expected = sharded.describe(), TRAIN.describe().drop(["distinct_values", "scale"])
+    assert sharded.scale == TRAIN.scale
+    assert facts[expected.index].to_dict() == pytest.approx(expected.to_dict())
+    assert repr(sharded) == repr(TRAIN).replace(">", ", in 4 shards>")
+
+
+@pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
+def test_the_objective_and_its_gradient_equal_the_local_ones(sharded, model):
+    specs = model._spec(sharded), model._spec(by_user(TRAIN))
+    state, found = start(specs[1], np.random.default_rng(0)), []
+    for objective in map(Objective, specs):
+        objective.hold(state)
+        found.append(objective(np.random.default_rng(1).normal(0, 0.2, len(objective.flatten({})))))
+    for there, here in zip(*found, strict=True):
+        np.testing.assert_allclose(there, here, rtol=1e-11, atol=1e-9)
+
+
+@pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
+def test_the_fit_equals_the_local_one(sharded, model):
+    there, here = model.fit(sharded), model.fit(TRAIN)
+    assert there.status == here.status == "converged"
+    assert there.score(TEST)["rmse"] == pytest.approx(here.score(TEST)["rmse"], abs=1e-4)
+    pd.testing.assert_frame_equal(there.summary()[2:], here.summary()[2:], atol=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore::bayesmf.FitWarning")
+def test_it_stops_on_ratings_in_memory(sharded):
+    model = bmf.AdaptivePMF(rank=4, adapt="joint")
+    there, here = (model.fit(x, validation=TEST, max_iter=12).history for x in (sharded, TRAIN))
+    np.testing.assert_allclose(there["validation_rmse"], here["validation_rmse"], atol=1e-4)
+
+
+def test_the_client_keeps_only_a_sample(fit):
+    assert fit.idata["observed_data"].sizes["obs"] == pytest.approx(sharding.SAMPLE_SIZE, rel=0.05)
+    assert f"{len(TRAIN):,} ratings" in repr(fit)
+    assert "posterior_predictive" in fit.to_arviz()
+
+
+def test_it_serves_like_a_local_fit(client, fit, local, monkeypatch):
+    monkeypatch.setattr(top, "BLOCK_ENTRIES", 120 * 20)
+    monkeypatch.setattr(unrated, "MOST_USERS_A_BATCH", 100)
+    new = [(7, 3, 1), (7, TRAIN.to_frame().query("user == 7")["item"].iloc[0], 5), (999, 3, 5)]
+    for ask in (
+        lambda f: f.recommend(n=200).sort_values(["user", "item"], ignore_index=True),
+        lambda f: f.recommend([299, 999, 0], n=200).sort_values("mean", ignore_index=True)[:3],
+        lambda f: f.fold_in(new).predict([(7, 5), (999, 5)]),
+        lambda f: f.score_ranking(TEST).to_frame("mean"),
+    ):
+        there, here = (ask(x).drop(columns="rank", errors="ignore") for x in (fit, local))
+        pd.testing.assert_frame_equal(there, here, atol=5e-3)
+    pd.testing.assert_frame_equal(fit.recommend(client=client), fit.recommend())
+
+
+def test_a_blend_still_leaves_rated_items_out(fit, local):
+    lists = [x.recommend(7, n=200)["item"] for x in (bmf.blend({"a": fit}, TEST), local)]
+    assert set(lists[0]) == set(lists[1])
+
+
+@pytest.mark.parametrize("pickled", [False, True])
+def test_away_from_the_cluster_it_asks_for_a_users_ratings(fit, local, tmp_path, pickled):
+    fit.save(tmp_path / "model.nc")
+    away = pickle.loads(pickle.dumps(fit)) if pickled else bmf.load(tmp_path / "model.nc")
+    assert repr(away) == repr(fit)
+    pd.testing.assert_frame_equal(away.predict(TEST), fit.predict(TEST))
+    with pytest.warns(bmf.DataWarning, match="may be listed"):
+        away.recommend(7)
+    with pytest.raises(bmf.DataError, match="Give them all"):
+        away.fold_in([(7, 3, 1)])
+    told = away.fold_in(FRAME[FRAME["user"] == 7])
+    assert set(told.recommend(7, n=200)["item"]) == set(local.recommend(7, n=200)["item"])
+
+
+@pytest.mark.parametrize(
+    "ask",
+    [
+        lambda x: x.to_frame(),
+        lambda x: x.split(),
+        lambda x: x.hold_out([(0, 1)]),
+        lambda x: x.with_withheld([(0, 1)]),
+        lambda x: bmf.PMF().sample(x),
+        lambda x: bmf.PMF().sample_prior(x),
+        lambda x: bmf.PMF().build(x),
+        lambda x: bmf.PMF().fit(x, optimizer="sgd"),
+        lambda x: bmf.PMF().fit(x, validation=0.1),
+        lambda x: bmf.PMF().fit(TRAIN, validation=x),
+        lambda x: bmf.AdaptivePMF(adapt="joint").fit(x),
+        lambda x: bmf.HierarchicalPMF().fit(x),
+        lambda x: bmf.WSNM().fit(x),
+        lambda x: bmf.baselines.Biases().fit(x),
+        lambda x: bmf.baselines.RBM().fit(x),
+        lambda x: bmf.baselines.Biases().fit(TRAIN).score(x),
+        lambda x: bmf.baselines.Biases().fit(TRAIN).predict(x),
+        lambda x: bmf.cross_validate({"pmf": bmf.PMF()}, x),
+    ],
+)
+def test_what_is_not_supported_says_so_before_any_work(sharded, ask, monkeypatch):
+    monkeypatch.delattr(cluster, "submit")
+    with pytest.raises(bmf.DataError, match="not supported on sharded ratings"):
+        ask(sharded)
+
+
+@pytest.mark.parametrize(("duplicates", "rating"), [("first", 5), ("last", 2), ("mean", 4)])
+def test_ids_and_repeats_are_settled_across_partitions(client, duplicates, rating):
+    parts = [("b", 1, 5), ("a", 2, 1), ("b", 1, 5)], [], [(7, 1.0, 3)], [("b", "1", 2), ("7", 2, 4)]
+    found = rows_of(from_parts(*parts, duplicates=duplicates))
+    assert found == [("7", "1", 3), ("7", "2", 4), ("a", "2", 1), ("b", "1", rating)]
+
+
+def test_ids_may_be_the_index_and_columns_may_be_named(client):
+    frame = FRAME[:50].set_axis(["who", "Movie ID", "points"], axis=1).set_index("who")
+    ratings = bmf.Ratings.from_dask(dd.from_pandas(frame, 3), user="who", rating="points")
+    assert rows_of(ratings) == sorted(FRAME[:50].itertuples(index=False, name=None))
+
+
+@pytest.mark.parametrize(
+    ("last", "options", "message"),
+    [
+        ((1, 1, 2), {}, "user 1 rates item 1 at partition 0, row 0 .* partition 1, row 1"),
+        ((3, 1, np.nan), {}, "partition 1, row 1 .* empty or NaN"),
+        ((None, 1, 2), {}, "partition 1, row 1 .* user is empty"),
+        ((3, 1, 9), {"scale": (1, 5)}, "partition 1, row 1 .* outside the scale"),
+        ((3, 1, 5), {}, "must vary"),
+        ((3, 1, 2), {"rating": "stars"}, "no column 'stars'"),
+        ((3, 1, 2), {"duplicates": "sum"}, "duplicates must be"),
+        ((3, 1, 2), {"client": "tcp://"}, "client must be"),
+    ],
+)
+def test_bad_input_names_its_cause_and_place(client, last, options, message):
+    with pytest.raises(bmf.DataError, match=message):
+        from_parts([(1, 1, 5)], [(2, 1, 5), last], **options)
+
+
+def test_the_wrong_kind_of_argument_gets_advice(client, table):
+    for ask, message in (
+        (lambda: from_parts([], []), "holds no ratings"),
+        (lambda: bmf.Ratings.from_dask(FRAME), "needs a Dask DataFrame"),
+        (lambda: bmf.PMF().fit(table), "Ratings.from_dask"),
+        (lambda: bmf.PMF().sample(TRAIN, sampler="nuts", client=client), "Only the Gibbs"),
+    ):
+        with pytest.raises(bmf.DataError, match=message):
+            ask()
+
+
+def test_a_closed_client_is_named(client, table):
+    with Client(client.scheduler.address, set_as_default=False) as other:
+        ratings = bmf.Ratings.from_dask(table, client=other)
+    with pytest.raises(bmf.DataError, match="closed"):
+        bmf.PMF().fit(ratings)
+    with pytest.raises(bmf.DataError, match="closed"):
+        bmf.PMF().sample(TRAIN, client=other)
+
+
+def test_a_killed_worker_costs_only_time(client, sharded, fit, monkeypatch):
+    """This comes last, since the worker that replaces it has everything to import again."""
+    (holder, *_), *_ = client.who_has(sharded.parts).values()
+    pid, search, calls = client.run(os.getpid)[holder], lbfgs._line_search, itertools.count()
+
+    def killing(*args):
+        if next(calls) == 6:
+            os.kill(pid, signal.SIGKILL)
+        return search(*args)
+
+    monkeypatch.setattr(lbfgs, "_line_search", killing)
+    again = MODELS["adaptive"].fit(sharded)
+    assert holder not in client.nthreads()
+    xr.testing.assert_identical(again.idata, fit.idata)
