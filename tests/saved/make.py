@@ -1,0 +1,71 @@
+"""Save a small model of each kind in today's format, with its answers.
+
+Run ``python -m tests.saved.make`` when a format version or a kind is added. It never replaces a
+file: what a release wrote is what later releases must open.
+"""
+
+import json
+from pathlib import Path
+
+import bayesmf as bmf
+from bayesmf.results.storage import FORMAT_VERSION
+
+PAIRS = [(user, item) for user in ("u0", "u7", "nobody") for item in (0, 5, 999)]
+
+
+def answers(fit):
+    """Return tables that between them read every part of a saved model."""
+    tables = {"predict": fit.predict(PAIRS), "levels": fit.predict_proba(PAIRS)}
+    tables |= {"history": fit.history, "recommend": fit.recommend("u7", n=3)}
+    if "population" in fit.idata and "user_factors_mean" in fit.idata["population"]:
+        tables["similar"] = fit.similar_items(0, n=3)
+        if "sd" not in tables["predict"]:  # a posterior's fold-in is random
+            tables["fold_in"] = fit.fold_in([("nobody", 0, 5), ("nobody", 3, 1)]).predict(PAIRS)
+    return {name: table.to_dict("split", index=False) for name, table in tables.items()}
+
+
+def _sharded(frame):
+    import dask.dataframe as dd
+    from distributed import Client
+
+    from bayesmf.data import sharding
+
+    sharding.SAMPLE_SIZE = 100
+    with Client(n_workers=1, host="127.0.0.1", dashboard_address=None):
+        return bmf.AdaptivePMF(rank=2).fit(bmf.Ratings.from_dask(dd.from_pandas(frame, 2)))
+
+
+def _makers():
+    frame = bmf.datasets.simulate(users=40, items=30, ratings=900, rank=2).to_frame()
+    frame["user"] = "u" + frame["user"].astype(str)
+    train, held = bmf.Ratings.from_frame(frame).split()
+    train, short = train.with_withheld(held), {"draws": 4, "tune": 20}
+    points = {
+        "pmf": bmf.PMF(rank=2, link="logistic", biases=False),
+        "adaptive": bmf.AdaptivePMF(rank=2, prior="mixture"),
+        "constrained": bmf.ConstrainedPMF(rank=2),
+        "wsnm": bmf.WSNM(rank=3),
+        "svt": bmf.baselines.SVT(rank=3),
+        "biases": bmf.baselines.Biases(),
+        "rbm": bmf.baselines.RBM(),
+    }
+    ordinal = bmf.HierarchicalPMF(rank=2, likelihood="ordinal")
+    return {name: lambda x=x: x.fit(train) for name, x in points.items()} | {
+        "bayesian": lambda: bmf.AdaptivePMF(rank=2, prior="full").sample(train, **short),
+        "nuts": lambda: bmf.PMF(rank=2).sample(train, sampler="nuts", **short),
+        "ordinal": lambda: ordinal.sample(train, **short),
+        "hierarchical-folded": lambda: (
+            bmf.HierarchicalPMF(rank=2).sample(train, **short).fold_in([("new", 0, 5)])
+        ),
+        "blend": lambda: bmf.blend({x: points[x].fit(train) for x in ("wsnm", "rbm")}, held),
+        "sharded": lambda: _sharded(frame),
+    }
+
+
+if __name__ == "__main__":
+    folder = Path(__file__).with_name(f"format-{FORMAT_VERSION}")
+    folder.mkdir(exist_ok=True)
+    for name, make in _makers().items():
+        if not (path := folder / f"{name}.nc").exists():
+            (fit := make()).save(path)
+            path.with_suffix(".json").write_text(json.dumps(answers(fit)) + "\n")

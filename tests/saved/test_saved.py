@@ -1,0 +1,34 @@
+"""Models that earlier releases saved still open, whole, and give the answers that they gave."""
+
+import json
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import xarray as xr
+
+import bayesmf as bmf
+from bayesmf.results.storage import FORMAT_VERSION
+from bayesmf.results.tree import PREDICTORS
+from tests.saved.make import answers
+
+HERE = Path(__file__).parent
+FILES = sorted(HERE.glob("format-*/*.nc"))
+
+
+@pytest.mark.filterwarnings("ignore:.*may be listed")
+@pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}/{path.stem}")
+def test_it_gives_the_answers_that_it_gave(path):
+    fit = bmf.load(path)
+    found = answers(fit)
+    for name, table in json.loads(path.with_suffix(".json").read_text()).items():
+        pd.testing.assert_frame_equal(pd.DataFrame(**found[name]), pd.DataFrame(**table), atol=1e-5)
+    for node in xr.load_datatree(path).drop_nodes("history").descendants:
+        xr.testing.assert_equal(fit.idata[node.path].to_dataset(), node.to_dataset())
+
+
+def test_every_format_and_every_kind_of_predictor_is_kept():
+    assert {path.parent.name for path in FILES} == {
+        f"format-{version + 1}" for version in range(FORMAT_VERSION)
+    }
+    assert {bmf.load(path).idata.attrs["predictor"] for path in FILES} == set(PREDICTORS)
