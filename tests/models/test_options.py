@@ -49,7 +49,7 @@ def test_every_model_option_changes_the_fit(model, change):
     ids=str,
 )
 def test_every_fit_option_changes_the_fit(change):
-    usual = {"optimizer": "sgd", "max_iter": 30}
+    usual = {"optimizer": "sgd", "max_iter": 50}
     assert gap(PMF.fit(TRAIN, **usual), PMF.fit(TRAIN, **usual | change)) > 0.001
 
 
