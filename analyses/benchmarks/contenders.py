@@ -25,9 +25,8 @@ def coded(train: pd.DataFrame, test: pd.DataFrame) -> tuple[sparse.coo_matrix, C
     shape = len(users) + 1, len(items) + 1
 
     def test_cells() -> tuple[np.ndarray, np.ndarray]:
-        return users.get_indexer(test["user"]) % shape[0], items.get_indexer(test["item"]) % shape[
-            1
-        ]
+        row, column = users.get_indexer(test["user"]), items.get_indexer(test["item"])
+        return row % shape[0], column % shape[1]
 
     return sparse.coo_matrix((train["rating"], (rows, columns)), shape), test_cells
 

@@ -8,7 +8,6 @@ import argparse
 import multiprocessing
 import os
 import re
-import resource
 import statistics
 import tempfile
 import time
@@ -22,7 +21,7 @@ from unittest.mock import patch
 import numpy as np
 import pandas as pd
 from contenders import CONTENDERS
-from splits import markdown, split
+from splits import markdown, peak_memory, split
 
 DOCS = Path(__file__).parents[2] / "docs"
 RACES = {
@@ -37,7 +36,7 @@ def run(name: str, frames: list[pd.DataFrame], *, scored: bool = False) -> dict[
     start = time.perf_counter()
     predict = CONTENDERS[name](train, test)
     result = {"seconds": time.perf_counter() - start}
-    result["peak"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+    result["peak"] = peak_memory()
     if scored:
         result["rmse"] = np.sqrt(np.mean((np.clip(predict(), 1, 5) - test["rating"]) ** 2))
     return result

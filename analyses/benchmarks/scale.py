@@ -5,7 +5,6 @@ Each fit has a process of its own, whose peak includes the ratings themselves.
 
 import argparse
 import pickle
-import resource
 import tempfile
 import time
 import warnings
@@ -13,7 +12,7 @@ from pathlib import Path
 
 import pandas as pd
 from peers import process
-from splits import markdown
+from splits import markdown, peak_memory
 
 import bayesmf as bmf
 
@@ -52,7 +51,7 @@ def run(name: str, path: Path) -> dict[str, str]:
         "Iterations": f"{passes}, {fit.status}",
         "Time": f"{seconds:.1f} s",
         "Per rating and iteration": f"{seconds / passes / len(train) * 1e9:.0f} ns",
-        "Peak memory": f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9:.2f} GB",
+        "Peak memory": f"{peak_memory():.2f} GB",
         "Held-out RMSE": f"{fit.score(test)['rmse']:.4f}",
     }
 

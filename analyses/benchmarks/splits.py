@@ -25,3 +25,9 @@ def markdown(table: pd.DataFrame) -> str:
     """Return a table of text as the docs show it."""
     rows = [list(table.columns), ["---"] * table.shape[1], *table.fillna("").to_numpy().tolist()]
     return "\n".join(f"| {' | '.join(map(str, row))} |" for row in rows)
+
+
+def peak_memory() -> float:
+    """Return this process's peak in GB, on Linux. ``getrusage`` would count its parent's too."""
+    status = Path("/proc/self/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e9
