@@ -15,7 +15,7 @@ from bayesmf.inference.objective import Objective  # what `fit` calls; it has no
 def gathered(fused: pm.Model) -> pm.Model:
     """Write PMF as a PyMC user would, on the data of the fused model."""
     data = {variable.name: variable.get_value() for variable in fused.data_vars}
-    with pm.Model(coords=fused.coords) as model:
+    with pm.Model(coords={dim: fused.coords[dim] for dim in ("user", "item", "factor")}) as model:
         i, j, y = (
             pm.Data(name, data[name]) for name in ("user_index", "item_index", "rating_data")
         )

@@ -163,13 +163,14 @@ def test_nuts_runs_without_nutpie_too(monkeypatch):
     )
 
 
-@pytest.mark.parametrize("one_in", [2, 3, 10])
-def test_users_who_always_give_five_stars_do_not_break_the_noise_model(one_in):
+@pytest.mark.parametrize(("one_in", "slack"), [(2, 1.15), (3, 1.05), (10, 1.0)])
+def test_users_who_always_give_five_stars_do_not_break_the_noise_model(one_in, slack):
+    """They count for most, so many of them do cost accuracy, as docs/models.md says."""
     frame = TRAIN.to_frame()
     frame.loc[frame["user"] % one_in == 0, "rating"] = 5
     train, test = bmf.Ratings.from_frame(frame).split()
     model, plain = bmf.HierarchicalPMF(rank=4), bmf.AdaptivePMF(rank=4).fit(train).score(test)
     posterior = model.sample(train, draws=100)
-    assert posterior.score(test)["rmse"] < 1.05 * plain["rmse"]
-    assert model.fit(train).score(test)["rmse"] < 1.05 * plain["rmse"]
+    assert posterior.score(test)["rmse"] < slack * plain["rmse"]
+    assert model.fit(train).score(test)["rmse"] < slack * plain["rmse"]
     assert 0.5 < posterior.predict([("new", train.items[0])])["sd"].item() < 2
