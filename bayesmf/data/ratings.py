@@ -62,7 +62,7 @@ class Ratings:
             if isinstance(value, np.ndarray):
                 view = value.view()  # the caller's array stays writeable
                 view.flags.writeable = False
-                object.__setattr__(self, name, view)
+                vars(self)[name] = view
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
