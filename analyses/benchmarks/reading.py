@@ -32,19 +32,21 @@ def write_csv(path: Path, rows: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=10_000_000)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=15)
     args = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "ratings.csv")
         write_csv(path, args.rows)
-        theirs, ours = (
-            min(timeit.repeat(partial(read, path), number=1, repeat=args.repeats))
-            for read in (pd.read_csv, bmf.read_ratings)
+        calls = [partial(read, path) for read in (pd.read_csv, bmf.read_ratings)]
+        pairs = np.array(
+            [[timeit.timeit(call, number=1) for call in calls] for _ in range(args.repeats)]
         )
-    print(f"{args.rows:,} rows, best of {args.repeats}")
+    (theirs, ours), ratios = np.median(pairs, axis=0), pairs[:, 1] / pairs[:, 0]
+    print(f"{args.rows:,} rows, medians of {args.repeats} pairs of calls")
     print(f"pandas.read_csv  {theirs:6.2f} s")
-    print(f"read_ratings     {ours:6.2f} s  ({ours / theirs:.2f} times pandas; target 2)")
+    print(f"read_ratings     {ours:6.2f} s  ({np.median(ratios):.2f} times pandas; target 2)")
+    print(f"single pairs     {ratios.min():.2f} to {ratios.max():.2f} times, first {ratios[0]:.2f}")
 
 
 if __name__ == "__main__":

@@ -1,11 +1,12 @@
 """The checks that turn a table's raw columns into the arrays of `Ratings`."""
 
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 
-from bayesmf import options
+from bayesmf import options, threads
 from bayesmf.data import ids, numbers, times
 from bayesmf.data.numbers import DecimalMark
 from bayesmf.data.tables import Table, show
@@ -27,11 +28,12 @@ def check(
 ) -> dict[str, Any]:
     """Return the attributes of the `Ratings` that a table holds."""
     check_duplicates(duplicates)
-    if len(table.columns["rating"]) == 0:
+    if (count := len(table.columns["rating"])) == 0:
         raise DataError(f"{table.source} holds no ratings.")
-    check_size(len(table.columns["rating"]), table.source)
-    user_index, users = id_column(table, "user")
-    item_index, items = id_column(table, "item")
+    check_size(count, table.source)
+    (user_index, users), (item_index, items) = threads.in_parallel(
+        partial(id_column, table), ("user", "item"), worthwhile=count > 10**6
+    )
     values = rating_column(table, decimal)
     scale = scale_of(table, values, scale)
     when = _times(table) if "time" in table.columns else None
