@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from math import inf
 from typing import TYPE_CHECKING, Any
 
 from bayesmf import threads
@@ -13,6 +14,22 @@ from bayesmf.errors import DataError
 
 if TYPE_CHECKING:
     from distributed import Client, Future
+
+
+def _without_client() -> AbstractContextManager[object]:
+    import dask
+
+    return dask.config.set(scheduler=dask.get)
+
+
+def _without_size_warning() -> AbstractContextManager[object]:
+    import dask
+
+    return dask.config.set({"distributed.admin.large-graph-warning-threshold": "1 PB"})
+
+
+# Dask's settings belong to the process, so overlapping changes must be undone as one.
+_no_client, _any_size = threads.Shared(_without_client), threads.Shared(_without_size_warning)
 
 
 def check(client: Any) -> None:
@@ -31,9 +48,7 @@ def check(client: Any) -> None:
 
 def set_aside() -> AbstractContextManager[object]:
     """Hide any running client from libraries that would turn to it unasked."""
-    if (dask := sys.modules.get("dask")) is None:
-        return nullcontext()
-    return dask.config.set(scheduler=dask.get)
+    return _no_client if "dask" in sys.modules else nullcontext()
 
 
 def submit[R](client: Client, task: partial[R], *args: Any, **kwargs: Any) -> Future:
@@ -41,9 +56,7 @@ def submit[R](client: Client, task: partial[R], *args: Any, **kwargs: Any) -> Fu
 
     What ``task`` binds travels with it, so Dask can run it again if its worker dies.
     """
-    import dask
-
-    with dask.config.set({"distributed.admin.large-graph-warning-threshold": "1 PB"}):
+    with _any_size:
         return client.submit(task, *args, **kwargs, pure=False)
 
 
@@ -56,6 +69,28 @@ def start(
     # A few tasks may each use a whole worker. Many keep to one thread, as Dask expects.
     budget = max(1, min(*cores, sum(cores) // len(pieces)))
     return [submit(client, partial(_within, budget, task), sent, piece) for piece in pieces]
+
+
+def run(
+    client: Client,
+    task: Callable[..., Any],
+    shared: Any,
+    pieces: Sequence[Any],
+    done: Callable[[], object] = lambda: None,
+) -> list[Any]:
+    """`start` and `gather`. After an error or Ctrl-C, the tasks that are left do not run."""
+    futures = start(client, task, shared, pieces)
+    try:
+        return gather(futures, done)
+    except BaseException:
+        client.cancel(futures)  # a notebook's stored traceback would keep them alive
+        raise
+
+
+def worker_memory(client: Client) -> float:
+    """Return the bytes that any worker is allowed."""
+    workers = client.scheduler_info(n_workers=-1)["workers"].values()
+    return min((worker["memory_limit"] or inf for worker in workers), default=inf)
 
 
 def _within[R](budget: int, task: Callable[..., R], *args: Any) -> R:

@@ -9,6 +9,7 @@ import pickle
 import signal
 from functools import partial
 
+import dask
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
@@ -188,6 +189,40 @@ def test_a_blend_still_leaves_rated_items_out(fit, local):
     assert set(lists[0]) == set(lists[1])
 
 
+def test_a_blend_finds_every_training_pair_and_needs_the_same_shards(fit, local):
+    with pytest.raises(bmf.DataError, match="trained on 300 of"):
+        bmf.blend({"a": fit}, FRAME[:300])
+    with pytest.raises(bmf.DataError, match="one call of"):
+        bmf.blend({"a": fit, "b": local}, TEST)
+
+
+def test_a_chain_too_large_for_a_worker_is_refused(client):
+    assert 0 < cluster.worker_memory(client) < np.inf
+    with pytest.raises(bmf.DataError, match="a worker is allowed"):
+        bmf.PMF(rank=100).sample(TRAIN, draws=10**8, client=client)
+
+
+def test_after_ctrl_c_the_tasks_left_are_cancelled(client, monkeypatch, ctrl_c):
+    started = []
+    press = ctrl_c(cluster.gather, call=1)
+    monkeypatch.setattr(cluster, "gather", lambda x, done: press(started.extend(x)))
+    with pytest.raises(KeyboardInterrupt):
+        bmf.cross_validate({"pmf": bmf.PMF(rank=2)}, TRAIN, folds=8, client=client)
+    assert [future.cancelled() for future in started] == [True] * 8
+
+
+def test_overlapping_saves_leave_dasks_settings_alone(client):
+    before, first, second = dask.config.get("scheduler"), cluster.set_aside(), cluster.set_aside()
+    first.__enter__(), second.__enter__()
+    first.__exit__(None, None, None), second.__exit__(None, None, None)
+    assert dask.config.get("scheduler") == before
+
+
+def test_few_candidates_do_not_make_one_huge_batch(fit):
+    runs = [rows for rows, _ in unrated.batches(fit._record, np.full(100_000, -1), 5)]
+    assert max(x.stop - x.start for x in runs) < 1.1 * unrated.MOST_USERS_A_BATCH
+
+
 @pytest.mark.parametrize("pickled", [False, True])
 def test_away_from_the_cluster_it_asks_for_a_users_ratings(fit, local, tmp_path, pickled):
     fit.save(tmp_path / "model.nc")
@@ -198,7 +233,9 @@ def test_away_from_the_cluster_it_asks_for_a_users_ratings(fit, local, tmp_path,
         away.recommend(7)
     with pytest.raises(bmf.DataError, match="Give them all"):
         away.fold_in([(7, 3, 1)])
-    told = away.fold_in(FRAME[FRAME["user"] == 7])
+    with pytest.warns(bmf.DataWarning, match="taken to include"):
+        told = away.fold_in(FRAME[FRAME["user"] == 7])
+    assert "new" in told.fold_in([("new", 3, 1), (7, 3, 1)]).users  # neither lacks a rating
     assert set(told.recommend(7, n=200)["item"]) == set(local.recommend(7, n=200)["item"])
 
 
@@ -218,6 +255,7 @@ def test_away_from_the_cluster_it_asks_for_a_users_ratings(fit, local, tmp_path,
         lambda x: bmf.AdaptivePMF(adapt="joint").fit(x),
         lambda x: bmf.HierarchicalPMF().fit(x),
         lambda x: bmf.WSNM().fit(x),
+        lambda x: bmf.baselines.SVD().fit(x, optimizer="lbfgs", validation=TEST),
         lambda x: bmf.baselines.Biases().fit(x),
         lambda x: bmf.baselines.RBM().fit(x),
         lambda x: bmf.baselines.Biases().fit(TRAIN).score(x),
@@ -242,6 +280,8 @@ def test_ids_may_be_the_index_and_columns_may_be_named(client):
     frame = FRAME[:50].set_axis(["who", "Movie ID", "points"], axis=1).set_index("who")
     ratings = bmf.Ratings.from_dask(dd.from_pandas(frame, 3), user="who", rating="points")
     assert rows_of(ratings) == sorted(FRAME[:50].itertuples(index=False, name=None))
+    both = FRAME[:50].rename(columns={"user": "user_id"}).rename_axis("user")
+    assert rows_of(bmf.Ratings.from_dask(dd.from_pandas(both, 3))) == rows_of(ratings)
 
 
 @pytest.mark.parametrize(

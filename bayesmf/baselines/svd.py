@@ -14,7 +14,7 @@ class SVD(FactorModel):
     """Least squares on the observed ratings: `PMF` with no penalty and no biases.
 
     Only stopping early keeps it from overfitting, so `fit` uses the paper's SGD and sets a tenth
-    of the ratings aside unless it is given ``validation``.
+    of the ratings aside unless it is given ``validation``. It has no prior to sample.
 
     Parameters
     ----------
@@ -25,6 +25,8 @@ class SVD(FactorModel):
     link: Literal["logistic", "identity"] = "logistic"
 
     _default_optimizer: ClassVar[str] = "sgd"
+    _fits_sharded: ClassVar[bool] = False
+    _has_prior: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         self._as_pmf()  # checks the options

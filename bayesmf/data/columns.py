@@ -80,3 +80,8 @@ def find(names: Sequence[object], wanted: Mapping[str, Column], source: str) -> 
                 f"Pass both {first}= and {role}=."
             )
     return found
+
+
+def has_ids(names: Sequence[object], wanted: Mapping[str, Column]) -> bool:
+    """Tell whether some column could be the user, and some the item."""
+    return all(candidates(names, role, wanted[role]) for role in ("user", "item"))

@@ -51,7 +51,7 @@ def shard(
 ) -> ShardedRatings:
     checks.check_duplicates(duplicates)
     client = client or _current_client()
-    if frame.index.name is not None and frame.index.name not in frame.columns:
+    if isinstance(frame.index.name, str) and not columns.has_ids(list(frame.columns), wanted):
         frame = frame.assign(**{frame.index.name: frame.index})
     found = columns.find(list(frame.columns), wanted, _SOURCE)
     partitions = frame[[frame.columns[found[role]] for role in _ROLES]].to_delayed()

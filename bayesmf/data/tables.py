@@ -50,7 +50,7 @@ def select(
 ) -> Table:
     """Pick the wanted columns out of a frame."""
     labels = frame.index
-    if not all(columns.candidates(list(frame.columns), r, wanted[r]) for r in ("user", "item")):
+    if not columns.has_ids(list(frame.columns), wanted):
         # The ids may be in the index, as groupby leaves them.
         frame = frame.assign(
             **{n: labels.get_level_values(n) for n in labels.names if isinstance(n, str)}

@@ -1,6 +1,7 @@
 """A linear combination of fits."""
 
 from collections.abc import Hashable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import xarray as xr
 from scipy.optimize import nnls
 
 from bayesmf.data.overlap import count_seen
+from bayesmf.data.sharded import joined
 from bayesmf.errors import DataError
 from bayesmf.evaluation import held_out
 from bayesmf.evaluation.held_out import Fits
@@ -15,6 +17,8 @@ from bayesmf.results import prediction, scoring
 from bayesmf.results.blend import BlendPredictor
 from bayesmf.results.fit import Fit
 from bayesmf.results.record import Record
+from bayesmf.results.unrated import MOST_USERS_A_BATCH
+from bayesmf.threads import blocks
 
 _RATINGS_A_WEIGHT = 5
 
@@ -57,7 +61,7 @@ def blend(fits: Fits, validation: Any, *, refits: Fits | None = None) -> Fit:
     train, final = _first(records).train, _first(members)
     validation = scoring.ratings_for(records.values(), validation)
     users, items = prediction.locate(train, validation)
-    if seen := count_seen(train, users, items):
+    if seen := _count_trained(_first(records), users, items):
         raise DataError(
             f"The fits were trained on {seen:,} of the validation pairs, which would favour "
             "whichever overfits most. Split the ratings before you fit."
@@ -98,6 +102,17 @@ def blend(fits: Fits, validation: Any, *, refits: Fits | None = None) -> Fit:
     )
 
 
+def _count_trained(record: Record, users: np.ndarray, items: np.ndarray) -> int:
+    """Return how many of the pairs were training pairs, asking a cluster that holds those."""
+    if record.sharded is None or not record.sharded.is_reachable:
+        return count_seen(record.train, users, items)
+    asked, seen = np.unique(users[users >= 0]), 0
+    for rows in blocks(len(asked), MOST_USERS_A_BATCH):
+        fetched = joined(part.result() for part in record.sharded.request(asked[rows]))
+        seen += count_seen(replace(record.train, **fetched._asdict()), users, items)
+    return seen
+
+
 def _first(records: dict[Hashable, Record]) -> Record:
     """Return the first record, if all the others have its ratings."""
     first, train = next((name, record.train) for name, record in records.items())
@@ -108,8 +123,11 @@ def _first(records: dict[Hashable, Record]) -> Record:
             and train.items.equals(other.items)
             and held_out.same_rows(train, other)
         ):
+            how = "with any withheld pairs: a model that cannot use those ignores them"
+            if record.totals is not None or records[first].totals is not None:
+                how = "from one call of Ratings.from_dask"
             raise DataError(
                 f"{first!r} and {name!r} were not fitted to the same ratings. Give every model the "
-                "same ones, with any withheld pairs: a model that cannot use those ignores them."
+                f"same ones, {how}."
             )
     return records[first]

@@ -82,8 +82,7 @@ def cross_validate(
     ]
     with progress_bar("cross-validation", len(tasks), progress) as bar:
         if client is not None:
-            futures = cluster.start(client, _run, ratings, tasks)
-            return pd.DataFrame(cluster.gather(futures, bar.update))
+            return pd.DataFrame(cluster.run(client, _run, ratings, tasks, bar.update))
         rows = []
         for task in tasks:
             rows.append(_run(ratings, task))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bayesmf import options
+from bayesmf.data import ShardedRatings
 from bayesmf.inference import report
 from bayesmf.inference.adaptation import Adapt
 from bayesmf.inference.lbfgs import lbfgs
@@ -56,6 +57,9 @@ def fit_map(
     """Return how the fit went, and the sd to expect of its error on a new rating."""
     # L-BFGS holds about 30 vectors of parameters, and the rest about 4 of ratings.
     size = 240 * sum(b.side.size * b.width for b in spec.blocks) + 32 * len(spec.layout.local)
+    if isinstance(ratings := spec.layout.ratings, ShardedRatings):
+        # Each shard is sent every item's rows, and returns their gradient.
+        size += 16 * len(ratings.runs) * len(ratings.items) * spec.layout.rank
     options.room_for(size, f"A fit at rank {spec.layout.rank}", "Use a lower rank.")
     problem = Problem(spec, adapt, rng)
     outcome = follow(

@@ -10,6 +10,7 @@ import numpy as np
 import xarray as xr
 
 from bayesmf import cluster, options
+from bayesmf.errors import DataError
 from bayesmf.inference import gibbs, report
 from bayesmf.inference.start import dispersed, start
 from bayesmf.parts.layout import State
@@ -52,6 +53,13 @@ class Plan:
         a_draw = 4 * (entries + layout.user.size + layout.item.size) + 64 * layout.rank**2
         working = self.chains * (40 * entries + 12 * len(layout.ratings)) + 24 * len(layout.ratings)
         if self.client is not None:  # the chains work elsewhere, and their draws are joined here
+            a_chain = working / self.chains + a_draw * self.kept
+            if a_chain > (allowed := cluster.worker_memory(self.client)):
+                raise DataError(
+                    f"A chain of {self.kept:,} draws would need {a_chain / 1e9:,.1f} GB of memory, "
+                    f"and a worker is allowed {allowed / 1e9:,.1f} GB. Raise thin=, lower the rank "
+                    "or use larger workers."
+                )
             a_draw, working = 2 * a_draw, 0
         # The margin keeps the advice good when free memory has dropped a little by the next try.
         room = int((0.9 * options.free_memory() - working) // (a_draw * self.chains))

@@ -36,6 +36,7 @@ class FactorModel(ABC):
 
     _default_optimizer: ClassVar[str] = "lbfgs"
     _fits_sharded: ClassVar[bool] = True
+    _has_prior: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         options.whole("rank", self.rank, high=options.MAX_RANK)
@@ -176,6 +177,12 @@ class FactorModel(ABC):
             refuse("Setting a share aside", "Pass validation= with ratings that are in memory.")
         check_varied(train.distinct_values)
 
+    def _require_prior(self) -> None:
+        if not self._has_prior:
+            raise DataError(
+                f"{type(self).__name__} has no prior, so it cannot be sampled. Use PMF."
+            )
+
     def sample(
         self,
         train: Any,
@@ -223,6 +230,7 @@ class FactorModel(ABC):
         DataError
             If the draws would not fit in memory. The message names a ``thin`` that would do.
         """
+        self._require_prior()
         options.choice("sampler", sampler, _SAMPLERS)
         run, default_tune = _SAMPLERS[sampler]
         plan = Plan(
@@ -274,6 +282,7 @@ class FactorModel(ABC):
         xarray.DataTree
             With the groups ``prior`` and ``prior_predictive``, the latter in rating units.
         """
+        self._require_prior()
         options.whole("draws", draws)
         spec = self._spec(training_ratings(train))
         entries = len(spec.layout.ratings) + sum(b.side.size * b.width for b in spec.blocks)

@@ -74,7 +74,7 @@ def recommend(
         pieces = [(asked[rows], users[rows], parts) for rows, parts in runs]
         # The groups repeat the predictor's arrays, and would each be sent.
         query = replace(query, record=replace(record, groups={}, sharded=None))
-        lists = cluster.gather(cluster.start(client, _lists, query, pieces))
+        lists = cluster.run(client, _lists, query, pieces)
     return pd.concat(lists, ignore_index=True)
 
 

@@ -14,6 +14,7 @@ from bayesmf.threads import blocks, share_out
 BLOCK_ENTRIES = 1 << 20
 """How many entries of the matrix each thread holds at once."""
 
+_MOST_ROWS = 1024
 _BYTES_A_RESULT = 160
 
 
@@ -54,7 +55,8 @@ def check_size(shape: tuple[int, int], n: int) -> None:
 
 
 def row_blocks(shape: tuple[int, int]) -> list[slice]:
-    return blocks(shape[0], BLOCK_ENTRIES // max(shape[1], 1))
+    # With few columns, the rows are still cut finely enough to be shared out.
+    return blocks(shape[0], min(BLOCK_ENTRIES // max(shape[1], 1), _MOST_ROWS))
 
 
 def request(known: pd.Index, wanted: Any, role: str) -> tuple[pd.Index, np.ndarray]:

@@ -37,3 +37,9 @@ def test_svd_stops_itself_before_it_overfits():
     errors = fit.history["validation_rmse"]
     assert fit.status == "early_stopped"
     assert errors.iloc[-1] > errors.min()
+
+
+@pytest.mark.parametrize("method", ["sample", "sample_prior"])
+def test_svd_has_no_prior_to_sample(method):
+    with pytest.raises(bmf.DataError, match="no prior"):
+        getattr(bmf.baselines.SVD(rank=2), method)(bmf.datasets.simulate())

@@ -35,9 +35,15 @@ def fold_in(record: Record, ratings: Any, withheld: Any, seed: int | None) -> Re
     new["user"] = ids.locate(users, new["user"])
     positions = np.unique(new["user"])
     size = 24 * len(positions) * predictor.draws * (predictor.rank + 2)
+    if record.totals is not None:  # their earlier ratings are fetched, and copied a few times
+        size += 100 * record.counts("user")[record.absent(positions)].sum()
     options.room_for(size, f"Folding in {len(positions):,} users", "Fold in fewer at a time.")
-    train, histories = _merge(record.train, users, positions, _with_absent(record, positions, new))
-    _check_whole(record, histories)
+    if parts := record.request(positions):
+        earlier = dict(zip(new.columns, joined(part.result() for part in parts), strict=True))
+        new = pd.concat([new, pd.DataFrame(earlier)])
+    train, histories = _merge(record.train, users, positions, new)
+    if parts is None:
+        _check_whole(record, histories)
     root = int(options.generator(seed).integers(1 << 62))
 
     def solve(task: tuple[int, np.ndarray, np.ndarray]) -> dict[str, np.ndarray]:
@@ -110,24 +116,20 @@ def _check_values(
             )
 
 
-def _with_absent(record: Record, positions: np.ndarray, new: pd.DataFrame) -> pd.DataFrame:
-    """Return the new pairs, and after them what a cluster holds of the same users."""
-    if not (parts := record.request(positions)):
-        return new
-    earlier = dict(zip(new.columns, joined(part.result() for part in parts), strict=True))
-    return pd.concat([new, pd.DataFrame(earlier)])
-
-
 def _check_whole(record: Record, histories: list[tuple[int, np.ndarray, np.ndarray]]) -> None:
-    if record.totals is None:
-        return
-    totals = record.totals["user"]
+    """Away from the cluster, all that is known of a user's earlier ratings is their number."""
+    totals = record.counts("user")
     for user, _, values in histories:
         if user < len(totals) and np.isfinite(values).sum() < totals[user]:
             raise DataError(
                 f"The user {show(record.train.users[user])} had {totals[user]:,} training ratings, "
                 "on a cluster that this fit no longer reaches. Give them all, with the new ones."
             )
+    warn(
+        "This fit no longer reaches the cluster that held its training ratings, so the ratings "
+        "that you give for a known user are taken to include all of their earlier ones.",
+        DataWarning,
+    )
 
 
 def _merge(
