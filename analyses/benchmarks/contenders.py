@@ -127,9 +127,13 @@ def _sampled(model: str, options: dict, **sample: int) -> partial:
 CONTENDERS = {
     "bayesmf, 50 sweeps": _sampled("AdaptivePMF", {"prior": "full"}, chains=1, tune=49, draws=1),
     "SMURFF, 50 sweeps": partial(smurff_bpmf, burn=49, draws=1),
-    "bayesmf, to 0.829": _sampled("HierarchicalPMF", {"rank": 30}, chains=1, tune=8, draws=16),
+    "bayesmf, short HierarchicalPMF run": _sampled(
+        "HierarchicalPMF", {"rank": 30}, chains=1, tune=8, draws=16
+    ),
     "myFM": partial(myfm_implicit, sweeps=50),
-    "bayesmf, to 0.850": _sampled("AdaptivePMF", {"rank": 14}, chains=1, tune=2, draws=5),
+    "bayesmf, short AdaptivePMF run": _sampled(
+        "AdaptivePMF", {"rank": 14}, chains=1, tune=2, draws=5
+    ),
     "cmfrec, quick": partial(
         cmfrec_implicit,
         options={

@@ -14,7 +14,6 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -26,8 +25,8 @@ from splits import markdown, peak_memory, split
 DOCS = Path(__file__).parents[2] / "docs"
 RACES = {
     "A Gibbs sweep of Bayesian PMF": ("bayesmf, 50 sweeps", "SMURFF, 50 sweeps"),
-    "Reaching RMSE 0.829": ("bayesmf, to 0.829", "myFM"),
-    "Reaching RMSE 0.850": ("bayesmf, to 0.850", "cmfrec, quick"),
+    "Reaching RMSE 0.829": ("bayesmf, short HierarchicalPMF run", "myFM"),
+    "Reaching RMSE 0.850": ("bayesmf, short AdaptivePMF run", "cmfrec, quick"),
 }
 
 
@@ -130,19 +129,20 @@ def plot(results: dict[str, dict], path: Path) -> None:
     axes = figure.subplots()
     for name, result in results.items():
         if "sweeps" not in name:
-            point, mine = (
-                (statistics.median(result["warm"]), result["rmse"]),
-                name.startswith("bayesmf"),
-            )
-            axes.plot(*point, "o" if mine else "s", color="C0" if mine else "0.45")
-            label = partial(
-                axes.annotate,
+            point, mine = (statistics.median(result["warm"]), result["rmse"]), "bayesmf" in name
+            color = "C0" if mine else "0.35"
+            left = mine and "Constrained" not in name  # it all but coincides with AdaptivePMF
+            axes.plot(*point, "o" if mine else "s", color=color)
+            axes.annotate(
                 name.removeprefix("bayesmf, "),
                 point,
+                xytext=(-6 if left else 6, 0),
                 textcoords="offset points",
+                ha="right" if left else "left",
+                va="center",
+                color=color,
                 fontsize=9,
             )
-            label(xytext=(-6, -3), ha="right", color="C0") if mine else label(xytext=(6, -3))
     axes.set(
         xscale="log",
         xlabel="Seconds from a DataFrame to a fitted model",
@@ -150,7 +150,8 @@ def plot(results: dict[str, dict], path: Path) -> None:
     )
     axes.set_title("MovieLens 1M: bayesmf (blue) and other libraries (grey)")
     axes.xaxis.set_major_formatter("{x:g}")
-    axes.margins(x=0.17)
+    axes.margins(x=0.1)
+    axes.set_xlim(left=axes.get_xlim()[0] / 4)  # room for the labels
     figure.savefig(path, dpi=110)
 
 
