@@ -29,7 +29,13 @@ class Population:
         If given, a row's mean is shifted by the sum of the history weights of all that it was
         paired with, divided by their number to this power.
     slope : ndarray of shape (width,), or None
-        If given, a row's mean is shifted by this times its `activity`.
+        If given, a row's mean is shifted by this times its `activity`. Withheld pairs then count
+        as ratings, here and for ``count_power``.
+    average_mean, average_covariance : ndarray of shape (width,) and (width, width), or None
+        With a history, the moments of a row whose pairs are not known: the prior, averaged over
+        the training rows. It can be far from the prior at no pairs, which is an extrapolation.
+    few_pairs : float or None
+        With a slope, the number of pairs below which it is not trusted for a folded-in row.
     """
 
     share: np.ndarray
@@ -38,6 +44,9 @@ class Population:
     count_power: float | np.ndarray = 0.0
     history_power: float | None = None
     slope: np.ndarray | None = None
+    average_mean: np.ndarray | None = None
+    average_covariance: np.ndarray | None = None
+    few_pairs: float | None = None
 
     @classmethod
     def gaussian(cls, mean: np.ndarray, precision: np.ndarray, power: float = 0.0) -> "Population":
@@ -47,6 +56,16 @@ class Population:
     def tightness(self, counts: np.ndarray | int) -> np.ndarray:
         """Return the multiplier of the precision for rows with these numbers of ratings."""
         return np.maximum(counts, 1.0) ** self.count_power
+
+    def moments(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the mean and the covariance of an unknown row. Draws may be stacked."""
+        if self.average_mean is not None and self.average_covariance is not None:
+            return self.average_mean, self.average_covariance
+        share = self.share[..., None]
+        mean = np.sum(share * self.mean, axis=-2)
+        apart = self.mean - mean[..., None, :]
+        each = np.linalg.inv(self.precision) + apart[..., None] * apart[..., None, :]
+        return mean, np.sum(share[..., None] * each, axis=-3)
 
     def log_joint(self, rows: np.ndarray) -> np.ndarray:
         """Return the log density of each row and each component, up to a constant."""

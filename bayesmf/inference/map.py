@@ -104,12 +104,13 @@ def _iterates(
 
 def _predict(spec: Spec, state: State, validation: Validation) -> np.ndarray:
     """Predict with the compiled kernel, after giving unknown ids a last row: the prior's mean."""
-    state = dict(state)
+    padded = dict(state)
     for prior in spec.priors:
-        block, population = prior.block, prior.population(state)
-        rows = np.vstack([block.rows(state[block.name]), population.share @ population.mean])
-        state[block.name] = block.unrows(rows)
-    users, items = spec.pack(state)
+        block = prior.block
+        needed = (getattr(validation, f"{block.side.name}_index") < 0).any()  # it may cost a pass
+        last = prior.population(state).moments()[0] if needed else np.zeros(block.width)
+        padded[block.name] = block.unrows(np.vstack([block.rows(state[block.name]), last]))
+    users, items = spec.pack(padded)
     pairs = validation.user_index % len(users), validation.item_index % len(items)
     return spec.layout.expected(sampled_dot(users, items, *pairs))
 

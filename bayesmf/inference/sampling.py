@@ -50,7 +50,7 @@ class Plan:
         """Refuse a run whose draws cannot fit, and name the ``thin`` with which they would."""
         layout = spec.layout
         entries = sum(block.side.size * block.width for block in spec.blocks)
-        a_draw = 4 * (entries + layout.user.size + layout.item.size) + 64 * layout.rank**2
+        a_draw = 4 * (entries + layout.user.size + layout.item.size) + 96 * layout.rank**2
         working = self.chains * (40 * entries + 12 * len(layout.ratings)) + 24 * len(layout.ratings)
         if self.client is not None:  # the chains work elsewhere, and their draws are joined here
             a_chain = working / self.chains + a_draw * self.kept

@@ -25,6 +25,18 @@ _FEW_USERS = 16
 _FAR_FROM_ZERO = 16
 """Beyond this many spans from zero, single precision blurs the differences between ratings."""
 
+# The fields of a `Population` that differ between draws, and those that do not.
+_AXES = {
+    "share": ("component",),
+    "mean": ("component", "row"),
+    "precision": ("component", "row", "column"),
+    "count_power": (),
+    "slope": ("row",),
+    "average_mean": ("row",),
+    "average_covariance": ("row", "column"),
+}
+_CONSTANTS = ("history_power", "few_pairs")
+
 
 def population_group(
     chains: list[list[dict[str, Population]]], *, link: str, low: float, span: float
@@ -32,17 +44,14 @@ def population_group(
     """Store each block's population under each draw, and how a score becomes a rating."""
     group = xr.Dataset(attrs={"link": link, "low": low, "span": span})
     for name, first in chains[0][0].items():
-        dims = ("chain", "draw", f"{name}_component", f"{name}_row", f"{name}_column")
-        for field in ("share", "mean", "precision"):
-            values = np.array([[getattr(draw[name], field) for draw in chain] for chain in chains])
-            group[f"{name}_{field}"] = dims[: values.ndim], values
-        powers = [[draw[name].count_power for draw in chain] for chain in chains]
-        group[f"{name}_count_power"] = dims[:2], np.array(powers, dtype=float)
-        if first.slope is not None:
-            slopes = [[draw[name].slope for draw in chain] for chain in chains]
-            group[f"{name}_slope"] = (*dims[:2], dims[3]), np.array(slopes)
-        if first.history_power is not None:
-            group.attrs[f"{name}_history_power"] = first.history_power
+        for field, axes in _AXES.items():
+            if getattr(first, field) is not None:
+                values = [[getattr(draw[name], field) for draw in chain] for chain in chains]
+                dims = "chain", "draw", *(f"{name}_{axis}" for axis in axes)
+                group[f"{name}_{field}"] = dims, np.array(values, dtype=float)
+        for field in _CONSTANTS:
+            if getattr(first, field) is not None:
+                group.attrs[f"{name}_{field}"] = getattr(first, field)
     return group
 
 
@@ -156,7 +165,7 @@ class FactorPredictor(Predictor):
         """Return a block's rows under these draws, with its population's mean for an unknown id."""
         rows = self._take(name, index, draws)
         if len(index) and index.min() < 0:
-            mean = self._moments[name][0][draws] if name in self._moments else np.zeros((1, 1))
+            mean = self.moments[name][0][draws] if name in self.moments else np.zeros((1, 1))
             rows[:, index < 0] = mean[:, None] if rows.ndim == 3 else mean
         return rows
 
@@ -224,10 +233,10 @@ class FactorPredictor(Predictor):
             ("item", items, "user", users),
         ):
             known = self.rows(f"{other}_factors", facing[index < 0])
-            doubt[:, index < 0] += np.sum(known @ self._moments[f"{side}_factors"][1] * known, -1)
-            if f"{side}_bias" in self._moments:
-                doubt[:, index < 0] += self._moments[f"{side}_bias"][1][:, 0]
-        both = self._moments["user_factors"][1] * self._moments["item_factors"][1]
+            doubt[:, index < 0] += np.sum(known @ self.moments[f"{side}_factors"][1] * known, -1)
+            if f"{side}_bias" in self.moments:
+                doubt[:, index < 0] += self.moments[f"{side}_bias"][1][:, 0]
+        both = self.moments["user_factors"][1] * self.moments["item_factors"][1]
         doubt[:, (users < 0) & (items < 0)] += both.sum((1, 2))[:, None]
         return doubt
 
@@ -253,26 +262,18 @@ class FactorPredictor(Predictor):
         return quantiles / quantiles.std()
 
     @cached_property
-    def _moments(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    def moments(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
         """The mean and covariance of each block's population under each draw."""
-        moments = {}
-        for name, population in self.populations.items():
-            share = population.share[..., None]
-            mean = np.sum(share * population.mean, axis=1)
-            apart = population.mean - mean[:, None]
-            each = np.linalg.inv(population.precision) + apart[..., None] * apart[..., None, :]
-            moments[name] = mean, np.sum(share[..., None] * each, axis=1)
-        return moments
+        return {name: population.moments() for name, population in self.populations.items()}
 
     def _population(self, name: str) -> Population:
-        fields = {
+        fields: dict[str, Any] = {
             field: self._by_draw(self.population[f"{name}_{field}"])
-            for field in ("share", "mean", "precision", "count_power", "slope")
+            for field in _AXES
             if f"{name}_{field}" in self.population
         }
-        return Population(
-            **fields, history_power=self.population.attrs.get(f"{name}_history_power")
-        )
+        fields |= {field: self.population.attrs.get(f"{name}_{field}") for field in _CONSTANTS}
+        return Population(**fields)
 
     def _by_draw(self, variable: xr.DataArray) -> np.ndarray:
         return variable.to_numpy().reshape(self.draws, *variable.shape[2:])

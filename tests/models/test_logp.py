@@ -42,7 +42,8 @@ def row_prior(model, s, name, spread, rated, seen):
         return normal(x, shift, penalty * unit) + weights
     tau, mean = own["precision"], own.get("mean", 0)
     if kind == "HierarchicalPMF":
-        a = column(np.log(counts) - np.log(counts).mean())
+        pairs = np.log(np.maximum(seen.sum(1), 1))
+        a = column(pairs - pairs.mean())
         return (
             normal(x, mean + own["slope"] * a + shift, tau * np.exp(own["power"] * a))
             + sum(normal(own[term], 0, 2 * tau) for term in ("mean", "slope") if term in own)

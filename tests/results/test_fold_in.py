@@ -159,6 +159,18 @@ def test_withheld_pairs_alone_place_a_user():
     assert lists[["item", "mean"]].to_numpy().tolist() == [["w", 3], ["y", 3]]
 
 
+def test_a_short_history_leans_towards_an_unknown_user():
+    values = {"user_factors": np.zeros((1, 2, 1)), "item_factors": np.ones((1, 4, 1))}
+    values["user_factors_history"] = np.ones((1, 4, 1))
+    average = {"average_mean": np.array([0.4]), "average_covariance": np.array([[2.0]])}
+    one = np.ones(1)
+    population = Population(one, one[None], one[None, None], 1, 1, one, **average, few_pairs=8)
+    fit = by_hand(TRAIN, values, populations={"user_factors": population})
+    found = draws_of(fit.fold_in([("n", "x", 5)], withheld=[("n", "y")]), "user_factors")
+    mean, variance = (2 + np.log(2)) / 4 + 0.4 * 3 / 4, 0.5 / 4 + 2 * 3 / 4
+    assert found.item() == pytest.approx((mean / variance + 4 * 5) / (1 / variance + 4))
+
+
 def test_unknown_items_are_reported():
     fit = random_fit("point")
     with pytest.warns(bmf.DataWarning, match="2 of the 3 pairs were left out.*'new'"):

@@ -1,6 +1,6 @@
 """A learned Gaussian that changes with how many ratings a row has."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -31,14 +31,22 @@ class _Posterior(NamedTuple):
 class ActivityPrior(Prior):
     """``row ~ Normal(mean + slope * a, 1 / (precision * exp(power * a)))``, column by column.
 
-    ``a`` is the log of the row's number of ratings, less its average. Popular items tend to be
-    better liked, and the history of a busy user leaves less of their taste unexplained. A bias
-    has no ``mean``, since the offset is that.
+    ``a`` is the log of the row's number of pairs, rated or withheld, less its average. Popular
+    items tend to be better liked, and the history of a busy user leaves less of their taste
+    unexplained. A bias has no ``mean``, since the offset is that.
     """
+
+    @property
+    def counts(self) -> np.ndarray:
+        return self.block.side.history_counts
 
     @cached_property
     def _activity(self) -> np.ndarray:
-        return activity(self.block.side.counts)
+        return activity(self.counts)
+
+    @cached_property
+    def _few_pairs(self) -> float:
+        return float(np.quantile(self.counts, 0.25))
 
     @cached_property
     def _classes(self) -> tuple[np.ndarray, csr_array]:
@@ -73,7 +81,8 @@ class ActivityPrior(Prior):
         average = self._activity.mean()
         mean = state.get(self.key("mean"), 0.0) - slope * average
         precision = np.atleast_1d(state[self.key("precision")]) * np.exp(-power * average)
-        return Population(np.ones(1), mean[None], np.diag(precision)[None], power, slope=slope)
+        gaussian = Population.gaussian(mean, np.diag(precision), power)
+        return replace(gaussian, slope=slope, few_pairs=self._few_pairs)
 
     def start(self, rng: np.random.Generator, *, tapered: bool = False) -> State:
         zeros = np.zeros((len(self._terms), self.block.width))

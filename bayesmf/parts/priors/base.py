@@ -84,6 +84,11 @@ class Prior(ABC):
         """Return the count and sum of squares that this prior adds to the noise's conditional."""
         return 0.0, 0.0
 
+    @property
+    def counts(self) -> np.ndarray:
+        """The number of ratings that each row's prior goes by."""
+        return self.block.side.counts
+
     def key(self, parameter: str) -> str:
         """Return the model's name for one of this prior's variables."""
         return f"{self.block.name}_{parameter}"
@@ -96,7 +101,7 @@ class Prior(ABC):
         """Return each row's Gaussian prior. ``rng`` draws the components of a mixture."""
         population = self.population(state)
         component = population.assign(self.block.rows(state[self.block.name]), rng)
-        mean, counts = population.mean[component], self.block.side.counts
+        mean, counts = population.mean[component], self.counts
         if population.slope is not None:
             mean += np.outer(activity(counts), population.slope)
         return RowPrior(mean, population.precision, component, population.tightness(counts))

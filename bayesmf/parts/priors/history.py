@@ -58,7 +58,16 @@ class HistoryPrior(Prior):
         return [self.block, self.weights.block]
 
     def population(self, state: State) -> Population:
-        return replace(self.base.population(state), history_power=self.power)
+        rows = self.conditional(state)
+        mean = rows.mean.mean(0)
+        apart = rows.mean - mean
+        within = np.mean(1 / rows.tightness) / np.diagonal(rows.precision[0])
+        return replace(
+            self.base.population(state),
+            history_power=self.power,
+            average_mean=mean,
+            average_covariance=apart.T @ apart / len(apart) + np.diag(within),
+        )
 
     def conditional(self, state: State, rng: np.random.Generator | None = None) -> RowPrior:
         base = self.base.conditional(state)

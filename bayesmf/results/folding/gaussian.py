@@ -23,18 +23,29 @@ def row_prior(
     width = predictor.rank + len(names) - 1
     mean, precision = np.zeros((*share.shape, width)), np.zeros((*share.shape, width, width))
     for name, at in zip(names, (slice(predictor.rank), slice(predictor.rank, None)), strict=False):
-        population = predictor.populations[name]
-        mean[..., at] = population.mean[draws]
-        tightness = population.tightness(count)[draws, None, None, None]
-        precision[..., at, at] = population.precision[draws] * tightness
-        if population.slope is not None:
-            mean[..., at] += activity(count) * population.slope[draws, None]
-        if population.history_power is not None:
-            total = predictor.rows(f"{name}_history", history, draws).sum(1, dtype=float)
-            mean[..., at] += (
-                total.reshape(len(mean), 1, -1) / len(history) ** population.history_power
-            )
+        mean[..., at], precision[..., at, at] = _block_prior(predictor, name, history, count, draws)
     return Gaussians(np.log(share), mean, precision)
+
+
+def _block_prior(
+    predictor: FactorPredictor, name: str, history: np.ndarray, count: int, draws: slice
+) -> tuple[np.ndarray, np.ndarray]:
+    population = predictor.populations[name]
+    mean = population.mean[draws]
+    if population.slope is not None:
+        count = len(history)
+        mean = mean + activity(count) * population.slope[draws, None]
+    precision = population.precision[draws] * population.tightness(count)[draws, None, None, None]
+    if population.history_power is None:
+        return mean, precision
+    total = predictor.rows(f"{name}_history", history, draws).sum(1, dtype=float)
+    mean = mean + total.reshape(len(mean), 1, -1) / len(history) ** population.history_power
+    if (own := len(history) / max(population.few_pairs or 0, 1)) >= 1:
+        return mean, precision
+    # A short history is more likely the start of a usual one, so lean towards an unknown user.
+    average, covariance = (x[draws, None] for x in predictor.moments[name])
+    covariance = own * np.linalg.inv(precision) + (1 - own) * covariance
+    return own * mean + (1 - own) * average, np.linalg.inv(covariance)
 
 
 @dataclass(frozen=True)
