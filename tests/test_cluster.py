@@ -132,6 +132,7 @@ def test_shards_hold_each_rating_once_and_each_user_whole(client, sharded):
     assert rows_of(sharded) == sorted(FRAME.itertuples(index=False, name=None))
     assert len({worker for held in client.who_has(sharded.parts).values() for worker in held}) == 2
     facts, expected = sharded.describe(), TRAIN.describe().drop(["distinct_values", "scale"])
+    expected = expected[~expected.index.str.endswith("_column")]
     assert sharded.scale == TRAIN.scale
     assert facts[expected.index].to_dict() == pytest.approx(expected.to_dict())
     assert repr(sharded) == repr(TRAIN).replace(">", ", in 4 shards>")

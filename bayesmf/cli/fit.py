@@ -44,7 +44,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    output.check_out(args.out, args.ratings, args.validation, args.withheld)
+    output.check_model_out(args.out, args.ratings, args.validation, args.withheld)
     train = inputs.ratings(args.ratings, args)
     if args.withheld:
         train = train.with_withheld(inputs.pairs(args.withheld, args))
@@ -59,4 +59,8 @@ def run(args: argparse.Namespace) -> int:
     fit.save(args.out)
     output.show(repr(fit))
     output.say(f"saved {args.out}")
-    return 130 if fit.status == "interrupted" else 0
+    if fit.status == "interrupted":
+        return 130
+    if args.sample and not (diagnosis := fit.diagnose()).ok:
+        output.say(f"warning: {diagnosis.message}")
+    return 0

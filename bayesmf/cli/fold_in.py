@@ -21,7 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if not (args.ratings or args.withheld):
         raise DataError("Give a file of ratings, or --withheld FILE, or both.")
-    output.check_out(args.out, args.ratings, args.withheld)
+    output.check_model_out(args.out, args.ratings, args.withheld)
     fit = bmf.load(args.model)
     fit = fit.fold_in(
         inputs.ratings(args.ratings, args, new=True) if args.ratings else None,

@@ -68,7 +68,7 @@ def with_flags(message: str) -> str:
         return f"--{name}-column{space}" if name in _ROLES else f"--{name}{space}"
 
     message = message.replace("scale=(low, high)", "--scale LOW HIGH")
-    message = message.replace("ci_prob=", "--ci-prob")
+    message = message.replace("ci_prob=", "--ci-prob").replace("Call sample()", "Pass --sample")
     return re.sub(rf"(?<= )({'|'.join(_FOR_RATINGS)})=((?=[\w'\"]))?", flag, message)
 
 

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _SUFFIXES = (".csv", ".json", ".parquet")
+_HDF5 = b"\x89HDF"
 _FORMULA = r"\s*[=+\-@]|[\t\r\n]"
 _NUMBER = r"[+-]?[0-9.]+"
 
@@ -34,6 +35,15 @@ def check_out(out: Path | None, *sources: str | None) -> None:
     for source in filter(None, sources):
         if out.exists() and Path(source).exists() and out.samefile(source):
             raise DataError(f"--out would overwrite {source}. Choose another name.")
+
+
+def check_model_out(out: Path, *sources: str | None) -> None:
+    """As `check_out`. A model has no suffix to go by, so it may replace only a NetCDF file."""
+    check_out(out, *sources)
+    if out.expanduser().exists():
+        with out.expanduser().open("rb") as file:
+            if file.read(len(_HDF5)) not in (b"", _HDF5):
+                raise DataError(f"--out would overwrite {out}, which is not a model.")
 
 
 def emit(frame: pd.DataFrame, args: argparse.Namespace, *, one_row: bool = False) -> None:

@@ -46,6 +46,11 @@ def check(
         "values": values,
         "scale": scale,
         "times": None if when is None else when[rows],
+        "source_columns": {
+            role: column.name
+            for role, column in table.columns.items()
+            if column.name is not None and (role != "time" or when is not None)
+        },
     }
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -40,6 +42,8 @@ class Ratings:
         When each rating was given, as numbers or as ``datetime64``.
     withheld_user_index, withheld_item_index : ndarray of int32
         Pairs known to be rated, whose values are unknown.
+    source_columns : dict
+        The name or position of the column that each of user, item, rating and time came from.
 
     Examples
     --------
@@ -56,6 +60,7 @@ class Ratings:
     times: np.ndarray | None = None
     withheld_user_index: np.ndarray = field(default_factory=_no_pairs)
     withheld_item_index: np.ndarray = field(default_factory=_no_pairs)
+    source_columns: dict[str, Hashable] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for name, value in list(vars(self).items()):
@@ -211,7 +216,7 @@ class Ratings:
         return frame if self.times is None else frame.assign(time=self.times.copy())
 
     def describe(self) -> pd.Series:
-        """Return what was understood: counts, the scale, the spread and the span of times."""
+        """Return what was understood: counts, the scale, the spread, the times and the columns."""
         counts = {
             "user": np.bincount(self.user_index, minlength=len(self.users)),
             "item": np.bincount(self.item_index, minlength=len(self.items)),
@@ -220,6 +225,7 @@ class Ratings:
         facts["distinct_values"] = len(pd.unique(self.values))
         if self.times is not None:
             facts |= {"first_time": self.times.min(), "last_time": self.times.max()}
+        facts |= {f"{role}_column": name for role, name in self.source_columns.items()}
         return pd.Series(facts, dtype=object)
 
     def split(
@@ -332,7 +338,14 @@ class Ratings:
 def as_ratings(data: Any, *, scale: Scale | None = None) -> Ratings:
     """Pass `Ratings` through, and convert a table or a list of triples."""
     if not isinstance(data, Ratings):
-        return Ratings.from_frame(data, scale=scale)
+        try:
+            return Ratings.from_frame(data, scale=scale)
+        except DataError as error:
+            if not re.search(r" (user|item|rating|scale|duplicates)=", str(error)):
+                raise
+            raise DataError(
+                f"{error} That is an option of Ratings.from_frame: convert the table with it first."
+            ) from None
     _ = data.values  # sharded ratings refuse here, before any work is done
     return data
 
@@ -347,7 +360,12 @@ def as_pairs(pairs: Any) -> pd.DataFrame:
     if isinstance(pairs, Ratings):
         users, items = pairs.users[pairs.user_index], pairs.items[pairs.item_index]
         return pd.DataFrame({"user": users, "item": items})
-    table = tables.select(tables.to_pandas(pairs, "(user, item)"), {"user": None, "item": None})
+    frame = tables.to_pandas(pairs, "(user, item)")
+    try:
+        table = tables.select(frame, {"user": None, "item": None})
+    except DataError as error:  # its advice is an option that the caller does not have
+        cause = str(error).rpartition(" Pass ")[0]
+        raise DataError(f"{cause} Name the two columns 'user' and 'item'.") from None
     for role in table.columns:
         checks.id_column(table, role)
     return pd.DataFrame(table.columns)

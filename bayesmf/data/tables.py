@@ -104,6 +104,8 @@ def _advice(data: Any, row: str) -> str:
         return " To hold out a share of the ratings, use Ratings.split before you fit."
     if isinstance(data, Mapping | pd.Series):
         return f" Write each entry in full: [{row}, ...]."
+    if isinstance(data, tuple) and any(hasattr(part, "user_index") for part in data):
+        return " Unpack the split first: train, test = ratings.split()."
     if isinstance(data, list | tuple):
         return f" Even a single one goes in a list: [{row}]."
     if getattr(data, "ndim", None) == 2:

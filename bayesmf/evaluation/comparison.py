@@ -133,7 +133,8 @@ def _leave_one_out(
         if high := np.sum(result.pareto_k > result.good_k):
             warn(
                 f"{name!r}: Pareto k is above {result.good_k:.2f} for {high:,} of {len(rows):,} "
-                "ratings, so PSIS-LOO may flatter it. Raise draws, or pass test ratings.",
+                "ratings, so PSIS-LOO may flatter it, in rmse and mae too. Raise draws, or pass "
+                "test ratings.",
                 FitWarning,
             )
     return results

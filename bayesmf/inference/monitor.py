@@ -129,14 +129,15 @@ def check_varied(values: np.ndarray) -> None:
 def explain(outcome: Outcome[Any]) -> str:
     """Say why a fit stopped, and what to do if that is a problem."""
     ran, chosen = len(outcome.history), outcome.iteration
+    steps = f"{ran} iteration{'s' * (ran != 1)}"
     reason = {
-        "converged": f"converged after {ran} iterations.",
-        "completed": f"ran all {ran} iterations.",
-        "early_stopped": f"the validation error stopped improving, after {ran} iterations.",
-        "max_iter": f"not converged after {ran} iterations. Raise max_iter.",
-        "interrupted": f"interrupted after {ran} iterations, so the fit is unfinished.",
+        "converged": f"converged after {steps}.",
+        "completed": f"ran all {steps}.",
+        "early_stopped": f"the validation error stopped improving, after {steps}.",
+        "max_iter": f"not converged after {steps}. Raise max_iter.",
+        "interrupted": f"interrupted after {steps}, so the fit is unfinished.",
         "collapsed": (
-            f"the factors collapsed within {ran} iterations. The ratings may be too few to show "
+            f"the factors collapsed within {steps}. The ratings may be too few to show "
             "any tastes. Otherwise lower any penalty that you set, or avoid adapt='joint'."
         ),
     }[outcome.status]

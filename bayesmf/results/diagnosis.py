@@ -111,4 +111,5 @@ def _table(draws: xr.Dataset, *, split: bool) -> pd.DataFrame:
 
 
 def _listed(rows: pd.Index) -> str:
-    return " and ".join(dict.fromkeys(f"the {row.partition(' (')[0]}" for row in rows))
+    *others, last = dict.fromkeys(f"the {row.partition(' (')[0]}" for row in rows)
+    return f"{', '.join(others)} and {last}" if others else last

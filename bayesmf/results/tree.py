@@ -77,6 +77,7 @@ def from_tree(tree: xr.DataTree, history: pd.DataFrame) -> Record:
     }
     low, high = constant["scale"].to_numpy().tolist()
     train = Ratings(
+        source_columns={},
         users=_ids(constant["user"]),
         items=_ids(constant["item"]),
         values=tree["observed_data"]["rating"].to_numpy(),

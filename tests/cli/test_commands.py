@@ -190,3 +190,17 @@ def test_likely_mistakes_are_warned_of(run):
     assert f"trained on {len(TRAIN):,} of" in run("evaluate model.nc train.csv").err
     random_fit("point", TRAIN).save("point.nc")
     assert "--ci-prob is ignored" in run("predict point.nc test.csv --ci-prob 0.5").err
+
+
+@pytest.mark.parametrize("command", ["fit train.csv --model biases", "fold-in model.nc train.csv"])
+def test_a_model_replaces_only_a_model(run, command):
+    before = Path("test.csv").read_bytes()
+    assert "not a model" in run(f"{command} --out test.csv", 1).err
+    assert Path("test.csv").read_bytes() == before
+    run(f"{command} --out model.nc")
+
+
+def test_sampling_says_when_it_cannot_be_relied_on(run):
+    line = "fit train.csv --model hierarchical --rank 2 --set likelihood=ordinal --out x.nc"
+    assert "Pass --sample instead" in run(line, 1).err
+    assert "warning: 4 draws a chain are too few" in run(f"{line} --sample --draws 4 --tune 2").err

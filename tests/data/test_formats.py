@@ -180,3 +180,13 @@ def test_a_fault_in_a_netflix_folder_names_its_file(write):
     folder = write(FILMS[1].replace(",4,", ",?,"), "set/b.txt").parent
     with pytest.raises(DataError, match=r"b\.txt, line 3.*'\?'"):
         read_ratings(folder)
+
+
+def test_a_folder_of_parquet_files_is_one_table(tmp_path):
+    FRAME[:2].to_parquet(tmp_path / "part.0.parquet")
+    FRAME[2:].to_parquet(tmp_path / "part.1.parquet")
+    (tmp_path / "_SUCCESS").touch()
+    assert rows(read_ratings(tmp_path)) == EXPECTED
+    (tmp_path / "part.2.parquet").write_text("not Parquet")
+    with pytest.raises(DataError, match=r"part\.2\.parquet"):
+        read_ratings(tmp_path)

@@ -182,6 +182,21 @@ def test_describe_shows_what_was_understood():
     assert facts[shown].tolist() == [3, 2, 0.75, (1, 5), "text", "integer", 3]
 
 
+def test_describe_names_the_columns_that_were_taken():
+    columns = {"Reader": [1, 2], "Title": ["a", "b"], "Book Id": [3, 4], "Stars": [1, 2]}
+    facts = as_ratings(columns | {"Date": ["soon", ""]}).describe().filter(like="_column")
+    assert facts.tolist() == ["Reader", "Book Id", "Stars"]
+
+
+def test_advice_names_only_options_that_the_caller_can_reach():
+    with pytest.raises(DataError, match=r"Pass rating=.*an option of Ratings\.from_frame"):
+        as_ratings({"user": [1], "item": [2], "points": [3]})
+    with pytest.raises(DataError, match=r"'who', 'item'\. Name the two columns"):
+        as_ratings(TRIPLES).with_withheld({"who": [1], "item": [2]})
+    with pytest.raises(DataError, match="Unpack the split"):
+        as_ratings(as_ratings(TRIPLES).split(0.4))
+
+
 def test_ids_stay_text_in_a_notebook_and_in_messages():
     html = as_ratings([("<b>x</b>", "$x$", 1), ("[red]", "=1+1", 2)])._repr_html_()
     assert "&lt;b&gt;x" in html

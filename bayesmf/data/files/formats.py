@@ -30,6 +30,8 @@ def load(path: Path, options: Options) -> Cells:
     """Read the cells of a file in any of the formats."""
     source = str(path)
     if path.is_dir():
+        if any(path.glob("*.parquet")):
+            return Cells(typed.read_parquet(path, source), source, "row", typed=True)
         return Cells(netflix.read_folder(path, options.encoding), source)
     data, suffix = opening.contents(path)
     if data.startswith(b"PAR1") or suffix == ".parquet":

@@ -23,7 +23,7 @@ def read(text: bytes, source: str) -> pd.DataFrame:
     start = _FILMS.match(text[:10_000])
     if not start or (width := start[1].count(b",") + 1) not in _COLUMNS:
         raise DataError(
-            f"{source} is not in the Netflix Prize's layout, the only one read from a folder or "
+            f"{source} is not in the Netflix Prize's layout, the only text read from a folder or "
             "with 'film:' lines. Pass a file with a row for each rating."
         )
     model = (text.count(b"\n", 0, start.start(1)) + 1, _COLUMNS[width])

@@ -1,6 +1,7 @@
 """Formats whose values have types already: Parquet and MatrixMarket."""
 
 import io
+from pathlib import Path
 
 import pandas as pd
 import pyarrow as pa
@@ -9,14 +10,20 @@ from bayesmf.data import checks
 from bayesmf.errors import DataError
 
 
-def read_parquet(data: bytes, source: str) -> pd.DataFrame:
-    """Return the table, with any pandas index as columns, indexed by row from 1."""
+def read_parquet(data: bytes | Path, source: str) -> pd.DataFrame:
+    """Return a file's or a folder's table, with any pandas index as columns, indexed from 1."""
+    from pyarrow.dataset import dataset
     from pyarrow.parquet import ParquetFile
 
     try:
-        file = ParquetFile(pa.BufferReader(data))
-        checks.check_size(file.metadata.num_rows, source)
-        frame = file.read().to_pandas(integer_object_nulls=True, ignore_metadata=True)
+        if isinstance(data, Path):
+            parts = dataset(data, format="parquet")
+            rows, read = parts.count_rows(), parts.to_table
+        else:
+            file = ParquetFile(pa.BufferReader(data))
+            rows, read = file.metadata.num_rows, file.read
+        checks.check_size(rows, source)
+        frame = read().to_pandas(integer_object_nulls=True, ignore_metadata=True)
     except (pa.ArrowException, OSError) as error:
         raise DataError(f"{source} cannot be read as Parquet: {error}") from None
     return frame.set_axis(pd.RangeIndex(1, len(frame) + 1))
