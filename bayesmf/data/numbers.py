@@ -25,7 +25,7 @@ def parse(table: Table, decimal: DecimalMark) -> np.ndarray:
         raise DataError(f"decimal must be '.' or ',', not {decimal!r}.")
     column = table.columns["rating"]
     if column.dtype.kind in "biuf":
-        return column.to_numpy(np.float64, na_value=np.nan, copy=True)
+        return column.to_numpy(np.float64, na_value=np.nan, copy=table.borrowed)
     if column.dtype == "category":
         codes, distinct = column.array.codes, column.array.categories
     else:

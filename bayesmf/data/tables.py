@@ -22,6 +22,8 @@ class Table:
     source: str
     place: Callable[[int], str]
     needs_time: bool = False
+    borrowed: bool = True
+    """Whether the caller holds the columns too, and could change them later."""
 
     def refuse(self, role: str, bad: np.ndarray, problem: str, cure: str) -> NoReturn:
         """Raise for the first bad row. A ``{}`` in ``problem`` stands for its value."""

@@ -15,7 +15,7 @@ def parse(table: Table) -> np.ndarray:
     """Return the times as numbers, or as ``datetime64`` in UTC."""
     column = table.columns["time"]
     if column.dtype.kind in "iuf":
-        times = column.to_numpy(copy=True)
+        times = column.to_numpy(copy=table.borrowed)
     elif column.dtype.kind == "M":
         times = _dates(column, None)
     else:

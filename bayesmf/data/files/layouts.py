@@ -20,7 +20,7 @@ def long_table(cells: Cells, options: Options) -> Table:
         if frame.shape[1] > 3 and wanted.get("time", 0) is None and 3 not in wanted.values():
             wanted["time"] = 3
     table = tables.select(frame, wanted, cells.source, cells.place)
-    table = replace(table, needs_time=options.wanted.get("time") is not None)
+    table = replace(table, needs_time=options.wanted.get("time") is not None, borrowed=False)
     return table if cells.typed else _with_tidy_ids(table)
 
 
