@@ -1,5 +1,6 @@
 """The checks that turn a table's raw columns into the arrays of `Ratings`."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
 
@@ -34,10 +35,16 @@ def check(
     (user_index, users), (item_index, items) = threads.in_parallel(
         partial(id_column, table), ("user", "item"), worthwhile=count > 10**6
     )
-    values = rating_column(table, decimal)
+    steps: list[Callable[[], Any]] = [
+        partial(rating_column, table, decimal),
+        partial(_any_repeat, user_index, item_index),
+    ]
+    values, repeated = threads.call_all(steps, worthwhile=count > 10**6)
     scale = scale_of(table, values, scale)
     when = _times(table) if "time" in table.columns else None
-    rows, values = settle(table, user_index, item_index, values, duplicates)
+    rows: slice | np.ndarray = slice(None)
+    if repeated:
+        rows, values = settle(table, user_index, item_index, values, duplicates)
     return {
         "users": users,
         "items": items,
