@@ -37,14 +37,12 @@ def check(
     )
     steps: list[Callable[[], Any]] = [
         partial(rating_column, table, decimal),
-        partial(_any_repeat, user_index, item_index),
+        partial(any_repeat, user_index, item_index),
     ]
     values, repeated = threads.call_all(steps, worthwhile=count > 10**6)
     scale = scale_of(table, values, scale)
     when = _times(table) if "time" in table.columns else None
-    rows: slice | np.ndarray = slice(None)
-    if repeated:
-        rows, values = settle(table, user_index, item_index, values, duplicates)
+    rows, values = settle(table, user_index, item_index, values, duplicates, repeated=repeated)
     return {
         "users": users,
         "items": items,
@@ -157,10 +155,16 @@ def _times(table: Table) -> np.ndarray | None:
 
 
 def settle(
-    table: Table, users: np.ndarray, items: np.ndarray, values: np.ndarray, duplicates: Duplicates
+    table: Table,
+    users: np.ndarray,
+    items: np.ndarray,
+    values: np.ndarray,
+    duplicates: Duplicates,
+    *,
+    repeated: bool,
 ) -> tuple[slice | np.ndarray, np.ndarray]:
-    """Return the rows to keep, one for each pair, and their values."""
-    if not _any_repeat(users, items):
+    """Return the rows to keep, one for each pair, and their values. See `any_repeat`."""
+    if not repeated:
         return slice(None), values
     keys = pair_keys(users, items)
     repeats = pd.Index(keys).duplicated(keep="last" if duplicates == "last" else "first")
@@ -180,7 +184,7 @@ def settle(
     return ~repeats, values[~repeats]
 
 
-def _any_repeat(users: np.ndarray, items: np.ndarray) -> bool:
+def any_repeat(users: np.ndarray, items: np.ndarray) -> bool:
     """Sort the pairs in the smallest type that holds them: several times faster than hashing."""
     width = int(items.max()) + 1
     keys = users.astype(np.min_scalar_type((int(users.max()) + 1) * width))

@@ -153,7 +153,8 @@ def _settle(rows: pd.DataFrame, first: int, duplicates: Duplicates, survey: _Sur
         for role, index, known in (("user", users, survey.users), ("item", items, survey.items))
     }
     table = Table(named, "One shard of the Dask table", lambda row: _place(origins[row]))
-    kept, values = checks.settle(table, users, items, values, duplicates)
+    repeated = checks.any_repeat(users, items)
+    kept, values = checks.settle(table, users, items, values, duplicates, repeated=repeated)
     return Part(users[kept] - np.int32(first), items[kept], values)
 
 

@@ -1,6 +1,7 @@
 """A fit as a DataTree, and back."""
 
 from importlib.metadata import version
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -71,13 +72,12 @@ def _locked(array: np.ndarray) -> np.ndarray:
 def from_tree(tree: xr.DataTree, history: pd.DataFrame) -> Record:
     """Undo `to_tree`. Groups that were added to the tree since are kept."""
     constant = tree["constant_data"].to_dataset()
-    indexes = {
+    indexes: dict[str, Any] = {
         name: constant[name].to_numpy()
         for name in ("user_index", "item_index", "withheld_user_index", "withheld_item_index")
     }
     low, high = constant["scale"].to_numpy().tolist()
     train = Ratings(
-        source_columns={},
         users=_ids(constant["user"]),
         items=_ids(constant["item"]),
         values=tree["observed_data"]["rating"].to_numpy(),

@@ -12,11 +12,12 @@ from bayesmf.errors import DataError
 
 def read_parquet(data: bytes | Path, source: str) -> pd.DataFrame:
     """Return a file's or a folder's table, with any pandas index as columns, indexed from 1."""
-    from pyarrow.dataset import dataset
     from pyarrow.parquet import ParquetFile
 
     try:
         if isinstance(data, Path):
+            from pyarrow.dataset import dataset
+
             parts = dataset(data, format="parquet")
             rows, read = parts.count_rows(), parts.to_table
         else:
