@@ -12,10 +12,10 @@ from .errors import FitWarning as FitWarning
 from .evaluation.blending import blend as blend
 from .evaluation.comparison import compare as compare
 from .evaluation.cross_validation import cross_validate as cross_validate
-from .inference.step import Gibbs as Gibbs
-from .models.adaptive import AdaptivePMF as AdaptivePMF
-from .models.hierarchical import HierarchicalPMF as HierarchicalPMF
-from .models.pmf import PMF as PMF
-from .models.pmf import ConstrainedPMF as ConstrainedPMF
-from .results.fit import Fit as Fit
-from .results.fit import load as load
+from .fit.fit import Fit as Fit
+from .fit.fit import load as load
+from .inference.gibbs.step import Gibbs as Gibbs
+from .presets.adaptive import AdaptivePMF as AdaptivePMF
+from .presets.hierarchical import HierarchicalPMF as HierarchicalPMF
+from .presets.pmf import PMF as PMF
+from .presets.pmf import ConstrainedPMF as ConstrainedPMF

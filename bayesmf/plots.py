@@ -13,13 +13,13 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter, StrMethodFormatter
 
-from bayesmf import options
 from bayesmf.errors import DataError
 from bayesmf.evaluation.held_out import Fits, records_of
-from bayesmf.results import prediction, scoring
-from bayesmf.results.factors import FactorPredictor
-from bayesmf.results.fit import Fit
-from bayesmf.results.record import Record
+from bayesmf.fit.fit import Fit
+from bayesmf.fit.predict import estimates, scoring
+from bayesmf.fit.predictors.factors import FactorPredictor
+from bayesmf.fit.record import Record
+from bayesmf.runtime import options
 
 __all__ = ["calibration", "error_by_activity", "learning_curves", "recommendations", "spectrum"]
 
@@ -75,12 +75,12 @@ def error_by_activity(fits: Fit | Fits, test: Any, *, ax: Axes | None = None) ->
     records = _records(fits)
     test, first = scoring.ratings_for(records.values(), test), next(iter(records.values()))
     counts = np.append(first.counts("user"), 0)
-    counts = counts[prediction.locate(first.train, test)[0]]
+    counts = counts[estimates.locate(first.train, test)[0]]
     edges = np.r_[-1, 0, 5 * 2 ** np.arange(30)]
     used, group = np.unique(np.searchsorted(edges, counts) - 1, return_inverse=True)
     curves = {}
     for name, record in records.items():
-        means = prediction.means(record, *scoring.locate_unseen(record, test, repr(name)))
+        means = estimates.means(record, *scoring.locate_unseen(record, test, repr(name)))
         squares = scoring.clipped_error(means, test.values, record.train.scale) ** 2
         rmse = np.sqrt(np.bincount(group, squares) / np.bincount(group))
         curves[name] = np.arange(len(used)), rmse
@@ -108,13 +108,13 @@ def calibration(fits: Fit | Fits, test: Any, *, ax: Axes | None = None) -> Axes:
     test, claimed = scoring.ratings_for(records.values(), test), np.r_[0.1:0.95:0.1, 0.95, 0.99]
     curves = {}
     for name, record in records.items():
-        below = prediction.over_predictive(
+        below = estimates.over_predictive(
             record,
             *scoring.locate_unseen(record, test, repr(name)),
             lambda predictive, at: {"cdf": predictive.cdf(test.values[at])},
         )["cdf"]
         inside = [
-            scoring.covered(below, test.values, record.train.scale, prediction.tails_of(p))
+            scoring.covered(below, test.values, record.train.scale, estimates.tails_of(p))
             for p in claimed
         ]
         curves[name] = claimed, np.mean(inside, axis=1)
@@ -194,7 +194,7 @@ def recommendations(
         raise DataError(f"User {user!r} has rated every item, so there is none to recommend.")
     ax = _axes(ax, "Predicted rating", "Item", height=1.8 + 0.3 * len(best))
     if record.is_posterior:
-        share = f"{1 - 2 * prediction.tails_of(ci_prob)[0]:.0%}"
+        share = f"{1 - 2 * estimates.tails_of(ci_prob)[0]:.0%}"
         expected = fit.predict(best, ci_prob=ci_prob, include_noise=False)
         for ends, width, what in ((best, 1.2, "a rating"), (expected, 5, "its mean")):
             label = f"{share} for {what}"

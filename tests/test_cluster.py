@@ -18,14 +18,14 @@ import xarray as xr
 from distributed import Client
 
 import bayesmf as bmf
-from bayesmf import cluster
 from bayesmf.data import sharding
 from bayesmf.data.sharded import joined
-from bayesmf.inference import lbfgs
-from bayesmf.inference.objective import Objective
+from bayesmf.fit.recommend import top, unrated
+from bayesmf.inference.optimize import lbfgs
+from bayesmf.inference.optimize.objective import Objective
 from bayesmf.inference.start import start
-from bayesmf.parts.layout import by_user
-from bayesmf.results import top, unrated
+from bayesmf.model.layout import by_user
+from bayesmf.runtime import cluster
 
 pytestmark = pytest.mark.filterwarnings("error::bayesmf.DataWarning")
 

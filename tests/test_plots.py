@@ -8,7 +8,7 @@ import pytest
 import bayesmf as bmf
 from bayesmf import plots
 from bayesmf.baselines import Biases, ItemMean
-from tests.results.helpers import random_fit
+from tests.fit.helpers import random_fit
 
 TRAIN, TEST = bmf.datasets.simulate(users=150, items=60, ratings=1500).split()
 POINT, POSTERIOR = (random_fit(kind, TRAIN) for kind in ("point", "posterior"))

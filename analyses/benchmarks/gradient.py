@@ -9,7 +9,9 @@ import pymc as pm
 from splits import split
 
 import bayesmf as bmf
-from bayesmf.inference.objective import Objective  # what `fit` calls; it has no public name
+from bayesmf.inference.optimize.objective import (
+    Objective,  # what `fit` calls; it has no public name
+)
 
 
 def gathered(fused: pm.Model) -> pm.Model:

@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from bayesmf import options
-from bayesmf.inference.monitor import Iterate, explain, follow, hold_out, training_ratings
-from bayesmf.parts.layout import Side, State
-from bayesmf.results.factors import FactorPredictor, population_group
-from bayesmf.results.fit import Fit, announce
-from bayesmf.results.record import Record
+from bayesmf.data.training import training_ratings
+from bayesmf.fit.fit import Fit, announce
+from bayesmf.fit.predictors.factors import FactorPredictor, population_group
+from bayesmf.fit.record import Record
+from bayesmf.inference.iterations import Iterate, explain, follow
+from bayesmf.inference.validation import hold_out
+from bayesmf.model.layout import Side, State
+from bayesmf.runtime import options
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,25 +7,19 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from bayesmf import options
 from bayesmf.data import Ratings
+from bayesmf.data.levels import nearest, rating_levels
+from bayesmf.data.training import training_ratings
 from bayesmf.errors import FitError
-from bayesmf.inference.monitor import (
-    Iterate,
-    Outcome,
-    Validation,
-    explain,
-    follow,
-    hold_out,
-    training_ratings,
-)
-from bayesmf.levels import nearest, rating_levels
+from bayesmf.fit.fit import Fit, announce
+from bayesmf.fit.predictors.rbm import RBMPredictor
+from bayesmf.fit.record import Record
+from bayesmf.inference.iterations import Iterate, Outcome, explain, follow
+from bayesmf.inference.validation import Validation, hold_out
+from bayesmf.ops.contrastive_divergence import Machine, expected_ratings, infer_hidden, train_epoch
 from bayesmf.ops.groups import group
-from bayesmf.ops.rbm import Machine, expected_ratings, infer_hidden, train_epoch
-from bayesmf.progress import fitting
-from bayesmf.results.fit import Fit, announce
-from bayesmf.results.rbm import RBMPredictor
-from bayesmf.results.record import Record
+from bayesmf.runtime import memory, options
+from bayesmf.runtime.progress import fitting
 
 # Chosen on validation slices of MovieLens 100K and 1M, MovieTweetings and simulated ratings.
 TERM_SIZES = (2.0, 1.0, 0.3)
@@ -107,7 +101,7 @@ class RBM:
             options.whole("patience", patience)
         train, rng = training_ratings(train), options.generator(seed)
         size = 4 * (self.hidden + 1) * (18 * len(train.items) + 4 * len(train.users))
-        options.room_for(size, f"An RBM with {self.hidden:,} hidden units", "Use fewer.")
+        memory.room_for(size, f"An RBM with {self.hidden:,} hidden units", "Use fewer.")
         if validation is None and len(train) >= _FEWEST_TO_TUNE:
             validation = 0.1
         fitted, held_out = hold_out(train, validation, rng)

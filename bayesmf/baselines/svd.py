@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from bayesmf.data import Ratings
-from bayesmf.models.base import FactorModel
-from bayesmf.models.pmf import PMF
-from bayesmf.parts.spec import Spec
+from bayesmf.model.spec import Spec
+from bayesmf.presets.base import FactorModel
+from bayesmf.presets.pmf import PMF
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from bayesmf.completion.base import Completion
 from bayesmf.completion.descent import Solver
-from bayesmf.completion.whole import WholeMatrix
+from bayesmf.completion.svt import WholeMatrix
 from bayesmf.data import Ratings
 
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import bayesmf as bmf
 from bayesmf.cli import inputs, models, output
 from bayesmf.errors import DataError
-from bayesmf.results.atomic import replacing
+from bayesmf.runtime.atomic import replacing
 
 if TYPE_CHECKING:
     import pandas as pd

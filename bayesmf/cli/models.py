@@ -38,7 +38,7 @@ def prepare(name: str, options: dict[str, Any], *, sample: bool = False) -> Call
             cure = "Add --sample."
         raise DataError(f"{name} has no option {unknown[0]!r} in a {method}. {cure}")
     if options.get("seed") is not None:
-        from bayesmf.options import whole  # here, so that --help does not wait for NumPy
+        from bayesmf.runtime.options import whole  # here, so that --help does not wait for NumPy
 
         whole("seed", options["seed"], 0)
     model = kind(**{key: options[key] for key in options if key in own})

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from bayesmf.errors import DataError
-from bayesmf.results.atomic import check_target, replacing
+from bayesmf.runtime.atomic import check_target, replacing
 
 if TYPE_CHECKING:
     import pandas as pd

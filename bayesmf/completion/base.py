@@ -6,15 +6,17 @@ from typing import Any, Literal
 
 import numpy as np
 
-from bayesmf import options
-from bayesmf.completion import report
+from bayesmf.completion import result
 from bayesmf.completion.descent import Solver
 from bayesmf.completion.runs import USUAL_PENALTY, Run, Runner
 from bayesmf.data import Ratings
-from bayesmf.inference.monitor import Validation, explain, hold_out, training_ratings
-from bayesmf.progress import fitting
-from bayesmf.results.fit import Fit, announce
-from bayesmf.results.record import Record
+from bayesmf.data.training import training_ratings
+from bayesmf.fit.fit import Fit, announce
+from bayesmf.fit.record import Record
+from bayesmf.inference.iterations import explain
+from bayesmf.inference.validation import Validation, hold_out
+from bayesmf.runtime import memory, options
+from bayesmf.runtime.progress import fitting
 
 _FEWEST_TO_TUNE = 100
 _FARTHEST_MEAN = 5  # in sds from zero
@@ -106,7 +108,7 @@ class Completion(ABC):
                 penalty = USUAL_PENALTY if self.penalty == "auto" else float(self.penalty)
                 run = runner.run(solver, penalty, held_out)
                 message = explain(run.outcome)
-            predictor, error_sd = report.predictor(solver, run, offset)
+            predictor, error_sd = result.predictor(solver, run, offset)
         status = run.outcome.status
         if status == "interrupted":
             message = explain(run.outcome)
@@ -161,4 +163,4 @@ def _lowered[T: (Ratings, Validation | None)](ratings: T, offset: float) -> T:
 def _check_room(train: Ratings, rank: int) -> None:
     sides = len(train.users), len(train.items)
     size = 8 * (14 * sum(sides) * min(rank, *sides) + 2 * len(train))
-    options.room_for(size, f"A fit of rank {rank}", "Lower the rank.")
+    memory.room_for(size, f"A fit of rank {rank}", "Lower the rank.")

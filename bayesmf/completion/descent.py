@@ -25,7 +25,7 @@ class Point(NamedTuple):
     lipschitz: tuple[float, float] = (1.0, 1.0)
 
 
-class Block(NamedTuple):
+class Half(NamedTuple):
     """One side's factors. A row's penalty has the gradient ``row @ ridge``."""
 
     factors: np.ndarray
@@ -60,7 +60,7 @@ class Solver(ABC):
         """
 
     @abstractmethod
-    def blocks(self, penalty: float, point: Point) -> tuple[Block, Block]:
+    def blocks(self, penalty: float, point: Point) -> tuple[Half, Half]:
         """Return the users' and the items' side of a point, with the largest factor first."""
 
 

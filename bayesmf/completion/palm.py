@@ -9,8 +9,8 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 
-from bayesmf.completion import spectrum
-from bayesmf.completion.descent import Block, Point, Solver
+from bayesmf.completion import singular_values
+from bayesmf.completion.descent import Half, Point, Solver
 from bayesmf.data import Ratings
 from bayesmf.ops.graph import sampled_dot, sparse_dot
 
@@ -62,9 +62,9 @@ class Palm(Solver):
     method = "palm"
 
     def __init__(self, ratings: Ratings, rank: int, p: float) -> None:
-        left, values, right = spectrum.filled_svd(ratings, rank)
+        left, values, right = singular_values.filled_svd(ratings, rank)
         self.ratings, self.p = ratings, p
-        self.unit, self.weights = spectrum.weigh(ratings, values, p)
+        self.unit, self.weights = singular_values.weigh(ratings, values, p)
         self.start = Point(left * values**p, right * values ** (1 - p))
 
     def step(
@@ -90,12 +90,12 @@ class Palm(Solver):
             lipschitz=(left_lipschitz, right_lipschitz),
         )
 
-    def blocks(self, penalty: float, point: Point) -> tuple[Block, Block]:
-        def block(factors: np.ndarray, thresholds: np.ndarray, ridge: float) -> Block:
+    def blocks(self, penalty: float, point: Point) -> tuple[Half, Half]:
+        def block(factors: np.ndarray, thresholds: np.ndarray, ridge: float) -> Half:
             _, sigma, axes = np.linalg.svd(factors, full_matrices=False)
             # At zero the penalty has a corner, for which a steep ridge stands in.
             slopes = thresholds / np.maximum(sigma, 1e-3 * (sigma[0] or 1)) + ridge
-            return Block(factors, axes.T * slopes @ axes)
+            return Half(factors, axes.T * slopes @ axes)
 
         # Rotating both sides alike changes neither the product nor the objective.
         rotation = np.linalg.svd(point.left, full_matrices=False).Vh.T

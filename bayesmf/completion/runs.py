@@ -9,9 +9,10 @@ import numpy as np
 import pandas as pd
 
 from bayesmf.completion.descent import Point, Solver, descend
-from bayesmf.inference.monitor import Iterate, Outcome, Validation, follow
+from bayesmf.fit.record import Status
+from bayesmf.inference.iterations import Iterate, Outcome, follow
+from bayesmf.inference.validation import Validation
 from bayesmf.ops.kernels import sampled_dot
-from bayesmf.results.record import Status
 
 USUAL_PENALTY = 0.7
 

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from bayesmf import options
 from bayesmf.completion.base import Completion
 from bayesmf.completion.descent import Solver
 from bayesmf.completion.palm import Palm
 from bayesmf.data import Ratings
 from bayesmf.errors import DataError
+from bayesmf.runtime import options
 
 
 @dataclass(frozen=True, kw_only=True)

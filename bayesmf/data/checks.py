@@ -7,11 +7,11 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
-from bayesmf import options, threads
 from bayesmf.data import ids, numbers, times
 from bayesmf.data.numbers import DecimalMark
 from bayesmf.data.tables import Table, show
 from bayesmf.errors import DataError
+from bayesmf.runtime import options, threads
 
 type Duplicates = Literal["error", "first", "last", "mean"]
 type Scale = tuple[float, float]

@@ -10,11 +10,11 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
-from bayesmf import cluster
 from bayesmf.data import checks, ids, matrices, splits, tables
 from bayesmf.data.checks import Duplicates, Scale
 from bayesmf.data.columns import Column
 from bayesmf.errors import DataError
+from bayesmf.runtime import cluster
 
 
 def _no_pairs() -> np.ndarray:

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 import pandas as pd
 
-from bayesmf import cluster
 from bayesmf.data.ratings import Ratings
 from bayesmf.errors import DataError
+from bayesmf.runtime import cluster
 
 
 class Part(NamedTuple):

@@ -14,13 +14,13 @@ import pandas as pd
 from dask import delayed
 from distributed import Client
 
-from bayesmf import cluster
 from bayesmf.data import checks, columns, ids
 from bayesmf.data.checks import Duplicates, Scale
 from bayesmf.data.ratings import Ratings
 from bayesmf.data.sharded import Part, ShardedRatings, joined
 from bayesmf.data.tables import Table
 from bayesmf.errors import DataError
+from bayesmf.runtime import cluster
 
 MOST_IN_A_SHARD = 4_000_000
 """This bounds a task's temporaries. Smaller shards would each repeat the items' traffic."""

@@ -13,12 +13,12 @@ from bayesmf.data.sharded import joined
 from bayesmf.errors import DataError
 from bayesmf.evaluation import held_out
 from bayesmf.evaluation.held_out import Fits
-from bayesmf.results import prediction, scoring
-from bayesmf.results.blend import BlendPredictor
-from bayesmf.results.fit import Fit
-from bayesmf.results.record import Record
-from bayesmf.results.unrated import MOST_USERS_A_BATCH
-from bayesmf.threads import blocks
+from bayesmf.fit.fit import Fit
+from bayesmf.fit.predict import estimates, scoring
+from bayesmf.fit.predictors.blend import BlendPredictor
+from bayesmf.fit.recommend.unrated import MOST_USERS_A_BATCH
+from bayesmf.fit.record import Record
+from bayesmf.runtime.threads import blocks
 
 _RATINGS_A_WEIGHT = 5
 
@@ -60,7 +60,7 @@ def blend(fits: Fits, validation: Any, *, refits: Fits | None = None) -> Fit:
         raise DataError(f"refits must have the names {list(records)}, not {list(members)}.")
     train, final = _first(records).train, _first(members)
     validation = scoring.ratings_for(records.values(), validation)
-    users, items = prediction.locate(train, validation)
+    users, items = estimates.locate(train, validation)
     if seen := _count_trained(_first(records), users, items):
         raise DataError(
             f"The fits were trained on {seen:,} of the validation pairs, which would favour "
@@ -73,7 +73,7 @@ def blend(fits: Fits, validation: Any, *, refits: Fits | None = None) -> Fit:
             f"ratings, not {n}."
         )
 
-    predicted = np.column_stack([prediction.means(x, users, items) for x in records.values()])
+    predicted = np.column_stack([estimates.means(x, users, items) for x in records.values()])
     centre, target, spread = predicted.mean(0), validation.values, train.values.std()
     # The small ridge gives no weight to a constant member, and equal weights to equal members.
     ridge = 1e-4 * np.sqrt(n) * np.eye(len(records))

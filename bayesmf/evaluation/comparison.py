@@ -14,9 +14,9 @@ from bayesmf.errors import DataError, FitWarning, warn
 from bayesmf.evaluation import held_out
 from bayesmf.evaluation.held_out import Fits, Scores
 from bayesmf.evaluation.loo import MIN_DRAWS, Loo, loo
-from bayesmf.results import scoring
-from bayesmf.results.checking import subsample
-from bayesmf.results.record import Record
+from bayesmf.fit.predict import scoring
+from bayesmf.fit.record import Record
+from bayesmf.fit.report.to_arviz import subsample
 
 
 def compare(

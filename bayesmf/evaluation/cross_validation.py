@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bayesmf import cluster, options
 from bayesmf.data import Ratings, as_ratings, splits
 from bayesmf.errors import DataError
 from bayesmf.evaluation import held_out
-from bayesmf.progress import progress_bar
-from bayesmf.results import scoring
-from bayesmf.results.fit import Fit
-from bayesmf.results.prediction import locate
+from bayesmf.fit.fit import Fit
+from bayesmf.fit.predict import scoring
+from bayesmf.fit.predict.estimates import locate
+from bayesmf.runtime import cluster, options
+from bayesmf.runtime.progress import progress_bar
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ import numpy as np
 
 from bayesmf.data import Ratings
 from bayesmf.errors import DataError
-from bayesmf.results import prediction, scoring
-from bayesmf.results.fit import Fit
-from bayesmf.results.predictive import Predictive
-from bayesmf.results.record import Record
+from bayesmf.fit.fit import Fit
+from bayesmf.fit.predict import estimates, scoring
+from bayesmf.fit.record import Record
+from bayesmf.model.likelihoods.distributions import Predictive
 
 type Fits = Mapping[Any, Fit]
 
@@ -39,7 +39,7 @@ def same_rows(a: Ratings, b: Ratings) -> bool:
     """Return whether both hold the same ratings in the same order."""
     if not np.array_equal(a.values, b.values):
         return False
-    users, items = prediction.locate(a, b)
+    users, items = estimates.locate(a, b)
     return np.array_equal(users, a.user_index) and np.array_equal(items, a.item_index)
 
 
@@ -52,9 +52,9 @@ def score(
 ) -> Scores:
     """Score any fit on these ratings."""
 
-    def judge(predictive: Predictive, at: np.ndarray) -> prediction.Columns:
+    def judge(predictive: Predictive, at: np.ndarray) -> estimates.Columns:
         return {"log": predictive.log_score(values[at], levels), "mean": predictive.mean()}
 
-    columns = prediction.over_predictive(record, users, items, judge)
+    columns = estimates.over_predictive(record, users, items, judge)
     error = scoring.clipped_error(columns["mean"], values, record.train.scale)
     return Scores(columns["log"].astype(float), error)

@@ -7,9 +7,9 @@ from arviz_stats.base import array_stats
 from scipy.special import logsumexp
 
 from bayesmf.evaluation.held_out import Scores
-from bayesmf.results import prediction, scoring
-from bayesmf.results.predictive import Predictive
-from bayesmf.results.record import Record
+from bayesmf.fit.predict import estimates, scoring
+from bayesmf.fit.record import Record
+from bayesmf.model.likelihoods.distributions import Predictive
 
 MIN_DRAWS = 50
 _RATINGS_FOR_EFFICIENCY = 200
@@ -30,7 +30,7 @@ def loo(record: Record, rows: np.ndarray, levels: np.ndarray | None) -> Loo:
     users, items, values = train.user_index[rows], train.item_index[rows], train.values[rows]
     efficiency = _efficiency(record, rows[:: -(-len(rows) // _RATINGS_FOR_EFFICIENCY)])
 
-    def judge(predictive: Predictive, at: np.ndarray) -> prediction.Columns:
+    def judge(predictive: Predictive, at: np.ndarray) -> estimates.Columns:
         # Leaving a rating out undoes the model's own likelihood, whatever it is then scored by.
         own = predictive.log_likelihood(values[at], None).astype(float)
         weights, k = array_stats.psislw(own.T, r_eff=efficiency, axis=-1)
@@ -41,7 +41,7 @@ def loo(record: Record, rows: np.ndarray, levels: np.ndarray | None) -> Loo:
             "k": k,
         }
 
-    columns = prediction.over_predictive(record, users, items, judge)
+    columns = estimates.over_predictive(record, users, items, judge)
     scores = Scores(columns["log"], scoring.clipped_error(columns["mean"], values, train.scale))
     p = np.sum(columns["fitted"] - columns["log"])
     return Loo(scores, p, columns["k"], min(1 - 1 / np.log10(draws), 0.7))

@@ -5,19 +5,19 @@ from importlib.util import find_spec
 import numpy as np
 import pymc as pm
 
-from bayesmf import options
 from bayesmf.errors import FitError
-from bayesmf.inference import report
-from bayesmf.inference.sampling import Draws, Plan
+from bayesmf.inference import labelling
+from bayesmf.inference.gibbs.chains import Draws, Plan
 from bayesmf.inference.start import dispersed, start
-from bayesmf.parts.spec import Spec
+from bayesmf.model.spec import Spec
+from bayesmf.runtime import memory
 
 
 def run_nuts(spec: Spec, plan: Plan, rng: np.random.Generator, label: str) -> Draws:
     """Sample through nutpie if it is installed, and otherwise through PyMC."""
     # Both hold every iteration in double precision until the end, and then copy them.
     entries = sum(block.side.size * block.width for block in spec.blocks)
-    options.room_for(
+    memory.room_for(
         20 * entries * plan.chains * (plan.tune + plan.draws),
         "NUTS, which thins only once it has finished,",
         "Use sampler='gibbs', or fewer draws.",
@@ -46,7 +46,7 @@ def run_nuts(spec: Spec, plan: Plan, rng: np.random.Generator, label: str) -> Dr
     chains, count = draws["noise_precision"].shape
     populations = [
         [
-            report.populations(spec, {name: x[c, d] for name, x in draws.items()})
+            labelling.populations(spec, {name: x[c, d] for name, x in draws.items()})
             for d in range(count)
         ]
         for c in range(chains)
@@ -57,4 +57,4 @@ def run_nuts(spec: Spec, plan: Plan, rng: np.random.Generator, label: str) -> Dr
         draw=np.arange(count)
     )
     scalars = [name for name, x in stats.items() if x.ndim == 2 and x.dtype.kind in "biuf"]
-    return Draws(report.predictor(spec, single, populations), stats[scalars], made == plan.draws)
+    return Draws(labelling.predictor(spec, single, populations), stats[scalars], made == plan.draws)

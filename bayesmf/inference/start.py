@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from bayesmf.model.layout import Layout, State
+from bayesmf.model.spec import Spec
 from bayesmf.ops.shards import ByPair, ByUser, Shard
-from bayesmf.ops.spectrum import leading_directions
-from bayesmf.parts.layout import Layout, State
-from bayesmf.parts.spec import Spec
+from bayesmf.ops.subspace import leading_directions
 
 # Pseudo-ratings that steady the estimates for rows with few real ones.
 _SHRINKAGE = 5.0

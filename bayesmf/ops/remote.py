@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from bayesmf import cluster
 from bayesmf.data.sharded import Part, ShardedRatings
 from bayesmf.ops.shards import ByPair, Shard, Shards, frozen
-from bayesmf.threads import one_blas_thread
+from bayesmf.runtime import cluster
+from bayesmf.runtime.threads import one_blas_thread
 
 
 @dataclass(frozen=True)

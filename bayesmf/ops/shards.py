@@ -9,7 +9,7 @@ import numpy as np
 
 from bayesmf.ops.groups import weighted_sums
 from bayesmf.ops.kernels import pair_sum, sampled_dot, sparse_dot
-from bayesmf.threads import call_all, in_parallel
+from bayesmf.runtime.threads import call_all, in_parallel
 
 
 class Shard(NamedTuple):

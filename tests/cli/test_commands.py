@@ -10,7 +10,7 @@ import pytest
 
 import bayesmf as bmf
 from bayesmf.cli import main, models
-from tests.results.helpers import random_fit
+from tests.fit.helpers import random_fit
 
 TRAIN, TEST = bmf.datasets.simulate(users=100, items=60, ratings=3000).split()
 AWKWARD = ["=1+1", "@a", "+b", "-5", "[red]", "$x$", "a\x1b[2Jb", "c\rd", "e\u202ef"]

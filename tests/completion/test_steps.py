@@ -10,8 +10,8 @@ import pytest
 import bayesmf as bmf
 from bayesmf.completion.descent import Point, descend
 from bayesmf.completion.palm import Palm, shrink
-from bayesmf.completion.spectrum import filled_svd
-from bayesmf.completion.whole import WholeMatrix
+from bayesmf.completion.singular_values import filled_svd
+from bayesmf.completion.svt import WholeMatrix
 
 SAFE = np.ones(2)
 BOTH_P = pytest.mark.parametrize("p", [1 / 2, 2 / 3])

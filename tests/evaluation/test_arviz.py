@@ -6,8 +6,8 @@ import pytest
 import xarray as xr
 
 import bayesmf as bmf
-from bayesmf import options
-from tests.results.helpers import random_fit
+from bayesmf.runtime import memory
+from tests.fit.helpers import random_fit
 
 TRAIN = bmf.datasets.simulate(users=40, items=25, ratings=500)
 MODEL = bmf.PMF(rank=2)
@@ -86,6 +86,6 @@ def test_a_prior_of_other_ratings_is_refused(prior):
 
 
 def test_too_much_is_refused_with_its_size(fit, monkeypatch):
-    monkeypatch.setattr(options, "free_memory", lambda: 1000)
+    monkeypatch.setattr(memory, "free_memory", lambda: 1000)
     with pytest.raises(bmf.DataError, match=r"100 draws of 500 ratings.*smaller size"):
         fit.to_arviz(size=None)

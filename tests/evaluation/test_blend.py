@@ -8,7 +8,7 @@ from scipy.optimize import lsq_linear
 
 import bayesmf as bmf
 from bayesmf.baselines import RBM, Biases, GlobalMean, ItemMean
-from tests.results.helpers import random_fit
+from tests.fit.helpers import random_fit
 
 WHOLE, TEST = bmf.datasets.simulate().split()
 TRAIN, VALIDATION = WHOLE.split()

@@ -6,7 +6,7 @@ from scipy.stats import norm
 
 import bayesmf as bmf
 from bayesmf.baselines import Biases, ItemMean
-from tests.results.helpers import by_hand, random_fit
+from tests.fit.helpers import by_hand, random_fit
 
 TRAIN, TEST = bmf.datasets.simulate(users=60, items=30, ratings=1000).split(by="user")
 EDGES = np.array([-np.inf, 1.5, 2.5, 3.5, 4.5, np.inf])

@@ -5,7 +5,7 @@ import pytest
 
 import bayesmf as bmf
 from bayesmf.baselines import Biases, means
-from bayesmf.inference import objective
+from bayesmf.inference.optimize import objective
 
 RATINGS = bmf.datasets.simulate(users=80, items=50, ratings=2002, rank=2)
 

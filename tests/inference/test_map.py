@@ -11,9 +11,9 @@ import pytest
 from numba.core import event
 
 import bayesmf as bmf
-from bayesmf import progress
-from bayesmf.inference import compiled, objective
-from bayesmf.inference.problem import Problem
+from bayesmf.inference.optimize import compiled, objective
+from bayesmf.inference.optimize.problem import Problem
+from bayesmf.runtime import progress
 
 TRAIN, TEST = bmf.datasets.simulate(seed=0).split()
 

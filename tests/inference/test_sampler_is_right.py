@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from scipy.stats import rankdata
 
-from bayesmf.inference import gibbs, rows
+from bayesmf.inference.gibbs import sides, sweeps
 from tests.tiny import MODELS, RATINGS, density, prior_draws
 
 LIMIT = 4.5
@@ -29,7 +29,7 @@ def against_logp(name):
     Under any density p, the slope g of log p along x has E[g] = 0 and E[g (x - c)] = -1.
     """
     target, rng, worst = density(name), np.random.default_rng(0), {}
-    moves = gibbs.moves(target.spec)
+    moves = sweeps.moves(target.spec)
     assert set().union(*(move.names for move in moves)) == {rv.name for rv in target.model.free_RVs}
     for move in moves:
         # The offset moves along one line only, so it needs the draw of its biases beside it.
@@ -37,7 +37,7 @@ def against_logp(name):
         chosen += [move] * ("offset" in move.names)
         names, state, seen = set().union(*(m.names for m in chosen)), prior_draws(name)[0], []
         for _ in range(1100):
-            state = gibbs.sweep(target.spec, chosen, state, rng)
+            state = sweeps.sweep(target.spec, chosen, state, rng)
             seen.append(target.slopes(state, names))
         x, slope = np.array(seen[100:]).transpose(1, 0, 2)
         mean, error = mean_and_error(np.hstack([slope, slope * (x - x.mean(0)) + 1])[None])
@@ -50,7 +50,7 @@ def geweke(name):
     values = RATINGS.values.copy()
     spec = MODELS[name]._spec(replace(RATINGS, values=values))
     spec.build()  # settles all that the priors take from the ratings, before those are swapped
-    moves, rng, before, after = gibbs.moves(spec), np.random.default_rng(0), [], []
+    moves, rng, before, after = sweeps.moves(spec), np.random.default_rng(0), [], []
 
     def features(state):
         own = [np.ravel(state[rv.name]) for rv in density(name).model.free_RVs]
@@ -72,7 +72,7 @@ def geweke(name):
             vars(spec.likelihood).pop(cached, None)
         before.append(features(state))
         for _ in range(2):
-            state = gibbs.sweep(spec, moves, state, rng)
+            state = sweeps.sweep(spec, moves, state, rng)
         after.append(features(state))
     change = np.subtract(*np.split(rankdata(before + after, axis=0), 2))
     return np.abs(change.mean(0) / change.std(0)).max() * np.sqrt(len(change))
@@ -120,13 +120,13 @@ def test_predictions_agree_with_nuts(name):
 
 
 def test_every_check_fails_when_a_conditional_is_broken(monkeypatch):
-    right = rows._evidence
+    right = sides._evidence
 
     def overconfident(*args):
         evidence = right(*args)
         return evidence._replace(own=evidence.own * np.float32(1.5))
 
-    monkeypatch.setattr(rows, "_evidence", overconfident)
+    monkeypatch.setattr(sides, "_evidence", overconfident)
     assert max(against_logp("fixed").values()) > LIMIT
     assert geweke("fixed") > LIMIT
     assert against_nuts("fixed") > LIMIT

@@ -7,8 +7,9 @@ import pymc as pm
 import pytest
 
 import bayesmf as bmf
-from bayesmf import options
-from bayesmf.inference import gibbs, nuts
+from bayesmf.inference import nuts
+from bayesmf.inference.gibbs import sweeps
+from bayesmf.runtime import memory
 
 TRAIN, TEST = bmf.datasets.simulate(seed=0).split()
 SMALL = bmf.datasets.simulate(users=12, items=8, ratings=60, rank=1, seed=0)
@@ -93,7 +94,7 @@ def test_the_ordinal_likelihood_refuses_continuous_ratings():
 
 
 def test_a_run_too_large_for_memory_names_a_thin_that_fits(monkeypatch):
-    monkeypatch.setattr(options, "free_memory", lambda: 2_000_000)
+    monkeypatch.setattr(memory, "free_memory", lambda: 2_000_000)
     model = bmf.PMF(rank=4)
     with pytest.raises(bmf.DataError, match=r"thin=\d+") as error:
         model.sample(TRAIN, draws=200, tune=0)
@@ -105,7 +106,7 @@ def test_a_run_too_large_for_memory_names_a_thin_that_fits(monkeypatch):
 def test_ctrl_c_keeps_the_draws_made(monkeypatch, ctrl_c, call, kept):
     monkeypatch.setenv("BAYESMF_THREADS", "1")
     whole = bmf.PMF(rank=2).sample(SMALL, draws=20, tune=10).idata["posterior"]["user_factors"]
-    monkeypatch.setattr(gibbs, "sweep", ctrl_c(gibbs.sweep, call=call))
+    monkeypatch.setattr(sweeps, "sweep", ctrl_c(sweeps.sweep, call=call))
     with pytest.warns(bmf.FitWarning, match="interrupted"):
         fit = bmf.PMF(rank=2).sample(SMALL, draws=20, tune=10)
     factors = fit.idata["posterior"]["user_factors"]

@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 from scipy.special import expit, logit, logsumexp
 
-from bayesmf.inference.objective import Objective
+from bayesmf.inference.optimize.objective import Objective
 from tests.tiny import MODELS, RATINGS, density, prior_draws
 
 USERS, ITEMS = len(RATINGS.users), len(RATINGS.items)

@@ -7,8 +7,8 @@ import pymc as pm
 import pytest
 
 import bayesmf as bmf
-from bayesmf.parts.priors.base import Prior
-from bayesmf.population import Population
+from bayesmf.model.priors.population import Population
+from bayesmf.model.priors.spreads.base import Prior
 
 TRAIN, TEST = bmf.datasets.simulate(users=150, items=80, ratings=6000, rank=2).split()
 

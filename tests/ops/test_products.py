@@ -8,7 +8,7 @@ from pytensor.gradient import verify_grad
 
 from bayesmf.ops import graph, kernels
 from bayesmf.ops.groups import group
-from bayesmf.ops.spectrum import leading_directions
+from bayesmf.ops.subspace import leading_directions
 
 
 def problem(width=3, pairs=20, dtype=float, seed=0):

@@ -8,7 +8,7 @@ import json
 from pathlib import Path
 
 import bayesmf as bmf
-from bayesmf.results.storage import FORMAT_VERSION
+from bayesmf.fit.storage.netcdf import FORMAT_VERSION
 
 PAIRS = [(user, item) for user in ("u0", "u7", "nobody") for item in (0, 5, 999)]
 

@@ -8,8 +8,8 @@ import pytest
 import xarray as xr
 
 import bayesmf as bmf
-from bayesmf.results.storage import FORMAT_VERSION
-from bayesmf.results.tree import PREDICTORS
+from bayesmf.fit.storage.netcdf import FORMAT_VERSION
+from bayesmf.fit.storage.tree import PREDICTORS
 from tests.saved.make import answers
 
 HERE = Path(__file__).parent

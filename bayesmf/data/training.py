@@ -1,0 +1,23 @@
+"""What ratings must be like for a model to learn from them."""
+
+from typing import Any
+
+import numpy as np
+
+from bayesmf.data import Ratings, as_ratings
+from bayesmf.errors import DataError
+
+
+def training_ratings(train: Any) -> Ratings:
+    """Return ``train`` as `Ratings` that a model can be fitted to."""
+    train = as_ratings(train)
+    check_varied(train.values)
+    return train
+
+
+def check_varied(values: np.ndarray) -> None:
+    if np.ptp(values) == 0:
+        raise DataError(
+            f"Every training rating is {values[0]:g}, but ratings must vary. "
+            "bayesmf does not model clicks or purchases."
+        )

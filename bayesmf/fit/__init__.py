@@ -1,0 +1,1 @@
+"""What a model returns. Nothing here imports PyMC or numba."""

@@ -1,0 +1,352 @@
+"""What every model returns, however it was fitted."""
+
+from __future__ import annotations
+
+import os
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+import pandas as pd
+import xarray as xr
+
+from bayesmf.errors import FitWarning, warn
+from bayesmf.fit.fold_in.users import fold_in
+from bayesmf.fit.predict import estimates, scoring
+from bayesmf.fit.recommend import lists, ranking, similarity
+from bayesmf.fit.record import Record, Status
+from bayesmf.fit.report import export, summary
+from bayesmf.fit.report.diagnosis import Diagnosis, diagnose
+from bayesmf.fit.storage import netcdf, tree
+
+
+def announce(record: Record) -> Fit:
+    """Return a fresh fit, with a warning if it did not end well."""
+    if not record.ok:
+        warn(f"{record.model}: {record.message}", FitWarning)
+    return Fit(record)
+
+
+class Fit:
+    """A fitted model. It comes from a model's ``fit`` or ``sample``, or from `load`.
+
+    Only your own ids go in and come out, and all results are in your rating units.
+    """
+
+    def __init__(self, _record: Record) -> None:
+        self._record = _record
+
+    @property
+    def status(self) -> Status:
+        """How the fit ended.
+
+        ``"converged"``, ``"early_stopped"`` on validation ratings and ``"completed"`` are good.
+        ``"max_iter"``, ``"collapsed"`` and ``"interrupted"`` came with a `FitWarning`.
+        """
+        return self._record.status
+
+    @property
+    def scale(self) -> tuple[float, float]:
+        """The lowest and the highest possible rating. Predictions are clipped to them."""
+        return self._record.train.scale
+
+    @property
+    def users(self) -> pd.Index:
+        """The ids of the users that the fit knows: sorted, except that folded-in ones come last."""
+        return self._record.train.users.copy(deep=True)
+
+    @property
+    def items(self) -> pd.Index:
+        """The ids of the items that the fit knows, sorted."""
+        return self._record.train.items.copy(deep=True)
+
+    @property
+    def history(self) -> pd.DataFrame:
+        """A row for each iteration, or for each draw."""
+        return self._record.history.copy()
+
+    @cached_property
+    def idata(self) -> xr.DataTree:
+        """Every variable of the fit. A point estimate is one chain of one draw.
+
+        For ArviZ's plots and ``az.loo``, use `to_arviz`: this tree has no predictive draws or
+        log-likelihood, and its factors rotate from chain to chain. Its arrays are read-only views
+        of the model's own; ``idata.copy(deep=True)`` can be edited.
+        """
+        return tree.to_tree(self._record)
+
+    def to_arviz(
+        self, *, prior: xr.DataTree | None = None, size: int | None = 5000, seed: int | None = 0
+    ) -> xr.DataTree:
+        """Return a small tree on which ArviZ's plots and statistics work without arguments.
+
+        Unlike `idata`, its ``posterior`` has only the quantities of `summary`, which do not change
+        when factors are rotated. It adds ``posterior_predictive`` ratings, rounded to the levels
+        if there are any, and for a posterior the model's own ``log_likelihood``.
+
+        Parameters
+        ----------
+        prior : xarray.DataTree, optional
+            From the model's ``sample_prior``, given the same ratings. It adds ``prior`` and
+            ``prior_predictive`` in the same form.
+        size : int or None
+            How many training ratings to use, chosen at random, or None for all. The coordinate
+            ``obs`` holds their row numbers.
+        seed : int or None
+
+        Returns
+        -------
+        xarray.DataTree
+
+        Raises
+        ------
+        DataError
+            If the result would not fit in memory.
+        """
+        return export.to_arviz(self._record, prior, size, seed)
+
+    def predict(
+        self, pairs: Any, *, ci_prob: float | None = None, include_noise: bool = True
+    ) -> pd.DataFrame:
+        """Predict ratings.
+
+        Parameters
+        ----------
+        pairs : DataFrame, Ratings or list of (user, item)
+        ci_prob : float, optional
+            The probability inside a posterior's equal-tailed interval; by default ArviZ's, 0.89.
+            A point fit has no interval, and warns if given one.
+        include_noise : bool
+            Whether ``sd`` and the interval are for a new rating, or else for its expectation.
+
+        Returns
+        -------
+        DataFrame
+            ``user, item, mean, known_user, known_item``, in the order asked. A posterior adds
+            ``sd, lower, upper``. An unknown user or item gets its prior's prediction.
+        """
+        return estimates.predict(self._record, pairs, ci_prob, include_noise)
+
+    def predict_proba(self, pairs: Any) -> pd.DataFrame:
+        """Return the probability of each rating level.
+
+        The ordinal likelihood models these directly. Any other fit gives a level the share of
+        its Gaussian predictive distribution that is nearest to that level.
+
+        Parameters
+        ----------
+        pairs : DataFrame, Ratings or list of (user, item)
+
+        Returns
+        -------
+        DataFrame
+            A column for each level, and a row for each pair, indexed by user and item.
+        """
+        return estimates.predict_proba(self._record, pairs)
+
+    def score(self, test: Any, *, ci_prob: float | None = None) -> pd.Series:
+        """Measure the error on held-out ratings. All count, those of unknown ids too.
+
+        Parameters
+        ----------
+        test : Ratings or DataFrame
+        ci_prob : float, optional
+            As in `predict`.
+
+        Returns
+        -------
+        Series
+            ``rmse``, ``mae``, ``n``, and ``n_cold``, the number with an unknown user or item. A
+            posterior adds ``coverage``, the share inside their intervals, and ``elpd``, the sum
+            of their log probabilities (log densities, if ratings are continuous), by the rule of
+            `compare`.
+
+        Raises
+        ------
+        DataError
+            If the fit is ordinal, and a test rating lies between its levels.
+
+        Warns
+        -----
+        DataWarning
+            If the fit was trained on some of the test pairs, or a rating is outside its scale.
+        """
+        return scoring.score(self._record, test, ci_prob)
+
+    def score_ranking(
+        self,
+        test: Any,
+        *,
+        k: int = 10,
+        threshold: float | None = None,
+        among: Literal["unrated", "test"] = "unrated",
+    ) -> pd.Series:
+        """Measure how many of the items that users liked are in their top ``k``.
+
+        Parameters
+        ----------
+        test : Ratings or DataFrame
+        k : int
+        threshold : float, optional
+            The lowest rating that counts as liked; by default three quarters of the way up the
+            scale, which is 4 stars of 1 to 5.
+        among : {"unrated", "test"}
+            Rank every item that a user has no training rating for, or only their test items.
+
+        Returns
+        -------
+        Series
+            ``precision``, ``recall`` and ``ndcg`` at ``k``, averaged over the ``n_users`` who
+            liked at least one test item.
+        """
+        return ranking.score(self._record, test, k, threshold, among)
+
+    def recommend(
+        self,
+        users: Any = None,
+        *,
+        n: int = 10,
+        candidates: Any = None,
+        rank_by: Literal["mean", "lower", "thompson"] = "mean",
+        ci_prob: float | None = None,
+        include_noise: bool = True,
+        seed: int | None = 0,
+        client: Any = None,
+    ) -> pd.DataFrame:
+        """List each user's best items, leaving out those that they rated or that are withheld.
+
+        Parameters
+        ----------
+        users : id or list of ids, optional
+            By default, everyone. An unknown user gets the prior's list, and a flag. If no user is
+            known, a `DataWarning` says so.
+        n : int
+            The length of a list. It is shorter when fewer items are left.
+        candidates : list of ids, optional
+            The items to choose from. Unknown ones are left out, with a warning.
+        rank_by : {"mean", "lower", "thompson"}
+            The expected rating; or, for a posterior, the lower end of the interval, which is
+            cautious, or one random draw for each user, which explores. Items are ranked before
+            clipping to the scale, and ties go by id.
+        ci_prob, include_noise
+            As in `predict`.
+        seed : int or None
+            For Thompson draws. None gives new ones at each call.
+        client : dask.distributed.Client, optional
+            Share the users out over this cluster. The lists are the same as without.
+
+        Returns
+        -------
+        DataFrame
+            ``user, rank, item, mean, known_user``. A posterior adds ``sd, lower, upper``.
+        """
+        return lists.recommend(
+            self._record,
+            users,
+            n=n,
+            candidates=candidates,
+            rank_by=rank_by,
+            ci_prob=ci_prob,
+            include_noise=include_noise,
+            seed=seed,
+            client=client,
+        )
+
+    def similar_items(self, item: Any = None, *, n: int = 10) -> pd.DataFrame:
+        """List the items that appeal to the same users as a given one.
+
+        Parameters
+        ----------
+        item : id or list of ids, optional
+            By default, every item.
+        n : int
+
+        Returns
+        -------
+        DataFrame
+            ``item, rank, similar_item, similarity``. The similarity is the correlation, over
+            users, of the two items' factor terms, averaged over draws. Rotating the factors does
+            not change it.
+        """
+        return similarity.similar_items(self._record, item, n)
+
+    def fold_in(self, ratings: Any = None, *, withheld: Any = None, seed: int | None = 0) -> Fit:
+        """Return a new fit that also knows these ratings, without a refit.
+
+        Each user in them is solved for again from all of their ratings, old and new, with the
+        items held fixed: at the mode for a point fit, and once a draw for a posterior.
+
+        Parameters
+        ----------
+        ratings : Ratings, DataFrame or list of (user, item, rating), optional
+            By new or known users. A new rating of a pair replaces the old one.
+        withheld : DataFrame or list of (user, item), optional
+            Pairs known to be rated. `ConstrainedPMF` and `HierarchicalPMF` learn from these alone.
+        seed : int or None
+            For a posterior's draws.
+
+        Returns
+        -------
+        Fit
+            Its scale and its rating levels are those of this one.
+
+        Raises
+        ------
+        DataError
+            If a rating is outside the scale, or is not one of an ordinal model's levels.
+
+        Warns
+        -----
+        DataWarning
+            If pairs are left out because the model does not know their items.
+        """
+        return Fit(fold_in(self._record, ratings, withheld, seed))
+
+    def to_dense(self) -> xr.DataArray:
+        """Return the predicted rating of every item by every user, with dims user and item.
+
+        Raises
+        ------
+        DataError
+            If the matrix would not fit in memory.
+        """
+        return lists.to_dense(self._record)
+
+    def summary(self) -> pd.DataFrame:
+        """Return a short table of the quantities that do not change when factors are rotated."""
+        return summary.table(self._record)
+
+    def diagnose(self) -> Diagnosis:
+        """Check the fit: that it converged or, for a posterior, that its chains agree.
+
+        Returns
+        -------
+        Diagnosis
+            Its ``ok`` says whether all is well, and its repr says what was found.
+        """
+        return diagnose(self._record)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the fit, training ratings included, to one NetCDF file for `load`.
+
+        An earlier file at ``path`` is replaced only once the new one is whole. Of ratings from
+        `Ratings.from_dask`, only a sample is written.
+        """
+        netcdf.write(self.idata, self._record, Path(path))
+
+    def __repr__(self) -> str:
+        return summary.describe(self._record)
+
+    def _repr_html_(self) -> str:
+        return summary.html(self._record)
+
+
+def load(path: str | os.PathLike[str]) -> Fit:
+    """Open a model that `Fit.save` wrote. No code in the file is run.
+
+    Raises
+    ------
+    DataError
+        If the file is damaged, is not a bayesmf model, or comes from a newer release.
+    """
+    return Fit(netcdf.read(Path(path)))

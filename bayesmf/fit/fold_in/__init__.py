@@ -1,0 +1,1 @@
+"""New users and new ratings, with everything about the items held fixed."""

@@ -1,0 +1,1 @@
+"""Predictions for the user's own ids, and their errors."""

@@ -1,0 +1,140 @@
+"""Predictions and scores for pairs of the user's own ids, worked out in blocks."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bayesmf.data import Ratings, as_pairs, ids
+from bayesmf.errors import DataError, DataWarning, warn
+from bayesmf.fit.record import Record
+from bayesmf.model.likelihoods.distributions import NormalPredictive, Predictive
+from bayesmf.runtime import options
+from bayesmf.runtime.threads import blocks, in_parallel
+
+BLOCK_ENTRIES = 1 << 21
+"""How many draws x pairs are held at once."""
+
+type Columns = dict[str, np.ndarray]
+
+
+def predict(record: Record, pairs: Any, ci_prob: float | None, include_noise: bool) -> pd.DataFrame:
+    warn_if_no_interval(record, ci_prob)
+    frame = as_pairs(pairs)
+    users, items = locate(record.train, frame)
+    columns = estimates(record, users, items, ci_prob, include_noise)
+    return frame.assign(**columns, known_user=users >= 0, known_item=items >= 0)
+
+
+def estimates(
+    record: Record, users: np.ndarray, items: np.ndarray, ci_prob: float | None, include_noise: bool
+) -> Columns:
+    """Return ``mean`` and, for a posterior, ``sd``, ``lower`` and ``upper``, within the scale."""
+    scale = record.train.scale
+    if not record.is_posterior:
+        return {"mean": np.clip(means(record, users, items), *scale)}
+    tails = tails_of(ci_prob)
+
+    def summarise(predictive: Predictive, _: np.ndarray) -> Columns:
+        if include_noise:
+            sd, bounds = predictive.sd(), np.array([predictive.quantile(tail) for tail in tails])
+        else:
+            expected = predictive.expected.astype(float)
+            sd, bounds = expected.std(0), np.quantile(expected, tails, axis=0)
+        mean, (lower, upper) = np.clip(predictive.mean(), *scale), np.clip(bounds, *scale)
+        return {"mean": mean, "sd": sd, "lower": lower, "upper": upper}
+
+    return over_predictive(record, users, items, summarise)
+
+
+def predict_proba(record: Record, pairs: Any) -> pd.DataFrame:
+    if (levels := record.levels) is None:
+        raise DataError("These ratings are continuous, so they have no levels. Use predict().")
+    frame = as_pairs(pairs)
+    table = over_predictive(
+        record, *locate(record.train, frame), lambda p, _: {"each": p.level_probabilities(levels)}
+    )
+    return pd.DataFrame(
+        table["each"], pd.MultiIndex.from_frame(frame), pd.Index(levels, name="rating")
+    )
+
+
+def locate(train: Ratings, pairs: Ratings | pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
+    """Return the positions of the pairs' users and items in ``train``, or -1."""
+    if isinstance(pairs, Ratings):
+        users = ids.locate(train.users, pairs.users)[pairs.user_index]
+        items = ids.locate(train.items, pairs.items)[pairs.item_index]
+    else:
+        users, items = (
+            ids.locate(train.users, pairs["user"]),
+            ids.locate(train.items, pairs["item"]),
+        )
+    if len(users) and users.max() < 0 and items.max() < 0:
+        warn(
+            "No user and no item asked for is in the training ratings, whose ids look like "
+            f"{train.users.tolist()[0]!r} and {train.items.tolist()[0]!r}. Every prediction is the "
+            "prior's. Are the columns swapped, or the ids written another way?",
+            DataWarning,
+        )
+    return users, items
+
+
+def means(record: Record, users: np.ndarray, items: np.ndarray) -> np.ndarray:
+    """Return each pair's expected rating, not clipped."""
+    predict = record.predictor.mean
+    return _in_blocks(record, users, lambda at: {"mean": predict(users[at], items[at])})["mean"]
+
+
+def over_predictive(
+    record: Record,
+    users: np.ndarray,
+    items: np.ndarray,
+    summarise: Callable[[Predictive, np.ndarray], Columns],
+) -> Columns:
+    """Call ``summarise`` with each block's distribution and positions, and join the columns.
+
+    A point fit's distribution is Gaussian, with the error that the fit expects of itself.
+    """
+
+    def one_block(at: np.ndarray) -> Columns:
+        if record.is_posterior:
+            return summarise(record.predictor.predictive(users[at], items[at]), at)
+        mean = record.predictor.mean(users[at], items[at])
+        return summarise(NormalPredictive(mean[None], np.full((1, 1), record.error_sd)), at)
+
+    return _in_blocks(record, users, one_block)
+
+
+def _in_blocks(record: Record, users: np.ndarray, task: Callable[[np.ndarray], Columns]) -> Columns:
+    # A user's draws are fetched from memory once when their pairs are together.
+    order = np.argsort(users, kind="stable")
+    size = min(BLOCK_ENTRIES // record.predictor.draws, 1 << 16)
+    parts = in_parallel(task, (order[at] for at in blocks(len(order), size)))
+    back = np.empty_like(order)
+    back[order] = np.arange(len(order))
+    return {name: np.concatenate([part[name] for part in parts])[back] for name in parts[0]}
+
+
+def probability(ci_prob: float | None) -> float:
+    """Return the probability inside an interval, which is ArviZ's by default."""
+    if ci_prob is None:
+        from arviz_base import rcParams
+
+        return rcParams["stats.ci_prob"]
+    options.number("ci_prob", ci_prob, 0, 1, ends=False)
+    return ci_prob
+
+
+def tails_of(ci_prob: float | None) -> tuple[float, float]:
+    """Return the probabilities at the ends of an equal-tailed interval."""
+    inside = probability(ci_prob)
+    return (1 - inside) / 2, (1 + inside) / 2
+
+
+def warn_if_no_interval(record: Record, ci_prob: float | None) -> None:
+    if ci_prob is not None and not record.is_posterior:
+        warn(
+            "A point fit has no intervals, so ci_prob= is ignored. Sample the model for them.",
+            DataWarning,
+        )

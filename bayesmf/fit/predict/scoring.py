@@ -1,0 +1,113 @@
+"""The rules by which any fit is scored on test ratings."""
+
+from collections.abc import Collection, Hashable, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bayesmf.data import Ratings, as_new_ratings
+from bayesmf.data.levels import MAX_LEVELS
+from bayesmf.data.overlap import count_seen
+from bayesmf.errors import DataError, DataWarning, warn
+from bayesmf.fit.predict import estimates
+from bayesmf.fit.predictors.factors import FactorPredictor
+from bayesmf.fit.record import Record
+from bayesmf.model.likelihoods.distributions import Predictive
+
+
+def score(record: Record, test: Any, ci_prob: float | None) -> pd.Series:
+    estimates.warn_if_no_interval(record, ci_prob)
+    test, scale = ratings_for([record], test), record.train.scale
+    users, items = locate_unseen(record, test)
+    more = {}
+    if record.is_posterior:
+        tails = estimates.tails_of(ci_prob)
+        levels = common_levels({record.model.partition("(")[0]: record}, test.values)
+
+        def judge(predictive: Predictive, at: np.ndarray) -> estimates.Columns:
+            values = test.values[at]
+            inside = covered(predictive.cdf(values), values, scale, tails)
+            density = predictive.log_score(values, levels)
+            return {"mean": predictive.mean(), "inside": inside, "density": density}
+
+        columns = estimates.over_predictive(record, users, items, judge)
+        mean = columns["mean"]
+        more = {"elpd": columns["density"].sum(), "coverage": columns["inside"].mean()}
+    else:
+        mean = estimates.means(record, users, items)
+    counts = {"n": len(test), "n_cold": np.sum((users < 0) | (items < 0))}
+    return pd.Series(average_errors(clipped_error(mean, test.values, scale)) | counts | more)
+
+
+def clipped_error(means: np.ndarray, values: np.ndarray, scale: tuple[float, float]) -> np.ndarray:
+    """Return the error of each prediction as a user sees it: within the scale."""
+    return np.clip(means, *scale) - values
+
+
+def average_errors(error: np.ndarray) -> dict[str, float]:
+    return {"rmse": np.sqrt(np.mean(error**2)), "mae": np.mean(np.abs(error))}
+
+
+def covered(
+    below: np.ndarray, values: np.ndarray, scale: tuple[float, float], tails: tuple[float, float]
+) -> np.ndarray:
+    """Return whether each rating is inside its interval, given the probability below it."""
+    low, high = scale
+    # Intervals are clipped to the scale, so one that reaches an end covers that end.
+    inside = ((below >= tails[0]) | (values == high)) & ((below <= tails[1]) | (values == low))
+    return inside & (values >= low) & (values <= high)
+
+
+def ratings_for(records: Collection[Record], ratings: Any) -> Ratings:
+    """Return ratings to score on, with a warning if any is outside a fit's scale."""
+    ratings = as_new_ratings(ratings)
+    values = ratings.values
+    for low, high in dict.fromkeys(record.train.scale for record in records):
+        if len(outside := values[(values < low) | (values > high)]):
+            warn(
+                f"{len(outside):,} of the {len(values):,} ratings, such as {outside[0]:.15g}, are "
+                f"outside the model's scale, {low:.15g} to {high:.15g}. They count, but no "
+                "prediction reaches them. If they are right, refit with scale=(low, high).",
+                DataWarning,
+            )
+    return ratings
+
+
+def locate_unseen(
+    record: Record, test: Ratings, name: str = "The model"
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the positions of the test pairs, with a warning if the fit was trained on any."""
+    users, items = estimates.locate(record.train, test)
+    if seen := count_seen(record.train, users, items):
+        warn(
+            f"{name} was trained on {seen:,} of the {len(test):,} test pairs, so its scores "
+            "flatter it. Split the ratings before you fit.",
+            DataWarning,
+        )
+    return users, items
+
+
+def common_levels(records: Mapping[Hashable, Record], values: np.ndarray) -> np.ndarray | None:
+    """Return the levels on which all the fits can be scored, or None for densities.
+
+    A value between two levels becomes a level. One beyond every scale belongs to the end level,
+    which is open-ended.
+    """
+    each = [record.levels for record in records.values() if record.levels is not None]
+    levels = None
+    if len(each) == len(records):
+        known = np.concatenate(each)
+        union = np.union1d(known, pd.unique(values).clip(known.min(), known.max()))
+        levels = union if len(union) <= MAX_LEVELS else None
+    for name, record in records.items():
+        predictor = record.predictor
+        ordinal = (
+            isinstance(predictor, FactorPredictor) and predictor.shared("cutpoints") is not None
+        )
+        if ordinal and (levels is None or not np.array_equal(levels, np.asarray(record.levels))):
+            raise DataError(
+                f"{name!r} is ordinal, and gives no probability to some values in the test "
+                "ratings or in another fit's. Fit every model to ratings with all the levels."
+            )
+    return levels

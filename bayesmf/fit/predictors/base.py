@@ -1,0 +1,51 @@
+"""What a `Fit` needs from the numbers inside it."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar, Self
+
+import numpy as np
+import xarray as xr
+
+from bayesmf.data import Ratings
+from bayesmf.model.likelihoods.distributions import Predictive
+
+
+class Predictor(ABC):
+    """Predicts from positions in the training ids, with -1 for an unknown id.
+
+    Predictions are in rating units and are not clipped, so that they still rank.
+    """
+
+    kind: ClassVar[str]
+    """The name under which this class is saved."""
+
+    draws: int = 1
+
+    @abstractmethod
+    def mean(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
+        """Return the expected rating of each pair."""
+
+    @abstractmethod
+    def matrix(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
+        """Return the expected rating of each of these users for each of these known items.
+
+        The array is new, and the caller may change it.
+        """
+
+    def matrix_under(self, draw: int, users: np.ndarray, items: np.ndarray) -> np.ndarray:
+        """Return `matrix` under one draw alone. Only a posterior is asked for it."""
+        rows = [self.predictive(np.full_like(items, user), items).expected[draw] for user in users]
+        return np.reshape(rows, (len(users), len(items)))
+
+    def predictive(self, users: np.ndarray, items: np.ndarray) -> Predictive:
+        """Return the distribution of each pair's rating. Only a posterior is asked for it."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def groups(self) -> dict[str, xr.Dataset]:
+        """Return all that `restore` needs, as groups of a DataTree with a ``posterior``."""
+
+    @classmethod
+    @abstractmethod
+    def restore(cls, tree: xr.DataTree, train: Ratings) -> Self:
+        """Undo `groups`."""

@@ -1,0 +1,89 @@
+"""The best few entries in each row of a matrix that is never held whole."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from bayesmf.data import ids
+from bayesmf.errors import DataError
+from bayesmf.runtime import memory, options
+from bayesmf.runtime.threads import blocks, share_out
+
+BLOCK_ENTRIES = 1 << 20
+"""How many entries of the matrix each thread holds at once."""
+
+_MOST_ROWS = 1024
+_BYTES_A_RESULT = 160
+
+
+class Top(NamedTuple):
+    """An entry for each pick, in order of row and then of rank, which counts from 1."""
+
+    row: np.ndarray
+    rank: np.ndarray
+    column: np.ndarray
+    score: np.ndarray
+
+
+def top(scores_of: Callable[[slice], np.ndarray], shape: tuple[int, int], n: int) -> Top:
+    """Pick each row's ``n`` highest scores above minus infinity. Ties go to the earlier column."""
+    check_size(shape, n)
+    n = min(n, shape[1])
+    if not shape[0] * n:
+        none = np.empty(0, np.intp)
+        return Top(none, none, none, np.empty(0))
+
+    def pick(rows: slice) -> Top:
+        scores = scores_of(rows)
+        columns = _best_columns(scores, n)
+        best = np.take_along_axis(scores, columns, axis=1)
+        row, place = np.nonzero(best > -np.inf)
+        return Top(rows.start + row, place + 1, columns[row, place], best[row, place])
+
+    return Top(*map(np.concatenate, zip(*share_out(pick, row_blocks(shape)), strict=True)))
+
+
+def check_size(shape: tuple[int, int], n: int) -> None:
+    """Refuse lists that would not fit in memory."""
+    options.whole("n", n)
+    n = min(n, shape[1])
+    memory.room_for(
+        _BYTES_A_RESULT * shape[0] * n, f"{shape[0]:,} lists of {n:,}", "Ask for fewer at a time."
+    )
+
+
+def row_blocks(shape: tuple[int, int]) -> list[slice]:
+    # With few columns, the rows are still cut finely enough to be shared out.
+    return blocks(shape[0], min(BLOCK_ENTRIES // max(shape[1], 1), _MOST_ROWS))
+
+
+def request(known: pd.Index, wanted: Any, role: str) -> tuple[pd.Index, np.ndarray]:
+    """Return one id, many, or all for None, without repeats, and their positions or -1."""
+    if wanted is None:
+        return known, np.arange(len(known))
+    if getattr(wanted, "ndim", 1) > 1:
+        raise DataError(f"Give one {role} or a list of them, not a table.")
+    wanted = list(wanted) if pd.api.types.is_list_like(wanted) else [wanted]
+    if any(map(pd.api.types.is_list_like, wanted)):
+        raise DataError(f"Give one {role} or a flat list of them.")
+    codes, distinct = ids.encode(wanted)
+    if (codes < 0).any():
+        raise DataError(f"The {role} at position {codes.argmin()} of the request is missing.")
+    asked = distinct[pd.unique(codes)]
+    positions = ids.locate(known, asked)
+    # Where they can, ids come back as the fit writes them.
+    return (known[positions] if np.all(positions >= 0) else asked), positions
+
+
+def _best_columns(scores: np.ndarray, n: int) -> np.ndarray:
+    last = np.partition(scores, -n, axis=1)[:, -n, None]
+    chosen = scores >= last
+    if len(crowded := np.flatnonzero(np.count_nonzero(chosen, axis=1) > n)):
+        tied = scores[crowded] == last[crowded]
+        surplus = np.count_nonzero(chosen[crowded], axis=1) - n
+        chosen[crowded] &= ~tied | (tied[:, ::-1].cumsum(1)[:, ::-1] > surplus[:, None])
+    columns = np.flatnonzero(chosen).reshape(-1, n) % scores.shape[1]
+    order = np.argsort(-np.take_along_axis(scores, columns, axis=1), axis=1, kind="stable")
+    return np.take_along_axis(columns, order, axis=1)

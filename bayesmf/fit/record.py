@@ -1,0 +1,116 @@
+"""The contents of a fit."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from scipy import sparse
+
+from bayesmf.data import Ratings, ShardedRatings
+from bayesmf.data.levels import rating_levels
+from bayesmf.fit.predictors.base import Predictor
+
+type Status = Literal[
+    "converged", "early_stopped", "completed", "max_iter", "collapsed", "interrupted"
+]
+
+_FROM_TRAIN = np.empty(0)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Record:
+    """All that a fit consists of. The package's own code works on this, and users on `Fit`.
+
+    Attributes
+    ----------
+    model
+        The model and its options, as text.
+    method
+        ``"map"``, ``"gibbs"``, ``"nuts"``, or the name of another solver.
+    message
+        Why the fit stopped, and what to do if that is a problem.
+    error_sd
+        For a point fit, the RMSE to expect on new ratings, estimated without any test rating.
+        None marks a posterior.
+    groups
+        More groups for ``idata``, such as ``sample_stats``.
+    levels
+        The values that a rating can take, or None if ratings are continuous. By default they are
+        found in ``train``, once: ratings that are folded in later do not change them.
+    totals
+        None if ``train`` holds all the training ratings. Of sharded ones it keeps only a sample,
+        and this says how many each ``"user"`` and ``"item"`` had when the model was fitted.
+    sharded
+        The ratings on the cluster, which are not saved.
+    """
+
+    predictor: Predictor
+    train: Ratings
+    model: str
+    method: str
+    status: Status
+    message: str
+    error_sd: float | None
+    history: pd.DataFrame = field(default_factory=pd.DataFrame)
+    groups: dict[str, xr.Dataset] = field(default_factory=dict)
+    levels: np.ndarray | None = field(default_factory=lambda: _FROM_TRAIN)
+    totals: dict[str, np.ndarray] | None = None
+    sharded: ShardedRatings | None = None
+
+    def __post_init__(self) -> None:
+        if self.levels is _FROM_TRAIN:
+            object.__setattr__(self, "levels", rating_levels(self.train))
+        if isinstance(train := self.train, ShardedRatings):
+            vars(self).update(train=train.sample, totals=train.counts, sharded=train)
+
+    @property
+    def is_posterior(self) -> bool:
+        return self.error_sd is None
+
+    @property
+    def ok(self) -> bool:
+        return self.status in ("converged", "early_stopped", "completed")
+
+    def counts(self, side: str) -> np.ndarray:
+        """Return how many training ratings each ``"user"`` or ``"item"`` has."""
+        counts = self._kept(side)
+        if self.totals is not None:
+            total = self.totals[side]
+            counts[: len(total)] = np.maximum(counts[: len(total)], total)
+        return counts
+
+    def absent(self, users: np.ndarray) -> np.ndarray:
+        """Return those of these users some of whose training ratings ``train`` lacks."""
+        if self.totals is None:
+            return users[:0]
+        return users[np.isin(users, np.flatnonzero(self._kept("user") < self.counts("user")))]
+
+    def request(self, users: np.ndarray) -> list[Any] | None:
+        """Return futures of all the ratings of `absent` users, or None if they cannot be had."""
+        if not len(users := self.absent(users)):
+            return []
+        if self.sharded is None or not self.sharded.is_reachable:
+            return None
+        return self.sharded.request(users)
+
+    def _kept(self, side: str) -> np.ndarray:
+        size = len(getattr(self.train, f"{side}s"))
+        return np.bincount(getattr(self.train, f"{side}_index"), minlength=size)
+
+    @cached_property
+    def rated(self) -> sparse.csr_array:
+        """Which items each user rated. A last, empty row serves the unknown user's -1."""
+        return self.pairs(self.train.user_index, self.train.item_index)
+
+    @cached_property
+    def withheld(self) -> sparse.csr_array:
+        """Like `rated`, for the pairs whose rating is unknown."""
+        return self.pairs(self.train.withheld_user_index, self.train.withheld_item_index)
+
+    def pairs(self, users: np.ndarray, items: np.ndarray) -> sparse.csr_array:
+        """Like `rated`, for any pairs."""
+        shape = len(self.train.users) + 1, len(self.train.items)
+        return sparse.csr_array((np.ones(len(users), bool), (users, items)), shape)

@@ -1,0 +1,115 @@
+"""Whether a fit can be relied on, and what to do if not."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from bayesmf.fit.predictors.factors import FactorPredictor
+from bayesmf.fit.record import Record
+
+PAIRS = 200
+MAX_RHAT = 1.05
+MIN_ESS = 50
+MAX_SCALAR_RHAT = 1.2
+"""The noise and the log density average over every rating, so they show up a drift in the priors
+that is far too slight to move a prediction. Below this it is mentioned, and is no failure."""
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """The verdict of `Fit.diagnose`.
+
+    Attributes
+    ----------
+    ok : bool
+    message : str
+        What was found, and what to do about it.
+    table : DataFrame
+        For a posterior, R-hat and the bulk effective sample size of a sample of predictions, of
+        the noise and of the log density. Factors are left out, since good chains rotate them.
+    """
+
+    ok: bool
+    message: str
+    table: pd.DataFrame
+
+    def __repr__(self) -> str:
+        verdict = f"{'OK' if self.ok else 'Not OK'}: {self.message}"
+        return verdict if self.table.empty else f"{verdict}\n\n{self.table.round(3)}"
+
+
+def diagnose(record: Record) -> Diagnosis:
+    """Judge a point fit by how it stopped, and a posterior by how its chains mixed."""
+    nothing = pd.DataFrame(columns=["r_hat", "ess_bulk"])
+    predictor = record.predictor
+    if not record.is_posterior or not isinstance(predictor, FactorPredictor):
+        return Diagnosis(record.ok, record.message, nothing)
+    chains, draws = predictor.posterior.sizes["chain"], predictor.posterior.sizes["draw"]
+    if draws < 8:
+        return Diagnosis(
+            False, f"{draws} draws a chain are too few to judge. Raise draws.", nothing
+        )
+    table = _table(_identified(record, predictor), split=chains == 1)
+    problems = [] if record.ok else [record.message]
+    predictions = table.index.str.startswith("predictions")
+    mixed, enough = table["r_hat"] <= MAX_RHAT, table["ess_bulk"] >= MIN_ESS
+    agree = mixed.where(predictions, table["r_hat"] <= MAX_SCALAR_RHAT)
+    if len(apart := table.index[~agree]):
+        problems.append(
+            f"The chains disagree on {_listed(apart)}. Raise tune and draws, with thin to save "
+            "memory."
+        )
+    elif len(few := table.index[predictions & ~enough]):
+        problems.append(
+            f"There are fewer than {MIN_ESS} effective draws of {_listed(few)}. Raise draws, with "
+            "thin to save memory."
+        )
+    stats = record.groups.get("sample_stats", xr.Dataset())
+    if divergent := int(np.sum(stats.get("diverging", 0))):
+        problems.append(f"NUTS diverged {divergent} times. Use sampler='gibbs', or raise tune.")
+    good = "The chains agree" if chains > 1 else "The halves of the one chain agree"
+    if len(slow := table.index[~(mixed & enough)]):
+        good += f" on predictions, but mix slowly in {_listed(slow)}. Raise draws before you "
+        good += "quote the model's own parameters"
+    return Diagnosis(not problems, " ".join(problems) or f"{good}.", table)
+
+
+def _identified(record: Record, predictor: FactorPredictor) -> xr.Dataset:
+    """Return draws of expected ratings, half of them for pairs not trained on, and two scalars."""
+    train, rng = record.train, np.random.default_rng(0)
+    first, second = rng.integers(len(train), size=(2, PAIRS))
+    second[::2] = first[::2]
+    expected = predictor.response(
+        predictor.scores(train.user_index[first], train.item_index[second])
+    )
+    shape = predictor.posterior.sizes["chain"], predictor.posterior.sizes["draw"]
+    draws = xr.Dataset({"predictions": (("chain", "draw", "pair"), expected.reshape(*shape, -1))})
+    draws["noise"] = ("chain", "draw"), predictor.values["sigma"].reshape(shape)
+    stats = record.groups.get("sample_stats", xr.Dataset())
+    for name in ("lp", "data_log_density"):
+        if name in stats:
+            draws["log density"] = ("chain", "draw"), stats[name].to_numpy()
+    return draws.astype(float)
+
+
+def _table(draws: xr.Dataset, *, split: bool) -> pd.DataFrame:
+    from arviz_stats import ess, rhat
+
+    if split:  # ArviZ has no R-hat for one chain
+        halves = draws.isel(chain=0).coarsen(draw=draws.sizes["draw"] // 2, boundary="trim")
+        draws = halves.construct(draw=("chain", "draw"))
+    r_hat, size = rhat(draws), ess(draws)
+    each = r_hat["predictions"].to_numpy(), size["predictions"].to_numpy()
+    rows = {
+        "predictions (median)": (np.median(each[0]), np.median(each[1])),
+        "predictions (worst tenth)": (np.quantile(each[0], 0.9), np.quantile(each[1], 0.1)),
+    }
+    rows |= {str(name): (r_hat[name].item(), size[name].item()) for name in list(draws)[1:]}
+    return pd.DataFrame.from_dict(rows, orient="index", columns=["r_hat", "ess_bulk"])
+
+
+def _listed(rows: pd.Index) -> str:
+    *others, last = dict.fromkeys(f"the {row.partition(' (')[0]}" for row in rows)
+    return f"{', '.join(others)} and {last}" if others else last

@@ -1,0 +1,92 @@
+"""A small DataTree for ArviZ's checks, with the groups that are too large to make unasked."""
+
+from dataclasses import replace
+
+import numpy as np
+import xarray as xr
+
+from bayesmf.data.levels import nearest
+from bayesmf.errors import DataError
+from bayesmf.fit.predict import estimates
+from bayesmf.fit.predictors.factors import FactorPredictor, population_group
+from bayesmf.fit.record import Record
+from bayesmf.fit.report import summary
+from bayesmf.fit.storage.tree import read_only
+from bayesmf.model.likelihoods.distributions import Predictive
+from bayesmf.runtime import memory, options
+
+
+def subsample(total: int, size: int | None, seed: int | None) -> np.ndarray:
+    """Return ``size`` of ``total`` positions at random, in order. None asks for all."""
+    if size is not None:
+        options.whole("size", size)
+    if size is None or size >= total:
+        return np.arange(total)
+    return np.sort(options.generator(seed).choice(total, size, replace=False))
+
+
+def to_arviz(
+    record: Record, prior: xr.DataTree | None, size: int | None, seed: int | None
+) -> xr.DataTree:
+    train, draws = record.train, record.predictor.draws
+    rows = subsample(len(train), size, seed)
+    what = f"{draws:,} draws of {len(rows):,} ratings"
+    memory.room_for(48 * draws * len(rows), what, "Pass a smaller size.")
+    users, items, values = train.user_index[rows], train.item_index[rows], train.values[rows]
+    root = int(options.generator(seed).integers(1 << 62))
+
+    def simulate(predictive: Predictive, at: np.ndarray) -> estimates.Columns:
+        # Each block has its own stream, so the order in which threads run does not matter.
+        new = predictive.sample(np.random.default_rng([root, int(at[0])]))
+        columns = {"posterior_predictive": _as_given(record, new).T}
+        if record.is_posterior:
+            columns["log_likelihood"] = predictive.log_likelihood(values[at], None).astype(float).T
+        return columns
+
+    posterior, obs = summary.identified(record), {"obs": rows}
+    shape = posterior.sizes.get("chain", 1), posterior.sizes.get("draw", 1)
+    samples = {"chain": np.arange(shape[0]), "draw": np.arange(shape[1])}
+    groups = {
+        "posterior": posterior,
+        "observed_data": xr.Dataset({"rating": ("obs", _as_given(record, values))}, obs),
+        "constant_data": xr.Dataset(
+            {"user": ("obs", train.users[users]), "item": ("obs", train.items[items])}, obs
+        ),
+    }
+    for name, table in estimates.over_predictive(record, users, items, simulate).items():
+        rating = ("chain", "draw", "obs"), table.T.reshape(*shape, -1)
+        groups[name] = xr.Dataset({"rating": rating}, samples | obs)
+    if "sample_stats" in record.groups:
+        groups["sample_stats"] = read_only(record.groups["sample_stats"])
+    if prior is not None:
+        groups |= _prior_groups(record, prior, rows)
+    return xr.DataTree.from_dict(groups)
+
+
+def _prior_groups(record: Record, prior: xr.DataTree, rows: np.ndarray) -> dict[str, xr.Dataset]:
+    fitted = record.predictor
+    if not (
+        isinstance(fitted, FactorPredictor)
+        and isinstance(prior, xr.DataTree)
+        and {"prior", "prior_predictive", "observed_data"} <= set(prior.children)
+        and np.array_equal(prior["observed_data"]["rating"], record.train.values)
+    ):
+        raise DataError(
+            "prior must be what this fit's model returns from sample_prior, given the same "
+            "training ratings."
+        )
+    response = population_group([[{}]], link=fitted.link.name, low=fitted.low, span=fitted.span)
+    unfitted = FactorPredictor(prior["prior"].to_dataset(), response)
+    new = prior["prior_predictive"]["rating"].isel(obs=rows).assign_coords(obs=rows)
+    return {
+        "prior": summary.identified(replace(record, predictor=unfitted)),
+        "prior_predictive": new.copy(data=_as_given(record, new.to_numpy())).to_dataset(),
+    }
+
+
+def _as_given(record: Record, ratings: np.ndarray) -> np.ndarray:
+    """Round to the levels. ArviZ takes only integers for discrete."""
+    if (levels := record.levels) is None:
+        return ratings
+    whole = np.all(levels == levels.round()) and np.abs(levels).max() < 2**31
+    return levels.astype(np.int32 if whole else float)[nearest(levels, ratings)]

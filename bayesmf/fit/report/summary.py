@@ -1,0 +1,121 @@
+"""Short descriptions of a fit."""
+
+from html import escape
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from bayesmf.fit.predictors.blend import BlendPredictor
+from bayesmf.fit.predictors.factors import FactorPredictor
+from bayesmf.fit.record import Record
+
+
+def describe(record: Record) -> str:
+    """Return the text of a fit's repr."""
+    facts = _facts(record)
+    return f"<Fit of {record.model}\n {facts['Method']}, from {facts['Data']}\n {facts['Status']}>"
+
+
+def html(record: Record) -> str:
+    """Return a fit's repr for a notebook. A loaded file's text is never markup or mathematics."""
+    rows = "".join(
+        f'<tr><th>{name}</th><td style="text-align: left">{escape(text)}</td></tr>'
+        for name, text in ({"Fit of": record.model} | _facts(record)).items()
+    ).replace("$", "<span>$</span>")
+    return f'<table class="tex2jax_ignore mathjax_ignore">{rows}</table>'
+
+
+def _facts(record: Record) -> dict[str, str]:
+    train, size = record.train, record.counts("user").sum()
+    kind = f"{record.predictor.draws:,} draws" if record.is_posterior else "point estimate"
+    return {
+        "Method": f"{kind} by {record.method}",
+        "Data": f"{size:,} ratings by {len(train.users):,} users of {len(train.items):,} "
+        f"items, on a scale of {train.scale[0]:g} to {train.scale[1]:g}",
+        "Status": f"{record.status}: {record.message}",
+    }
+
+
+def table(record: Record) -> pd.DataFrame:
+    """Return a row for each of `identified`, with ArviZ's columns for a posterior."""
+    quantities = identified(record)
+    if record.is_posterior:
+        import arviz as az
+
+        return az.summary(quantities, round_to="none").round(4)
+    values = {str(name): value.item() for name, value in quantities.data_vars.items()}
+    if isinstance(record.predictor, BlendPredictor):
+        values = record.predictor.coefficients()
+    return pd.DataFrame({"mean": values | {"expected_rmse": record.error_sd}}).round(4)
+
+
+def identified(record: Record) -> xr.Dataset:
+    """Return the noise and the size of each term for each draw, in rating units."""
+    predictor = record.predictor
+    if not isinstance(predictor, FactorPredictor):
+        return xr.Dataset()
+    values, train = predictor.values, record.train
+    # A fixed sample of the training pairs is enough for a mean and an sd.
+    at = (
+        np.random.default_rng(0).permutation(len(train))[:2000]
+        if len(train) > 2000
+        else slice(None)
+    )
+    users, items = train.user_index[at], train.item_index[at]
+    expected = predictor.response(predictor.scores(users, items))
+    quantities = {"mean_rating": expected.mean(1), "prediction_sd": expected.std(1)}
+    slope = predictor.span * np.mean(
+        predictor.link.slope((expected - predictor.low) / predictor.span)
+    )
+    for name, effect in _effects(predictor, record).items():
+        quantities[name] = slope * effect
+    quantities |= {
+        name: values[name]
+        for name in ("sigma", "user_noise_shape", "item_noise_shape")
+        if name in values
+    }
+    shape = predictor.posterior.sizes["chain"], predictor.posterior.sizes["draw"]
+    return xr.Dataset(
+        {
+            name: (("chain", "draw"), x.astype(float).reshape(shape))
+            for name, x in quantities.items()
+        },
+        {"chain": np.arange(shape[0]), "draw": np.arange(shape[1])},
+    )
+
+
+def _effects(predictor: FactorPredictor, record: Record) -> dict[str, np.ndarray]:
+    """Split the variation of scores into users' and items' main effects and their interaction.
+
+    A bias alone is not identified: a factor that all items share acts as a user bias too. Rows
+    count by their training ratings, since the rarely rated ones follow the prior and mix slowly.
+    """
+    values = predictor.values
+    sizes = predictor.posterior.sizes
+    effects: dict[str, list[float]] = {
+        "user_effect_sd": [],
+        "item_effect_sd": [],
+        "interaction_sd": [],
+    }
+    counts = {side: record.counts(side) for side in ("user", "item")}
+    shares = {side: each / each.sum() for side, each in counts.items()}
+    for draw in range(predictor.draws):
+        factors = {
+            side: values[f"{side}_factors"][draw]
+            if "factor" in sizes
+            else np.zeros((len(share), 1))
+            for side, share in shares.items()
+        }
+        centres = {side: share @ factors[side] for side, share in shares.items()}
+        covariances = []
+        for side, other in (("user", "item"), ("item", "user")):
+            share = shares[side]
+            bias = values[f"{side}_bias"][draw] if f"{side}_bias" in values else 0.0
+            effect = bias + factors[side] @ centres[other]
+            variance = float(share @ (effect - share @ effect) ** 2)
+            effects[f"{side}_effect_sd"].append(variance**0.5)
+            centred = factors[side] - centres[side]
+            covariances.append((share * centred.T) @ centred)
+        effects["interaction_sd"].append(np.sqrt(np.sum(covariances[0] * covariances[1])))
+    return {name: np.array(each) for name, each in effects.items()}

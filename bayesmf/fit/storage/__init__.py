@@ -1,0 +1,1 @@
+"""A fit as a DataTree and as a file."""

@@ -1,0 +1,105 @@
+"""Saved models: one NetCDF file of plain arrays, described in docs/file-format.md."""
+
+import io
+import os
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import BinaryIO
+
+import pandas as pd
+import xarray as xr
+
+from bayesmf.errors import DataError
+from bayesmf.fit.record import Record
+from bayesmf.fit.storage.tree import from_tree
+from bayesmf.runtime import cluster, memory
+from bayesmf.runtime.atomic import replacing
+from bayesmf.runtime.threads import blocks
+
+FORMAT_VERSION = 1
+
+_SEAL = b"\nbayesmf crc32 "
+_SEAL_SIZE = len(_SEAL) + 8
+_CHUNK = 1 << 20
+_FAULTS = (OSError, ValueError, LookupError, TypeError, AttributeError, RuntimeError)
+
+
+def write(idata: xr.DataTree, record: Record, path: Path) -> None:
+    tree = idata.copy()
+    tree["history"] = xr.Dataset(
+        {name: ("row", x.to_numpy()) for name, x in record.history.items()}
+    )
+    tree.attrs = tree.attrs | {"format": "bayesmf", "format_version": FORMAT_VERSION}
+    # These checksums still guard the numbers when the seal has been lost.
+    encoding = {
+        node.path: {
+            name: {"fletcher32": True}
+            for name, variable in node.dataset.variables.items()
+            if variable.ndim and variable.size and variable.dtype.kind in "iuf"
+        }
+        for node in tree.descendants
+    }
+    memory.room_for(tree.nbytes, f"Saving {path}", "Free some memory, and save again.")
+    with replacing(path) as file:
+        # Built in memory, since HDF5 crashes the process when a write fails, as on a full disk.
+        buffer = io.BytesIO()
+        with cluster.set_aside():  # xarray would ask the cluster to lock the buffer, which fails
+            tree.to_netcdf(buffer, engine="h5netcdf", encoding=encoding)
+        contents = buffer.getvalue()
+        file.write(contents)
+        file.write(_seal([contents]))
+
+
+def read(path: Path) -> Record:
+    """Read a whole file into memory, and leave it closed."""
+    damaged = DataError(
+        f"{path} is damaged, or is not a saved bayesmf model. Use a file that Fit.save or "
+        "`bayesmf fit` wrote."
+    )
+    with path.expanduser().open("rb") as file:
+        if _seal_is_broken(file):
+            raise damaged
+        try:
+            with xr.open_datatree(file, engine="h5netcdf") as tree:
+                _check_format(tree, path)
+                memory.room_for(tree.nbytes, f"Loading {path}", "Free some memory.")
+                tree.load()
+            columns = {name: x.to_numpy() for name, x in tree["history"].data_vars.items()}
+            return from_tree(tree.drop_nodes("history"), pd.DataFrame(columns))
+        except DataError:
+            raise
+        except _FAULTS as error:
+            raise damaged from error
+
+
+def _check_format(tree: xr.DataTree, path: Path) -> None:
+    if tree.attrs.get("format") != "bayesmf":
+        raise DataError(f"{path} is a NetCDF file, but not a model that bayesmf saved.")
+    if (found := tree.attrs["format_version"]) > FORMAT_VERSION:
+        raise DataError(
+            f"{path} has format version {found}, and this bayesmf reads up to version "
+            f"{FORMAT_VERSION}. Upgrade bayesmf."
+        )
+
+
+def _seal(chunks: Iterable[bytes]) -> bytes:
+    """Return a checksum of the whole file, to go after it, where NetCDF readers ignore it.
+
+    HDF5's own checksums leave out text, such as ids.
+    """
+    checksum = 0
+    for chunk in chunks:
+        checksum = zlib.crc32(chunk, checksum)
+    return _SEAL + b"%08x" % checksum
+
+
+def _seal_is_broken(file: BinaryIO) -> bool:
+    """A file that another tool wrote again has no seal, and is judged by its contents."""
+    size = file.seek(max(file.seek(0, os.SEEK_END) - _SEAL_SIZE, 0))
+    found = file.read()
+    file.seek(0)
+    chunks = (file.read(part.stop - part.start) for part in blocks(size, _CHUNK))
+    broken = found.startswith(_SEAL) and found != _seal(chunks)
+    file.seek(0)
+    return broken

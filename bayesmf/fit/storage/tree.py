@@ -1,0 +1,118 @@
+"""A fit as a DataTree, and back."""
+
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from bayesmf.data import Ratings
+from bayesmf.errors import DataError
+from bayesmf.fit.predictors.base import Predictor
+from bayesmf.fit.predictors.blend import BlendPredictor
+from bayesmf.fit.predictors.factors import FactorPredictor
+from bayesmf.fit.predictors.rbm import RBMPredictor
+from bayesmf.fit.record import Record
+
+PREDICTORS: dict[str, type[Predictor]] = {
+    kind.kind: kind for kind in (FactorPredictor, RBMPredictor, BlendPredictor)
+}
+
+_TEXT = ("model", "method", "status", "message")
+
+
+def to_tree(record: Record) -> xr.DataTree:
+    """Return the standard groups, and those that the predictor adds."""
+    train = record.train
+    obs = {"obs": np.arange(len(train))}
+    pairs = xr.Dataset(
+        {
+            "user_index": ("obs", train.user_index),
+            "item_index": ("obs", train.item_index),
+            "withheld_user_index": ("withheld", train.withheld_user_index),
+            "withheld_item_index": ("withheld", train.withheld_item_index),
+            "scale": ("bound", np.array(train.scale, dtype=float)),
+            "rating_levels": ("rating_level", [] if record.levels is None else record.levels),
+        },
+        coords={"user": train.users, "item": train.items},
+    )
+    if record.totals is not None:
+        pairs = pairs.assign({f"{x}_total": (x, record.counts(x)) for x in record.totals})
+    groups = record.groups | record.predictor.groups()
+    groups["observed_data"] = xr.Dataset({"rating": ("obs", train.values)}, obs)
+    groups["constant_data"] = groups.get("constant_data", xr.Dataset()).assign(pairs)
+    groups["constant_data"] = groups["constant_data"].assign_coords(pairs.coords)
+    tree = xr.DataTree.from_dict({name: read_only(group) for name, group in groups.items()})
+    tree.attrs = {name: getattr(record, name) for name in _TEXT}
+    tree.attrs |= {"predictor": record.predictor.kind, "bayesmf_version": version("bayesmf")}
+    if record.error_sd is not None:
+        tree.attrs["error_sd"] = record.error_sd
+    return tree
+
+
+def read_only(group: xr.Dataset) -> xr.Dataset:
+    """Return a group that shares its arrays with this one, but through which none can change."""
+    group = group.copy()
+    for name, variable in group.variables.items():
+        if name not in group.xindexes:
+            variable.data = _locked(variable.to_numpy())
+    group.attrs = {
+        name: _locked(x) if isinstance(x, np.ndarray) else x for name, x in group.attrs.items()
+    }
+    return group
+
+
+def _locked(array: np.ndarray) -> np.ndarray:
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
+def from_tree(tree: xr.DataTree, history: pd.DataFrame) -> Record:
+    """Undo `to_tree`. Groups that were added to the tree since are kept."""
+    constant = tree["constant_data"].to_dataset()
+    indexes: dict[str, Any] = {
+        name: constant[name].to_numpy()
+        for name in ("user_index", "item_index", "withheld_user_index", "withheld_item_index")
+    }
+    low, high = constant["scale"].to_numpy().tolist()
+    train = Ratings(
+        users=_ids(constant["user"]),
+        items=_ids(constant["item"]),
+        values=tree["observed_data"]["rating"].to_numpy(),
+        scale=(low, high),
+        **indexes,
+    )
+    for name, index in indexes.items():
+        known = train.users if "user" in name else train.items
+        if index.dtype.kind != "i" or not np.all((index >= 0) & (index < len(known))):
+            raise ValueError(f"{name} is out of range")
+    if (kind := tree.attrs["predictor"]) not in PREDICTORS:
+        raise DataError(f"This bayesmf cannot use a model of the kind {kind!r}. Upgrade bayesmf.")
+    predictor = PREDICTORS[kind].restore(tree, train)
+    # A missing array should show now, and not at the first prediction.
+    first = np.zeros(1, np.int32)
+    predictor.mean(first, first)
+    groups = {node.path.strip("/"): node.to_dataset() for node in tree.descendants}
+    error_sd = tree.attrs.get("error_sd")
+    levels = constant["rating_levels"].to_numpy()
+    if not np.all(np.diff(levels) > 0):
+        raise ValueError("its levels are out of order")
+    totals = None
+    if "user_total" in constant:
+        totals = {side: constant[f"{side}_total"].to_numpy() for side in ("user", "item")}
+    return Record(
+        predictor=predictor,
+        train=train,
+        error_sd=None if error_sd is None else float(error_sd),
+        history=history,
+        groups=groups,
+        totals=totals,
+        levels=levels if len(levels) else None,
+        **{name: tree.attrs[name] for name in _TEXT},
+    )
+
+
+def _ids(coord: xr.DataArray) -> pd.Index:
+    return pd.Index(coord.to_numpy(), dtype=np.int64 if coord.dtype.kind == "i" else str)

@@ -1,0 +1,97 @@
+"""Parts of a model's ``logp`` with their gradients, compiled once for each structure of graph."""
+
+import pickle
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from functools import cache, cached_property, partial
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor
+from pytensor.compile.mode import NUMBA, Mode
+from pytensor.graph import Constant, ancestors, graph_inputs
+from pytensor.graph.replace import graph_replace
+from pytensor.link.numba.dispatch.basic import numba_njit
+from pytensor.link.numba.linker import NumbaLinker
+
+from bayesmf.model.layout import State
+from bayesmf.ops.shards import frozen
+
+type Function = Callable[[State], tuple[np.ndarray, ...]]
+
+
+class _ThreadedLinker(NumbaLinker):
+    """PyTensor's numba backend, except that the result releases the GIL."""
+
+    def jit_compile(self, fn_and_cache: tuple[Any, str | None]) -> Any:
+        function, key = fn_and_cache
+        return numba_njit(function.py_func, final_function=True, cache=key is not None, nogil=True)
+
+
+class Term:
+    """The negative log density of some variables. Data is an argument, like the values.
+
+    A call returns that, its gradient in each of `moving`, and then any ``more`` outputs. Any
+    number of threads may call at once.
+    """
+
+    def __init__(self, model: pm.Model, rvs: list[Any], moving: list[str], *more: Any) -> None:
+        loss = -pm.pytensorf.rewrite_pregrad(model.logp(rvs, jacobian=False))
+        leaves = {x.name: x for x in graph_inputs([loss, *more]) if not isinstance(x, Constant)}
+        self.inputs = sorted(leaves)
+        self.moving = [name for name in moving if name in leaves]
+        outputs = [loss, *pytensor.grad(loss, [leaves[name] for name in self.moving]), *more]
+        fresh = {leaves[name]: leaves[name].type(name) for name in self.inputs}
+        self._graph = list(fresh.values()), graph_replace(outputs, fresh)
+        self._function = _compile(*self._graph)
+
+    def __call__(self, values: State) -> tuple[np.ndarray, ...]:
+        return self._function(values)
+
+    @cached_property
+    def portable(self) -> Function:
+        """The same function, for another process to compile when it is first called there."""
+        return partial(_call_pickled, pickle.dumps(self._graph))
+
+
+def _compile(inputs: list[Any], outputs: list[Any]) -> Function:
+    mode = Mode(_ThreadedLinker(), NUMBA.provided_optimizer)
+    with pm.Model(check_bounds=False, model=None):  # the engines keep parameters valid
+        # The wrapper keeps its arguments in itself, so threads could not share it.
+        function = pm.pytensorf.compile(inputs, outputs, mode=mode).vm.jit_fn
+    return lambda values: function(*(frozen(values[x.name]) for x in inputs))
+
+
+def _call_pickled(graph: bytes, values: State) -> tuple[np.ndarray, ...]:
+    with _compiling:
+        function = _unpickle(graph)
+    return function(values)
+
+
+@cache
+def _unpickle(graph: bytes) -> Function:
+    return _compile(*pickle.loads(graph))
+
+
+_terms: dict[Hashable, Term] = {}
+_compiling = threading.Lock()
+
+
+def cached(graphs: Sequence[Any], blockers: Sequence[Any], make: Callable[[], Term]) -> Term:
+    """Return the term made for graphs that are like these down to ``blockers``, or make it."""
+    nodes = list(ancestors(graphs, blockers=blockers))
+    position = {node: k for k, node in enumerate(nodes)}
+
+    def describe(node: Any) -> Hashable:
+        if isinstance(node, Constant):
+            return None if node.data is None else np.asarray(node.data).tobytes()
+        if node.owner is None or node in blockers:
+            return node.name
+        return node.name, str(node.owner.op), tuple(position[x] for x in node.owner.inputs)
+
+    key = tuple((str(node.type), describe(node)) for node in nodes)
+    with _compiling:
+        if key not in _terms:
+            _terms[key] = make()
+        return _terms[key]

@@ -1,0 +1,153 @@
+"""Fit the most probable factors, and adapt the priors if the model asks for it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from bayesmf.data import ShardedRatings
+from bayesmf.fit.predictors.factors import FactorPredictor
+from bayesmf.inference import labelling
+from bayesmf.inference.iterations import Iterate, Outcome, follow
+from bayesmf.inference.optimize.adaptation import Adapt
+from bayesmf.inference.optimize.lbfgs import lbfgs
+from bayesmf.inference.optimize.problem import Problem
+from bayesmf.inference.optimize.sgd import sgd
+from bayesmf.inference.validation import Validation
+from bayesmf.model.layout import State
+from bayesmf.model.spec import Spec
+from bayesmf.ops.kernels import sampled_dot
+from bayesmf.runtime import memory, options
+
+COLLAPSED = 0.01
+"""Factors have collapsed when they add less than this fraction of the ratings' sd."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The options of `FactorModel.fit` that steer the optimiser."""
+
+    optimizer: str
+    max_iter: int
+    tol: float
+    patience: int | None
+    batch_size: int
+    learning_rate: float
+    momentum: float
+    progress: bool | None
+
+    def __post_init__(self) -> None:
+        options.choice("optimizer", self.optimizer, ("lbfgs", "sgd"))
+        options.whole("max_iter", self.max_iter)
+        options.number("tol", self.tol)
+        if self.patience is not None:
+            options.whole("patience", self.patience)
+        options.whole("batch_size", self.batch_size)
+        options.number("learning_rate", self.learning_rate, ends=False)
+        options.number("momentum", self.momentum, 0, 0.999)
+
+
+def fit_map(
+    spec: Spec,
+    adapt: Adapt,
+    validation: Validation | None,
+    settings: Settings,
+    rng: np.random.Generator,
+    label: str,
+) -> tuple[Outcome[FactorPredictor], float]:
+    """Return how the fit went, and the sd to expect of its error on a new rating."""
+    # L-BFGS holds about 30 vectors of parameters, and the rest about 4 of ratings.
+    size = 240 * sum(b.side.size * b.width for b in spec.blocks) + 32 * len(spec.layout.local)
+    if isinstance(ratings := spec.layout.ratings, ShardedRatings):
+        # Each shard is sent every item's rows, and returns their gradient.
+        size += 16 * len(ratings.runs) * len(ratings.items) * spec.layout.rank
+    memory.room_for(size, f"A fit at rank {spec.layout.rank}", "Use a lower rank.")
+    problem = Problem(spec, adapt, rng)
+    outcome = follow(
+        _iterates(problem, validation, settings, rng),
+        label=label,
+        max_iter=settings.max_iter,
+        patience=settings.patience,
+        progress=settings.progress,
+    )
+    state, row = outcome.value, outcome.history.iloc[outcome.iteration - 1]
+    status = outcome.status
+    if status != "interrupted" and _has_collapsed(spec, state):
+        status = "collapsed"
+    error_sd = row.get("validation_rmse") or _leave_one_out_sd(problem, row["train_rmse"])
+    if not adapt:
+        state = state | _integrated_noise(spec, state, row["train_rmse"])
+    return Outcome(_predictor(spec, state), outcome.iteration, outcome.history, status), error_sd
+
+
+def _iterates(
+    problem: Problem, validation: Validation | None, settings: Settings, rng: np.random.Generator
+) -> Iterator[Iterate[State]]:
+    spec = problem.spec
+    if settings.optimizer == "sgd":
+        rates = settings.batch_size, settings.learning_rate, settings.momentum
+        steps = sgd(problem, settings.tol, rng, *rates)
+    else:
+        steps = lbfgs(problem, settings.tol)
+    for vector, evaluation, converged in steps:
+        state = problem.state(vector)
+        row = {
+            "objective": evaluation.loss,
+            "gradient_size": problem.distance(evaluation.gradient),
+            "train_rmse": np.sqrt(evaluation.squared_error / len(spec.layout.ratings)),
+        }
+        if validation is not None:
+            row |= validation.errors(_predict(spec, state, validation))
+        if problem.adapt == "joint" and _variances_vanished(spec, state):
+            yield Iterate(state, row, "collapsed")  # the joint objective only improves from here
+        yield Iterate(state, row, "converged" if converged else None)
+
+
+def _predict(spec: Spec, state: State, validation: Validation) -> np.ndarray:
+    """Predict with the compiled kernel, after giving unknown ids a last row: the prior's mean."""
+    padded = dict(state)
+    for prior in spec.priors:
+        block = prior.block
+        needed = (getattr(validation, f"{block.side.name}_index") < 0).any()  # it may cost a pass
+        last = prior.population(state).moments()[0] if needed else np.zeros(block.width)
+        padded[block.name] = block.unrows(np.vstack([block.rows(state[block.name]), last]))
+    users, items = spec.pack(padded)
+    pairs = validation.user_index % len(users), validation.item_index % len(items)
+    return spec.layout.expected(sampled_dot(users, items, *pairs))
+
+
+def _predictor(spec: Spec, state: State) -> FactorPredictor:
+    one_draw = {name: np.asarray(value)[None, None] for name, value in state.items()}
+    return labelling.predictor(spec, one_draw, [[labelling.populations(spec, state)]])
+
+
+def _has_collapsed(spec: Spec, state: State) -> bool:
+    layout = spec.layout
+    users, items = state["user_factors"], state["item_factors"]
+    if spec.has_biases:  # a factor that all rows share is only another bias
+        users, items = users - users.mean(0), items - items.mean(0)
+    mean, square = layout.shards.product_sums(users, items) / len(layout.ratings)
+    return bool(square - mean**2 < (COLLAPSED * layout.score_sd) ** 2)
+
+
+def _variances_vanished(spec: Spec, state: State) -> bool:
+    """Joint adaptation can also shrink one side of each factor while the other side grows."""
+    layout = spec.layout
+    smaller = np.minimum(state["user_factors"].var(0), state["item_factors"].var(0))
+    # The hyperprior's own floor under a variance is higher when there are few rows.
+    floor = np.clip(10 / min(layout.user.size, layout.item.size), COLLAPSED, 0.05)
+    return bool(smaller.max() < floor * layout.factors(layout.user).spread ** 2)
+
+
+def _integrated_noise(spec: Spec, state: State, rmse: float) -> State:
+    """Return the noise with the factors integrated out. Fixed priors make it irrelevant before."""
+    _, tied = spec.noise_evidence(state)
+    ratings = len(spec.layout.ratings)
+    return spec.likelihood.mode(ratings, ratings * rmse**2 + tied)
+
+
+def _leave_one_out_sd(problem: Problem, train_rmse: float) -> float:
+    """Generalised cross-validation: inflate the training error by the share that was fitted."""
+    layout = problem.spec.layout
+    fitted = min(problem.geometry.freedom / len(layout.ratings), 0.99)
+    return float(np.clip(train_rmse / (1 - fitted), 0.01 * layout.rating_sd, 2 * layout.rating_sd))

@@ -1,0 +1,128 @@
+"""A model's ``logp`` and its gradient, as a function of one vector."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pymc as pm
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph import ancestors
+
+from bayesmf.data import ShardedRatings
+from bayesmf.inference.optimize.compiled import Function, Term, cached
+from bayesmf.inference.transforms import Transforms
+from bayesmf.model.layout import State
+from bayesmf.model.spec import Spec
+from bayesmf.ops.shards import ByUser, Shard
+from bayesmf.runtime.threads import call_all
+
+# The model's data that each shard supplies for itself.
+_IN_A_SHARD = {
+    "rating_data": "values",
+    "user_index": "user_index",
+    "item_index": "item_index",
+    "history_user_index": "user_index",
+    "history_item_index": "item_index",
+}
+
+
+class Evaluation(NamedTuple):
+    """A loss in nats, its gradient, and the ratings' sum of squared errors."""
+
+    loss: float
+    gradient: np.ndarray
+    squared_error: float
+
+
+class Objective:
+    """The negative log density, in all the variables that gradient steps move.
+
+    The likelihood and the prior are compiled apart. The likelihood can then be given any part of
+    the ratings, be it a shard or a batch, and models share the half they have in common. A prior
+    that sums over each user's history is evaluated with the likelihood if the ratings are sharded.
+    """
+
+    def __init__(self, spec: Spec) -> None:
+        self._spec, model = spec, spec.outline()
+        self.shapes = {block.name: block.shape for block in spec.blocks}
+        self.shapes |= {"offset": ()} if spec.has_biases else {}
+        ends = np.cumsum([np.prod(shape, dtype=int) for shape in self.shapes.values()])
+        self._slices = dict(zip(self.shapes, map(slice, [0, *ends], ends), strict=False))
+        moving, observed = list(self.shapes), model["rating"]
+        remote = isinstance(spec.layout.ratings, ShardedRatings)
+        on_shards = [observed, *(_with_history(model) if remote else [])]
+        others = [rv for rv in model.free_RVs if rv not in on_shards]
+
+        def likelihood() -> Term:
+            (mean,) = model.replace_rvs_by_values(
+                list(observed.owner.op.dist_params(observed.owner)[:1])
+            )
+            return Term(model, on_shards, moving, ((mean - model["rating_data"]) ** 2).sum())
+
+        self._likelihood = cached(on_shards, others, likelihood)
+        self._on_shard = self._likelihood.portable if remote else self._likelihood
+        self._prior = cached(others, [], lambda: Term(model, others, moving))
+        held = [rv.name for rv in model.free_RVs if rv.name not in moving]
+        self._transforms = Transforms(model, held)
+        self._values = {name: value for name, (_, value) in spec.data.items()}
+        for name, length in model.dim_lengths.items():
+            if isinstance(length, SharedVariable):
+                self._values[name] = length.get_value()
+        dims = spec.dims | {name: own for name, (own, _) in spec.data.items()}
+        self._per_user = [
+            self._transforms.value_names.get(name, name)
+            for name, own in dims.items()
+            if own[:1] == ("user",)
+        ]
+
+    def hold(self, state: State) -> None:
+        """Set the variables that gradient steps do not move."""
+        self._values |= self._transforms.to_point(state)
+
+    def flatten(self, arrays: State) -> np.ndarray:
+        """Join the moving variables into a vector. Any that ``arrays`` lacks is zero."""
+        vector = np.zeros(sum(at.stop - at.start for at in self._slices.values()))
+        for name in arrays.keys() & self._slices.keys():
+            vector[self._slices[name]] = np.ravel(arrays[name])
+        return vector
+
+    def unflatten(self, vector: np.ndarray) -> State:
+        return {name: vector[at].reshape(self.shapes[name]) for name, at in self._slices.items()}
+
+    def __call__(self, vector: np.ndarray, batch: np.ndarray | None = None) -> Evaluation:
+        """Evaluate on all ratings, or estimate that from the ratings at the rows in ``batch``."""
+        values, layout = self._values | self.unflatten(vector), self._spec.layout
+        shards, factor = layout.shards, 1.0
+        if batch is not None:
+            shards, factor = layout.shards_of(batch), len(layout.ratings) / len(batch)
+        sent = {
+            name: ByUser(values[name]) if name in self._per_user else values[name]
+            for name in self._likelihood.inputs
+            if name not in _IN_A_SHARD
+        }
+        calls = shards.calls(_on, term=self._on_shard, **sent)
+        calls.insert(0, partial(self._prior, values))
+        (loss, *gradients), *parts = call_all(calls, worthwhile=len(shards.users) > 1)
+        gradient = self.flatten(dict(zip(self._prior.moving, gradients, strict=True)))
+        views, squared_error = self.unflatten(gradient), 0.0
+        for users, (own_loss, *gradients, own_error) in zip(shards.users, parts, strict=True):
+            loss, squared_error = loss + factor * own_loss, squared_error + factor * own_error
+            for name, part in zip(self._likelihood.moving, gradients, strict=True):
+                views[name][users if name in self._per_user else ...] += (
+                    part if factor == 1 else factor * part
+                )
+        return Evaluation(float(loss), gradient, float(squared_error))
+
+
+def _with_history(model: pm.Model) -> list[Any]:
+    """Return the variables whose own prior reads the rated pairs."""
+    return [
+        rv
+        for rv in model.free_RVs
+        if any(x.name in _IN_A_SHARD for x in ancestors(rv.owner.inputs, model.free_RVs))
+    ]
+
+
+def _on(shard: Shard, term: Function, **values: np.ndarray) -> tuple[np.ndarray, ...]:
+    values |= {name: getattr(shard, field) for name, field in _IN_A_SHARD.items()}
+    return term(values | {"user": np.array(shard.shape[0])})

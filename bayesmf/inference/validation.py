@@ -1,0 +1,50 @@
+"""The ratings on which a fit is stopped."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bayesmf.data import Ratings, as_new_ratings, ids, splits
+from bayesmf.errors import DataError
+from bayesmf.fit.predict.scoring import average_errors, clipped_error
+from bayesmf.runtime import options
+
+
+class Validation(NamedTuple):
+    """Held-out ratings, numbered as in the training ratings with -1 for an unknown id."""
+
+    user_index: np.ndarray
+    item_index: np.ndarray
+    values: np.ndarray
+    scale: tuple[float, float]
+
+    def errors(self, predictions: np.ndarray) -> dict[str, float]:
+        """Return the columns that these ratings add to a row of history."""
+        errors = average_errors(clipped_error(predictions, self.values, self.scale))
+        return {f"validation_{name}": float(value) for name, value in errors.items()}
+
+
+def hold_out(
+    train: Ratings, validation: Any, rng: np.random.Generator
+) -> tuple[Ratings, Validation | None]:
+    """Return the ratings to fit, with the ids of ``train``, and those to stop on.
+
+    ``validation`` is None, ratings, or the share of ``train`` to set aside.
+    """
+    if validation is None:
+        return train, None
+    if isinstance(validation, int | float | np.floating):
+        options.number("validation, as a share,", validation, 0, 1, ends=False)
+        held = np.zeros(len(train), dtype=bool)
+        held[rng.permutation(len(train))[: max(1, round(validation * len(train)))]] = True
+        if held.all() or np.ptp(train.values[~held]) == 0:
+            raise DataError(
+                f"{len(train)} ratings are too few to set a share of {validation} aside. "
+                "Pass other ratings as validation=."
+            )
+        validation = splits.take(train, np.flatnonzero(held), compact=False)
+        train = splits.take(train, np.flatnonzero(~held), compact=False)
+    validation = as_new_ratings(validation)
+    users = ids.locate(train.users, validation.users)[validation.user_index]
+    items = ids.locate(train.items, validation.items)[validation.item_index]
+    return train, Validation(users, items, validation.values, train.scale)

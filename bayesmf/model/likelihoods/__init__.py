@@ -1,0 +1,1 @@
+"""How a rating arises from its pair's score and its noise."""

@@ -1,0 +1,1 @@
+"""The prior on a block of rows: a spread around a sum of means."""

@@ -1,0 +1,135 @@
+"""A learned Gaussian that changes with how many ratings a row has."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from scipy.optimize import minimize_scalar
+from scipy.sparse import csr_array
+
+from bayesmf.model.layout import Data, Dims, State, Symbols
+from bayesmf.model.priors.population import Population, activity
+from bayesmf.model.priors.spreads.base import Prior
+from bayesmf.model.priors.spreads.diagonal import MEAN_WEIGHT, SHAPE
+from bayesmf.model.slice_sampling import slice_step
+
+POWER_SD = 0.5
+
+
+class _Posterior(NamedTuple):
+    """Given the power: the Gaussian of the mean and slope, and the Gamma rate of the precision."""
+
+    weight: np.ndarray
+    coefficients: np.ndarray
+    rate: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class ActivityPrior(Prior):
+    """``row ~ Normal(mean + slope * a, 1 / (precision * exp(power * a)))``, column by column.
+
+    ``a`` is the log of the row's number of pairs, rated or withheld, less its average. Popular
+    items tend to be better liked, and the history of a busy user leaves less of their taste
+    unexplained. A bias has no ``mean``, since the offset is that.
+    """
+
+    @property
+    def counts(self) -> np.ndarray:
+        return self.block.side.history_counts
+
+    @cached_property
+    def _activity(self) -> np.ndarray:
+        return activity(self.counts)
+
+    @cached_property
+    def _few_pairs(self) -> float:
+        return float(np.quantile(self.counts, 0.25))
+
+    @cached_property
+    def _classes(self) -> tuple[np.ndarray, csr_array]:
+        """Each distinct ``a``, and the matrix that sums rows into them."""
+        distinct, which = np.unique(self._activity - self._activity.mean(), return_inverse=True)
+        return distinct, csr_array((np.ones(len(which)), (which, np.arange(len(which)))))
+
+    @property
+    def _terms(self) -> tuple[str, ...]:
+        return ("slope",) if self.block.rank is None else ("slope", "mean")
+
+    def data(self) -> Data:
+        side, centred = self.block.side.name, self._activity - self._activity.mean()
+        return {self.key("spread"): ((), self.block.spread), f"{side}_activity": ((side,), centred)}
+
+    def dims(self) -> Dims:
+        return dict.fromkeys(map(self.key, (*self._terms, "precision")), self.block.column_dims)
+
+    def declare(self, model: Symbols, shift: Any = 0.0) -> Any:
+        columns = self.block.column_dims or None
+        a = model[f"{self.block.side.name}_activity"]
+        a = a[:, None] if columns else a
+        rate = SHAPE * model[self.key("spread")] ** 2
+        sigma = pm.Gamma(self.key("precision"), SHAPE, rate, dims=columns) ** -0.5
+        for term, feature in zip(self._terms, (a, 1.0), strict=False):
+            shift += feature * pm.Normal(self.key(term), 0, sigma / MEAN_WEIGHT**0.5, dims=columns)
+        sigma *= pt.exp(-pm.Normal(self.key("power"), 0, POWER_SD) * a / 2)
+        return pm.Normal(self.block.name, shift, sigma, dims=self.block.dims)
+
+    def population(self, state: State) -> Population:
+        slope, power = np.atleast_1d(state[self.key("slope")]), float(state[self.key("power")])
+        average = self._activity.mean()
+        mean = state.get(self.key("mean"), 0.0) - slope * average
+        precision = np.atleast_1d(state[self.key("precision")]) * np.exp(-power * average)
+        gaussian = Population.gaussian(mean, np.diag(precision), power)
+        return replace(gaussian, slope=slope, few_pairs=self._few_pairs)
+
+    def start(self, rng: np.random.Generator, *, tapered: bool = False) -> State:
+        zeros = np.zeros((len(self._terms), self.block.width))
+        return self._state(zeros, self.block.start_precision(tapered), 0.0)
+
+    def update(self, state: State, rows: np.ndarray, variances: State) -> State:
+        sums = self._sums(rows, rows**2 + variances[self.block.name])
+        power = minimize_scalar(lambda x: -self._log_density(x, sums), bounds=(-2, 2)).x
+        posterior = self._posterior(power, sums)
+        shape = SHAPE + (len(rows) + len(self._terms)) / 2
+        return self._state(posterior.coefficients, (shape - 1) / posterior.rate, power)
+
+    def draw(
+        self, state: State, rows: np.ndarray, rng: np.random.Generator, overshoot: float
+    ) -> State:
+        sums, width = self._sums(rows, rows**2), min(1.5, 10 / np.sqrt(rows.size))
+        power = slice_step(
+            lambda x: self._log_density(x, sums), float(state[self.key("power")]), width, rng
+        )
+        weight, coefficients, rate = self._posterior(power, sums)
+        precision = rng.gamma(SHAPE + len(rows) / 2, 1 / rate)
+        error = np.linalg.solve(
+            np.linalg.cholesky(weight).T, rng.standard_normal(coefficients.shape)
+        )
+        return self._state(coefficients + error / np.sqrt(precision), precision, power)
+
+    def _sums(self, rows: np.ndarray, squares: np.ndarray) -> tuple[np.ndarray, ...]:
+        members = self._classes[1]
+        return np.diff(members.indptr), members @ rows, members @ squares
+
+    def _posterior(self, power: float, sums: tuple[np.ndarray, ...]) -> _Posterior:
+        a, (counts, rows, squares) = self._classes[0], sums
+        features, tightness = np.stack([a, np.ones_like(a)])[: len(self._terms)], np.exp(power * a)
+        weight = features * tightness * counts @ features.T + MEAN_WEIGHT * np.eye(len(features))
+        pull = features * tightness @ rows
+        coefficients = np.linalg.solve(weight, pull)
+        left = tightness @ squares - np.sum(coefficients * pull, axis=0)
+        return _Posterior(weight, coefficients, SHAPE * self.block.spread**2 + left / 2)
+
+    def _log_density(self, power: float, sums: tuple[np.ndarray, ...]) -> float:
+        """The power's conditional, with the mean, the slope and the precision integrated out."""
+        weight, _, rate = self._posterior(power, sums)
+        shape = SHAPE + self.block.side.size / 2
+        volume = self.block.width * np.log(np.linalg.det(weight)) / 2
+        return -shape * np.log(rate).sum() - volume - (power / POWER_SD) ** 2 / 2
+
+    def _state(self, coefficients: np.ndarray, precision: np.ndarray, power: float) -> State:
+        columns = zip((*self._terms, "precision"), (*coefficients, precision), strict=True)
+        state = {self.key(name): self.block.unrows(values) for name, values in columns}
+        return state | {self.key("power"): np.array(power)}

@@ -1,0 +1,100 @@
+"""A learned Gaussian with independent columns."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pymc as pm
+
+from bayesmf.model.layout import Data, Dims, State, Symbols
+from bayesmf.model.priors.population import Population
+from bayesmf.model.priors.spreads.base import Prior
+
+SHAPE = 2.0
+"""The Gamma shape of a learned precision: as much evidence as four rows give."""
+
+MEAN_WEIGHT = 2.0
+"""How many rows' worth of evidence says that a learned mean is zero."""
+
+
+class Moments(NamedTuple):
+    """The conjugate posterior of a mean, and the squared deviations left around it."""
+
+    weight: Any
+    mean: np.ndarray
+    squares: np.ndarray
+
+    @classmethod
+    def of(cls, count: Any, sums: np.ndarray, squares: np.ndarray) -> "Moments":
+        weight = count + MEAN_WEIGHT
+        return cls(weight, sums / weight, squares - sums**2 / weight)
+
+
+@dataclass(frozen=True, eq=False)
+class DiagonalPrior(Prior):
+    """Normal-Gamma: a mean and a precision for each column.
+
+    With ``spherical`` the columns share one precision. Without ``has_mean`` the mean is zero.
+    """
+
+    spherical: bool = False
+    has_mean: bool = True
+
+    def data(self) -> Data:
+        return {self.key("spread"): ((), self.block.spread)}
+
+    def dims(self) -> Dims:
+        columns = self.block.column_dims
+        return {self.key("mean"): columns, self.key("precision"): () if self.spherical else columns}
+
+    def declare(self, model: Symbols, shift: Any = 0.0) -> Any:
+        columns = self.block.column_dims or None
+        rate = SHAPE * model[self.key("spread")] ** 2
+        dims = None if self.spherical else columns
+        sigma = pm.Gamma(self.key("precision"), SHAPE, rate, dims=dims) ** -0.5
+        if self.has_mean:
+            shift += pm.Normal(self.key("mean"), 0, sigma / np.sqrt(MEAN_WEIGHT), dims=columns)
+        return pm.Normal(self.block.name, shift, sigma, dims=self.block.dims)
+
+    def population(self, state: State) -> Population:
+        ones = np.ones(self.block.width)
+        mean = state[self.key("mean")] if self.has_mean else 0.0
+        return Population.gaussian(mean * ones, np.diag(state[self.key("precision")] * ones))
+
+    def start(self, rng: np.random.Generator, *, tapered: bool = False) -> State:
+        precision = (
+            np.array([self.block.spread**-2])
+            if self.spherical
+            else self.block.start_precision(tapered)
+        )
+        return self._state(np.zeros(self.block.width), precision)
+
+    def update(self, state: State, rows: np.ndarray, variances: State) -> State:
+        moments = self._moments(rows)
+        squares = moments.squares + variances[self.block.name].sum(0)
+        shape, rate = self._gamma(len(rows) + self.has_mean, squares)
+        return self._state(moments.mean, (shape - 1) / rate)
+
+    def draw(
+        self, state: State, rows: np.ndarray, rng: np.random.Generator, overshoot: float
+    ) -> State:
+        moments = self._moments(rows)
+        shape, rate = self._gamma(len(rows), moments.squares)
+        precision = rng.gamma(shape, 1 / rate)
+        return self._state(
+            rng.normal(moments.mean, (moments.weight * precision) ** -0.5), precision
+        )
+
+    def _moments(self, rows: np.ndarray) -> Moments:
+        sums = rows.sum(0) if self.has_mean else np.zeros(self.block.width)
+        return Moments.of(len(rows), sums, np.einsum("ij,ij->j", rows, rows))
+
+    def _gamma(self, count: int, squares: np.ndarray) -> tuple[float, np.ndarray]:
+        if self.spherical:
+            count, squares = count * self.block.width, squares.sum(keepdims=True)
+        return SHAPE + count / 2, SHAPE * self.block.spread**2 + squares / 2
+
+    def _state(self, mean: np.ndarray, precision: np.ndarray) -> State:
+        precision = precision[..., 0] if self.spherical else self.block.unrows(precision)
+        state = {self.key("precision"): precision}
+        return state | {self.key("mean"): self.block.unrows(mean)} if self.has_mean else state

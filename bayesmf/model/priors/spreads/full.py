@@ -1,0 +1,100 @@
+"""A learned Gaussian with a full covariance: the prior of Bayesian PMF."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+
+from bayesmf.model.layout import Data, Dims, State, Symbols
+from bayesmf.model.priors.population import Population
+from bayesmf.model.priors.spreads.base import Prior
+from bayesmf.model.priors.spreads.diagonal import MEAN_WEIGHT
+
+EXTRA_DEGREES = 2
+"""The Wishart's degrees of freedom beyond the rank: the fewest that give the covariance a mean."""
+
+
+def _normal_logp(value: Any, mean: Any, precision: Any) -> Any:
+    # One matrix product for all rows. `pm.MvNormal` makes one a row and is slow to compile.
+    root = pt.linalg.cholesky(precision)
+    distance = pt.square(pt.dot(value - mean, root)).sum(-1)
+    return pt.log(pt.diagonal(root)).sum() - (distance + value.shape[-1] * np.log(2 * np.pi)) / 2
+
+
+def _normal(mean: Any, precision: Any, size: Any) -> Any:
+    return pm.MvNormal.dist(mean, tau=precision, size=size)
+
+
+def _declare_normal(name: str, mean: Any, precision: Any, dims: tuple[str, ...]) -> Any:
+    return pm.CustomDist(
+        name,
+        mean,
+        precision,
+        dist=_normal,
+        logp=lambda value, mean, tau: _normal_logp(value, mean, pt.squeeze(tau)),
+        signature="(n),(n,n)->(n)",
+        class_name="PrecisionNormal",
+        dims=dims,
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class FullPrior(Prior):
+    """Normal-Wishart on the mean and the precision matrix of a row of factors."""
+
+    @property
+    def _degrees(self) -> int:
+        return self.block.width + EXTRA_DEGREES
+
+    def data(self) -> Data:
+        return {self.key("spread"): ((), self.block.spread)}
+
+    def dims(self) -> Dims:
+        return {self.key("mean"): ("factor",), self.key("precision"): ("factor", "other_factor")}
+
+    def declare(self, model: Symbols, shift: Any = 0.0) -> Any:
+        rank = self.block.width
+        root = np.eye(rank) / np.sqrt(self._degrees) / model[self.key("spread")]
+        precision = pm.Wishart(
+            self.key("precision"), self._degrees, scale_chol=root, dims=("factor", "other_factor")
+        )
+        mean = _declare_normal(
+            self.key("mean"), np.zeros(rank), MEAN_WEIGHT * precision, ("factor",)
+        )
+        return _declare_normal(self.block.name, mean + shift, precision, self.block.dims)
+
+    def population(self, state: State) -> Population:
+        return Population.gaussian(state[self.key("mean")], state[self.key("precision")])
+
+    def start(self, rng: np.random.Generator, *, tapered: bool = False) -> State:
+        return self._state(np.zeros(self.block.width), np.diag(self.block.start_precision(tapered)))
+
+    def update(self, state: State, rows: np.ndarray, variances: State) -> State:
+        mean, scatter = self._moments(rows)
+        scatter += np.diag(variances[self.block.name].sum(0))
+        return self._state(mean, (EXTRA_DEGREES + len(rows)) * np.linalg.inv(scatter))
+
+    def draw(
+        self, state: State, rows: np.ndarray, rng: np.random.Generator, overshoot: float
+    ) -> State:
+        mean, scatter = self._moments(rows)
+        # Bartlett's decomposition of a Wishart draw.
+        rank = self.block.width
+        triangle = np.tril(rng.standard_normal((rank, rank)), -1)
+        np.fill_diagonal(
+            triangle, rng.chisquare(self._degrees + len(rows) - np.arange(rank)) ** 0.5
+        )
+        root = np.linalg.cholesky(np.linalg.inv(scatter)) @ triangle
+        error = np.linalg.solve(root.T, rng.standard_normal(rank))
+        return self._state(mean + error / np.sqrt(len(rows) + MEAN_WEIGHT), root @ root.T)
+
+    def _moments(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        weight = len(rows) + MEAN_WEIGHT
+        mean = rows.sum(0) / weight
+        assumed = self._degrees * self.block.spread**2 * np.eye(self.block.width)
+        return mean, assumed + rows.T @ rows - weight * np.outer(mean, mean)
+
+    def _state(self, mean: np.ndarray, precision: np.ndarray) -> State:
+        return {self.key("mean"): mean, self.key("precision"): precision}

@@ -1,1 +1,0 @@
-"""Priors on a block of rows, one a file. `Prior` says what a new one has to provide."""

@@ -1,0 +1,1 @@
+"""The public models: small immutable descriptions, each a choice of the shared parts."""

@@ -1,0 +1,77 @@
+"""The model that learns its own penalties."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from bayesmf.data import Ratings
+from bayesmf.errors import DataError
+from bayesmf.inference.optimize.adaptation import Adapt
+from bayesmf.model.layout import Block, Layout
+from bayesmf.model.likelihoods.normal import NormalLikelihood
+from bayesmf.model.links import LINKS
+from bayesmf.model.priors.spreads.base import Prior
+from bayesmf.model.priors.spreads.diagonal import DiagonalPrior
+from bayesmf.model.priors.spreads.full import FullPrior
+from bayesmf.model.priors.spreads.mixture import MixturePrior
+from bayesmf.model.spec import Spec
+from bayesmf.presets.base import FactorModel
+from bayesmf.runtime import options
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdaptivePMF(FactorModel):
+    """PMF that learns the prior of its factors and the noise, so that nothing needs tuning.
+
+    It predicts as `PMF` does. An unknown user or item takes the mean of the learned prior.
+    Factors that the ratings do not support shrink away, so a generous rank does no harm
+    (Salakhutdinov and Mnih, NIPS 2007).
+
+    Parameters
+    ----------
+    rank, link, biases
+        As in `PMF`.
+    prior : {"diagonal", "spherical", "full", "mixture"}
+        The covariance of the Gaussian prior, or a mixture of diagonal Gaussians over whole
+        vectors. Sampling with ``"full"`` is Bayesian PMF (Salakhutdinov and Mnih, ICML 2008).
+    components : int, optional
+        The number of Gaussians in a mixture, 3 by default and at most 100.
+    adapt : {"marginal", "joint"}
+        How `fit` learns the prior. Marginal finds a mode of its parameters with the factors
+        approximately integrated out. Joint is the paper's method: it ends in a collapse, so it
+        is stopped on validation ratings.
+    """
+
+    link: Literal["identity", "logistic"] = "identity"
+    biases: bool = True
+    prior: Literal["diagonal", "spherical", "full", "mixture"] = "diagonal"
+    components: int | None = None
+    adapt: Literal["marginal", "joint"] = "marginal"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        options.choice("link", self.link, LINKS)
+        options.choice("biases", self.biases, (True, False))
+        options.choice("prior", self.prior, ("diagonal", "spherical", "full", "mixture"))
+        options.choice("adapt", self.adapt, ("marginal", "joint"))
+        if self.components is not None:
+            options.whole("components", self.components, 2, 100)
+            if self.prior != "mixture":
+                raise DataError("components applies only to prior='mixture'.")
+
+    @property
+    def _adapt(self) -> Adapt:
+        return self.adapt
+
+    def _spec(self, train: Ratings) -> Spec:
+        layout = Layout(train, self.rank, LINKS[self.link])
+        priors = [self._factor_prior(layout.factors(side)) for side in layout.sides]
+        if self.biases:
+            priors += [DiagonalPrior(layout.bias(side), has_mean=False) for side in layout.sides]
+        return Spec(layout, tuple(priors), NormalLikelihood(layout))
+
+    def _factor_prior(self, block: Block) -> Prior:
+        if self.prior == "mixture":
+            return MixturePrior(block, self.components or 3)
+        if self.prior == "full":
+            return FullPrior(block)
+        return DiagonalPrior(block, spherical=self.prior == "spherical")

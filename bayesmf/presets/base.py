@@ -1,0 +1,294 @@
+"""What the probabilistic factor models can all do."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any, ClassVar, Literal
+
+import pymc as pm
+import xarray as xr
+
+from bayesmf.data import Ratings, ShardedRatings
+from bayesmf.data.sharded import refuse
+from bayesmf.data.training import check_varied, training_ratings
+from bayesmf.errors import DataError
+from bayesmf.fit.fit import Fit, announce
+from bayesmf.fit.record import Record
+from bayesmf.inference import labelling
+from bayesmf.inference.gibbs import sweeps
+from bayesmf.inference.gibbs.chains import Plan, run_gibbs
+from bayesmf.inference.iterations import explain
+from bayesmf.inference.nuts import run_nuts
+from bayesmf.inference.optimize.adaptation import Adapt
+from bayesmf.inference.optimize.estimate import Settings, fit_map
+from bayesmf.inference.validation import hold_out
+from bayesmf.model.layout import by_user
+from bayesmf.model.spec import Spec
+from bayesmf.runtime import memory, options
+from bayesmf.runtime.progress import fitting
+
+_SAMPLERS = {"gibbs": (run_gibbs, sweeps.TUNE), "nuts": (run_nuts, 500)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class FactorModel(ABC):
+    """A model whose `build` is a PyMC model, and which is fitted from that model's ``logp``."""
+
+    rank: int = 30
+
+    _default_optimizer: ClassVar[str] = "lbfgs"
+    _fits_sharded: ClassVar[bool] = True
+    _has_prior: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        options.whole("rank", self.rank, high=options.MAX_RANK)
+
+    @abstractmethod
+    def _spec(self, train: Ratings) -> Spec:
+        """Compose the model's parts for these ratings."""
+
+    @property
+    def _adapt(self) -> Adapt:
+        return None
+
+    @property
+    def _must_stop_early(self) -> bool:
+        """Whether the optimum is useless, so that a fit is only any good on its way there."""
+        return self._adapt == "joint"
+
+    def build(self, train: Any, *, extra_score: Callable[[], Any] | None = None) -> pm.Model:
+        """Return the model as a plain ``pm.Model``, with dims user, item, factor and obs.
+
+        Parameters
+        ----------
+        train : Ratings or DataFrame
+        extra_score : callable, optional
+            Called inside the model, where it may declare variables. It returns a term to add
+            to each rating's score, in the row order of ``train``. The score is the argument of
+            the link, whose result runs from 0 to 1 over the rating scale.
+
+        Returns
+        -------
+        pymc.Model
+        """
+        if extra_score is not None and not callable(extra_score):
+            raise DataError("extra_score must be a function of no arguments: lambda: term.")
+        return self._spec(training_ratings(train)).build(extra_score)
+
+    def fit(
+        self,
+        train: Any,
+        *,
+        seed: int | None = 0,
+        validation: Any = None,
+        progress: bool | None = None,
+        optimizer: Literal["lbfgs", "sgd"] | None = None,
+        max_iter: int = 1000,
+        tol: float = 0.01,
+        patience: int | None = 25,
+        batch_size: int = 100_000,
+        learning_rate: float = 0.005,
+        momentum: float = 0.9,
+    ) -> Fit:
+        """Find the most probable factors (MAP). Ctrl-C returns the fit so far.
+
+        Parameters
+        ----------
+        train : Ratings or DataFrame
+            Those from `Ratings.from_dask` are fitted on their cluster.
+        seed : int or None
+            The same seed gives the same fit.
+        validation : Ratings, DataFrame or float, optional
+            Ratings to stop on, or the share of ``train`` to set aside for that. The iteration
+            with the lowest RMSE on them is returned. ``adapt="joint"`` and `baselines.SVD`
+            cannot do without, and set a tenth aside by default.
+        progress : bool, optional
+            Whether to show a bar; by default, only in a terminal or a notebook.
+        optimizer : {"lbfgs", "sgd"}, optional
+            L-BFGS scaled by each parameter's curvature, or the paper's mini-batch method with
+            momentum. The default is L-BFGS, except for `baselines.SVD`.
+        max_iter : int
+            The most iterations, or epochs.
+        tol : float
+            L-BFGS has converged when a typical parameter is within ``tol`` posterior sds of its
+            optimum; SGD, when its training RMSE has drifted by less than ``tol`` percent of the
+            ratings' sd in thirty epochs.
+        patience : int or None
+            Stop after this many iterations without a better validation RMSE, or never.
+        batch_size, learning_rate, momentum
+            For SGD. The defaults are the paper's.
+
+        Returns
+        -------
+        Fit
+
+        Warns
+        -----
+        FitWarning
+            If the factors collapse, or the fit is interrupted or does not converge.
+
+        Raises
+        ------
+        FitError
+            If the objective stops being finite.
+        """
+        settings = Settings(
+            optimizer=optimizer or self._default_optimizer,
+            max_iter=max_iter,
+            tol=tol,
+            patience=patience,
+            batch_size=batch_size,
+            learning_rate=learning_rate,
+            momentum=momentum,
+            progress=progress,
+        )
+        if validation is None and self._must_stop_early:
+            validation = 0.1
+        if sharded := isinstance(train, ShardedRatings):
+            self._check_sharded(train, settings, validation)
+        train, rng = train if sharded else training_ratings(train), options.generator(seed)
+        fitted, held_out = hold_out(train, validation, rng)
+        spec = self._spec(by_user(fitted))
+        if not spec.likelihood.has_map_fit:
+            raise DataError("This likelihood has no MAP fit. Call sample() instead.")
+        with fitting:
+            label = type(self).__name__
+            outcome, error_sd = fit_map(spec, self._adapt, held_out, settings, rng, label)
+        return announce(
+            Record(
+                predictor=outcome.value,
+                train=train,
+                model=repr(self),
+                method="map",
+                status=outcome.status,
+                message=explain(outcome),
+                error_sd=error_sd,
+                history=outcome.history,
+                groups={}
+                if sharded
+                else {"constant_data": labelling.constant_data(self._spec(train))},
+            )
+        )
+
+    def _check_sharded(self, train: ShardedRatings, settings: Settings, validation: Any) -> None:
+        if not self._fits_sharded:
+            refuse(type(self).__name__, "Use PMF, AdaptivePMF or ConstrainedPMF.")
+        if settings.optimizer != "lbfgs":
+            refuse("SGD", "Pass optimizer='lbfgs'.")
+        if isinstance(validation, Real):
+            refuse("Setting a share aside", "Pass validation= with ratings that are in memory.")
+        check_varied(train.distinct_values)
+
+    def _require_prior(self) -> None:
+        if not self._has_prior:
+            raise DataError(
+                f"{type(self).__name__} has no prior, so it cannot be sampled. Use PMF."
+            )
+
+    def sample(
+        self,
+        train: Any,
+        *,
+        seed: int | None = 0,
+        draws: int | None = None,
+        tune: int | None = None,
+        chains: int = 2,
+        thin: int | None = None,
+        sampler: Literal["gibbs", "nuts"] = "gibbs",
+        progress: bool | None = None,
+        client: Any = None,
+    ) -> Fit:
+        """Sample the posterior. Ctrl-C keeps the draws made so far.
+
+        Parameters
+        ----------
+        train : Ratings or DataFrame
+        seed : int or None
+            The same seed gives the same draws, whatever the number of threads.
+        draws : int, optional
+            Each chain's iterations after the warm-up. By default 600, of which every third is
+            kept.
+        tune : int, optional
+            Each chain's iterations of warm-up, none of which is kept. By default 150, or 500
+            for NUTS.
+        chains : int
+        thin : int, optional
+            Keep one in this many of the ``draws``. If you give ``draws``, the default keeps all.
+        sampler : {"gibbs", "nuts"}
+            The blocked Gibbs sampler of `Gibbs`, or NUTS, which is far slower here. NUTS runs
+            through nutpie if that is installed.
+        progress : bool, optional
+            As in `fit`.
+        client : dask.distributed.Client, optional
+            Run each Gibbs chain on a worker of this cluster. The draws are the same as without.
+
+        Returns
+        -------
+        Fit
+            Call its `Fit.diagnose` before you rely on its intervals.
+
+        Raises
+        ------
+        DataError
+            If the draws would not fit in memory. The message names a ``thin`` that would do.
+        """
+        self._require_prior()
+        options.choice("sampler", sampler, _SAMPLERS)
+        run, default_tune = _SAMPLERS[sampler]
+        plan = Plan(
+            draws=600 if draws is None else draws,
+            tune=default_tune if tune is None else tune,
+            chains=chains,
+            thin=(3 if draws is None else 1) if thin is None else thin,
+            progress=progress,
+            client=client,
+        )
+        if client is not None and sampler != "gibbs":
+            raise DataError(
+                "Only the Gibbs sampler runs on a cluster. Leave sampler= or client= out."
+            )
+        train = training_ratings(train)
+        spec = self._spec(by_user(train))
+        with fitting:
+            result = run(spec, plan, options.generator(seed), type(self).__name__)
+        kept = f"{result.stats.sizes['chain']} x {result.stats.sizes['draw']:,} draws"
+        return announce(
+            Record(
+                predictor=result.predictor,
+                train=train,
+                model=repr(self),
+                method=sampler,
+                status="completed" if result.finished else "interrupted",
+                message=f"kept {kept}." if result.finished else f"interrupted with only {kept}.",
+                error_sd=None,
+                history=result.stats.to_dataframe(("chain", "draw")).reset_index(),
+                groups={
+                    "constant_data": labelling.constant_data(self._spec(train)),
+                    "sample_stats": result.stats,
+                },
+            )
+        )
+
+    def sample_prior(self, train: Any, *, seed: int | None = 0, draws: int = 100) -> xr.DataTree:
+        """Draw from the prior, and simulate the training pairs' ratings from each draw.
+
+        Parameters
+        ----------
+        train : Ratings or DataFrame
+            It gives the users, the items and the scale that the priors are sized for.
+        seed : int or None
+        draws : int
+
+        Returns
+        -------
+        xarray.DataTree
+            With the groups ``prior`` and ``prior_predictive``, the latter in rating units.
+        """
+        self._require_prior()
+        options.whole("draws", draws)
+        spec = self._spec(training_ratings(train))
+        entries = len(spec.layout.ratings) + sum(b.side.size * b.width for b in spec.blocks)
+        memory.room_for(16 * draws * entries, f"{draws:,} prior draws", "Ask for fewer draws.")
+        with fitting, spec.build():
+            return pm.sample_prior_predictive(draws, random_seed=options.generator(seed))

@@ -1,0 +1,148 @@
+"""The models whose penalties are set in advance."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from bayesmf.data import Ratings
+from bayesmf.model.layout import Layout, Side
+from bayesmf.model.likelihoods.normal import NormalLikelihood
+from bayesmf.model.links import LINKS
+from bayesmf.model.priors.means.history import HistoryPrior, weights_block
+from bayesmf.model.priors.spreads.base import Prior
+from bayesmf.model.priors.spreads.fixed import FixedPrior
+from bayesmf.model.spec import Spec
+from bayesmf.presets.base import FactorModel
+from bayesmf.runtime import options
+
+# Defaults, in units that follow the ratings' spread and the link. docs/models.md has the formulas.
+BIAS_PENALTY = 2.5
+SPARSITY = 15.0
+CONSTRAINED_PENALTY = 1.12
+SIMILARITY_PENALTY = 50.0
+BIAS_SIMILARITY_PENALTY = 25.0
+
+
+def _typical_count(*sides: Side) -> float:
+    """Return the geometric mean, over ratings, of how many ratings their rows have."""
+    logs = [np.average(np.log(np.maximum(side.counts, 1)), weights=side.counts) for side in sides]
+    return float(np.exp(np.mean(logs)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class PMF(FactorModel):
+    """Probabilistic matrix factorization (Salakhutdinov and Mnih, NIPS 2007).
+
+    With ratings mapped to ``y`` from 0 to 1, it predicts ``link(offset + b_i + c_j + u_i . v_j)``
+    and minimises half the squared error in ``y``, plus ``lambda * count ** count_power / 2``
+    times the squared length of each user's and item's factors. An unknown user or item has zero
+    factors and bias.
+
+    Parameters
+    ----------
+    rank : int
+        The number of factors, at most 1,000.
+    link : {"identity", "logistic"}
+        The paper's is logistic.
+    biases : bool
+        Whether to add the offset and the biases, which the paper does not.
+    lambda_user, lambda_item : float, optional
+        The penalties. By default they follow the spread and the sparsity of the ratings.
+    count_power : float
+        0 charges a row once, as in the paper, and 1 charges it once for each of its ratings.
+
+    Examples
+    --------
+    >>> import bayesmf as bmf
+    >>> train, test = bmf.datasets.simulate(seed=0).split()
+    >>> bmf.PMF(rank=5).fit(train).status
+    'converged'
+    """
+
+    link: Literal["identity", "logistic"] = "identity"
+    biases: bool = True
+    lambda_user: float | None = None
+    lambda_item: float | None = None
+    count_power: float = 0.5
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        options.choice("link", self.link, LINKS)
+        options.choice("biases", self.biases, (True, False))
+        options.number("count_power", self.count_power, 0, 1)
+        for name, value in vars(self).items():
+            if name.startswith("lambda_") and value is not None:
+                options.number(name, value)
+
+    def _spec(self, train: Ratings) -> Spec:
+        layout = Layout(train, self.rank, LINKS[self.link])
+        priors = (*self._priors(layout, layout.user), *self._priors(layout, layout.item))
+        return Spec(layout, priors, NormalLikelihood(layout))
+
+    def _priors(self, layout: Layout, side: Side) -> list[Prior]:
+        penalty = getattr(self, f"lambda_{side.name}")
+        if penalty is None:
+            penalty = self._default_penalty(layout) * _typical_count(side) ** (
+                0.5 - self.count_power
+            )
+        priors: list[Prior] = [
+            FixedPrior(layout.factors(side), penalty, count_power=self.count_power)
+        ]
+        if self.biases:
+            priors.append(FixedPrior(layout.bias(side), BIAS_PENALTY * layout.slope**2))
+        return priors
+
+    def _default_penalty(self, layout: Layout) -> float:
+        return layout.score_sd * layout.slope**2 * (1 + SPARSITY / _typical_count(*layout.sides))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConstrainedPMF(PMF):
+    """PMF in which what a user has rated says something about their taste.
+
+    Each item ``k`` has a vector ``w_k``, and a user's factors are drawn around
+    ``count ** -history_power`` times the sum of ``w_k`` over the items that they rated, pairs
+    from `Ratings.with_withheld` included. So is their bias. This helps most for users with few
+    ratings (Salakhutdinov and Mnih, NIPS 2007).
+
+    Parameters
+    ----------
+    rank, link, biases, lambda_user, lambda_item, count_power
+        As in `PMF`. ``lambda_user`` penalises a user's distance from what their history implies.
+    lambda_similarity : float, optional
+        The penalty on ``w``. By default it follows the spread of the ratings.
+    history_power : float
+        1 averages over the history, as in the paper.
+    """
+
+    lambda_similarity: float | None = None
+    history_power: float = 0.5
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        options.number("history_power", self.history_power, 0, 1)
+
+    def _priors(self, layout: Layout, side: Side) -> list[Prior]:
+        priors = super()._priors(layout, side)
+        if side is layout.item:
+            return priors
+        # This keeps the prior's sd of a typical user's shift the same at any power.
+        unit = layout.slope**2 * _typical_count(side) ** (1 - 2 * self.history_power)
+        similarity = self.lambda_similarity
+        if similarity is None:
+            similarity = SIMILARITY_PENALTY * layout.score_sd * unit
+        return [
+            HistoryPrior(
+                prior.block,
+                base=prior,
+                weights=FixedPrior(weights_block(prior.block, layout.item), penalty),
+                power=self.history_power,
+            )
+            for prior, penalty in zip(
+                priors, (similarity, BIAS_SIMILARITY_PENALTY * unit), strict=False
+            )
+        ]
+
+    def _default_penalty(self, layout: Layout) -> float:
+        return CONSTRAINED_PENALTY * super()._default_penalty(layout)

@@ -1,1 +1,0 @@
-"""`Fit` and all that it can do. NumPy only: a loaded model needs neither PyMC nor a compiler."""

@@ -1,1 +1,0 @@
-"""Fold-in: new users and new ratings, with everything about the items held fixed."""

@@ -1,0 +1,1 @@
+"""What any computation needs: checks of options and memory, threads, a cluster and progress."""

@@ -1,0 +1,109 @@
+"""Run independent tasks on a Dask cluster. Dask is imported only once a client is given."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from math import inf
+from typing import TYPE_CHECKING, Any
+
+from bayesmf.errors import DataError
+from bayesmf.runtime import threads
+
+if TYPE_CHECKING:
+    from distributed import Client, Future
+
+
+def _without_client() -> AbstractContextManager[object]:
+    import dask
+
+    return dask.config.set(scheduler=dask.get)
+
+
+def _without_size_warning() -> AbstractContextManager[object]:
+    import dask
+
+    return dask.config.set({"distributed.admin.large-graph-warning-threshold": "1 PB"})
+
+
+# Dask's settings belong to the process, so overlapping changes must be undone as one.
+_no_client, _any_size = threads.Shared(_without_client), threads.Shared(_without_size_warning)
+
+
+def check(client: Any) -> None:
+    """Require None, or a client that can take work."""
+    if client is None:
+        return
+    distributed = sys.modules.get("distributed")
+    if distributed is None or not isinstance(client, distributed.Client):
+        raise DataError(
+            f"client must be a dask.distributed.Client, not a {type(client).__name__}. "
+            "The extra bayesmf[dask] installs Dask."
+        )
+    if client.status != "running":
+        raise DataError("The Dask client is closed. Start another, or leave client= out.")
+
+
+def set_aside() -> AbstractContextManager[object]:
+    """Hide any running client from libraries that would turn to it unasked."""
+    return _no_client if "dask" in sys.modules else nullcontext()
+
+
+def submit[R](client: Client, task: partial[R], *args: Any, **kwargs: Any) -> Future:
+    """Start a task. Futures among ``args`` and ``kwargs`` reach it as their values.
+
+    What ``task`` binds travels with it, so Dask can run it again if its worker dies.
+    """
+    with _any_size:
+        return client.submit(task, *args, **kwargs, pure=False)
+
+
+def start(
+    client: Client, task: Callable[..., Any], shared: Any, pieces: Sequence[Any]
+) -> list[Future]:
+    """Start ``task(shared, piece)`` for each piece. ``shared`` goes to each worker once."""
+    (sent,) = client.scatter([shared], broadcast=True, hash=False)
+    cores = client.nthreads().values()
+    # A few tasks may each use a whole worker. Many keep to one thread, as Dask expects.
+    budget = max(1, min(*cores, sum(cores) // len(pieces)))
+    return [submit(client, partial(_within, budget, task), sent, piece) for piece in pieces]
+
+
+def run(
+    client: Client,
+    task: Callable[..., Any],
+    shared: Any,
+    pieces: Sequence[Any],
+    done: Callable[[], object] = lambda: None,
+) -> list[Any]:
+    """`start` and `gather`. After an error or Ctrl-C, the tasks that are left do not run."""
+    futures = start(client, task, shared, pieces)
+    try:
+        return gather(futures, done)
+    except BaseException:
+        client.cancel(futures)  # a notebook's stored traceback would keep them alive
+        raise
+
+
+def worker_memory(client: Client) -> float:
+    """Return the bytes that any worker is allowed."""
+    workers = client.scheduler_info(n_workers=-1)["workers"].values()
+    return min((worker["memory_limit"] or inf for worker in workers), default=inf)
+
+
+def _within[R](budget: int, task: Callable[..., R], *args: Any) -> R:
+    with threads.limited_to(budget):
+        return task(*args)
+
+
+def gather(futures: Sequence[Future], done: Callable[[], object] = lambda: None) -> list[Any]:
+    """Return the results in order, calling ``done`` as each is ready. An error comes at once."""
+    from distributed import as_completed
+
+    for future in as_completed(futures, loop=futures[0].client.loop):
+        if future.status != "finished":
+            future.result()
+        done()
+    return [future.result() for future in futures]

@@ -1,0 +1,202 @@
+import pickle
+import subprocess
+import sys
+import unicodedata
+
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import bayesmf as bmf
+from tests.fit.helpers import all_pairs, random_fit
+
+PAIRS = all_pairs([0, 1, 999], [0, 1, 999])
+
+
+@pytest.fixture
+def saved(tmp_path):
+    random_fit("posterior").save(tmp_path / "model.nc")
+    return tmp_path / "model.nc"
+
+
+def python(code, *args):
+    command = [sys.executable, "-c", f"import sys, bayesmf as bmf\n{code}", *map(str, args)]
+    return subprocess.run(command, capture_output=True, text=True, check=False)
+
+
+def rewrite(path, change):
+    tree = xr.load_datatree(path)
+    change(tree)
+    tree.to_netcdf(path)
+
+
+def test_a_loaded_model_gives_the_same_answers(fit, tmp_path):
+    path = tmp_path / "model.nc"
+    fit.save(path)
+    bmf.load(path).save(path)
+    loaded = bmf.load(path)
+    for ask in (
+        lambda f: f.predict(PAIRS),
+        lambda f: f.recommend(),
+        lambda f: f.similar_items(),
+        lambda f: f.fold_in([(999, 0, 5)]).predict(PAIRS),
+        lambda f: f.history,
+    ):
+        pd.testing.assert_frame_equal(ask(loaded), ask(fit))
+    assert repr(loaded) == repr(fit)
+    assert [each.name for each in tmp_path.iterdir()] == ["model.nc"]
+
+
+def test_a_new_process_serves_without_a_compiler(saved):
+    run = python(
+        """
+fit = bmf.load(sys.argv[1]).fold_in([(999, 0, 5)])
+fit.predict([(1, 1)]), fit.similar_items(1), fit.to_dense(), fit.score_ranking([(1, 1, 5)])
+print(fit.recommend(999).to_json(double_precision=15))
+print([name for name in ("pymc", "pytensor", "numba") if name in sys.modules])
+""",
+        saved,
+    )
+    lists = random_fit("posterior").fold_in([(999, 0, 5)]).recommend(999)
+    assert run.stdout.splitlines() == [lists.to_json(double_precision=15), "[]"], run.stderr
+
+
+@pytest.mark.parametrize("fate", ["SIG_DFL", "SIG_IGN"], ids=["killed", "no space"])
+def test_a_failed_save_leaves_the_earlier_file_whole(saved, fate):
+    before = saved.read_bytes()
+    # Past the limit a write kills the process or, with the signal ignored, fails as on a full disk.
+    run = python(
+        f"""
+import resource, signal
+fit = bmf.load(sys.argv[1]).fold_in([(999, 0, 5)])
+signal.signal(signal.SIGXFSZ, signal.{fate})
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_FSIZE, ({len(before) // 2},) * 2)
+try:
+    fit.save(sys.argv[1])
+except OSError as error:
+    print(error.filename)
+""",
+        saved,
+    )
+    assert saved.read_bytes() == before
+    if fate == "SIG_DFL":
+        assert run.returncode < 0
+    else:
+        assert (run.returncode, run.stdout.strip(), run.stderr) == (0, str(saved), "")
+        assert list(saved.parent.iterdir()) == [saved]
+
+
+def test_saving_again_keeps_a_file_private(saved):
+    saved.chmod(0o600)
+    mode = saved.stat().st_mode
+    bmf.load(saved).save(saved)
+    assert saved.stat().st_mode == mode
+
+
+@pytest.mark.parametrize("name", [".", "missing/model.nc"])
+def test_a_place_that_cannot_be_written_is_named(tmp_path, name):
+    with pytest.raises(OSError, match=r"folder does not exist|Not a regular file") as caught:
+        random_fit("point").save(tmp_path / name)
+    assert caught.value.filename == str(tmp_path / name)
+
+
+def test_damage_anywhere_is_noticed(saved):
+    whole = saved.read_bytes()
+    for at in range(0, len(whole) - 30, len(whole) // 60):
+        for damaged in (whole[:at], whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :]):
+            saved.write_bytes(damaged)
+            with pytest.raises(bmf.DataError, match="is damaged"):
+                bmf.load(saved)
+
+
+def test_a_pickle_is_refused_and_not_run(tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return open, (str(tmp_path / "ran"), "w")
+
+    (tmp_path / "model.nc").write_bytes(pickle.dumps(Trap()))
+    with pytest.raises(bmf.DataError, match="not a saved bayesmf model"):
+        bmf.load(tmp_path / "model.nc")
+    assert not (tmp_path / "ran").exists()
+
+
+def out_of_range(tree):
+    tree["constant_data/item_index"] = tree["constant_data/item_index"] + 1000
+
+
+def without_factors(tree):
+    del tree["posterior"]["item_factors"]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda tree: tree.attrs.clear(), "not a model that bayesmf saved"),
+        (lambda tree: tree.attrs.update(format_version=99), "version 99.*Upgrade"),
+        (lambda tree: tree.attrs.update(format_version="x"), "is damaged"),
+        (lambda tree: tree.attrs.update(predictor="os.system"), "kind 'os.system'"),
+        (out_of_range, "is damaged"),
+        (without_factors, "is damaged"),
+    ],
+)
+def test_a_foreign_newer_or_inconsistent_file_is_refused(saved, change, message):
+    rewrite(saved, change)
+    with pytest.raises(bmf.DataError, match=message):
+        bmf.load(saved)
+
+
+def test_a_file_that_xarray_wrote_again_still_loads(saved):
+    before = bmf.load(saved).predict(PAIRS)
+    rewrite(saved, lambda tree: tree.attrs.update(note="mine"))
+    pd.testing.assert_frame_equal(bmf.load(saved).predict(PAIRS), before)
+
+
+def test_a_file_too_large_for_memory_is_refused(saved, monkeypatch):
+    monkeypatch.setattr("bayesmf.runtime.memory.free_memory", lambda: 1000)
+    with pytest.raises(bmf.DataError, match="would need"):
+        bmf.load(saved)
+
+
+def round_trip(folder, users, items, values):
+    """Each user rates the item in the same place, and the first item."""
+    frame = pd.DataFrame({"user": users + users[1:], "item": items + items[:1] * (len(users) - 1)})
+    frame["rating"] = np.resize(values, len(frame))
+    frame.to_csv(folder / "ratings.csv", index=False)
+    ratings = bmf.read_ratings(folder / "ratings.csv")
+    fit = bmf.baselines.Biases().fit(ratings)
+    fit.save(folder / "model.nc")
+    loaded = bmf.load(folder / "model.nc")
+    answers = loaded.predict(frame)
+    pd.testing.assert_frame_equal(answers, fit.predict(frame))
+    assert answers[["known_user", "known_item"]].all(axis=None)
+    assert loaded.scale == pytest.approx((min(values), max(values)), rel=1e-15)
+    dense = loaded.to_dense()
+    assert sorted(map(str, dense.indexes["user"])) == sorted(map(str, users))
+    assert sorted(map(str, dense.indexes["item"])) == sorted(map(str, items))
+
+
+def test_ids_keep_their_form(tmp_path):
+    users = ["007", "7", "NA", "é", "1234567890123456789", "=1+1", "[red]", "$x$", "a\x1b[31mb"]
+    round_trip(tmp_path, users, [9223372036854775807 - n for n in range(9)], [1, 5])
+
+
+# The readers trim an id and join its accents.
+TEXT = st.text(
+    st.characters(exclude_categories=["Cs"], exclude_characters="\0\r\ufeff"), max_size=6
+)
+TEXT = TEXT.map(lambda text: unicodedata.normalize("NFC", text).strip()).filter(bool)
+IDS = st.one_of(
+    st.lists(each, min_size=4, max_size=4, unique=True) for each in (TEXT, st.integers())
+)
+
+
+@settings(derandomize=True, max_examples=25, deadline=None, database=None)
+@given(IDS, IDS, st.floats(-1e9, 1e9), st.floats(1e-3, 1e9))
+def test_any_ids_and_scale_survive_read_fit_save_and_load(
+    tmp_path_factory, users, items, low, span
+):
+    round_trip(tmp_path_factory.mktemp("trip"), users, items, [low, low + span, low + span / 3])
