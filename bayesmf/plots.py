@@ -13,6 +13,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter, StrMethodFormatter
 
+from bayesmf.data.pairs import Pairs
 from bayesmf.errors import DataError
 from bayesmf.evaluation.held_out import Fits, records_of
 from bayesmf.fit.fit import Fit
@@ -75,12 +76,12 @@ def error_by_activity(fits: Fit | Fits, test: Any, *, ax: Axes | None = None) ->
     records = _records(fits)
     test, first = scoring.ratings_for(records.values(), test), next(iter(records.values()))
     counts = np.append(first.counts("user"), 0)
-    counts = counts[estimates.locate(first.train, test)[0]]
+    counts = counts[Pairs.locate(first.train, test).users]
     edges = np.r_[-1, 0, 5 * 2 ** np.arange(30)]
     used, group = np.unique(np.searchsorted(edges, counts) - 1, return_inverse=True)
     curves = {}
     for name, record in records.items():
-        means = estimates.means(record, *scoring.locate_unseen(record, test, repr(name)))
+        means = estimates.means(record, scoring.locate_unseen(record, test, repr(name)))
         squares = scoring.clipped_error(means, test.values, record.train.scale) ** 2
         rmse = np.sqrt(np.bincount(group, squares) / np.bincount(group))
         curves[name] = np.arange(len(used)), rmse
@@ -110,7 +111,7 @@ def calibration(fits: Fit | Fits, test: Any, *, ax: Axes | None = None) -> Axes:
     for name, record in records.items():
         below = estimates.over_predictive(
             record,
-            *scoring.locate_unseen(record, test, repr(name)),
+            scoring.locate_unseen(record, test, repr(name)),
             lambda predictive, at: {"cdf": predictive.cdf(test.values[at])},
         )["cdf"]
         inside = [

@@ -58,7 +58,7 @@ class _Averages(ABC):
                 predictor = _predictor(state, {"user": train.users, "item": train.items})
                 row = {"train_rmse": rmse}
                 if held_out is not None:
-                    row |= held_out.errors(predictor.mean(held_out.user_index, held_out.item_index))
+                    row |= held_out.errors(predictor.mean(held_out.pairs))
                 yield Iterate(predictor, row, "converged" if settled else None)
 
         outcome = follow(iterates(), label=type(self).__name__, max_iter=1000, progress=progress)

@@ -170,7 +170,7 @@ class RBM:
             if not np.isfinite(row["train_rmse"]):
                 raise FitError("The RBM's weights stopped being finite. Raise penalty.")
             if held_out is not None:
-                asked = held_out.user_index, held_out.item_index
+                asked = held_out.pairs.users, held_out.pairs.items
                 row |= held_out.errors(expected_ratings(average, hidden, values, *asked))
             yield Iterate((average, hidden), row)
 

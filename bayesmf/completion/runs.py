@@ -129,7 +129,7 @@ def _rounded(penalty: float) -> float:
 
 def _scorer(solver: Solver, validation: Validation) -> Callable[[Point], dict[str, float]]:
     """Return a function that scores as a fit predicts: an id with no rating takes the mean row."""
-    asked = validation.user_index, validation.item_index
+    asked = validation.pairs.users, validation.pairs.items
     rated = [counts > 0 for counts in solver.counts]
     pairs = [
         np.where((index >= 0) & known[index], index, len(known))

@@ -9,6 +9,7 @@ import xarray as xr
 from scipy.optimize import nnls
 
 from bayesmf.data.overlap import count_seen
+from bayesmf.data.pairs import Pairs
 from bayesmf.data.sharded import joined
 from bayesmf.errors import DataError
 from bayesmf.evaluation import held_out
@@ -60,8 +61,8 @@ def blend(fits: Fits, validation: Any, *, refits: Fits | None = None) -> Fit:
         raise DataError(f"refits must have the names {list(records)}, not {list(members)}.")
     train, final = _first(records).train, _first(members)
     validation = scoring.ratings_for(records.values(), validation)
-    users, items = estimates.locate(train, validation)
-    if seen := _count_trained(_first(records), users, items):
+    pairs = Pairs.locate(train, validation)
+    if seen := _count_trained(_first(records), pairs.users, pairs.items):
         raise DataError(
             f"The fits were trained on {seen:,} of the validation pairs, which would favour "
             "whichever overfits most. Split the ratings before you fit."
@@ -73,7 +74,9 @@ def blend(fits: Fits, validation: Any, *, refits: Fits | None = None) -> Fit:
             f"ratings, not {n}."
         )
 
-    predicted = np.column_stack([estimates.means(x, users, items) for x in records.values()])
+    predicted = np.column_stack(
+        [estimates.means(x, estimates.locate(x, validation)) for x in records.values()]
+    )
     centre, target, spread = predicted.mean(0), validation.values, train.values.std()
     # The small ridge gives no weight to a constant member, and equal weights to equal members.
     ridge = 1e-4 * np.sqrt(n) * np.eye(len(records))

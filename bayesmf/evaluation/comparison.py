@@ -16,7 +16,7 @@ from bayesmf.evaluation.held_out import Fits, Scores
 from bayesmf.evaluation.loo import MIN_DRAWS, Loo, loo
 from bayesmf.fit.predict import scoring
 from bayesmf.fit.record import Record
-from bayesmf.fit.report.to_arviz import subsample
+from bayesmf.fit.report.export import subsample
 
 
 def compare(
@@ -101,8 +101,8 @@ def compare(
 def _on_test(records: dict[Hashable, Record], test: Ratings) -> list[Scores]:
     levels, scores = scoring.common_levels(records, test.values), []
     for name, record in records.items():
-        users, items = scoring.locate_unseen(record, test, repr(name))
-        scores.append(held_out.score(record, users, items, test.values, levels))
+        pairs = scoring.locate_unseen(record, test, repr(name))
+        scores.append(held_out.score(record, pairs, test.values, levels))
     return scores
 
 

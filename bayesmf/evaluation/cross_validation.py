@@ -99,16 +99,16 @@ def _run(ratings: Ratings, task: _Task) -> dict[str, Any]:
     if fit.status == "interrupted":
         raise KeyboardInterrupt  # the fit took the Ctrl-C that was meant for the whole run
     record = records[task.name]
-    users, items = locate(record.train, test)
+    pairs = locate(record, test)
     levels = scoring.common_levels(records, test.values)
-    scores = held_out.score(record, users, items, test.values, levels)
+    scores = held_out.score(record, pairs, test.values, levels)
     return {
         "model": task.name,
         "fold": task.fold,
         **scoring.average_errors(scores.error),
         "elpd": scores.log.sum(),
         "n": len(test),
-        "n_cold": np.sum((users < 0) | (items < 0)),
+        "n_cold": pairs.cold.sum(),
         "status": fit.status,
     }
 

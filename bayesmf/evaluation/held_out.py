@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bayesmf.data import Ratings
+from bayesmf.data.pairs import Pairs
 from bayesmf.errors import DataError
 from bayesmf.fit.fit import Fit
 from bayesmf.fit.predict import estimates, scoring
@@ -39,22 +40,16 @@ def same_rows(a: Ratings, b: Ratings) -> bool:
     """Return whether both hold the same ratings in the same order."""
     if not np.array_equal(a.values, b.values):
         return False
-    users, items = estimates.locate(a, b)
-    return np.array_equal(users, a.user_index) and np.array_equal(items, a.item_index)
+    pairs = Pairs.locate(a, b)
+    return np.array_equal(pairs.users, a.user_index) and np.array_equal(pairs.items, a.item_index)
 
 
-def score(
-    record: Record,
-    users: np.ndarray,
-    items: np.ndarray,
-    values: np.ndarray,
-    levels: np.ndarray | None,
-) -> Scores:
+def score(record: Record, pairs: Pairs, values: np.ndarray, levels: np.ndarray | None) -> Scores:
     """Score any fit on these ratings."""
 
     def judge(predictive: Predictive, at: np.ndarray) -> estimates.Columns:
         return {"log": predictive.log_score(values[at], levels), "mean": predictive.mean()}
 
-    columns = estimates.over_predictive(record, users, items, judge)
+    columns = estimates.over_predictive(record, pairs, judge)
     error = scoring.clipped_error(columns["mean"], values, record.train.scale)
     return Scores(columns["log"].astype(float), error)

@@ -27,7 +27,7 @@ class Loo(NamedTuple):
 def loo(record: Record, rows: np.ndarray, levels: np.ndarray | None) -> Loo:
     """Score these training ratings, each as if it had been left out."""
     train, draws = record.train, record.predictor.draws
-    users, items, values = train.user_index[rows], train.item_index[rows], train.values[rows]
+    pairs, values = record.training_pairs[rows], train.values[rows]
     efficiency = _efficiency(record, rows[:: -(-len(rows) // _RATINGS_FOR_EFFICIENCY)])
 
     def judge(predictive: Predictive, at: np.ndarray) -> estimates.Columns:
@@ -41,7 +41,7 @@ def loo(record: Record, rows: np.ndarray, levels: np.ndarray | None) -> Loo:
             "k": k,
         }
 
-    columns = estimates.over_predictive(record, users, items, judge)
+    columns = estimates.over_predictive(record, pairs, judge)
     scores = Scores(columns["log"], scoring.clipped_error(columns["mean"], values, train.scale))
     p = np.sum(columns["fitted"] - columns["log"])
     return Loo(scores, p, columns["k"], min(1 - 1 / np.log10(draws), 0.7))
@@ -49,8 +49,8 @@ def loo(record: Record, rows: np.ndarray, levels: np.ndarray | None) -> Loo:
 
 def _efficiency(record: Record, rows: np.ndarray) -> float:
     """Return the effective share of the draws. ArviZ would ask the factors, which rotate."""
-    train, chains = record.train, record.predictor.groups()["posterior"].sizes["chain"]
-    expected = record.predictor.predictive(train.user_index[rows], train.item_index[rows]).expected
+    chains = record.predictor.groups()["posterior"].sizes["chain"]
+    expected = record.predictor.predictive(record.training_pairs[rows]).expected
     by_chain = expected.T.astype(float).reshape(len(rows), chains, -1)
     share = np.mean(array_stats.ess(by_chain, method="mean")) / len(expected)
     return float(np.fmin(share, 1))

@@ -11,6 +11,7 @@ from scipy import sparse
 
 from bayesmf.data import Ratings, ShardedRatings
 from bayesmf.data.levels import rating_levels
+from bayesmf.data.pairs import Pairs
 from bayesmf.fit.predictors.base import Predictor
 
 type Status = Literal[
@@ -73,6 +74,10 @@ class Record:
     @property
     def ok(self) -> bool:
         return self.status in ("converged", "early_stopped", "completed")
+
+    @property
+    def training_pairs(self) -> Pairs:
+        return Pairs.of(self.train, self.predictor.columns)
 
     def counts(self, side: str) -> np.ndarray:
         """Return how many training ratings each ``"user"`` or ``"item"`` has."""

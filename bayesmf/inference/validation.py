@@ -4,17 +4,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bayesmf.data import Ratings, as_new_ratings, ids, splits
+from bayesmf.data import Ratings, as_new_ratings, splits
+from bayesmf.data.pairs import Pairs
 from bayesmf.errors import DataError
 from bayesmf.fit.predict.scoring import average_errors, clipped_error
 from bayesmf.runtime import options
 
 
 class Validation(NamedTuple):
-    """Held-out ratings, numbered as in the training ratings with -1 for an unknown id."""
+    """Held-out ratings, and the scale that their predictions are clipped to."""
 
-    user_index: np.ndarray
-    item_index: np.ndarray
+    pairs: Pairs
     values: np.ndarray
     scale: tuple[float, float]
 
@@ -45,6 +45,4 @@ def hold_out(
         validation = splits.take(train, np.flatnonzero(held), compact=False)
         train = splits.take(train, np.flatnonzero(~held), compact=False)
     validation = as_new_ratings(validation)
-    users = ids.locate(train.users, validation.users)[validation.user_index]
-    items = ids.locate(train.items, validation.items)[validation.item_index]
-    return train, Validation(users, items, validation.values, train.scale)
+    return train, Validation(Pairs.locate(train, validation), validation.values, train.scale)

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from scipy.stats import rankdata
 
+from bayesmf.data.pairs import Pairs
 from bayesmf.inference.gibbs import sides, sweeps
 from tests.tiny import MODELS, RATINGS, density, prior_draws
 
@@ -83,7 +84,7 @@ def identified(fit):
     predictor = fit._record.predictor
     users, items = np.indices((len(RATINGS.users), len(RATINGS.items))).reshape(2, -1)
     # Clipped as predictions are, which also tames tails too heavy for an error estimate.
-    expected = np.clip(predictor.predictive(users, items).expected, 1, 5)
+    expected = np.clip(predictor.predictive(Pairs(users, items)).expected, 1, 5)
     draws = np.column_stack([expected, (expected - 3) ** 2, np.log(predictor.values["sigma"])])
     return mean_and_error(draws.reshape(2, -1, draws.shape[1]).astype(float))
 

@@ -4,10 +4,10 @@ import numpy as np
 from scipy.special import log_ndtr, ndtri_exp
 
 from bayesmf.data.levels import nearest
+from bayesmf.fit.fold_in.gaussian import Gaussians, row_prior, times
 from bayesmf.fit.predictors.factors import FactorPredictor
 from bayesmf.model.likelihoods.distributions import open_ended
 from bayesmf.model.links import IDENTITY
-from bayesmf.model.row_system import Gaussians, row_prior, times
 from bayesmf.runtime.threads import blocks
 
 _BLOCK_ENTRIES = 1 << 20

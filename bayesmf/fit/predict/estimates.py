@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bayesmf.data import Ratings, as_pairs, ids
+from bayesmf.data import Ratings, as_pairs
+from bayesmf.data.pairs import Pairs
 from bayesmf.errors import DataError, DataWarning, warn
 from bayesmf.fit.record import Record
 from bayesmf.model.likelihoods.distributions import NormalPredictive, Predictive
@@ -19,21 +20,19 @@ BLOCK_ENTRIES = 1 << 21
 type Columns = dict[str, np.ndarray]
 
 
-def predict(record: Record, pairs: Any, ci_prob: float | None, include_noise: bool) -> pd.DataFrame:
+def predict(record: Record, asked: Any, ci_prob: float | None, include_noise: bool) -> pd.DataFrame:
     warn_if_no_interval(record, ci_prob)
-    frame = as_pairs(pairs)
-    users, items = locate(record.train, frame)
-    columns = estimates(record, users, items, ci_prob, include_noise)
-    return frame.assign(**columns, known_user=users >= 0, known_item=items >= 0)
+    frame = as_pairs(asked)
+    pairs = locate(record, frame)
+    columns = estimates(record, pairs, ci_prob, include_noise)
+    return frame.assign(**columns, known_user=pairs.users >= 0, known_item=pairs.items >= 0)
 
 
-def estimates(
-    record: Record, users: np.ndarray, items: np.ndarray, ci_prob: float | None, include_noise: bool
-) -> Columns:
+def estimates(record: Record, pairs: Pairs, ci_prob: float | None, include_noise: bool) -> Columns:
     """Return ``mean`` and, for a posterior, ``sd``, ``lower`` and ``upper``, within the scale."""
     scale = record.train.scale
     if not record.is_posterior:
-        return {"mean": np.clip(means(record, users, items), *scale)}
+        return {"mean": np.clip(means(record, pairs), *scale)}
     tails = tails_of(ci_prob)
 
     def summarise(predictive: Predictive, _: np.ndarray) -> Columns:
@@ -45,7 +44,7 @@ def estimates(
         mean, (lower, upper) = np.clip(predictive.mean(), *scale), np.clip(bounds, *scale)
         return {"mean": mean, "sd": sd, "lower": lower, "upper": upper}
 
-    return over_predictive(record, users, items, summarise)
+    return over_predictive(record, pairs, summarise)
 
 
 def predict_proba(record: Record, pairs: Any) -> pd.DataFrame:
@@ -53,43 +52,35 @@ def predict_proba(record: Record, pairs: Any) -> pd.DataFrame:
         raise DataError("These ratings are continuous, so they have no levels. Use predict().")
     frame = as_pairs(pairs)
     table = over_predictive(
-        record, *locate(record.train, frame), lambda p, _: {"each": p.level_probabilities(levels)}
+        record, locate(record, frame), lambda p, _: {"each": p.level_probabilities(levels)}
     )
     return pd.DataFrame(
         table["each"], pd.MultiIndex.from_frame(frame), pd.Index(levels, name="rating")
     )
 
 
-def locate(train: Ratings, pairs: Ratings | pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
-    """Return the positions of the pairs' users and items in ``train``, or -1."""
-    if isinstance(pairs, Ratings):
-        users = ids.locate(train.users, pairs.users)[pairs.user_index]
-        items = ids.locate(train.items, pairs.items)[pairs.item_index]
-    else:
-        users, items = (
-            ids.locate(train.users, pairs["user"]),
-            ids.locate(train.items, pairs["item"]),
-        )
-    if len(users) and users.max() < 0 and items.max() < 0:
+def locate(record: Record, asked: Ratings | pd.DataFrame) -> Pairs:
+    """Return the pairs as the fit numbers them, with the columns that its terms read."""
+    train, pairs = record.train, Pairs.locate(record.train, asked, record.predictor.columns)
+    if len(pairs) and pairs.users.max() < 0 and pairs.items.max() < 0:
         warn(
             "No user and no item asked for is in the training ratings, whose ids look like "
             f"{train.users.tolist()[0]!r} and {train.items.tolist()[0]!r}. Every prediction is the "
             "prior's. Are the columns swapped, or the ids written another way?",
             DataWarning,
         )
-    return users, items
+    return pairs
 
 
-def means(record: Record, users: np.ndarray, items: np.ndarray) -> np.ndarray:
+def means(record: Record, pairs: Pairs) -> np.ndarray:
     """Return each pair's expected rating, not clipped."""
     predict = record.predictor.mean
-    return _in_blocks(record, users, lambda at: {"mean": predict(users[at], items[at])})["mean"]
+    return _in_blocks(record, pairs.users, lambda at: {"mean": predict(pairs[at])})["mean"]
 
 
 def over_predictive(
     record: Record,
-    users: np.ndarray,
-    items: np.ndarray,
+    pairs: Pairs,
     summarise: Callable[[Predictive, np.ndarray], Columns],
 ) -> Columns:
     """Call ``summarise`` with each block's distribution and positions, and join the columns.
@@ -99,11 +90,11 @@ def over_predictive(
 
     def one_block(at: np.ndarray) -> Columns:
         if record.is_posterior:
-            return summarise(record.predictor.predictive(users[at], items[at]), at)
-        mean = record.predictor.mean(users[at], items[at])
+            return summarise(record.predictor.predictive(pairs[at]), at)
+        mean = record.predictor.mean(pairs[at])
         return summarise(NormalPredictive(mean[None], np.full((1, 1), record.error_sd)), at)
 
-    return _in_blocks(record, users, one_block)
+    return _in_blocks(record, pairs.users, one_block)
 
 
 def _in_blocks(record: Record, users: np.ndarray, task: Callable[[np.ndarray], Columns]) -> Columns:

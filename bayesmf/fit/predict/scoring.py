@@ -9,6 +9,7 @@ import pandas as pd
 from bayesmf.data import Ratings, as_new_ratings
 from bayesmf.data.levels import MAX_LEVELS
 from bayesmf.data.overlap import count_seen
+from bayesmf.data.pairs import Pairs
 from bayesmf.errors import DataError, DataWarning, warn
 from bayesmf.fit.predict import estimates
 from bayesmf.fit.predictors.factors import FactorPredictor
@@ -19,7 +20,7 @@ from bayesmf.model.likelihoods.distributions import Predictive
 def score(record: Record, test: Any, ci_prob: float | None) -> pd.Series:
     estimates.warn_if_no_interval(record, ci_prob)
     test, scale = ratings_for([record], test), record.train.scale
-    users, items = locate_unseen(record, test)
+    pairs = locate_unseen(record, test)
     more = {}
     if record.is_posterior:
         tails = estimates.tails_of(ci_prob)
@@ -31,12 +32,12 @@ def score(record: Record, test: Any, ci_prob: float | None) -> pd.Series:
             density = predictive.log_score(values, levels)
             return {"mean": predictive.mean(), "inside": inside, "density": density}
 
-        columns = estimates.over_predictive(record, users, items, judge)
+        columns = estimates.over_predictive(record, pairs, judge)
         mean = columns["mean"]
         more = {"elpd": columns["density"].sum(), "coverage": columns["inside"].mean()}
     else:
-        mean = estimates.means(record, users, items)
-    counts = {"n": len(test), "n_cold": np.sum((users < 0) | (items < 0))}
+        mean = estimates.means(record, pairs)
+    counts = {"n": len(test), "n_cold": pairs.cold.sum()}
     return pd.Series(average_errors(clipped_error(mean, test.values, scale)) | counts | more)
 
 
@@ -74,18 +75,16 @@ def ratings_for(records: Collection[Record], ratings: Any) -> Ratings:
     return ratings
 
 
-def locate_unseen(
-    record: Record, test: Ratings, name: str = "The model"
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return the positions of the test pairs, with a warning if the fit was trained on any."""
-    users, items = estimates.locate(record.train, test)
-    if seen := count_seen(record.train, users, items):
+def locate_unseen(record: Record, test: Ratings, name: str = "The model") -> Pairs:
+    """Return the test pairs, with a warning if the fit was trained on any."""
+    pairs = estimates.locate(record, test)
+    if seen := count_seen(record.train, pairs.users, pairs.items):
         warn(
             f"{name} was trained on {seen:,} of the {len(test):,} test pairs, so its scores "
             "flatter it. Split the ratings before you fit.",
             DataWarning,
         )
-    return users, items
+    return pairs
 
 
 def common_levels(records: Mapping[Hashable, Record], values: np.ndarray) -> np.ndarray | None:

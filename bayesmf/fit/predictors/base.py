@@ -7,6 +7,7 @@ import numpy as np
 import xarray as xr
 
 from bayesmf.data import Ratings
+from bayesmf.data.pairs import Pairs
 from bayesmf.model.likelihoods.distributions import Predictive
 
 
@@ -21,8 +22,11 @@ class Predictor(ABC):
 
     draws: int = 1
 
+    columns: frozenset[str] = frozenset()
+    """Those of `Pairs.columns` that predictions depend on."""
+
     @abstractmethod
-    def mean(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
+    def mean(self, pairs: Pairs) -> np.ndarray:
         """Return the expected rating of each pair."""
 
     @abstractmethod
@@ -34,10 +38,13 @@ class Predictor(ABC):
 
     def matrix_under(self, draw: int, users: np.ndarray, items: np.ndarray) -> np.ndarray:
         """Return `matrix` under one draw alone. Only a posterior is asked for it."""
-        rows = [self.predictive(np.full_like(items, user), items).expected[draw] for user in users]
+        rows = [
+            self.predictive(Pairs(np.full_like(items, user), items)).expected[draw]
+            for user in users
+        ]
         return np.reshape(rows, (len(users), len(items)))
 
-    def predictive(self, users: np.ndarray, items: np.ndarray) -> Predictive:
+    def predictive(self, pairs: Pairs) -> Predictive:
         """Return the distribution of each pair's rating. Only a posterior is asked for it."""
         raise NotImplementedError
 

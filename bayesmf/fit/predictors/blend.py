@@ -7,6 +7,7 @@ import numpy as np
 import xarray as xr
 
 from bayesmf.data import Ratings
+from bayesmf.data.pairs import Pairs
 from bayesmf.fit.predict.estimates import BLOCK_ENTRIES
 from bayesmf.fit.predictors.base import Predictor
 from bayesmf.runtime.threads import blocks
@@ -22,6 +23,7 @@ class BlendPredictor(Predictor):
         self._offset = posterior["offset"].item()
         weights = posterior["weight"].to_numpy()[0, 0]
         self._used = [(weight, x) for weight, x in zip(weights, members, strict=True) if weight]
+        self.columns = frozenset().union(*(member.columns for member in members))
 
     def coefficients(self) -> dict[str, float]:
         """Return the offset and each member's weight, by name."""
@@ -43,11 +45,11 @@ class BlendPredictor(Predictor):
         nodes = [tree.children[f"member_{k}"] for k in range(posterior.sizes["member"])]
         return cls(posterior, [PREDICTORS[x.attrs["predictor"]].restore(x, train) for x in nodes])
 
-    def mean(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
-        total = np.full(len(users), self._offset)
+    def mean(self, pairs: Pairs) -> np.ndarray:
+        total = np.full(len(pairs), self._offset)
         for weight, member in self._used:
-            for at in blocks(len(users), BLOCK_ENTRIES // member.draws):
-                total[at] += weight * member.mean(users[at], items[at])
+            for at in blocks(len(pairs), BLOCK_ENTRIES // member.draws):
+                total[at] += weight * member.mean(pairs[at])
         return total
 
     def matrix(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:

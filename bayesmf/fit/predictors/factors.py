@@ -8,6 +8,7 @@ import xarray as xr
 from scipy.special import gammaincinv, ndtri
 
 from bayesmf.data import Ratings
+from bayesmf.data.pairs import Pairs
 from bayesmf.fit.predictors.base import Predictor
 from bayesmf.model.likelihoods.distributions import (
     NormalPredictive,
@@ -110,10 +111,10 @@ class FactorPredictor(Predictor):
                 raise ValueError(f"its {side}s are not those of its ratings")
         return cls(posterior, tree["population"].to_dataset())
 
-    def mean(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
+    def mean(self, pairs: Pairs) -> np.ndarray:
         if "cutpoints" in self._arrays:
-            return self.predictive(users, items).mean()
-        return self.response(self.scores(users, items)).mean(0, dtype=float)
+            return self.predictive(pairs).mean()
+        return self.response(self.scores(pairs)).mean(0, dtype=float)
 
     def matrix(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
         linear = self.link is IDENTITY and "cutpoints" not in self._arrays
@@ -123,15 +124,17 @@ class FactorPredictor(Predictor):
             expected = self._matrix_by_draw(users, items, range(self.draws))
         if len(unknown := np.flatnonzero(users < 0)):
             for some in blocks(len(items), _STACKED_ENTRIES // self.draws):
-                expected[unknown, some] = self.mean(np.full_like(items[some], -1), items[some])
+                expected[unknown, some] = self.mean(
+                    Pairs(np.full_like(items[some], -1), items[some])
+                )
         return expected
 
     def matrix_under(self, draw: int, users: np.ndarray, items: np.ndarray) -> np.ndarray:
         return self._matrix_by_draw(users, items, range(draw, draw + 1))
 
-    def predictive(self, users: np.ndarray, items: np.ndarray) -> Predictive:
-        expected = self.response(self.scores(users, items))
-        weight = self.noise_weight("user", users) * self.noise_weight("item", items)
+    def predictive(self, pairs: Pairs) -> Predictive:
+        expected = self.response(self.scores(pairs))
+        weight = self.noise_weight("user", pairs.users) * self.noise_weight("item", pairs.items)
         noise = self._arrays["sigma"][:, None] / np.sqrt(weight)
         if "cutpoints" in self._arrays:
             levels = self.population.attrs["levels"]
@@ -146,8 +149,9 @@ class FactorPredictor(Predictor):
         far = abs(self.low) > _FAR_FROM_ZERO * self.span
         return values.astype(float, copy=False) if far else values
 
-    def scores(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
+    def scores(self, asked: Pairs) -> np.ndarray:
         """Return each pair's score under each draw, with shape (draw, pair)."""
+        users, items = asked.users, asked.items
         scores = self.level("user", users) + self.level("item", items)
         if rank := self.rank:
             for pairs in blocks(len(users), _CACHE_ENTRIES // rank):

@@ -7,6 +7,7 @@ import xarray as xr
 from scipy.special import expit, softmax
 
 from bayesmf.data import Ratings
+from bayesmf.data.pairs import Pairs
 from bayesmf.fit.predictors.base import Predictor
 from bayesmf.runtime.threads import blocks
 
@@ -43,8 +44,8 @@ class RBMPredictor(Predictor):
                 raise ValueError(f"its {side}s are not those of its ratings")
         return cls(posterior)
 
-    def mean(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
-        expected = np.empty(len(users))
+    def mean(self, pairs: Pairs) -> np.ndarray:
+        users, items, expected = pairs.users, pairs.items, np.empty(len(pairs))
         for at in blocks(len(users), _CACHE_ENTRIES // self._weights[0].size):
             scores = np.einsum("ptu,pu->pt", self._weights[items[at]], self._hidden[users[at]])
             expected[at] = self._expected(scores)

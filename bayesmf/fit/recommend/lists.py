@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from bayesmf.data.pairs import Pairs
 from bayesmf.data.sharded import Part
 from bayesmf.data.tables import show
 from bayesmf.errors import DataError, DataWarning, warn
@@ -88,7 +89,7 @@ def _lists(query: _Query, piece: tuple[pd.Index, np.ndarray, list[Part]]) -> pd.
     picks = best_items(record, scorer, users, query.items, query.n, fetched)
     who, what = users[picks.row], query.items[picks.column]
     if record.is_posterior:
-        columns = estimates.estimates(record, who, what, query.ci_prob, query.include_noise)
+        columns = estimates.estimates(record, Pairs(who, what), query.ci_prob, query.include_noise)
     else:
         columns = {"mean": np.clip(picks.score.astype(float), *record.train.scale)}
     head = {"user": asked[picks.row], "rank": picks.rank, "item": record.train.items[what]}
@@ -128,7 +129,9 @@ def _lower_bound(record: Record, tail: float, include_noise: bool) -> Scorer:
         bounds = np.empty((len(users), len(items)))
         for some in blocks(len(items), estimates.BLOCK_ENTRIES // predictor.draws):
             for row, user in enumerate(users):
-                predictive = predictor.predictive(np.full_like(items[some], user), items[some])
+                predictive = predictor.predictive(
+                    Pairs(np.full_like(items[some], user), items[some])
+                )
                 if include_noise:
                     bounds[row, some] = predictive.quantile(tail)
                 else:

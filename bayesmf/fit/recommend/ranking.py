@@ -29,19 +29,17 @@ def score(
     if not len(judged := np.flatnonzero(wanted)):
         raise DataError(f"No test rating reaches {threshold:g}. Lower the threshold.")
 
-    users, items = scoring.locate_unseen(record, test)
+    pairs = scoring.locate_unseen(record, test)
     if among == "test":
         # Ties go by id, since the order of the file could give the ratings away.
-        order = np.lexsort(
-            (test.item_index, -estimates.means(record, users, items), test.user_index)
-        )
+        order = np.lexsort((test.item_index, -estimates.means(record, pairs), test.user_index))
         who = test.user_index[order]
         rank = np.arange(len(who)) - np.searchsorted(who, who) + 1
         hit = liked[order] & (rank <= k)
     else:
         who, rank, what = _top_unrated(record, ids.locate(train.users, test.users[judged]), k)
-        who, reachable = judged[who], liked & (items >= 0)
-        good = pair_keys(test.user_index[reachable], items[reachable])
+        who, reachable = judged[who], liked & (pairs.items >= 0)
+        good = pair_keys(test.user_index[reachable], pairs.items[reachable])
         hit = np.isin(pair_keys(who, what), good)
 
     hits = np.bincount(who, hit, len(wanted))[judged]

@@ -1,6 +1,6 @@
 """Whether a fit can be relied on, and what to do if not."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -82,7 +82,7 @@ def _identified(record: Record, predictor: FactorPredictor) -> xr.Dataset:
     first, second = rng.integers(len(train), size=(2, PAIRS))
     second[::2] = first[::2]
     expected = predictor.response(
-        predictor.scores(train.user_index[first], train.item_index[second])
+        predictor.scores(replace(record.training_pairs[first], items=train.item_index[second]))
     )
     shape = predictor.posterior.sizes["chain"], predictor.posterior.sizes["draw"]
     draws = xr.Dataset({"predictions": (("chain", "draw", "pair"), expected.reshape(*shape, -1))})

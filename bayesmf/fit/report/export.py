@@ -32,7 +32,7 @@ def to_arviz(
     rows = subsample(len(train), size, seed)
     what = f"{draws:,} draws of {len(rows):,} ratings"
     memory.room_for(48 * draws * len(rows), what, "Pass a smaller size.")
-    users, items, values = train.user_index[rows], train.item_index[rows], train.values[rows]
+    pairs, values = record.training_pairs[rows], train.values[rows]
     root = int(options.generator(seed).integers(1 << 62))
 
     def simulate(predictive: Predictive, at: np.ndarray) -> estimates.Columns:
@@ -50,10 +50,11 @@ def to_arviz(
         "posterior": posterior,
         "observed_data": xr.Dataset({"rating": ("obs", _as_given(record, values))}, obs),
         "constant_data": xr.Dataset(
-            {"user": ("obs", train.users[users]), "item": ("obs", train.items[items])}, obs
+            {"user": ("obs", train.users[pairs.users]), "item": ("obs", train.items[pairs.items])},
+            obs,
         ),
     }
-    for name, table in estimates.over_predictive(record, users, items, simulate).items():
+    for name, table in estimates.over_predictive(record, pairs, simulate).items():
         rating = ("chain", "draw", "obs"), table.T.reshape(*shape, -1)
         groups[name] = xr.Dataset({"rating": rating}, samples | obs)
     if "sample_stats" in record.groups:

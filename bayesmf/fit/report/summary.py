@@ -62,8 +62,7 @@ def identified(record: Record) -> xr.Dataset:
         if len(train) > 2000
         else slice(None)
     )
-    users, items = train.user_index[at], train.item_index[at]
-    expected = predictor.response(predictor.scores(users, items))
+    expected = predictor.response(predictor.scores(record.training_pairs[at]))
     quantities = {"mean_rating": expected.mean(1), "prediction_sd": expected.std(1)}
     slope = predictor.span * np.mean(
         predictor.link.slope((expected - predictor.low) / predictor.span)

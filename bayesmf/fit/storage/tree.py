@@ -8,6 +8,7 @@ import pandas as pd
 import xarray as xr
 
 from bayesmf.data import Ratings
+from bayesmf.data.pairs import Pairs
 from bayesmf.errors import DataError
 from bayesmf.fit.predictors.base import Predictor
 from bayesmf.fit.predictors.blend import BlendPredictor
@@ -93,7 +94,7 @@ def from_tree(tree: xr.DataTree, history: pd.DataFrame) -> Record:
     predictor = PREDICTORS[kind].restore(tree, train)
     # A missing array should show now, and not at the first prediction.
     first = np.zeros(1, np.int32)
-    predictor.mean(first, first)
+    predictor.mean(Pairs(first, first))
     groups = {node.path.strip("/"): node.to_dataset() for node in tree.descendants}
     error_sd = tree.attrs.get("error_sd")
     levels = constant["rating_levels"].to_numpy()

@@ -5,7 +5,7 @@ import numpy as np
 from bayesmf.model.layout import Side, State
 from bayesmf.model.links import IDENTITY
 from bayesmf.model.spec import Spec
-from bayesmf.ops import rows as kernels
+from bayesmf.ops import row_draws as kernels
 from bayesmf.ops.simd import aligned_zeros
 from bayesmf.runtime.threads import in_parallel
 

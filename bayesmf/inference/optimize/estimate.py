@@ -108,11 +108,11 @@ def _predict(spec: Spec, state: State, validation: Validation) -> np.ndarray:
     padded = dict(state)
     for prior in spec.priors:
         block = prior.block
-        needed = (getattr(validation, f"{block.side.name}_index") < 0).any()  # it may cost a pass
+        needed = (getattr(validation.pairs, f"{block.side.name}s") < 0).any()  # it may cost a pass
         last = prior.population(state).moments()[0] if needed else np.zeros(block.width)
         padded[block.name] = block.unrows(np.vstack([block.rows(state[block.name]), last]))
     users, items = spec.pack(padded)
-    pairs = validation.user_index % len(users), validation.item_index % len(items)
+    pairs = validation.pairs.users % len(users), validation.pairs.items % len(items)
     return spec.layout.expected(sampled_dot(users, items, *pairs))
 
 
