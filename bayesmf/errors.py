@@ -1,25 +1,47 @@
 """The errors and warnings that bayesmf raises on purpose."""
 
 import warnings
+from collections.abc import Callable
 from pathlib import Path
+from string import Formatter
 
 
-class DataError(ValueError):
+class Advice:
+    """A cause, and a cure whose options each interface spells in its own way.
+
+    The cause is plain text, and the only place for the user's own. The cure is a template with a
+    field for each option and any value, such as ``"Pass {rating} or {layout:'wide'}."``.
+    """
+
+    def __init__(self, cause: str = "", cure: str = "") -> None:
+        self.cause, self.cure = cause, cure
+        self.options = [name for _, name, _, _ in Formatter().parse(cure) if name]
+        self.args: tuple[object, ...] = (self.render("{}={}".format),)
+
+    def render(self, spell: Callable[[str, str], str]) -> str:
+        """Return the message, with ``spell(option, value)`` in the place of each field."""
+        parts = Formatter().parse(self.cure and f" {self.cure}")
+        cure = (text + (spell(name, value or "") if name else "") for text, name, value, _ in parts)
+        return f"{self.cause}{''.join(cure)}"
+
+
+class DataError(Advice, ValueError):
     """Input that cannot be used. The message names the cause, the place and the cure."""
 
 
-class FitError(RuntimeError):
+class FitError(Advice, RuntimeError):
     """A fit broke down and has no usable result."""
 
 
-class FitWarning(UserWarning):
+class FitWarning(Advice, UserWarning):
     """A fit has a result, but it collapsed, did not converge or was interrupted."""
 
 
-class DataWarning(UserWarning):
+class DataWarning(Advice, UserWarning):
     """Input was usable but looks like a mistake, such as ids that are all unknown."""
 
 
-def warn(message: str, category: type[Warning]) -> None:
+def warn(cause: str, category: type[DataWarning | FitWarning], cure: str = "") -> None:
     """Warn at the user's own line, however deep in the package the cause lies."""
-    warnings.warn(message, category, stacklevel=2, skip_file_prefixes=(str(Path(__file__).parent),))
+    inside = (str(Path(__file__).parent),)
+    warnings.warn(category(cause, cure), stacklevel=2, skip_file_prefixes=inside)

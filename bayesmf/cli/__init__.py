@@ -11,9 +11,9 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from bayesmf.cli import compare, demo, evaluate, fit, fold_in, predict, recommend, similar
-from bayesmf.cli.inputs import with_flags
+from bayesmf.cli.inputs import flag
 from bayesmf.cli.output import say
-from bayesmf.errors import DataError, FitError
+from bayesmf.errors import Advice, DataError, FitError
 
 _COMMANDS = {
     "demo": demo,
@@ -32,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda text, *_: say(f"warning: {with_flags(str(text))}")
+            warnings.showwarning = lambda x, *_: say(f"warning: {_with_flags(x)}")
             status = _COMMANDS[args.command].run(args)
         sys.stdout.flush()
         return status or 0
@@ -44,12 +44,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         say("interrupted")
         return 130
     except (DataError, FitError) as error:
-        say(f"error: {with_flags(str(error))}")
+        say(f"error: {_with_flags(error)}")
     except OSError as error:
         say(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}")
     except MemoryError:
         say("error: out of memory. Use a lower rank, fewer draws or fewer ratings.")
     return 1
+
+
+def _with_flags(message: object) -> str:
+    return message.render(flag) if isinstance(message, Advice) else str(message)
 
 
 def _parser() -> argparse.ArgumentParser:

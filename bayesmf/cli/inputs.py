@@ -12,16 +12,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _FOR_PAIRS = ("user", "item", "header", "separator", "encoding", "sheet")
-_FOR_RATINGS = (
-    *_FOR_PAIRS,
-    "rating",
-    "time",
-    "scale",
-    "duplicates",
-    "missing",
-    "layout",
-    "decimal",
-)
+_FOR_VALUES = ("rating", "time", "scale", "duplicates", "missing", "layout", "decimal")
 _ROLES = ("user", "item", "rating", "time")
 
 
@@ -48,7 +39,7 @@ def ratings(path: str, args: argparse.Namespace, *, new: bool = False) -> bmf.Ra
     from bayesmf.data.checks import ANY_SCALE
 
     scale: dict[str, Any] = {"scale": ANY_SCALE} if new else {}
-    return bmf.read_ratings(path, **scale | given(args, _FOR_RATINGS))
+    return bmf.read_ratings(path, **scale | given(args, _FOR_PAIRS + _FOR_VALUES))
 
 
 def pairs(path: str, args: argparse.Namespace) -> pd.DataFrame:
@@ -60,16 +51,10 @@ def given(args: argparse.Namespace, names: tuple[str, ...]) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(args, name)) is not None}
 
 
-def with_flags(message: str) -> str:
-    """Reword a message's advice, such as ``rating=``, for the command line."""
-
-    def flag(match: re.Match[str]) -> str:
-        name, space = match[1], " " * (match[2] is not None)
-        return f"--{name}-column{space}" if name in _ROLES else f"--{name}{space}"
-
-    message = message.replace("scale=(low, high)", "--scale LOW HIGH")
-    message = message.replace("ci_prob=", "--ci-prob").replace("Call sample()", "Pass --sample")
-    return re.sub(rf"(?<= )({'|'.join(_FOR_RATINGS)})=((?=[\w'\"]))?", flag, message)
+def flag(option: str, value: str) -> str:
+    """Spell an option that some advice names, and any value of it, as a flag."""
+    name = f"{option}-column" if option in _ROLES else option.replace("_", "-")
+    return f"--{name} {'LOW HIGH' if option == 'scale' and value else value}".rstrip()
 
 
 def _column(text: str) -> str | int:

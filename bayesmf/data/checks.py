@@ -99,12 +99,12 @@ def rating_column(table: Table, decimal: DecimalMark) -> np.ndarray:
         bad = ~(np.abs(values) <= MAX_MAGNITUDE)
         first = table.columns["rating"].iloc[bad.argmax()]
         if pd.isna(first) is True or not str(first).strip():
-            cure = "Correct or remove the row, or read a file with missing='' to skip such rows."
+            cure = "Correct or remove the row, or read a file with {missing:''} to skip such rows."
             table.refuse("rating", bad, "the rating is empty or NaN", cure)
         problem = "is not a finite number"
         if np.isfinite(values[bad.argmax()]):
             problem = f"is past the limit of {MAX_MAGNITUDE:g}"
-        cure = "Correct it, pass rating= if this is the wrong column, or missing= if it is a gap."
+        cure = "Correct it, pass {rating} if this is the wrong column, or {missing} if it is a gap."
         table.refuse("rating", bad, "the rating {} " + problem, cure)
     return values
 
@@ -125,8 +125,8 @@ def _ends(table: Table, values: np.ndarray, scale: Scale | None) -> Scale:
         low, high = float(values.min()), float(values.max())
         if low == high:
             raise DataError(
-                f"{table.source}: ratings must vary, but every one is {low:g}. Clicks and "
-                "purchases are not ratings; if these are, pass scale=(low, high)."
+                f"{table.source}: ratings must vary, but every one is {low:g}.",
+                "Clicks and purchases are not ratings; if these are, pass {scale:(low, high)}.",
             )
         return low, high
     try:
@@ -140,7 +140,7 @@ def _ends(table: Table, values: np.ndarray, scale: Scale | None) -> Scale:
         )
     if (outside := (values < low) | (values > high)).any():
         problem = f"the rating {{}} is outside the scale {low:g} to {high:g}"
-        cure = "Pass rating= if this is the wrong column, or widen scale=."
+        cure = "Pass {rating} if this is the wrong column, or widen {scale}."
         table.refuse("rating", outside, problem, cure)
     return low, high
 
@@ -175,8 +175,8 @@ def settle(
         count = len(np.unique(keys[repeats]))
         raise DataError(
             f"{table.source} has {count:,} repeated pair{'s' * (count > 1)}: user {user} rates "
-            f"item {item} at {table.place(first)} and at {table.place(again)}. "
-            "Pass duplicates='first', 'last' or 'mean'."
+            f"item {item} at {table.place(first)} and at {table.place(again)}.",
+            "Pass {duplicates:'first'}, 'last' or 'mean'.",
         )
     if duplicates == "mean":
         means = pd.Series(values).groupby(keys).transform("mean").to_numpy()

@@ -31,7 +31,7 @@ _NAMES = {
         {"date", "datetime", "ts", "createdat", "reviewdate", "ratingdate"},
     ),
 }
-_WIDE = " If each column is an item, read the file with layout='wide' or use Ratings.from_dense."
+_WIDE = " If each column is an item, read the file with {layout:'wide'} or use Ratings.from_dense."
 
 
 def simplify(name: object) -> str:
@@ -69,15 +69,15 @@ def find(names: Sequence[object], wanted: Mapping[str, Column], source: str) -> 
             if matches:
                 cause = f"{len(matches)} columns that could be the {role}"
             raise DataError(
-                f"{source} has {cause}. Its columns are {shown}. "
-                f"Pass {role}= with a name, or a position counted from 0."
-                + (_WIDE if role == "item" and "rating" in wanted and not matches else "")
+                f"{source} has {cause}. Its columns are {shown}.",
+                f"Pass {{{role}}} with a name, or a position counted from 0."
+                + (_WIDE if role == "item" and "rating" in wanted and not matches else ""),
             )
     for role, position in found.items():
         if (first := next(r for r in found if found[r] == position)) != role:
             raise DataError(
-                f"{source}: column {names[position]!r} cannot be both the {first} and the {role}. "
-                f"Pass both {first}= and {role}=."
+                f"{source}: column {names[position]!r} cannot be both the {first} and the {role}.",
+                f"Pass both {{{first}}} and {{{role}}}.",
             )
     return found
 

@@ -40,7 +40,7 @@ def parse(table: Table, decimal: DecimalMark) -> np.ndarray:
         unclear = np.array([_grouped(text, mark) for text in texts])
         if unclear.any() and unclear[codes].any():
             problem = f"the {mark!r} in {{}} could mark decimals or thousands"
-            table.refuse("rating", unclear[codes], problem, "Pass decimal='.' or decimal=','.")
+            table.refuse("rating", unclear[codes], problem, "Pass {decimal:'.'} or {decimal:','}.")
     return np.array([_float(text.replace(",", ".")) for text in texts])[codes]
 
 

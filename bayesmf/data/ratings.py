@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -341,11 +340,10 @@ def as_ratings(data: Any, *, scale: Scale | None = None) -> Ratings:
         try:
             return Ratings.from_frame(data, scale=scale)
         except DataError as error:
-            if not re.search(r" (user|item|rating|scale|duplicates)=", str(error)):
+            if not error.options:
                 raise
-            raise DataError(
-                f"{error} That is an option of Ratings.from_frame: convert the table with it first."
-            ) from None
+            where = " That is an option of Ratings.from_frame: convert the table with it first."
+            raise DataError(error.cause, error.cure + where) from None
     _ = data.values  # sharded ratings refuse here, before any work is done
     return data
 
@@ -364,8 +362,7 @@ def as_pairs(pairs: Any) -> pd.DataFrame:
     try:
         table = tables.select(frame, {"user": None, "item": None})
     except DataError as error:  # its advice is an option that the caller does not have
-        cause = str(error).rpartition(" Pass ")[0]
-        raise DataError(f"{cause} Name the two columns 'user' and 'item'.") from None
+        raise DataError(error.cause, "Name the two columns 'user' and 'item'.") from None
     for role in table.columns:
         checks.id_column(table, role)
     return pd.DataFrame(table.columns)

@@ -1,6 +1,5 @@
 """Ratings and pairs from files."""
 
-import warnings
 from os import PathLike
 from pathlib import Path
 from typing import Literal
@@ -14,7 +13,7 @@ from bayesmf.data.files.options import Options
 from bayesmf.data.numbers import DecimalMark
 from bayesmf.data.ratings import Ratings
 from bayesmf.data.tables import Table
-from bayesmf.errors import DataError, DataWarning
+from bayesmf.errors import DataError, DataWarning, warn
 
 
 def read_ratings(
@@ -79,7 +78,7 @@ def read_ratings(
     if layout not in ("long", "wide"):
         raise DataError(f"layout must be 'long' or 'wide', not {layout!r}.")
     if layout == "wide" and (rating, time) != (None, None):
-        raise DataError("A wide file has no rating or time column. Leave out rating= and time=.")
+        raise DataError("A wide file has no rating or time column.", "Omit {rating} and {time}.")
     options = Options(
         wanted={"user": user, "item": item, "rating": rating, "time": time},
         wide=layout == "wide",
@@ -94,12 +93,8 @@ def read_ratings(
     ratings = Ratings(**checks.check(table, scale, duplicates, decimal))
     book_crossing = columns.simplify(table.columns["rating"].name) == "bookrating"
     if book_crossing and scale is None and ratings.scale[0] == 0:
-        warnings.warn(
-            f"{table.source}: in Book-Crossing a 0 means that no rating was given. "
-            "Pass missing=0 to leave those out, or scale= to keep them.",
-            DataWarning,
-            stacklevel=2,
-        )
+        cause = f"{table.source}: in Book-Crossing a 0 means that no rating was given."
+        warn(cause, DataWarning, "Pass {missing:0} to leave those out, or {scale} to keep them.")
     return ratings
 
 

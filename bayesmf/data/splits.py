@@ -102,8 +102,8 @@ def _parts(ratings: Ratings, held: np.ndarray) -> tuple[Ratings, Ratings]:
 def _by_time(ratings: Ratings) -> np.ndarray:
     if ratings.times is None:
         raise DataError(
-            "by='time' needs a time for every rating, and these have none. "
-            "Pass time= when you read them."
+            "by='time' needs a time for every rating, and these have none.",
+            "Pass {time} when you read them.",
         )
     return np.argsort(ratings.times, kind="stable")
 

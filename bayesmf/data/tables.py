@@ -35,7 +35,7 @@ class Table:
         elif column.name is not None:
             where += f", column {column.name!r}"
         more = f" ({others:,} more like it)" if others else ""
-        raise DataError(f"{where}: {problem.format(show(column.iloc[row]))}{more}. {cure}")
+        raise DataError(f"{where}: {problem.format(show(column.iloc[row]))}{more}.", cure)
 
 
 def show(value: Any) -> str:

@@ -8,7 +8,7 @@ from pandas.tseries.api import guess_datetime_format
 
 from bayesmf.data.tables import Table
 
-_CURE = "Write times as numbers or as 2024-01-31, or leave out time=."
+_CURE = "Write times as numbers or as 2024-01-31, or leave out {time}."
 
 
 def parse(table: Table) -> np.ndarray:

@@ -26,15 +26,15 @@ _STAND_IN = "\x1f"  # for a separator of several characters, which neither parse
 def read(text: bytes, options: Options, source: str) -> pd.DataFrame:
     """Return the cells, indexed by line and named by the header if there is one."""
     if b"\0" in text[:2]:
-        raise DataError(f"{source} is not {options.encoding} text. Pass the file's encoding=.")
+        raise DataError(f"{source} is not {options.encoding} text.", "Pass the file's {encoding}.")
     separator = options.separator or _separator(text, options)
     if set(separator) & set('"\n\r\0'):
-        raise DataError(f"separator={separator!r} cannot separate fields.")
+        raise DataError(f"{separator!r} cannot separate fields.", "Pass another {separator}.")
     head = _head(text, separator, source)
     if head and all(len(row) == 1 for _, row in head):
         raise DataError(
-            f"{source}, line {head[0][0]} has only one field. Pass separator= with what stands "
-            "between the user and the item."
+            f"{source}, line {head[0][0]} has only one field.",
+            "Pass {separator} with what stands between the user and the item.",
         )
     header = grid.find_header(head, options, source)
     model = head[header or 0]

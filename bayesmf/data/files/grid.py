@@ -43,7 +43,7 @@ def find_header(head: list[Row], options: Options, source: str) -> int | None:
     if options.header:
         return first
     unclear = DataError(
-        f"{source}, line {line} could be a header or data. Pass header=True or header=False."
+        f"{source}, line {line} could be a header or data.", "Pass {header:True} or {header:False}."
     )
     if options.wide:
         if named_roles(cells, options) or not cells[0].strip() or not _has_number(cells[1:]):
@@ -78,8 +78,8 @@ def _aligned(rows: Iterable[Row], model: Row, source: str) -> Iterator[Row]:
         else:
             raise DataError(
                 f"{source}, line {line} has {len(cells)} field{'s' * (len(cells) != 1)}, but line "
-                f"{model[0]} has {used}. Correct the line, quote any field that holds the "
-                "separator, or pass separator=."
+                f"{model[0]} has {used}.",
+                "Correct the line, quote any field that holds the separator, or pass {separator}.",
             )
 
 

@@ -77,8 +77,9 @@ def _refuse_unclear_order(cells: Cells, options: Options) -> None:
     width = max((n + 1 for n in head if (head[n].str.strip() != "").any()), default=0)
     if width > 4 and options.wanted.get("rating", 0) is None:
         raise DataError(
-            f"{cells.source} has {width} columns and no header. Pass user=, item= and rating= "
-            "with positions counted from 0, or layout='wide' if each column is an item."
+            f"{cells.source} has {width} columns and no header.",
+            "Pass {user}, {item} and {rating} with positions counted from 0, or {layout:'wide'} "
+            "if each column is an item.",
         )
     if (
         width > 1
@@ -87,6 +88,6 @@ def _refuse_unclear_order(cells: Cells, options: Options) -> None:
         and head[1].str.fullmatch(r"A[0-9A-Z]{9,}").all()
     ):
         raise DataError(
-            f"{cells.source}, {cells.place(0)}: this looks like an Amazon file with the item "
-            "first. Pass user=1, item=0; or user=0, item=1 if it is not."
+            f"{cells.source}, {cells.place(0)}: this looks like Amazon's, with the item first.",
+            "Pass {user:1}, {item:0}; or {user:0}, {item:1} if it is not.",
         )

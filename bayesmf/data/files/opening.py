@@ -47,11 +47,11 @@ def to_utf8(data: bytes, encoding: str, source: str) -> bytes:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise DataError(
-            f"{source}, line {line}: this is not {encoding} text. Pass the file's encoding=, "
-            "such as 'latin-1', 'cp1252' or 'utf-16'."
+            f"{source}, line {line}: this is not {encoding} text.",
+            "Pass the file's {encoding}, such as 'latin-1', 'cp1252' or 'utf-16'.",
         ) from None
     except (LookupError, UnicodeError) as error:
-        raise DataError(f"{source}: encoding={encoding!r} cannot be used ({error}).") from None
+        raise DataError(f"{source}: the encoding {encoding!r} cannot be used ({error}).") from None
     return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in data else data
 
 

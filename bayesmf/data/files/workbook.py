@@ -28,8 +28,8 @@ def read(data: bytes, options: Options, source: str) -> tuple[pd.DataFrame, str]
     ]
     if len(chosen := headed or list(sheets)) != 1:
         raise DataError(
-            f"{source} has {len(chosen) or 'no'} sheets that could be read. "
-            f"Pass sheet= with one of {book.sheet_names}."
+            f"{source} has {len(chosen) or 'no'} sheets that could be read, of {book.sheet_names}.",
+            "Pass {sheet} with one of them.",
         )
     rows = sheets[chosen[0]]
     header = grid.find_header(rows[: grid.HEAD], options, source)

@@ -105,7 +105,8 @@ def _check_values(
     if len(outside := values[(values < scale[0]) | (values > scale[1])]):
         raise DataError(
             f"The rating {outside[0]:.15g} is outside the model's scale, {scale[0]:.15g} to "
-            f"{scale[1]:.15g}. Correct it, or refit with scale=(low, high) wide enough for it."
+            f"{scale[1]:.15g}.",
+            "Correct it, or refit with {scale:(low, high)} wide enough for it.",
         )
     if predictor.shared("cutpoints") is not None:
         levels = predictor.population.attrs["levels"]

@@ -125,7 +125,5 @@ def tails_of(ci_prob: float | None) -> tuple[float, float]:
 
 def warn_if_no_interval(record: Record, ci_prob: float | None) -> None:
     if ci_prob is not None and not record.is_posterior:
-        warn(
-            "A point fit has no intervals, so ci_prob= is ignored. Sample the model for them.",
-            DataWarning,
-        )
+        cure = "So {ci_prob} is ignored. Sample the model for them."
+        warn("A point fit has no intervals.", DataWarning, cure)

@@ -69,8 +69,9 @@ def ratings_for(records: Collection[Record], ratings: Any) -> Ratings:
             warn(
                 f"{len(outside):,} of the {len(values):,} ratings, such as {outside[0]:.15g}, are "
                 f"outside the model's scale, {low:.15g} to {high:.15g}. They count, but no "
-                "prediction reaches them. If they are right, refit with scale=(low, high).",
+                "prediction reaches them.",
                 DataWarning,
+                "If they are right, refit with {scale:(low, high)}.",
             )
     return ratings
 
