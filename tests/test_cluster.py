@@ -18,8 +18,8 @@ import xarray as xr
 from distributed import Client
 
 import bayesmf as bmf
-from bayesmf.data import sharding
-from bayesmf.data.sharded import joined
+from bayesmf.data.distributed import shuffle
+from bayesmf.data.distributed.parts import joined
 from bayesmf.fit.recommend import top, unrated
 from bayesmf.inference.optimize import lbfgs
 from bayesmf.inference.optimize.objective import Objective
@@ -165,7 +165,7 @@ def test_it_stops_on_ratings_in_memory(sharded):
 
 
 def test_the_client_keeps_only_a_sample(fit):
-    assert fit.idata["observed_data"].sizes["obs"] == pytest.approx(sharding.SAMPLE_SIZE, rel=0.05)
+    assert fit.idata["observed_data"].sizes["obs"] == pytest.approx(shuffle.SAMPLE_SIZE, rel=0.05)
     assert f"{len(TRAIN):,} ratings" in repr(fit)
     assert "posterior_predictive" in fit.to_arviz()
 

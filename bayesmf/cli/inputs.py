@@ -36,7 +36,7 @@ def add_flags(parser: argparse.ArgumentParser, *, ratings: bool = True) -> None:
 
 def ratings(path: str, args: argparse.Namespace, *, new: bool = False) -> bmf.Ratings:
     """Read ratings. ``new`` ones are for a fit, which judges their range, and need not vary."""
-    from bayesmf.data.checks import ANY_SCALE
+    from bayesmf.data.tables.checks import ANY_SCALE
 
     scale: dict[str, Any] = {"scale": ANY_SCALE} if new else {}
     return bmf.read_ratings(path, **scale | given(args, _FOR_PAIRS + _FOR_VALUES))

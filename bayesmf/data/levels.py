@@ -1,9 +1,8 @@
 """The values that ratings can take, when there are few of them."""
 
 import numpy as np
-import pandas as pd
 
-from bayesmf.data import Ratings, ShardedRatings
+from bayesmf.data import Ratings
 
 MAX_LEVELS = 41
 
@@ -13,8 +12,7 @@ def rating_levels(ratings: Ratings) -> np.ndarray | None:
 
     Ratings on an even grid get every step of it, so a half star that nobody gave still counts.
     """
-    values = ratings.distinct_values if isinstance(ratings, ShardedRatings) else ratings.values
-    seen = np.union1d(pd.unique(values), ratings.scale)
+    seen = np.union1d(ratings._distinct_values, ratings.scale)
     if len(seen) > MAX_LEVELS:
         return None
     steps = (seen - seen[0]) / np.diff(seen).min()

@@ -3,8 +3,8 @@
 import numpy as np
 import pandas as pd
 
-from bayesmf.data.checks import pair_keys
 from bayesmf.data.ratings import Ratings
+from bayesmf.data.tables.checks import pair_keys
 
 _BLOCK = 1 << 18
 _MIN_BITS, _MAX_BITS = 18, 28

@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal, NoReturn
 
 import numpy as np
 import pandas as pd
 
-from bayesmf.data import checks, ids, matrices, splits, tables
-from bayesmf.data.checks import Duplicates, Scale
-from bayesmf.data.columns import Column
+from bayesmf.data import ids, splits
+from bayesmf.data.arrays import RatingArrays
+from bayesmf.data.distributed.parts import of_users, refuse
+from bayesmf.data.tables import checks, matrices
+from bayesmf.data.tables.checks import Duplicates, Scale
+from bayesmf.data.tables.columns import Column
+from bayesmf.data.tables.table import is_dask, select, to_pandas
 from bayesmf.errors import DataError
 from bayesmf.runtime import cluster
 
 
-def _no_pairs() -> np.ndarray:
-    return np.empty(0, dtype=np.int32)
-
-
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Ratings:
+class Ratings(RatingArrays):
     """Ratings of items by users, at most one for each pair.
 
     Make them with `read_ratings`, `from_frame`, `from_sparse`, `from_dense` or `from_dask`, which
@@ -49,28 +49,6 @@ class Ratings:
     >>> Ratings.from_frame([("ann", "up", 5), ("ann", "jaws", 2), ("bo", "up", 4)])
     <Ratings: 3 from 2 users on 2 items, scale 2 to 5>
     """
-
-    users: pd.Index
-    items: pd.Index
-    user_index: np.ndarray
-    item_index: np.ndarray
-    values: np.ndarray
-    scale: Scale
-    times: np.ndarray | None = None
-    withheld_user_index: np.ndarray = field(default_factory=_no_pairs)
-    withheld_item_index: np.ndarray = field(default_factory=_no_pairs)
-    source_columns: dict[str, Hashable] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        for name, value in list(vars(self).items()):
-            if isinstance(value, np.ndarray):
-                view = value.view()  # the caller's array stays writeable
-                view.flags.writeable = False
-                vars(self)[name] = view
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self.__post_init__()  # copying or pickling an array makes it writeable
 
     @classmethod
     def from_frame(
@@ -108,7 +86,7 @@ class Ratings:
             repeated pair, or ratings that do not vary when no ``scale`` is given.
         """
         wanted = {"user": user, "item": item, "rating": rating, "time": time}
-        table = tables.select(tables.to_pandas(frame, "(user, item, rating)"), wanted)
+        table = select(to_pandas(frame, "(user, item, rating)"), wanted)
         return cls(**checks.check(table, scale, duplicates))
 
     @classmethod
@@ -198,16 +176,17 @@ class Ratings:
         -------
         Ratings
         """
-        if not tables.is_dask(frame):
+        if not is_dask(frame):
             raise DataError(
                 f"from_dask needs a Dask DataFrame, not a {type(frame).__name__}. Make one with "
                 "dask.dataframe.read_parquet; the extra bayesmf[dask] installs Dask."
             )
-        from bayesmf.data.sharding import shard
+        from bayesmf.data.distributed.shuffle import shard
 
         cluster.check(client)
         wanted = {"user": user, "item": item, "rating": rating}
-        return shard(frame, wanted, scale, duplicates, client)
+        sample, facts = shard(frame, wanted, scale, duplicates, client)
+        return ShardedRatings(Ratings(**sample), **facts)
 
     def to_frame(self) -> pd.DataFrame:
         """Return a row for each rating, with columns user, item, rating and any time."""
@@ -216,12 +195,20 @@ class Ratings:
 
     def describe(self) -> pd.Series:
         """Return what was understood: counts, the scale, the spread, the times and the columns."""
-        counts = {
-            "user": np.bincount(self.user_index, minlength=len(self.users)),
-            "item": np.bincount(self.item_index, minlength=len(self.items)),
+        facts = {
+            "ratings": len(self),
+            "users": len(self.users),
+            "items": len(self.items),
+            "withheld": len(self.withheld_user_index),
+            "density": len(self) / (len(self.users) * len(self.items)),
+            "scale": self.scale,
+            "mean": self._mean,
+            "sd": self._sd,
         }
-        facts = self._facts(self.values.mean(), self.values.std(), counts)
-        facts["distinct_values"] = len(pd.unique(self.values))
+        for role, index in (("user", self.users), ("item", self.items)):
+            facts[f"{role}_ids"] = "integer" if index.dtype.kind == "i" else "text"
+            facts[f"median_per_{role}"] = np.median(self._counts[role])
+        facts["distinct_values"] = len(self._distinct_values)
         if self.times is not None:
             facts |= {"first_time": self.times.min(), "last_time": self.times.max()}
         facts |= {f"{role}_column": name for role, name in self.source_columns.items()}
@@ -295,8 +282,10 @@ class Ratings:
             wider, withheld_user_index=user_index[new], withheld_item_index=item_index[new]
         )
 
-    def __len__(self) -> int:
-        return len(self.values)
+    @property
+    def _local(self) -> Ratings:
+        """The ratings that are in this process: all, or a sample of sharded ones."""
+        return self
 
     def __repr__(self) -> str:
         return f"<{self._headline()}>"
@@ -309,22 +298,6 @@ class Ratings:
             f"{head.to_html(index=False, border=0).replace('$', '<span>$</span>')}</div>"
         )
 
-    def _facts(self, mean: float, sd: float, counts: dict[str, np.ndarray]) -> dict[str, Any]:
-        facts = {
-            "ratings": len(self),
-            "users": len(self.users),
-            "items": len(self.items),
-            "withheld": len(self.withheld_user_index),
-            "density": len(self) / (len(self.users) * len(self.items)),
-            "scale": self.scale,
-            "mean": mean,
-            "sd": sd,
-        }
-        for role, index in (("user", self.users), ("item", self.items)):
-            facts[f"{role}_ids"] = "integer" if index.dtype.kind == "i" else "text"
-            facts[f"median_per_{role}"] = np.median(counts[role])
-        return facts
-
     def _headline(self) -> str:
         withheld = len(self.withheld_user_index)
         return (
@@ -332,6 +305,77 @@ class Ratings:
             f"scale {self.scale[0]:g} to {self.scale[1]:g}"
             + (f", {withheld:,} withheld" if withheld else "")
         )
+
+
+class ShardedRatings(Ratings):
+    """What `Ratings.from_dask` returns. Asking for an array of all the ratings is an error.
+
+    ``sample`` is a few thousand of them with all the ids, and ``runs`` has each shard's users.
+    """
+
+    def __init__(self, sample: Ratings, parts: list[Any], runs: list[slice], **facts: Any) -> None:
+        vars(self).update(vars(sample), **{f"_{name}": fact for name, fact in facts.items()})
+        self._sample, self._parts, self.runs = sample, parts, runs
+
+    def _elsewhere(self) -> NoReturn:
+        refuse(
+            "This",
+            "They stay on the workers, and can only be given to the fit method of PMF, AdaptivePMF "
+            "or ConstrainedPMF. For anything else, use Ratings.from_frame(frame.compute()) on a "
+            "part of the Dask table that fits in memory.",
+        )
+
+    user_index = item_index = values = property(_elsewhere)
+
+    @property
+    def _local(self) -> Ratings:
+        return self._sample
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_parts": []}  # a future means nothing to another client
+
+    @property
+    def is_reachable(self) -> bool:
+        return bool(self._parts) and all(
+            part.client.status == "running" and not part.cancelled() for part in self._parts
+        )
+
+    @property
+    def parts(self) -> list[Any]:
+        """A future of each shard's `Part`."""
+        if not self.is_reachable:
+            cause = "The Dask client that held these ratings was closed or restarted."
+            raise DataError(cause, "Call Ratings.from_dask again.")
+        return self._parts
+
+    def request(self, users: np.ndarray) -> list[Any]:
+        """Return futures of the `Part`s that hold the ratings of the users at these positions."""
+        return [
+            cluster.submit(part.client, partial(of_users, run.start, own), part)
+            for part, run in zip(self.parts, self.runs, strict=True)
+            if len(own := users[(users >= run.start) & (users < run.stop)])
+        ]
+
+    def describe(self) -> pd.Series:
+        facts = dict(super().describe().drop("distinct_values"), shards=len(self.runs))
+        return pd.Series(facts, dtype=object)
+
+    def split(self, *_: Any, **__: Any) -> NoReturn:
+        refuse("Splitting", "Split the Dask table first, as with its random_split.")
+
+    hold_out = split
+
+    def with_withheld(self, pairs: Any) -> NoReturn:
+        refuse("Adding withheld pairs", "Fit without them, and give them to Fit.fold_in.")
+
+    def __len__(self) -> int:
+        return int(self._counts["item"].sum())
+
+    def _repr_html_(self) -> str:
+        return f"<p>{self._headline()}</p>"
+
+    def _headline(self) -> str:
+        return f"{super()._headline()}, in {len(self.runs):,} shard{'s' * (len(self.runs) > 1)}"
 
 
 def as_ratings(data: Any, *, scale: Scale | None = None) -> Ratings:
@@ -358,9 +402,9 @@ def as_pairs(pairs: Any) -> pd.DataFrame:
     if isinstance(pairs, Ratings):
         users, items = pairs.users[pairs.user_index], pairs.items[pairs.item_index]
         return pd.DataFrame({"user": users, "item": items})
-    frame = tables.to_pandas(pairs, "(user, item)")
+    frame = to_pandas(pairs, "(user, item)")
     try:
-        table = tables.select(frame, {"user": None, "item": None})
+        table = select(frame, {"user": None, "item": None})
     except DataError as error:  # its advice is an option that the caller does not have
         raise DataError(error.cause, "Name the two columns 'user' and 'item'.") from None
     for role in table.columns:

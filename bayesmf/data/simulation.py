@@ -3,8 +3,9 @@
 import numpy as np
 import pandas as pd
 
-from bayesmf.data import checks, splits
+from bayesmf.data import splits
 from bayesmf.data.ratings import Ratings
+from bayesmf.data.tables import checks
 from bayesmf.errors import DataError
 
 _TASTE_GROUPS = 64

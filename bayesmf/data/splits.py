@@ -1,23 +1,19 @@
 """Subsets of ratings, and the three ways to choose a test set."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from fractions import Fraction
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
-from bayesmf.data import checks, ids
-from bayesmf.data.tables import show
+from bayesmf.data import ids
+from bayesmf.data.arrays import RatingArrays
+from bayesmf.data.tables import checks
+from bayesmf.data.tables.table import show
 from bayesmf.errors import DataError
 
-if TYPE_CHECKING:
-    from bayesmf.data.ratings import Ratings
 
-
-def take(ratings: Ratings, rows: np.ndarray | slice, *, compact: bool = True) -> Ratings:
+def take[R: RatingArrays](ratings: R, rows: np.ndarray | slice, *, compact: bool = True) -> R:
     """Return the ratings at these row positions, with the same scale and withheld pairs.
 
     With ``compact``, users and items that are left with no rating and no withheld pair go.
@@ -36,9 +32,9 @@ def take(ratings: Ratings, rows: np.ndarray | slice, *, compact: bool = True) ->
     return renumber(part, users, user_at, items, item_at)
 
 
-def renumber(
-    ratings: Ratings, users: pd.Index, user_at: np.ndarray, items: pd.Index, item_at: np.ndarray
-) -> Ratings:
+def renumber[R: RatingArrays](
+    ratings: R, users: pd.Index, user_at: np.ndarray, items: pd.Index, item_at: np.ndarray
+) -> R:
     """Move to other indexes of ids, given each old id's position in them."""
     return replace(
         ratings,
@@ -51,7 +47,7 @@ def renumber(
     )
 
 
-def split(ratings: Ratings, test_size: float, seed: int | None, by: str) -> tuple[Ratings, Ratings]:
+def split[R: RatingArrays](ratings: R, test_size: float, seed: int | None, by: str) -> tuple[R, R]:
     """Return the train and test parts, each in the order of the input."""
     if not 0 < test_size < 1:
         raise DataError(f"test_size must be a share between 0 and 1, not {test_size!r}.")
@@ -73,13 +69,11 @@ def split(ratings: Ratings, test_size: float, seed: int | None, by: str) -> tupl
     return _parts(ratings, held)
 
 
-def hold_out(ratings: Ratings, pairs: pd.DataFrame) -> tuple[Ratings, Ratings]:
+def hold_out[R: RatingArrays](ratings: R, pairs: pd.DataFrame) -> tuple[R, R]:
     """Return the ratings of all other pairs, and those of these pairs."""
     rated = pd.Index(checks.pair_keys(ratings.user_index, ratings.item_index))
-    users, items = (
-        ids.locate(ratings.users, pairs["user"]),
-        ids.locate(ratings.items, pairs["item"]),
-    )
+    users = ids.locate(ratings.users, pairs["user"])
+    items = ids.locate(ratings.items, pairs["item"])
     asked = pd.Index(checks.pair_keys(users, items))
     held = rated.isin(asked)
     if (unrated := ~asked.isin(rated[held])).any():
@@ -93,13 +87,13 @@ def hold_out(ratings: Ratings, pairs: pd.DataFrame) -> tuple[Ratings, Ratings]:
     return _parts(ratings, held)
 
 
-def _parts(ratings: Ratings, held: np.ndarray) -> tuple[Ratings, Ratings]:
+def _parts[R: RatingArrays](ratings: R, held: np.ndarray) -> tuple[R, R]:
     none = np.empty(0, dtype=np.int32)
     rated = replace(ratings, withheld_user_index=none, withheld_item_index=none)
     return take(ratings, np.flatnonzero(~held)), take(rated, np.flatnonzero(held))
 
 
-def _by_time(ratings: Ratings) -> np.ndarray:
+def _by_time(ratings: RatingArrays) -> np.ndarray:
     if ratings.times is None:
         raise DataError(
             "by='time' needs a time for every rating, and these have none.",

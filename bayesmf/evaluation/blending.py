@@ -8,9 +8,9 @@ import numpy as np
 import xarray as xr
 from scipy.optimize import nnls
 
+from bayesmf.data.distributed.parts import joined
 from bayesmf.data.overlap import count_seen
 from bayesmf.data.pairs import Pairs
-from bayesmf.data.sharded import joined
 from bayesmf.errors import DataError
 from bayesmf.evaluation import held_out
 from bayesmf.evaluation.held_out import Fits

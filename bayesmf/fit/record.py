@@ -65,7 +65,7 @@ class Record:
         if self.levels is _FROM_TRAIN:
             object.__setattr__(self, "levels", rating_levels(self.train))
         if isinstance(train := self.train, ShardedRatings):
-            vars(self).update(train=train.sample, totals=train.counts, sharded=train)
+            vars(self).update(train=train._local, totals=train._counts, sharded=train)
 
     @property
     def is_posterior(self) -> bool:
@@ -81,7 +81,7 @@ class Record:
 
     def counts(self, side: str) -> np.ndarray:
         """Return how many training ratings each ``"user"`` or ``"item"`` has."""
-        counts = self._kept(side)
+        counts = self.train._counts[side].copy()
         if self.totals is not None:
             total = self.totals[side]
             counts[: len(total)] = np.maximum(counts[: len(total)], total)
@@ -91,7 +91,8 @@ class Record:
         """Return those of these users some of whose training ratings ``train`` lacks."""
         if self.totals is None:
             return users[:0]
-        return users[np.isin(users, np.flatnonzero(self._kept("user") < self.counts("user")))]
+        lacking = self.train._counts["user"] < self.counts("user")
+        return users[np.isin(users, np.flatnonzero(lacking))]
 
     def request(self, users: np.ndarray) -> list[Any] | None:
         """Return futures of all the ratings of `absent` users, or None if they cannot be had."""
@@ -100,10 +101,6 @@ class Record:
         if self.sharded is None or not self.sharded.is_reachable:
             return None
         return self.sharded.request(users)
-
-    def _kept(self, side: str) -> np.ndarray:
-        size = len(getattr(self.train, f"{side}s"))
-        return np.bincount(getattr(self.train, f"{side}_index"), minlength=size)
 
     @cached_property
     def rated(self) -> sparse.csr_array:

@@ -1,6 +1,6 @@
 """The shapes and units that a set of ratings gives to the parts of a model."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -91,7 +91,7 @@ class _ShardedSide(Side):
 
     @cached_property
     def counts(self) -> np.ndarray:
-        return self.whole.counts[self.name]
+        return self.whole._counts[self.name]
 
     def history_sums(self, facing: Side, matrix: np.ndarray) -> np.ndarray:
         shards = RemoteShards(self.whole)
@@ -153,13 +153,8 @@ class Layout:
 
     def __init__(self, ratings: Ratings, rank: int, link: Link) -> None:
         self.ratings, self.rank, self.link = ratings, rank, link
-        side: Callable[[str, str, Ratings], Side]
-        if isinstance(ratings, ShardedRatings):
-            self.local, side = ratings.sample, partial(_ShardedSide, whole=ratings)
-            self.rating_mean, self.rating_sd = ratings.mean, ratings.sd
-        else:
-            self.local, side = ratings, Side
-            self.rating_mean, self.rating_sd = ratings.values.mean(), float(ratings.values.std())
+        self.local, self.rating_mean, self.rating_sd = ratings._local, ratings._mean, ratings._sd
+        side = partial(_ShardedSide, whole=ratings) if isinstance(ratings, ShardedRatings) else Side
         self.user, self.item = side("user", "item", self.local), side("item", "user", self.local)
         self.sides = (self.user, self.item)
         self.low, self.span = ratings.scale[0], ratings.scale[1] - ratings.scale[0]

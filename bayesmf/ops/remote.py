@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from bayesmf.data.sharded import Part, ShardedRatings
+from bayesmf.data import ShardedRatings
+from bayesmf.data.distributed.parts import Part
 from bayesmf.ops.shards import ByPair, Shard, Shards, frozen
 from bayesmf.runtime import cluster
 from bayesmf.runtime.threads import one_blas_thread

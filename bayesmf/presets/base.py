@@ -10,7 +10,7 @@ import pymc as pm
 import xarray as xr
 
 from bayesmf.data import Ratings, ShardedRatings
-from bayesmf.data.sharded import refuse
+from bayesmf.data.distributed.parts import refuse
 from bayesmf.data.training import check_varied, training_ratings
 from bayesmf.errors import DataError
 from bayesmf.fit.fit import Fit, announce
@@ -178,7 +178,7 @@ class FactorModel(ABC):
             refuse("SGD", "Pass optimizer='lbfgs'.")
         if isinstance(validation, Real):
             refuse("Setting a share aside", "Pass validation= with ratings that are in memory.")
-        check_varied(train.distinct_values)
+        check_varied(train._distinct_values)
 
     def _require_prior(self) -> None:
         if not self._has_prior:

@@ -28,9 +28,9 @@ def _sharded(frame):
     import dask.dataframe as dd
     from distributed import Client
 
-    from bayesmf.data import sharding
+    from bayesmf.data.distributed import shuffle
 
-    sharding.SAMPLE_SIZE = 100
+    shuffle.SAMPLE_SIZE = 100
     with Client(n_workers=1, host="127.0.0.1", dashboard_address=None):
         return bmf.AdaptivePMF(rank=2).fit(bmf.Ratings.from_dask(dd.from_pandas(frame, 2)))
 

@@ -13,10 +13,10 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
 
-from bayesmf.data import numbers
 from bayesmf.data.files import grid
 from bayesmf.data.files.grid import Row
 from bayesmf.data.files.options import Options
+from bayesmf.data.tables import numbers
 from bayesmf.errors import DataError
 
 _SEPARATORS = ("::", "\t", ";", "|", ",")  # the likelier a mark is inside a field, the later

@@ -5,8 +5,8 @@ from itertools import batched
 
 import pandas as pd
 
-from bayesmf.data import columns, numbers
 from bayesmf.data.files.options import Options
+from bayesmf.data.tables import columns, numbers
 from bayesmf.errors import DataError
 
 type Row = tuple[int, list[str]]  # a line number and the cells that start there

@@ -5,10 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from bayesmf.data import columns, ids, tables
+from bayesmf.data import ids
 from bayesmf.data.files.formats import Cells
 from bayesmf.data.files.options import Options
-from bayesmf.data.tables import Table, show
+from bayesmf.data.tables import columns
+from bayesmf.data.tables.table import Table, select, show
 from bayesmf.errors import DataError
 
 
@@ -19,7 +20,7 @@ def long_table(cells: Cells, options: Options) -> Table:
         _refuse_unclear_order(cells, options)
         if frame.shape[1] > 3 and wanted.get("time", 0) is None and 3 not in wanted.values():
             wanted["time"] = 3
-    table = tables.select(frame, wanted, cells.source, cells.place)
+    table = select(frame, wanted, cells.source, cells.place)
     table = replace(table, needs_time=options.wanted.get("time") is not None, borrowed=False)
     return table if cells.typed else _with_tidy_ids(table)
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from bayesmf.data.columns import Column
+from bayesmf.data.tables.columns import Column
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,9 +8,9 @@ from typing import Any
 
 import pandas as pd
 
-from bayesmf.data import columns
 from bayesmf.data.files import delimited, grid
 from bayesmf.data.files.options import Options
+from bayesmf.data.tables import columns
 from bayesmf.errors import DataError
 
 # Numbers stay as written, so that long ids keep their digits.

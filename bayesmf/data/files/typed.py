@@ -6,7 +6,7 @@ from pathlib import Path
 import pandas as pd
 import pyarrow as pa
 
-from bayesmf.data import checks
+from bayesmf.data.tables import checks
 from bayesmf.errors import DataError
 
 

@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 
 from bayesmf.data import Ratings, as_new_ratings, as_pairs, ids
-from bayesmf.data.checks import pair_keys
-from bayesmf.data.sharded import joined
-from bayesmf.data.tables import show
+from bayesmf.data.distributed.parts import joined
+from bayesmf.data.tables.checks import pair_keys
+from bayesmf.data.tables.table import show
 from bayesmf.errors import DataError, DataWarning, warn
 from bayesmf.fit.fold_in.row import solve_user
 from bayesmf.fit.predictors.factors import FactorPredictor

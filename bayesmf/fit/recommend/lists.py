@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from bayesmf.data.distributed.parts import Part
 from bayesmf.data.pairs import Pairs
-from bayesmf.data.sharded import Part
-from bayesmf.data.tables import show
+from bayesmf.data.tables.table import show
 from bayesmf.errors import DataError, DataWarning, warn
 from bayesmf.fit.predict import estimates
 from bayesmf.fit.recommend.top import check_size, request, row_blocks

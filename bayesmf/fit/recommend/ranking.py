@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from bayesmf.data import ids
-from bayesmf.data.checks import pair_keys
+from bayesmf.data.tables.checks import pair_keys
 from bayesmf.errors import DataError
 from bayesmf.fit.predict import estimates, scoring
 from bayesmf.fit.recommend.unrated import batches, best_items

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bayesmf.data.tables import show
+from bayesmf.data.tables.table import show
 from bayesmf.errors import DataError
 from bayesmf.fit.predictors.factors import FactorPredictor
 from bayesmf.fit.recommend.top import request, top

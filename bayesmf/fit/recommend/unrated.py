@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from bayesmf.data.sharded import Part, joined
+from bayesmf.data.distributed.parts import Part, joined
 from bayesmf.errors import DataWarning, warn
 from bayesmf.fit.recommend.top import Top, row_blocks, top
 from bayesmf.fit.record import Record

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bayesmf.data.tables import Table, show
+from bayesmf.data.tables.table import Table, show
 from bayesmf.errors import DataError
 
 

@@ -7,15 +7,17 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
-from bayesmf.data import ids, numbers, times
-from bayesmf.data.numbers import DecimalMark
-from bayesmf.data.tables import Table, show
+from bayesmf.data import ids
+from bayesmf.data.tables import numbers, times
+from bayesmf.data.tables.numbers import DecimalMark
+from bayesmf.data.tables.table import Table, show
 from bayesmf.errors import DataError
 from bayesmf.runtime import options, threads
 
 type Duplicates = Literal["error", "first", "last", "mean"]
 type Scale = tuple[float, float]
 
+DUPLICATES = ("error", "first", "last", "mean")
 MAX_RATINGS = 2**31 - 1  # positions are int32
 # Squares of ratings, and the precision of their noise, must fit in the sampler's single precision.
 MAX_MAGNITUDE = 1e12
@@ -28,7 +30,7 @@ def check(
     table: Table, scale: Scale | None, duplicates: Duplicates, decimal: DecimalMark = None
 ) -> dict[str, Any]:
     """Return the attributes of the `Ratings` that a table holds."""
-    check_duplicates(duplicates)
+    options.choice("duplicates", duplicates, DUPLICATES)
     if (count := len(table.columns["rating"])) == 0:
         raise DataError(f"{table.source} holds no ratings.")
     check_size(count, table.source)
@@ -57,10 +59,6 @@ def check(
             if column.name is not None and (role != "time" or when is not None)
         },
     }
-
-
-def check_duplicates(duplicates: Duplicates) -> None:
-    options.choice("duplicates", duplicates, ("error", "first", "last", "mean"))
 
 
 def check_size(count: int, source: str) -> None:

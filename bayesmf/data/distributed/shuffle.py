@@ -14,13 +14,13 @@ import pandas as pd
 from dask import delayed
 from distributed import Client
 
-from bayesmf.data import checks, columns, ids
-from bayesmf.data.checks import Duplicates, Scale
-from bayesmf.data.ratings import Ratings
-from bayesmf.data.sharded import Part, ShardedRatings, joined
-from bayesmf.data.tables import Table
+from bayesmf.data import ids
+from bayesmf.data.distributed.parts import Part, joined
+from bayesmf.data.tables import checks, columns
+from bayesmf.data.tables.checks import Duplicates, Scale
+from bayesmf.data.tables.table import Table
 from bayesmf.errors import DataError
-from bayesmf.runtime import cluster
+from bayesmf.runtime import cluster, options
 
 MOST_IN_A_SHARD = 4_000_000
 """This bounds a task's temporaries. Smaller shards would each repeat the items' traffic."""
@@ -48,8 +48,9 @@ def shard(
     scale: Scale | None,
     duplicates: Duplicates,
     client: Client | None,
-) -> ShardedRatings:
-    checks.check_duplicates(duplicates)
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the fields of a sample of the ratings, and the parts with the facts of them all."""
+    options.choice("duplicates", duplicates, checks.DUPLICATES)
     client = client or _current_client()
     if isinstance(frame.index.name, str) and not columns.has_ids(list(frame.columns), wanted):
         frame = frame.assign(**{frame.index.name: frame.index})
@@ -74,7 +75,8 @@ def shard(
             for rows, first in zip(by_user.to_delayed(), cuts[:-1], strict=True)
         ]
     )
-    return _describe(parts, list(map(slice, cuts, cuts[1:])), survey, scale)
+    sample, facts = _describe(parts, list(map(slice, cuts, cuts[1:])), survey)
+    return dict(sample._asdict(), users=survey.users, items=survey.items, scale=scale), facts
 
 
 def _current_client() -> Client:
@@ -158,7 +160,7 @@ def _settle(rows: pd.DataFrame, first: int, duplicates: Duplicates, survey: _Sur
     return Part(users[kept] - np.int32(first), items[kept], values)
 
 
-def _describe(parts: list[Any], runs: list[slice], survey: _Survey, scale: Scale) -> ShardedRatings:
+def _describe(parts: list[Any], runs: list[slice], survey: _Survey) -> tuple[Part, dict[str, Any]]:
     share, items = SAMPLE_SIZE / survey.counts.sum(), len(survey.items)
     digests = [
         cluster.submit(part.client, partial(_digest, run.start, items, share), part)
@@ -169,15 +171,14 @@ def _describe(parts: list[Any], runs: list[slice], survey: _Survey, scale: Scale
     )
     sizes = [counts.sum() for counts in by_user]
     mean = np.average(means, weights=sizes)
-    return ShardedRatings(
-        Ratings(users=survey.users, items=survey.items, scale=scale, **joined(samples)._asdict()),
-        parts,
-        runs=runs,
-        counts={"user": np.concatenate(by_user), "item": np.sum(by_item, axis=0)},
-        mean=float(mean),
-        sd=float(np.average(variances + (means - mean) ** 2, weights=sizes) ** 0.5),
-        distinct_values=np.unique(np.concatenate(distinct)),
-    )
+    return joined(samples), {
+        "parts": parts,
+        "runs": runs,
+        "counts": {"user": np.concatenate(by_user), "item": np.sum(by_item, axis=0)},
+        "mean": float(mean),
+        "sd": float(np.average(variances + (means - mean) ** 2, weights=sizes) ** 0.5),
+        "distinct_values": np.unique(np.concatenate(distinct)),
+    }
 
 
 def _digest(first: int, items: int, share: float, part: Part) -> tuple[Any, ...]:

@@ -6,13 +6,13 @@ from typing import Literal
 
 import pandas as pd
 
-from bayesmf.data import checks, columns, numbers
-from bayesmf.data.checks import Duplicates, Scale
-from bayesmf.data.columns import Column
 from bayesmf.data.files.options import Options
-from bayesmf.data.numbers import DecimalMark
 from bayesmf.data.ratings import Ratings
-from bayesmf.data.tables import Table
+from bayesmf.data.tables import checks, columns, numbers
+from bayesmf.data.tables.checks import Duplicates, Scale
+from bayesmf.data.tables.columns import Column
+from bayesmf.data.tables.numbers import DecimalMark
+from bayesmf.data.tables.table import Table
 from bayesmf.errors import DataError, DataWarning, warn
 
 

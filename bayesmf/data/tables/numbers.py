@@ -8,8 +8,8 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
-from bayesmf.data.tables import Table
-from bayesmf.errors import DataError
+from bayesmf.data.tables.table import Table
+from bayesmf.runtime import options
 
 type DecimalMark = Literal[".", ","] | None
 
@@ -21,8 +21,7 @@ def is_number(text: str) -> bool:
 
 def parse(table: Table, decimal: DecimalMark) -> np.ndarray:
     """Return the ratings as floats, with NaN for what is not a number."""
-    if decimal not in (None, ".", ","):
-        raise DataError(f"decimal must be '.' or ',', not {decimal!r}.")
+    options.choice("decimal", decimal, (None, ".", ","))
     column = table.columns["rating"]
     if column.dtype.kind in "biuf":
         return column.to_numpy(np.float64, na_value=np.nan, copy=table.borrowed)

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from pandas.tseries.api import guess_datetime_format
 
-from bayesmf.data.tables import Table
+from bayesmf.data.tables.table import Table
 
 _CURE = "Write times as numbers or as 2024-01-31, or leave out {time}."
 

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import numpy as np
 import pandas as pd
 
-from bayesmf.data import columns
+from bayesmf.data.tables import columns
 from bayesmf.errors import DataError
 
 

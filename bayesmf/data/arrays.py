@@ -1,0 +1,57 @@
+"""What ratings are made of, and the facts that hold of them wherever they are kept."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class RatingArrays:
+    """The fields of `Ratings`. Sharded ratings have no arrays, and are told the cached facts."""
+
+    users: pd.Index
+    items: pd.Index
+    user_index: np.ndarray
+    item_index: np.ndarray
+    values: np.ndarray
+    scale: tuple[float, float]
+    times: np.ndarray | None = None
+    withheld_user_index: np.ndarray = field(default_factory=lambda: np.empty(0, np.int32))
+    withheld_item_index: np.ndarray = field(default_factory=lambda: np.empty(0, np.int32))
+    source_columns: dict[str, Hashable] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for name, value in list(vars(self).items()):
+            if isinstance(value, np.ndarray):
+                view = value.view()  # the caller's array stays writeable
+                view.flags.writeable = False
+                vars(self)[name] = view
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.__post_init__()  # copying or pickling an array makes it writeable
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    @cached_property
+    def _mean(self) -> float:
+        return float(self.values.mean())
+
+    @cached_property
+    def _sd(self) -> float:
+        return float(self.values.std())
+
+    @cached_property
+    def _counts(self) -> dict[str, np.ndarray]:
+        sides = {"user": (self.user_index, self.users), "item": (self.item_index, self.items)}
+        return {side: np.bincount(at, minlength=len(ids)) for side, (at, ids) in sides.items()}
+
+    @cached_property
+    def _distinct_values(self) -> np.ndarray:
+        """All the values that occur, or else more than can be levels."""
+        return pd.unique(self.values)
