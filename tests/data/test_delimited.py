@@ -92,7 +92,7 @@ def test_the_option_that_an_error_names_settles_it(write, content, message, opti
         (CLEAN + "1.23457E+18,Up,2\n", {}, "line 5.*rounded by a spreadsheet"),
         ("1,1,1\n1,2,1\n", {}, "ratings must vary"),
         ("1,1\n1,2\n", {}, "no rating column"),
-        (CLEAN, {"encoding": "utf-9"}, "encoding='utf-9'"),
+        (CLEAN, {"encoding": "utf-9"}, "the encoding 'utf-9'"),
         (HEADER, {}, "holds no ratings"),
         ("\n \n", {}, "is empty"),
     ],

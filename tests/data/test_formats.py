@@ -114,7 +114,7 @@ def test_one_of_several_sheets_must_be_chosen(write):
     day = datetime.date(2024, 1, 31)
     later = [[*NAMES, "date"], [5, 6, 1, day], [5, 7, 2, day]]
     path = write(workbook(old=[NAMES, *EXPECTED], new=later), "r.xlsx")
-    with pytest.raises(DataError, match=r"2 sheets.*sheet=.*'old', 'new'"):
+    with pytest.raises(DataError, match=r"2 sheets.*'old', 'new'.*sheet="):
         read_ratings(path)
     ratings = read_ratings(path, sheet="new")
     assert (rows(ratings), ratings.times[0]) == ([(5, 6, 1), (5, 7, 2)], np.datetime64(day))
