@@ -18,7 +18,6 @@ from bayesmf.errors import DataError
 from bayesmf.evaluation.held_out import Fits, records_of
 from bayesmf.fit.fit import Fit
 from bayesmf.fit.predict import estimates, scoring
-from bayesmf.fit.predictors.factors import FactorPredictor
 from bayesmf.fit.record import Record
 from bayesmf.runtime import options
 
@@ -143,13 +142,13 @@ def spectrum(fits: Fit | Fits, *, ax: Axes | None = None) -> Axes:
     """
     curves = {}
     for name, record in _records(fits).items():
-        if not isinstance(predictor := record.predictor, FactorPredictor) or not predictor.rank:
+        if (predictor := record.factor_model) is None or not predictor.rank:
             raise DataError(f"{name!r} has no factors, so it has no spectrum.")
         draws = slice(None, None, -(-predictor.draws // _SPECTRUM_DRAWS))
         users, items = (predictor.values[f"{side}_factors"][draws] for side in ("user", "item"))
         left, right = (np.linalg.qr(x, mode="r") / np.sqrt(x.shape[1]) for x in (users, items))
-        slope = predictor.link.slope((record.train.values.mean() - predictor.low) / predictor.span)
-        values = np.linalg.svdvals(left @ right.mT).mean(0) * predictor.span * slope
+        slope = predictor.link.slope(record.train._mean)
+        values = np.linalg.svdvals(left @ right.mT).mean(0) * slope
         values = values[values > 1e-3 * values[0]]
         curves[name] = np.arange(1, len(values) + 1), values
     ax = _axes(ax, "Component", "Singular value (rating units)")

@@ -7,6 +7,7 @@ import pymc as pm
 
 import bayesmf as bmf
 from bayesmf.inference.transforms import Transforms
+from bayesmf.model.declaration import build
 
 MODELS = {
     "fixed": bmf.PMF(rank=2, lambda_user=0.3, lambda_item=0.2),
@@ -33,7 +34,7 @@ class Density:
 
     def __init__(self, name):
         self.spec = MODELS[name]._spec(RATINGS)
-        self.model = model = self.spec.build()
+        self.model = model = build(self.spec)
         self.transforms = Transforms(model, [rv.name for rv in model.free_RVs])
         self._function = pm.pytensorf.compile(
             model.value_vars, [model.logp(), model.logp(jacobian=False)], trust_input=True
@@ -44,6 +45,17 @@ class Density:
 
     def without_jacobian(self, state):
         return float(self._function(*self.values(state))[1])
+
+    def cost_of_blur(self, state):
+        """Return how far the blur lowers the log density of the state's own ratings."""
+        if not (blur := self.spec.likelihood.blur):
+            return 0.0
+        each = []
+        for size in (0.0, blur):
+            pm.set_data({"jitter": size, "rating_data": state["rating"]}, model=self.model)
+            each.append(self.without_jacobian(state))
+        pm.set_data({"rating_data": RATINGS.values}, model=self.model)
+        return each[0] - each[1]
 
     def slopes(self, state, names):
         """Return the named variables' unconstrained values, and central differences of logp."""

@@ -10,11 +10,16 @@ import xarray as xr
 
 from bayesmf.data.training import training_ratings
 from bayesmf.fit.fit import Fit, announce
-from bayesmf.fit.predictors.factors import FactorPredictor, population_group
+from bayesmf.fit.predictors.factors import FactorPredictor
+from bayesmf.fit.predictors.populations import population_group
 from bayesmf.fit.record import Record
 from bayesmf.inference.iterations import Iterate, explain, follow
 from bayesmf.inference.validation import hold_out
-from bayesmf.model.layout import Side, State
+from bayesmf.model.blocks import Side
+from bayesmf.model.description import Description
+from bayesmf.model.part import State
+from bayesmf.model.score import Score
+from bayesmf.model.terms.rows import Bias, Offset
 from bayesmf.runtime import options
 
 
@@ -48,10 +53,7 @@ class _Averages(ABC):
         """
         train = training_ratings(train)
         fitted, held_out = hold_out(train, validation, options.generator(seed))
-        penalties = {
-            Side(name, "item" if name == "user" else "user", fitted): penalty
-            for name, penalty in self._penalties().items()
-        }
+        penalties = {Side(name, fitted): penalty for name, penalty in self._penalties().items()}
 
         def iterates() -> Iterator[Iterate[FactorPredictor]]:
             for state, rmse, settled in _alternate(fitted.values, penalties):
@@ -63,8 +65,10 @@ class _Averages(ABC):
 
         outcome = follow(iterates(), label=type(self).__name__, max_iter=1000, progress=progress)
         row = outcome.history.iloc[outcome.iteration - 1]
-        freedom = sum(np.sum(s.counts / np.maximum(s.counts + p, 1)) for s, p in penalties.items())
-        inflated = row["train_rmse"] / max(1 - freedom / len(fitted), 0.5)
+        effective = sum(
+            np.sum(s.counts / np.maximum(s.counts + p, 1)) for s, p in penalties.items()
+        )
+        inflated = row["train_rmse"] / max(1 - effective / len(fitted), 0.5)
         return announce(
             Record(
                 predictor=outcome.value,
@@ -90,7 +94,8 @@ def _alternate(
         moved = 0.0
         for side, penalty in penalties.items():
             old = state[f"{side.name}_bias"]
-            new = (side.total(residual) + side.counts * old) / np.maximum(side.counts + penalty, 1)
+            sums = np.bincount(side.index, residual, side.size)
+            new = (sums + side.counts * old) / np.maximum(side.counts + penalty, 1)
             residual -= (new - old)[side.index]
             state, moved = state | {f"{side.name}_bias": new}, max(moved, np.abs(new - old).max())
         state |= _balanced(state, penalties)
@@ -102,12 +107,12 @@ def _balanced(state: State, penalties: dict[Side, float]) -> State:
     """Move a constant from one side's biases to the other's, which alternating does very slowly."""
     if len(penalties) < 2 or not all(penalties.values()):
         return {}
-    pull = weight = 0.0
+    linear = weight = 0.0
     for sign, (side, penalty) in zip((1, -1), penalties.items(), strict=True):
-        pull -= sign * penalty * state[f"{side.name}_bias"].sum()
+        linear -= sign * penalty * state[f"{side.name}_bias"].sum()
         weight += penalty * np.count_nonzero(side.counts)
     return {
-        f"{side.name}_bias": state[f"{side.name}_bias"] + sign * pull / weight * (side.counts > 0)
+        f"{side.name}_bias": state[f"{side.name}_bias"] + sign * linear / weight * (side.counts > 0)
         for sign, side in zip((1, -1), penalties, strict=True)
     }
 
@@ -117,7 +122,8 @@ def _predictor(state: State, ids: dict[str, Any]) -> FactorPredictor:
     for name, value in state.items():
         dims = ("chain", "draw", name.removesuffix("_bias"))[: 2 + value.ndim]
         posterior[name] = dims, value[None, None]
-    return FactorPredictor(posterior, population_group([[{}]], link="identity", low=0.0, span=1.0))
+    score = Score((Offset(), *(Bias(side) for side in ids if f"{side}_bias" in state)))
+    return FactorPredictor(posterior, population_group([[{}]], Description(score)))
 
 
 @dataclass(frozen=True, kw_only=True)

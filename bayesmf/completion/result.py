@@ -6,8 +6,13 @@ import xarray as xr
 
 from bayesmf.completion.descent import Half, Solver
 from bayesmf.completion.runs import Run
-from bayesmf.fit.predictors.factors import FactorPredictor, population_group
+from bayesmf.fit.predictors.factors import FactorPredictor
+from bayesmf.fit.predictors.populations import population_group
+from bayesmf.model.description import Description
+from bayesmf.model.links import Link
 from bayesmf.model.priors.population import Population
+from bayesmf.model.score import Score
+from bayesmf.model.terms.rows import Interaction
 
 
 def predictor(solver: Solver, run: Run, offset: float) -> tuple[FactorPredictor, float]:
@@ -44,7 +49,8 @@ def predictor(solver: Solver, run: Run, offset: float) -> tuple[FactorPredictor,
         },
         {"user": ratings.users, "item": ratings.items, "factor": np.arange(len(left))},
     )
-    population = population_group([[populations]], link="identity", low=offset, span=1.0)
+    description = Description(Score((Interaction(len(left)),)), Link(low=offset))
+    population = population_group([[populations]], description)
     return FactorPredictor(posterior.expand_dims(chain=[0], draw=[0]), population), error
 
 
@@ -62,10 +68,10 @@ def _distance(history: pd.DataFrame, side: str) -> float:
 
 def _fitted_share(users: Half, items: Half, counts: tuple[np.ndarray, np.ndarray]) -> float:
     """Return the degrees of freedom per rating, as if each row faced typical rows opposite."""
-    ratings, freedom = counts[0].sum(), 0.0
+    ratings, effective = counts[0].sum(), 0.0
     for block, other, (own, facing) in ((users, items, counts), (items, users, counts[::-1])):
         typical = other.factors.T * facing @ other.factors / ratings
         gains = np.linalg.eigvals(np.linalg.solve(block.ridge, typical)).real.clip(0)
         signal = np.outer(own, gains)
-        freedom += np.sum(signal / (signal + 1))
-    return min(freedom / ratings, 0.99)
+        effective += np.sum(signal / (signal + 1))
+    return min(effective / ratings, 0.99)

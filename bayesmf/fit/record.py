@@ -13,6 +13,7 @@ from bayesmf.data import Ratings, ShardedRatings
 from bayesmf.data.levels import rating_levels
 from bayesmf.data.pairs import Pairs
 from bayesmf.fit.predictors.base import Predictor
+from bayesmf.fit.predictors.factors import FactorPredictor
 
 type Status = Literal[
     "converged", "early_stopped", "completed", "max_iter", "collapsed", "interrupted"
@@ -35,7 +36,6 @@ class Record:
         Why the fit stopped, and what to do if that is a problem.
     error_sd
         For a point fit, the RMSE to expect on new ratings, estimated without any test rating.
-        None marks a posterior.
     groups
         More groups for ``idata``, such as ``sample_stats``.
     levels
@@ -54,7 +54,8 @@ class Record:
     method: str
     status: Status
     message: str
-    error_sd: float | None
+    is_posterior: bool = False
+    error_sd: float | None = None
     history: pd.DataFrame = field(default_factory=pd.DataFrame)
     groups: dict[str, xr.Dataset] = field(default_factory=dict)
     levels: np.ndarray | None = field(default_factory=lambda: _FROM_TRAIN)
@@ -68,8 +69,9 @@ class Record:
             vars(self).update(train=train._local, totals=train._counts, sharded=train)
 
     @property
-    def is_posterior(self) -> bool:
-        return self.error_sd is None
+    def factor_model(self) -> FactorPredictor | None:
+        """The predictor, if it is a sum of terms."""
+        return self.predictor if isinstance(self.predictor, FactorPredictor) else None
 
     @property
     def ok(self) -> bool:

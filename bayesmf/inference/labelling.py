@@ -3,35 +3,36 @@
 import numpy as np
 import xarray as xr
 
-from bayesmf.fit.predictors.factors import FactorPredictor, population_group
-from bayesmf.model.layout import State
-from bayesmf.model.priors.population import Population
+from bayesmf.fit.predictors.factors import FactorPredictor
+from bayesmf.fit.predictors.populations import Populations, population_group
+from bayesmf.model.part import State
 from bayesmf.model.spec import Spec
 
-type Populations = dict[str, Population]
+
+def populations(spec: Spec, state: State, shifts: State | None = None) -> Populations:
+    """Return what each prior says about a new row. ``shifts`` holds any that are known."""
+    known = shifts or {}
+    return {x.block.name: x.population(state, known.get(x.block.name)) for x in spec.priors}
 
 
-def populations(spec: Spec, state: State) -> Populations:
-    """Return what each prior says about a new row, under the name of its block."""
-    return {prior.block.name: prior.population(state) for prior in spec.priors}
-
-
-def predictor(spec: Spec, draws: State, new_rows: list[list[Populations]]) -> FactorPredictor:
+def predictor(
+    spec: Spec, draws: State, new_rows: list[list[Populations]] | None = None
+) -> FactorPredictor:
     """Return the predictor for arrays that start with a chain and a draw axis.
 
-    ``new_rows`` holds the `populations` of each draw of each chain.
+    ``new_rows`` holds the `populations` of each draw of each chain, if they are known.
     """
-    layout = spec.layout
-    draws = draws | spec.likelihood.derived(draws)
-    variables = {
-        name: (("chain", "draw", *spec.dims.get(name, ())), x) for name, x in draws.items()
-    }
-    posterior = xr.Dataset(variables)
+    chains, count = draws["noise_precision"].shape
+    new_rows = new_rows or [
+        [populations(spec, {name: x[c, d] for name, x in draws.items()}) for d in range(count)]
+        for c in range(chains)
+    ]
+    draws = draws | {"sigma": draws["noise_precision"] ** -0.5} | spec.likelihood.derived(draws)
+    dims = spec.dims | {f"{block.name}_variance": block.dims for block in spec.blocks}
+    posterior = xr.Dataset({x: (("chain", "draw", *dims.get(x, ())), draws[x]) for x in draws})
     coords = {dim: spec.coords.get(str(dim), np.arange(n)) for dim, n in posterior.sizes.items()}
-    population = population_group(new_rows, link=layout.link.name, low=layout.low, span=layout.span)
-    if "level" in spec.coords:
-        population.attrs["levels"] = spec.coords["level"]
-    return FactorPredictor(posterior.assign_coords(coords), population)
+    group = population_group(new_rows, spec.description)
+    return FactorPredictor(posterior.assign_coords(coords), group)
 
 
 def constant_data(spec: Spec) -> xr.Dataset:

@@ -9,6 +9,7 @@ from bayesmf.errors import FitError
 from bayesmf.inference import labelling
 from bayesmf.inference.gibbs.chains import Draws, Plan
 from bayesmf.inference.start import dispersed, start
+from bayesmf.model.declaration import build
 from bayesmf.model.spec import Spec
 from bayesmf.runtime import memory
 
@@ -16,9 +17,8 @@ from bayesmf.runtime import memory
 def run_nuts(spec: Spec, plan: Plan, rng: np.random.Generator, label: str) -> Draws:
     """Sample through nutpie if it is installed, and otherwise through PyMC."""
     # Both hold every iteration in double precision until the end, and then copy them.
-    entries = sum(block.side.size * block.width for block in spec.blocks)
     memory.room_for(
-        20 * entries * plan.chains * (plan.tune + plan.draws),
+        20 * spec.entries * plan.chains * (plan.tune + plan.draws),
         "NUTS, which thins only once it has finished,",
         "Use sampler='gibbs', or fewer draws.",
     )
@@ -34,7 +34,7 @@ def run_nuts(spec: Spec, plan: Plan, rng: np.random.Generator, label: str) -> Dr
         initvals=starts,
         nuts_sampler="nutpie" if nutpie else "pymc",
         random_seed=rng,
-        model=spec.build(),
+        model=build(spec),
         compute_convergence_checks=False,
         quiet=plan.progress is False,
     )
@@ -43,18 +43,10 @@ def run_nuts(spec: Spec, plan: Plan, rng: np.random.Generator, label: str) -> Dr
         raise FitError("NUTS was interrupted in its warm-up, so there are no draws.")
     kept = trace.isel(draw=slice(min(plan.thin, made) - 1, None, plan.thin), missing_dims="ignore")
     draws = {name: kept["posterior"][name].to_numpy() for name in rough}
-    chains, count = draws["noise_precision"].shape
-    populations = [
-        [
-            labelling.populations(spec, {name: x[c, d] for name, x in draws.items()})
-            for d in range(count)
-        ]
-        for c in range(chains)
-    ]
     single = {name: values.astype(np.float32) for name, values in draws.items()}
     stats = kept["sample_stats"].to_dataset().drop_attrs()
     stats = stats.rename({"logp": "lp"} if "logp" in stats else {}).assign_coords(
-        draw=np.arange(count)
+        draw=np.arange(stats.sizes["draw"])
     )
     scalars = [name for name, x in stats.items() if x.ndim == 2 and x.dtype.kind in "biuf"]
-    return Draws(labelling.predictor(spec, single, populations), stats[scalars], made == plan.draws)
+    return Draws(labelling.predictor(spec, single), stats[scalars], made == plan.draws)

@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from bayesmf.model.layout import Layout, State
+from bayesmf.model.layout import Layout
+from bayesmf.model.part import State
 from bayesmf.model.spec import Spec
 from bayesmf.ops.shards import ByPair, ByUser, Shard
 from bayesmf.ops.subspace import leading_directions
@@ -16,18 +17,18 @@ _SHRINKAGE = 5.0
 def start(spec: Spec, rng: np.random.Generator, *, tapered: bool = False) -> State:
     """Return shrunken means for the biases, and a truncated SVD of what is left for the factors."""
     layout = spec.layout
-    state = spec.likelihood.start()
+    state = spec.noise.start() | spec.likelihood.start()
     for prior in spec.priors:
         state |= prior.start(rng, tapered=tapered)
     shards = layout.shards
     residual = shards.fill(
         _centred,
         np.float32,
-        mean=layout.rating_mean,
-        unit=layout.span * layout.slope,
-        centre=0.0 if spec.has_biases else layout.centre,
+        mean=layout.ratings._mean,
+        unit=layout.unit,
+        centre=0.0 if spec.score.has_levels else layout.centre,
     )
-    if spec.has_biases:
+    if spec.score.has_levels:
         users, items = layout.sides
         item_bias = shards.to_items(residual, np.ones(users.size)) / (items.counts + _SHRINKAGE)
         residual = shards.fill(_less, np.float32, values=ByPair(residual), side=1, bias=item_bias)
@@ -52,7 +53,7 @@ def dispersed(spec: Spec, state: State, rng: np.random.Generator) -> State:
     state = dict(state)
     for prior in spec.priors:
         block = prior.block
-        state[block.name] = state[block.name] + rng.normal(0, block.spread / 2, block.shape)
+        state[block.name] = state[block.name] + rng.normal(0, block.expected.sd / 2, block.shape)
     return state | {"noise_precision": np.array(state["noise_precision"] * rng.lognormal(0, 0.2))}
 
 
@@ -68,7 +69,7 @@ def _factors(layout: Layout, residual: Any, rng: np.random.Generator) -> State:
         rng,
     )
     state = {
-        block.name: rng.normal(0, 0.05 * block.spread, block.shape)
+        block.name: rng.normal(0, 0.05 * block.expected.sd, block.shape)
         for block in map(layout.factors, layout.sides)
     }
     if len(singular):

@@ -1,5 +1,6 @@
 """The ratings on which a fit is stopped."""
 
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,7 +26,7 @@ class Validation(NamedTuple):
 
 
 def hold_out(
-    train: Ratings, validation: Any, rng: np.random.Generator
+    train: Ratings, validation: Any, rng: np.random.Generator, columns: Collection[str] = ()
 ) -> tuple[Ratings, Validation | None]:
     """Return the ratings to fit, with the ids of ``train``, and those to stop on.
 
@@ -45,4 +46,6 @@ def hold_out(
         validation = splits.take(train, np.flatnonzero(held), compact=False)
         train = splits.take(train, np.flatnonzero(~held), compact=False)
     validation = as_new_ratings(validation)
-    return train, Validation(Pairs.locate(train, validation), validation.values, train.scale)
+    return train, Validation(
+        Pairs.locate(train, validation, columns), validation.values, train.scale
+    )

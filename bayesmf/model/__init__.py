@@ -1,1 +1,1 @@
-"""The parts that a model is made of. Importing one loads neither PyMC nor numba."""
+"""The parts that a model is made of: terms, priors, noise and a likelihood, each stated once."""

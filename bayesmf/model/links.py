@@ -1,25 +1,51 @@
-"""Links map a model's score for a pair to the rating scale, taken as running from 0 to 1."""
+"""How a score becomes a value on the rating scale."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
-import numpy as np
 from scipy.special import expit, logit
+
+from bayesmf.model.backend import pt
+
+LINKS = ("logistic", "identity")
+
+_FAR_FROM_ZERO = 16
+"""Beyond this many spans from zero, single precision blurs the differences between ratings."""
 
 
 @dataclass(frozen=True)
 class Link:
-    """A function with its inverse, and its slope expressed through its own value."""
+    """``location = low + span * unit(score)``, where `unit` is the identity or the logistic."""
 
-    name: str
-    apply: Callable[..., np.ndarray]
-    invert: Callable[..., np.ndarray]
-    slope: Callable[..., np.ndarray | float]
+    name: str = "identity"
+    low: Any = 0.0
+    span: Any = 1.0
 
-    def __reduce__(self) -> str:
-        return self.name.upper()  # links are compared by identity, which pickling must keep
+    @property
+    def is_linear(self) -> bool:
+        return self.name == "identity"
 
+    def unit(self, scores: Any) -> Any:
+        if self.is_linear:
+            return scores
+        return pt.sigmoid(scores) if hasattr(scores, "owner") else expit(scores)
 
-IDENTITY = Link("identity", lambda score: score, lambda value: value, lambda value: 1.0)
-LOGISTIC = Link("logistic", expit, logit, lambda value: value * (1 - value))
-LINKS = {link.name: link for link in (LOGISTIC, IDENTITY)}
+    def __call__(self, scores: Any) -> Any:
+        value = self.unit(scores)
+        if isinstance(self.low, float) and abs(self.low) > _FAR_FROM_ZERO * self.span:
+            value = value.astype(float)
+        location = self.span * value
+        location += self.low
+        return location
+
+    def to_unit(self, locations: Any) -> Any:
+        return (locations - self.low) / self.span
+
+    def invert(self, location: float) -> float:
+        return float(self.to_unit(location) if self.is_linear else logit(self.to_unit(location)))
+
+    def slope(self, locations: Any) -> Any:
+        """Return the derivative in the score, at the scores that give these locations."""
+        if self.is_linear:
+            return self.span
+        return (locations - self.low) * (1 - self.to_unit(locations))

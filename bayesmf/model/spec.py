@@ -1,135 +1,142 @@
-"""A factor model for one set of ratings: its priors and likelihood, joined by the score."""
+"""A model on one set of ratings. This is all that the engines see."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
-import pymc as pm
-import pytensor.tensor as pt
 
-from bayesmf.model.layout import Block, Data, Dims, Layout, Side, State
-from bayesmf.model.likelihoods.normal import NormalLikelihood
-from bayesmf.model.priors.spreads.base import Prior
-from bayesmf.ops import graph
+from bayesmf.data.distributed.parts import refuse
+from bayesmf.data.pairs import Pairs
+from bayesmf.errors import DataError
+from bayesmf.model.blocks import Axis, Block, Side
+from bayesmf.model.description import Description
+from bayesmf.model.layout import Layout
+from bayesmf.model.likelihoods.base import Likelihood
+from bayesmf.model.noise import Noise, noise_weight
+from bayesmf.model.part import Data, Dims, State, Symbols
+from bayesmf.model.precision import PrecisionPrior
+from bayesmf.model.priors.prior import Prior
+from bayesmf.model.priors.spreads.diagonal import DiagonalSpread
+from bayesmf.model.score import Score
+from bayesmf.model.terms.base import Effect
+from bayesmf.model.terms.rows import Bias, Interaction, Offset
 from bayesmf.ops.shards import ByUser, Shard
 
 
 @dataclass(frozen=True, eq=False)
 class Spec:
-    """``score = offset + user_bias + item_bias + user_factors . item_factors``.
+    """``rating ~ likelihood(link(score), noise)``, with a prior for each block in the score.
 
-    The offset and biases are present when ``priors`` covers the biases. This is all that the
-    engines see of a model.
+    ``offset`` is the mean and the sd of the offset's Gaussian prior.
     """
 
     layout: Layout
+    score: Score
     priors: tuple[Prior, ...]
-    likelihood: NormalLikelihood
+    noise: Noise
+    likelihood: Likelihood
+    offset: tuple[float, float]
+
+    @classmethod
+    def of(cls, layout: Layout, priors: list[Prior], noise: Noise, likelihood: Likelihood) -> Self:
+        """Return matrix factorization, with an offset and biases if ``priors`` covers those."""
+        biases = [Bias(x.block.axis.name) for x in priors if not x.block.column_dims]
+        score = Score((Interaction(layout.rank), *biases, *[Offset()] * bool(biases)))
+        offset = layout.centre, layout.score_sd
+        return cls(layout, score, tuple(priors), noise, likelihood, offset)
+
+    def with_effect(self, effect: Effect, sd: float) -> Self:
+        """Add a term, whose coefficients are expected to have this sd in rating units."""
+        if self.layout.local is not self.layout.ratings:
+            refuse(f"The term {effect.name!r}", "Fit ratings that are in memory.")
+        expected = PrecisionPrior(effect.name, sd / self.layout.unit)
+        block = Block(expected, Axis(f"{effect.name}_group", effect.groups))
+        priors = *self.priors, Prior(DiagonalSpread(block, has_mean=False))
+        return replace(self, score=Score((*self.score.terms, effect)), priors=priors)
+
+    def with_data(self, data: Symbols) -> Self:
+        """Return the spec whose hyperpriors are those of the PyMC model after ``pm.set_data``."""
+        return replace(
+            self,
+            priors=tuple(prior.with_data(data) for prior in self.priors),
+            noise=replace(self.noise, expected=self.noise.expected.with_data(data)),
+            offset=(data.get("offset_mean", 0.0), data.get("offset_sd", 1.0)),
+        )
 
     @property
-    def has_biases(self) -> bool:
-        return any(prior.block.rank is None for prior in self.priors)
+    def description(self) -> Description:
+        means = {x.block.name: [shift.mean for shift in x.shifts] for x in self.priors if x.shifts}
+        return Description(self.score, self.layout.link, self.likelihood, means)
 
     @cached_property
     def blocks(self) -> list[Block]:
-        return [block for prior in self.priors for block in prior.blocks()]
+        return [spread.block for prior in self.priors for spread in prior.spreads]
 
     @property
-    def _parts(self) -> list[Prior | NormalLikelihood]:
-        return [*self.priors, self.likelihood]
+    def entries(self) -> int:
+        return sum(block.axis.size * block.width for block in self.blocks)
+
+    def prior_of(self, name: str) -> Prior:
+        return next(prior for prior in self.priors if prior.block.name == name)
 
     def priors_of(self, side: Side) -> list[Prior]:
-        """Return a side's prior on factors, then any on biases."""
-        priors = [prior for prior in self.priors if prior.block.side is side]
-        return sorted(priors, key=lambda prior: prior.block.rank is None)
+        """Return the priors of the blocks that make up a side's whole row, in their order there."""
+        return list(map(self.prior_of, self.score.blocks(side.name)))
+
+    @cached_property
+    def effects(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+        """Each effect's `Effect.design` of the training ratings."""
+        pairs = Pairs.of(self.layout.local, self.score.columns)
+        if missing := self.score.columns - pairs.columns.keys():
+            raise DataError(f"The model needs each rating's {min(missing)}, and these have none.")
+        return {effect.name: effect.design(pairs) for effect in self.score.effects}
 
     @cached_property
     def coords(self) -> dict[str, Any]:
         factors = np.arange(self.layout.rank)
-        ratings = self.layout.ratings
-        ids = {"user": ratings.users, "item": ratings.items}
-        return ids | {"factor": factors, "other_factor": factors} | self.likelihood.coords()
+        axes = {block.axis.name: np.arange(block.axis.size) for block in self.blocks}
+        axes |= {side.name: side.ids for side in self.layout.sides}
+        return axes | {"factor": factors, "other_factor": factors} | self.likelihood.coords()
 
     @cached_property
     def data(self) -> Data:
         layout = self.layout
         data: Data = {f"{side.name}_index": (("obs",), side.index) for side in layout.sides}
         data["rating_data"] = (("obs",), layout.local.values)
-        data |= {"scale_low": ((), layout.low), "scale_span": ((), layout.span)}
-        if self.has_biases:
-            data |= {"offset_mean": ((), layout.centre), "offset_sd": ((), layout.score_sd)}
-        for part in self._parts:
-            data |= part.data()
-        return data
+        data |= {"scale_low": ((), layout.link.low), "scale_span": ((), layout.link.span)}
+        if self.score.has_levels:
+            data |= {"offset_mean": ((), self.offset[0]), "offset_sd": ((), self.offset[1])}
+        for name, (index, value) in self.effects.items():
+            data |= {f"{name}_index": (("obs",), index), f"{name}_value": (("obs",), value)}
+        for prior in self.priors:
+            data |= prior.data()
+        return data | self.noise.expected.data() | self.likelihood.data()
 
     @cached_property
     def dims(self) -> Dims:
         """The dims of each variable that has any."""
-        dims = {block.name: block.dims for block in self.blocks}
-        for part in self._parts:
-            dims |= part.dims()
+        dims = self.noise.dims() | self.likelihood.dims()
+        for prior in self.priors:
+            dims |= prior.dims()
         return dims
 
-    def build(self, extra: Callable[[], Any] | None = None) -> pm.Model:
-        """Return the PyMC model. ``extra`` is called inside it, for a term to add to the score."""
-        return self._declare(self.data, extra)
-
-    def outline(self) -> pm.Model:
-        """Return the same model with only one rating in it, for those who pass data themselves."""
-        long = (("obs",), ("pair",))
-        return self._declare(
-            {name: (dims, x[:1] if dims in long else x) for name, (dims, x) in self.data.items()}
-        )
-
-    def _declare(self, data: Data, extra: Callable[[], Any] | None = None) -> pm.Model:
-        with pm.Model(coords=self.coords, model=None) as model:
-            for name, (dims, value) in data.items():
-                pm.Data(name, np.asarray(value), dims=dims or None)
-            self.likelihood.declare_noise(model)
-            for prior in self.priors:
-                prior.declare(model)
-            if self.has_biases:
-                pm.Normal("offset", model["offset_mean"], model["offset_sd"])
-            score = graph.sampled_dot(
-                *self.pack(model, pt), model["user_index"], model["item_index"]
-            )
-            if extra is not None:
-                score += pm.Deterministic(
-                    "extra_score", extra() + pt.zeros(model["user_index"].shape), dims="obs"
-                )
-            self.likelihood.declare(model, score)
-        model.bayesmf_spec = self
-        return model
-
-    def pack(self, values: Any, xp: Any = np) -> tuple[Any, Any]:
-        """Return the two matrices whose rows' dot products are the scores.
-
-        Each bias faces a column of ones, so that one pass over the ratings does everything.
-        ``values`` is a state, or the PyMC model with ``xp=pytensor.tensor``.
-        """
-        users, items = values["user_factors"], values["item_factors"]
-        if not self.has_biases:
-            return users, items
-        user_bias = values["user_bias"][:, None]
-        item_bias = values["item_bias"][:, None] + values["offset"]
-        return (
-            xp.concatenate([users, user_bias, xp.ones_like(user_bias)], axis=1),
-            xp.concatenate([items, xp.ones_like(item_bias), item_bias], axis=1),
-        )
-
-    def noise_evidence(self, state: State) -> np.ndarray:
-        """Return the count and the sum of squares that priors tied to the noise add to it."""
-        each = [p.noise_evidence(state, p.block.rows(state[p.block.name])) for p in self.priors]
-        return np.sum(each, axis=0)
+    def by_pair(self, state: State) -> Any:
+        """Return what the effects add to the score of each training rating."""
+        return sum(state[name][index] * value for name, (index, value) in self.effects.items())
 
     def scores(self, state: State, dtype: type = float) -> np.ndarray:
         """Return the score of each training rating."""
-        users, items = (matrix.astype(dtype, copy=False) for matrix in self.pack(state))
-        return self.layout.shards.fill(Shard.sampled, dtype, users=ByUser(users), items=items)
+        users, items = (self.score.packed(x.name, state).astype(dtype) for x in self.layout.sides)
+        scores = self.layout.shards.fill(Shard.sampled, dtype, users=ByUser(users), items=items)
+        return scores + self.by_pair(state) if self.effects else scores
 
+    def noise_sd(self, state: State) -> Any:
+        """Return the noise sd of each training rating, or one for all."""
+        weight = noise_weight(state, self.layout.user.index, self.layout.item.index)
+        return (state["noise_precision"] * weight) ** -0.5
 
-def spec_of(model: pm.Model) -> Spec | None:
-    """Return the spec whose `Spec.build` made this model."""
-    return getattr(model, "bayesmf_spec", None)
+    def noise_evidence(self, state: State, shifts: list[Any]) -> np.ndarray:
+        """Return the count and the sum of squares that priors tied to the noise add to it."""
+        each = zip(self.priors, shifts, strict=True)
+        return np.sum([prior.noise_evidence(state, shift) for prior, shift in each], axis=0)

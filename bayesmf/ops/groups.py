@@ -54,8 +54,9 @@ def _counting_sort(
 def draw_regression(
     starts: np.ndarray,
     members: np.ndarray,
+    values: np.ndarray | None,
     scale: np.ndarray,
-    tightness: np.ndarray,
+    row_precision: np.ndarray,
     residuals: np.ndarray,
     weights: np.ndarray,
     prior_ratio: np.ndarray,
@@ -64,24 +65,26 @@ def draw_regression(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Draw each weight of a sparse regression in turn, and return them with the new residuals.
 
-    Weight ``k`` adds ``scale[i] * weights[k]`` to each of its ``members`` ``i``, whose residuals
-    have precision ``tightness[i]``. Each column is a regression of its own. Both the prior's
-    precision ``prior_ratio`` and the standard normal ``noise`` are relative to that column's
-    unit of precision. ``overshoot`` is as in `rows.draw_rows`.
+    Weight ``k`` adds ``scale[i] * weights[k]``, times any value of that entry, to each of its
+    ``members`` ``i``, whose residuals have ``row_precision[i]``. Each column is a regression of its
+    own. Both the prior's precision ``prior_ratio`` and the standard normal ``noise`` are relative
+    to that column's unit of precision. ``overshoot`` is as in `row_draws.draw_rows`.
     """
     width, left = weights.shape[1], aligned(residuals)
     stride, new = left.shape[1], weights.copy()
-    pull = scale * tightness
+    weighted = scale * row_precision
     change = np.zeros(stride, left.dtype)
     for k in range(len(weights)):
-        own = members[starts[k] : starts[k + 1]]
+        first, own = starts[k], members[starts[k] : starts[k + 1]]
         evidence = 0.0
-        for i in own:
-            evidence += pull[i] * scale[i]
+        for n, i in enumerate(own):
+            evidence += weighted[i] * scale[i] * _entry(values, first + n) ** 2
         for d in range(0, stride, lanes(left)):
             sums = splat(left.dtype.type(0))
-            for i in own:
-                sums = fma(splat(pull[i]), load(left, i * stride + d), sums)
+            for n, i in enumerate(own):
+                sums = fma(
+                    splat(weighted[i] * _entry(values, first + n)), load(left, i * stride + d), sums
+                )
             store(change, d, sums)
         for d in range(width):
             precision = evidence + prior_ratio[k, d]
@@ -91,9 +94,17 @@ def draw_regression(
             change[d] = weights[k, d] - new[k, d]
         for d in range(0, stride, lanes(left)):
             step = load(change, d)
-            for i in own:
-                store(left, i * stride + d, fma(splat(scale[i]), step, load(left, i * stride + d)))
+            for n, i in enumerate(own):
+                entry = splat(scale[i] * _entry(values, first + n))
+                store(left, i * stride + d, fma(entry, step, load(left, i * stride + d)))
     return new, left[:, :width].copy()
+
+
+@kernel
+def _entry(values: np.ndarray | None, at: int) -> np.float32:
+    if values is None:  # numba settles this as it compiles
+        return np.float32(1)
+    return values[at]
 
 
 @kernel

@@ -1,7 +1,7 @@
 """Draw rows of factors from their conditional distributions, in single precision.
 
-A row ``x`` is a small Bayesian regression. Its precision ``P`` and linear term ``b`` are built
-as one Gram matrix, with the targets as a last column. Factorising that as ``R'R`` leaves
+A row ``x`` is the small regression of `model.row_system`. Its Gram matrix and linear term ``b`` are
+accumulated as one matrix, with the targets as a last column. Factorising that as ``R'R`` leaves
 ``z = R'^-1 b`` in the last column, and ``x = R^-1 (z + noise)`` is a draw.
 """
 
@@ -16,10 +16,10 @@ _CHUNK = 96  # ratings gathered at a time: they stay in the fastest cache
 
 
 class Evidence(NamedTuple):
-    """``target ~ Normal(link(x . design[j] + shift[j] + extra), 1 / (own[i] * other[j]))``.
+    """``target ~ Normal(link(x . design[j] + shift[j] + extra), 1 / (own[i] other[j] weight))``.
 
-    ``design`` comes from `aligned_zeros`, with at least one spare column. ``target`` and
-    ``extra`` are in the order before grouping, and ``extra`` may be empty.
+    ``design`` comes from `aligned_zeros`, with at least one spare column. The last three are in
+    the order before grouping, and the last two may be empty.
     """
 
     design: np.ndarray
@@ -28,20 +28,21 @@ class Evidence(NamedTuple):
     other: np.ndarray
     target: np.ndarray
     extra: np.ndarray
+    weight: np.ndarray
 
 
 class Priors(NamedTuple):
-    """Row ``i`` has the precision ``tightness[i] * precision[component[i]]`` on its factors.
+    """Row ``i`` has the precision ``scale[i] * precision[component[i]]`` on its factors.
 
-    A bias, which is the last entry of a row, has ``bias_precision[i]``. ``pull[i]`` is the row's
+    A bias, which is the last entry of a row, has ``bias_precision[i]``. ``linear[i]`` is the row's
     whole precision times its mean. Each ``precision`` is padded like the Gram matrix.
     """
 
     precision: np.ndarray
     component: np.ndarray
-    tightness: np.ndarray
+    scale: np.ndarray
     bias_precision: np.ndarray
-    pull: np.ndarray
+    linear: np.ndarray
 
 
 @kernel
@@ -123,15 +124,15 @@ def _normal_equations(
     work: np.ndarray,
 ) -> float:
     """Fill ``gram`` for row ``i``. If ``logistic``, return the negative log density at ``x``."""
-    design, shift, own, other, target, extra = evidence
+    design, shift, own, other, target, extra, each = evidence
     starts, columns, positions = groups
-    width, stride, single = priors.pull.shape[1], design.shape[1], design.dtype.type
+    width, stride, single = priors.linear.shape[1], design.shape[1], design.dtype.type
     loss, zero = _start_from_prior(i, priors, x, logistic, gram), splat(single(0))
     for first in range(starts[i], starts[i + 1], _CHUNK):
         count = min(_CHUNK, starts[i + 1] - first)
         for n in range(count):
             j, at = np.uintp(columns[first + n]), positions[first + n]
-            weight = np.sqrt(own[i] * other[j])
+            weight = np.sqrt(own[i] * other[j] * each[at] if len(each) else own[i] * other[j])
             rest = shift[j] + extra[at] if len(extra) else shift[j]
             if logistic:
                 dot = _dot(design, np.intp(j) * stride, x)
@@ -154,17 +155,17 @@ def _normal_equations(
 def _start_from_prior(
     i: int, priors: Priors, x: np.ndarray, scored: bool, gram: np.ndarray
 ) -> float:
-    precision, component, tightness, bias_precision, pull = priors
-    width, first = pull.shape[1], component[i] * gram.size
-    scale, zero = splat(tightness[i]), splat(gram.dtype.type(0))
+    precision, component, scale, bias_precision, linear = priors
+    width, first = linear.shape[1], component[i] * gram.size
+    own, zero = splat(scale[i]), splat(gram.dtype.type(0))
     for at in range(0, gram.size, lanes(gram)):
-        store(gram, at, fma(scale, load(precision, first + at), zero))
+        store(gram, at, fma(own, load(precision, first + at), zero))
     gram[width - 1, width - 1] += bias_precision[i]
     loss = 0.0
     for d in range(width):
         if scored:
-            loss += x[d] * (_dot(gram, d * gram.shape[1], x) / 2 - pull[i, d])
-        gram[d, width] = pull[i, d]
+            loss += x[d] * (_dot(gram, d * gram.shape[1], x) / 2 - linear[i, d])
+        gram[d, width] = linear[i, d]
     return loss
 
 

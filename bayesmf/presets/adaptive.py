@@ -3,16 +3,21 @@
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+
 from bayesmf.data import Ratings
 from bayesmf.errors import DataError
 from bayesmf.inference.optimize.adaptation import Adapt
-from bayesmf.model.layout import Block, Layout
-from bayesmf.model.likelihoods.normal import NormalLikelihood
+from bayesmf.model.blocks import Block
+from bayesmf.model.layout import Layout
+from bayesmf.model.likelihoods.normal import Normal
 from bayesmf.model.links import LINKS
-from bayesmf.model.priors.spreads.base import Prior
-from bayesmf.model.priors.spreads.diagonal import DiagonalPrior
-from bayesmf.model.priors.spreads.full import FullPrior
-from bayesmf.model.priors.spreads.mixture import MixturePrior
+from bayesmf.model.noise import Noise
+from bayesmf.model.priors.prior import Prior
+from bayesmf.model.priors.spreads.base import Spread
+from bayesmf.model.priors.spreads.diagonal import DiagonalSpread
+from bayesmf.model.priors.spreads.full import FullSpread
+from bayesmf.model.priors.spreads.mixture import CONCENTRATION, MixtureSpread
 from bayesmf.model.spec import Spec
 from bayesmf.presets.base import FactorModel
 from bayesmf.runtime import options
@@ -63,15 +68,15 @@ class AdaptivePMF(FactorModel):
         return self.adapt
 
     def _spec(self, train: Ratings) -> Spec:
-        layout = Layout(train, self.rank, LINKS[self.link])
-        priors = [self._factor_prior(layout.factors(side)) for side in layout.sides]
+        layout = Layout(train, self.rank, self.link)
+        spreads = [self._spread(layout.factors(side)) for side in layout.sides]
         if self.biases:
-            priors += [DiagonalPrior(layout.bias(side), has_mean=False) for side in layout.sides]
-        return Spec(layout, tuple(priors), NormalLikelihood(layout))
+            spreads += [DiagonalSpread(layout.bias(side), has_mean=False) for side in layout.sides]
+        return Spec.of(layout, list(map(Prior, spreads)), Noise(layout.noise()), Normal())
 
-    def _factor_prior(self, block: Block) -> Prior:
+    def _spread(self, block: Block) -> Spread:
         if self.prior == "mixture":
-            return MixturePrior(block, self.components or 3)
+            return MixtureSpread(block, np.full(self.components or 3, CONCENTRATION))
         if self.prior == "full":
-            return FullPrior(block)
-        return DiagonalPrior(block, spherical=self.prior == "spherical")
+            return FullSpread(block)
+        return DiagonalSpread(block, spherical=self.prior == "spherical")

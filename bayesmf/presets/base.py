@@ -21,8 +21,9 @@ from bayesmf.inference.gibbs.chains import Plan, run_gibbs
 from bayesmf.inference.iterations import explain
 from bayesmf.inference.nuts import run_nuts
 from bayesmf.inference.optimize.adaptation import Adapt
-from bayesmf.inference.optimize.estimate import Settings, fit_map
+from bayesmf.inference.optimize.estimate import Settings, fit_point
 from bayesmf.inference.validation import hold_out
+from bayesmf.model import declaration
 from bayesmf.model.layout import by_user
 from bayesmf.model.spec import Spec
 from bayesmf.runtime import memory, options
@@ -74,7 +75,7 @@ class FactorModel(ABC):
         """
         if extra_score is not None and not callable(extra_score):
             raise DataError("extra_score must be a function of no arguments: lambda: term.")
-        return self._spec(training_ratings(train)).build(extra_score)
+        return declaration.build(self._spec(training_ratings(train)), extra_score)
 
     def fit(
         self,
@@ -148,13 +149,12 @@ class FactorModel(ABC):
         if sharded := isinstance(train, ShardedRatings):
             self._check_sharded(train, settings, validation)
         train, rng = train if sharded else training_ratings(train), options.generator(seed)
-        fitted, held_out = hold_out(train, validation, rng)
+        whole = self._spec(train)
+        fitted, held_out = hold_out(train, validation, rng, whole.score.columns)
         spec = self._spec(by_user(fitted))
-        if not spec.likelihood.has_map_fit:
-            raise DataError("This likelihood has no MAP fit. Call sample() instead.")
         with fitting:
             label = type(self).__name__
-            outcome, error_sd = fit_map(spec, self._adapt, held_out, settings, rng, label)
+            outcome, error_sd = fit_point(spec, self._adapt, held_out, settings, rng, label)
         return announce(
             Record(
                 predictor=outcome.value,
@@ -165,9 +165,7 @@ class FactorModel(ABC):
                 message=explain(outcome),
                 error_sd=error_sd,
                 history=outcome.history,
-                groups={}
-                if sharded
-                else {"constant_data": labelling.constant_data(self._spec(train))},
+                groups={} if sharded else {"constant_data": labelling.constant_data(whole)},
             )
         )
 
@@ -261,7 +259,7 @@ class FactorModel(ABC):
                 method=sampler,
                 status="completed" if result.finished else "interrupted",
                 message=f"kept {kept}." if result.finished else f"interrupted with only {kept}.",
-                error_sd=None,
+                is_posterior=True,
                 history=result.stats.to_dataframe(("chain", "draw")).reset_index(),
                 groups={
                     "constant_data": labelling.constant_data(self._spec(train)),
@@ -288,7 +286,7 @@ class FactorModel(ABC):
         self._require_prior()
         options.whole("draws", draws)
         spec = self._spec(training_ratings(train))
-        entries = len(spec.layout.ratings) + sum(b.side.size * b.width for b in spec.blocks)
+        entries = len(spec.layout.ratings) + spec.entries
         memory.room_for(16 * draws * entries, f"{draws:,} prior draws", "Ask for fewer draws.")
-        with fitting, spec.build():
+        with fitting, declaration.build(spec):
             return pm.sample_prior_predictive(draws, random_seed=options.generator(seed))

@@ -1,23 +1,29 @@
 """The most accurate model."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar, Literal
 
+import numpy as np
+
 from bayesmf.data import Ratings
+from bayesmf.data.levels import rating_levels
 from bayesmf.inference.optimize.adaptation import Adapt
-from bayesmf.model.layout import Block, Layout
-from bayesmf.model.likelihoods.normal import NormalLikelihood
-from bayesmf.model.likelihoods.ordinal import OrdinalLikelihood
-from bayesmf.model.links import IDENTITY
-from bayesmf.model.noise import RowNoise
-from bayesmf.model.priors.means.history import HistoryPrior, weights_block
-from bayesmf.model.priors.spreads.activity import ActivityPrior
-from bayesmf.model.priors.spreads.diagonal import DiagonalPrior
+from bayesmf.model.description import likelihoods
+from bayesmf.model.layout import Layout
+from bayesmf.model.noise import Noise, RowNoise
+from bayesmf.model.priors.means.history import History
+from bayesmf.model.priors.prior import Prior
+from bayesmf.model.priors.spreads.activity import ActivitySpread
+from bayesmf.model.priors.spreads.diagonal import DiagonalSpread
 from bayesmf.model.spec import Spec
 from bayesmf.presets.base import FactorModel
 from bayesmf.runtime import options
 
-_LIKELIHOODS = {"normal": NormalLikelihood, "ordinal": OrdinalLikelihood}
+BLUR = 0.15
+"""The `Likelihood.blur`, in steps between levels."""
+
+_zero_mean = partial(DiagonalSpread, has_mean=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,25 +50,21 @@ class HierarchicalPMF(FactorModel):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        options.choice("likelihood", self.likelihood, _LIKELIHOODS)
+        options.choice("likelihood", self.likelihood, likelihoods())
 
     @property
     def _adapt(self) -> Adapt:
         return "marginal"
 
     def _spec(self, train: Ratings) -> Spec:
-        layout = Layout(train, self.rank, IDENTITY)
+        layout, levels = Layout(train, self.rank, "identity"), rating_levels(train)
         blocks = [block(side) for side in layout.sides for block in (layout.factors, layout.bias)]
-        likelihood = _LIKELIHOODS[self.likelihood](layout, tuple(map(RowNoise, layout.sides)))
-        return Spec(layout, tuple(_prior(layout, block) for block in blocks), likelihood)
-
-
-def _prior(layout: Layout, block: Block) -> HistoryPrior:
-    # The row's own part and its history's part share the variance expected of it.
-    part = replace(block, spread=block.spread * 0.5**0.5)
-    return HistoryPrior(
-        block,
-        base=ActivityPrior(part),
-        weights=DiagonalPrior(weights_block(part, layout.facing(block.side)), has_mean=False),
-        power=0.5,
-    )
+        # The row's own part and its history's part share the variance expected of it.
+        priors = [
+            Prior(ActivitySpread(block.scaled(0.5**0.5))).with_mean(History(0.5), _zero_mean)
+            for block in blocks
+        ]
+        blur = BLUR * (0.1 * train._sd if levels is None else float(np.diff(levels).min()))
+        likelihood = likelihoods()[self.likelihood].of(train.scale, levels, blur)
+        noise = Noise(layout.noise(), tuple(map(RowNoise, layout.sides)))
+        return Spec.of(layout, priors, noise, likelihood)

@@ -1,17 +1,20 @@
 """The models whose penalties are set in advance."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import numpy as np
 
 from bayesmf.data import Ratings
-from bayesmf.model.layout import Layout, Side
-from bayesmf.model.likelihoods.normal import NormalLikelihood
+from bayesmf.model.blocks import Side
+from bayesmf.model.layout import Layout
+from bayesmf.model.likelihoods.normal import Normal
 from bayesmf.model.links import LINKS
-from bayesmf.model.priors.means.history import HistoryPrior, weights_block
-from bayesmf.model.priors.spreads.base import Prior
-from bayesmf.model.priors.spreads.fixed import FixedPrior
+from bayesmf.model.noise import Noise
+from bayesmf.model.priors.means.history import History
+from bayesmf.model.priors.prior import Prior
+from bayesmf.model.priors.spreads.fixed import FixedSpread
 from bayesmf.model.spec import Spec
 from bayesmf.presets.base import FactorModel
 from bayesmf.runtime import options
@@ -22,6 +25,10 @@ SPARSITY = 15.0
 CONSTRAINED_PENALTY = 1.12
 SIMILARITY_PENALTY = 50.0
 BIAS_SIMILARITY_PENALTY = 25.0
+
+
+def _slope(layout: Layout) -> float:
+    return layout.unit / layout.link.span
 
 
 def _typical_count(*sides: Side) -> float:
@@ -76,9 +83,9 @@ class PMF(FactorModel):
                 options.number(name, value)
 
     def _spec(self, train: Ratings) -> Spec:
-        layout = Layout(train, self.rank, LINKS[self.link])
-        priors = (*self._priors(layout, layout.user), *self._priors(layout, layout.item))
-        return Spec(layout, priors, NormalLikelihood(layout))
+        layout = Layout(train, self.rank, self.link)
+        priors = self._priors(layout, layout.user) + self._priors(layout, layout.item)
+        return Spec.of(layout, priors, Noise(layout.noise()), Normal())
 
     def _priors(self, layout: Layout, side: Side) -> list[Prior]:
         penalty = getattr(self, f"lambda_{side.name}")
@@ -86,15 +93,18 @@ class PMF(FactorModel):
             penalty = self._default_penalty(layout) * _typical_count(side) ** (
                 0.5 - self.count_power
             )
-        priors: list[Prior] = [
-            FixedPrior(layout.factors(side), penalty, count_power=self.count_power)
-        ]
+        span = layout.link.span
+        spreads = [FixedSpread.of(layout.factors(side), penalty, span, self.count_power)]
         if self.biases:
-            priors.append(FixedPrior(layout.bias(side), BIAS_PENALTY * layout.slope**2))
-        return priors
+            spreads.append(
+                FixedSpread.of(layout.bias(side), BIAS_PENALTY * _slope(layout) ** 2, span)
+            )
+        return list(map(Prior, spreads))
 
     def _default_penalty(self, layout: Layout) -> float:
-        return layout.score_sd * layout.slope**2 * (1 + SPARSITY / _typical_count(*layout.sides))
+        return (
+            layout.score_sd * _slope(layout) ** 2 * (1 + SPARSITY / _typical_count(*layout.sides))
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,21 +138,14 @@ class ConstrainedPMF(PMF):
         if side is layout.item:
             return priors
         # This keeps the prior's sd of a typical user's shift the same at any power.
-        unit = layout.slope**2 * _typical_count(side) ** (1 - 2 * self.history_power)
+        unit = _slope(layout) ** 2 * _typical_count(side) ** (1 - 2 * self.history_power)
         similarity = self.lambda_similarity
         if similarity is None:
             similarity = SIMILARITY_PENALTY * layout.score_sd * unit
-        return [
-            HistoryPrior(
-                prior.block,
-                base=prior,
-                weights=FixedPrior(weights_block(prior.block, layout.item), penalty),
-                power=self.history_power,
-            )
-            for prior, penalty in zip(
-                priors, (similarity, BIAS_SIMILARITY_PENALTY * unit), strict=False
-            )
-        ]
+        history, fixed = History(self.history_power), partial(FixedSpread.of, span=layout.link.span)
+        penalties = similarity, BIAS_SIMILARITY_PENALTY * unit
+        each = zip(priors, penalties, strict=False)
+        return [prior.with_mean(history, partial(fixed, penalty=x)) for prior, x in each]
 
     def _default_penalty(self, layout: Layout) -> float:
         return CONSTRAINED_PENALTY * super()._default_penalty(layout)

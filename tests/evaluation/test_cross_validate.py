@@ -31,7 +31,7 @@ def test_each_rating_is_tested_once_by_a_fit_that_never_saw_it():
 def test_a_grid_compiles_no_more_than_one_fit_does(monkeypatch):
     bmf.PMF(rank=2).fit(RATINGS)
     compiled = []
-    monkeypatch.setattr(objective, "Term", lambda *args: compiled.append(args))
+    monkeypatch.setattr(objective, "Density", lambda *args: compiled.append(args))
     grid = {(rank, x): bmf.PMF(rank=rank, lambda_user=x) for rank in (2, 3) for x in (0.3, 0.5)}
     table = bmf.cross_validate(grid, RATINGS, folds=2)
     assert not compiled

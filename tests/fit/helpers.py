@@ -5,8 +5,10 @@ import pandas as pd
 import xarray as xr
 
 import bayesmf as bmf
-from bayesmf.fit.predictors.factors import FactorPredictor, population_group
+from bayesmf.fit.predictors.factors import FactorPredictor
+from bayesmf.fit.predictors.populations import population_group
 from bayesmf.fit.record import Record
+from bayesmf.fit.storage.migration import implied
 from bayesmf.model.priors.population import Population
 
 DIMS = {
@@ -24,8 +26,13 @@ DIMS = {
 KINDS = ("point", "logistic point", "posterior", "logistic posterior", "hierarchical", "ordinal")
 
 
-def by_hand(train, values, *, populations=None, link="identity", low=0.0, span=1.0, chains=1):
-    """Each of ``values`` starts with an axis of draws. One draw makes a point fit."""
+def by_hand(
+    train, values, *, populations=None, link="identity", low=0.0, span=1.0, chains=1, history=None
+):
+    """Each of ``values`` starts with an axis of draws. One draw makes a point fit.
+
+    ``history`` is the power of each of the users' blocks that has history weights.
+    """
     train = train if isinstance(train, bmf.Ratings) else bmf.Ratings.from_frame(train, scale=(1, 5))
     values = {name: np.asarray(x, getattr(x, "dtype", float)) for name, x in values.items()}
     draws, _, rank = values["user_factors"].shape
@@ -44,9 +51,10 @@ def by_hand(train, values, *, populations=None, link="identity", low=0.0, span=1
         if name in values and (width := rank if "factors" in name else 1)
     }
     each = [[standard | (populations or {})] * (draws // chains)] * chains
-    population = population_group(each, link=link, low=low, span=span)
-    if "cutpoints" in values:
-        population.attrs["levels"] = np.arange(1.0, 6.0)
+    attrs = {"link": link, "low": low, "span": span, "levels": np.arange(1.0, 6.0)}
+    if history is not None:
+        attrs |= {f"{x}_power": history for x in values if x.startswith("user") and "history" in x}
+    population = population_group(each, implied(posterior, attrs))
     return bmf.Fit(
         Record(
             predictor=FactorPredictor(posterior, population),
@@ -55,6 +63,7 @@ def by_hand(train, values, *, populations=None, link="identity", low=0.0, span=1
             method="hand",
             status="completed",
             message="As given.",
+            is_posterior=draws > 1,
             error_sd=0.5 if draws == 1 else None,
             history=pd.DataFrame({"iteration": [1]}),
         )
@@ -71,9 +80,7 @@ def random_fit(kind, train=None):
     values = {"offset": np.full(draws, 0.0 if "logistic" in kind else 0.5)}
     if kind in ("hierarchical", "ordinal"):
         names += ["user_factors_history", "item_factors_history"]
-        populations["user_factors"] = Population(
-            np.ones(1), np.zeros((1, 3)), 9 * np.eye(3)[None], history_power=0.5
-        )
+        populations["user_factors"] = Population(np.ones(1), np.zeros((1, 3)), 9 * np.eye(3)[None])
         for side in ("user", "item"):
             values[f"{side}_noise_weight"] = rng.gamma(5, 1 / 5, (draws, sizes[side]))
             values[f"{side}_noise_shape"] = np.full(draws, 5.0)
@@ -92,6 +99,7 @@ def random_fit(kind, train=None):
         low=low,
         span=high - low,
         chains=min(draws, 2),
+        history=0.5,
     )
 
 

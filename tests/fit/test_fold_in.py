@@ -27,11 +27,11 @@ def test_a_point_fit_folds_in_at_the_mode(link):
     v = {name: rng.normal(size=shape) for name, shape in shapes.items()}
     mean, precision = np.array([0.3, -0.2]), np.array([[2.0, 0.5], [0.5, 1.0]])
     populations = {
-        "user_factors": Population(np.ones(1), mean[None], precision[None], 0.5, 0.7),
-        "user_bias": Population(np.ones(1), np.zeros((1, 1)), np.full((1, 1, 1), 3.0), 0, 0.7),
+        "user_factors": Population(np.ones(1), mean[None], precision[None], 0.5),
+        "user_bias": Population(np.ones(1), np.zeros((1, 1)), np.full((1, 1, 1), 3.0)),
     }
     values = {name: x[None] for name, x in v.items()}
-    fit = by_hand(TRAIN, values, populations=populations, link=link, low=1, span=4)
+    fit = by_hand(TRAIN, values, populations=populations, link=link, low=1, span=4, history=0.7)
     folded = fit.fold_in(NEW, withheld=[("n", "w")])
 
     def cost(row):
@@ -151,9 +151,12 @@ def test_a_seed_repeats_whoever_else_is_folded_in():
 def test_withheld_pairs_alone_place_a_user():
     history = np.array([[[1.0], [2.0], [3.0], [4.0]]])
     values = {"user_factors": np.zeros((1, 2, 1)), "item_factors": np.ones((1, 4, 1))}
-    population = Population(np.ones(1), np.zeros((1, 1)), np.ones((1, 1, 1)), history_power=1.0)
+    population = Population(np.ones(1), np.zeros((1, 1)), np.ones((1, 1, 1)))
     fit = by_hand(
-        TRAIN, values | {"user_factors_history": history}, populations={"user_factors": population}
+        TRAIN,
+        values | {"user_factors_history": history},
+        populations={"user_factors": population},
+        history=1.0,
     )
     lists = fit.fold_in(withheld=[("n", "x"), ("n", "z")]).recommend("n")
     assert lists[["item", "mean"]].to_numpy().tolist() == [["w", 3], ["y", 3]]
@@ -164,8 +167,8 @@ def test_a_short_history_leans_towards_an_unknown_user():
     values["user_factors_history"] = np.ones((1, 4, 1))
     average = {"average_mean": np.array([0.4]), "average_covariance": np.array([[2.0]])}
     one = np.ones(1)
-    population = Population(one, one[None], one[None, None], 1, 1, one, **average, few_pairs=8)
-    fit = by_hand(TRAIN, values, populations={"user_factors": population})
+    population = Population(one, one[None], one[None, None], 1, one, **average, few_pairs=8)
+    fit = by_hand(TRAIN, values, populations={"user_factors": population}, history=1.0)
     found = draws_of(fit.fold_in([("n", "x", 5)], withheld=[("n", "y")]), "user_factors")
     mean, variance = (2 + np.log(2)) / 4 + 0.4 * 3 / 4, 0.5 / 4 + 2 * 3 / 4
     assert found.item() == pytest.approx((mean / variance + 4 * 5) / (1 / variance + 4))

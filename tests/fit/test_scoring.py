@@ -76,4 +76,4 @@ def test_a_posterior_keeps_its_precision_far_from_zero():
     expected = usual.predict(TEST)[columns]
     np.testing.assert_allclose(distant.predict(TEST)[columns] - far, expected, atol=1e-4)
     np.testing.assert_allclose(distant.to_dense() - far, usual.to_dense(), atol=1e-4)
-    assert usual._record.predictor.response(np.ones(1, np.float32)).dtype == np.float32
+    assert usual._record.predictor.link(np.ones(1, np.float32)).dtype == np.float32

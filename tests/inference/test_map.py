@@ -171,14 +171,14 @@ def test_the_bar_is_shown_only_on_request(capsys):
 def test_new_data_and_options_compile_nothing():
     bmf.ConstrainedPMF(rank=3).fit(TRAIN)
     known, other = (
-        len(compiled._terms),
+        len(compiled._densities),
         bmf.datasets.simulate(users=70, items=90, ratings=3000, seed=5),
     )
     with event.install_recorder("numba:compile") as recorded:
         bmf.ConstrainedPMF(rank=7, lambda_user=0.2, history_power=1).fit(
             other.with_withheld([(-1, -1)])
         )
-    assert (len(compiled._terms), recorded.buffer) == (known, [])
+    assert (len(compiled._densities), recorded.buffer) == (known, [])
 
 
 def test_no_array_of_ratings_x_rank_or_users_x_items_is_made():

@@ -14,6 +14,8 @@ from scipy.stats import rankdata
 
 from bayesmf.data.pairs import Pairs
 from bayesmf.inference.gibbs import sides, sweeps
+from bayesmf.inference.gibbs.position import Position
+from bayesmf.model.declaration import build
 from tests.tiny import MODELS, RATINGS, density, prior_draws
 
 LIMIT = 4.5
@@ -36,10 +38,11 @@ def against_logp(name):
         # The offset moves along one line only, so it needs the draw of its biases beside it.
         chosen = [m for m in moves if m.names & move.names and "offset" not in m.names]
         chosen += [move] * ("offset" in move.names)
-        names, state, seen = set().union(*(m.names for m in chosen)), prior_draws(name)[0], []
+        names, seen = set().union(*(m.names for m in chosen)), []
+        at = Position(prior_draws(name)[0])
         for _ in range(1100):
-            state = sweeps.sweep(target.spec, chosen, state, rng)
-            seen.append(target.slopes(state, names))
+            at = sweeps.sweep(target.spec, chosen, at, rng)
+            seen.append(target.slopes(at.values, names))
         x, slope = np.array(seen[100:]).transpose(1, 0, 2)
         mean, error = mean_and_error(np.hstack([slope, slope * (x - x.mean(0)) + 1])[None])
         worst[" ".join(sorted(move.names))] = np.abs(mean / error).max()
@@ -50,31 +53,26 @@ def geweke(name):
     """Parameters drawn with their ratings stay so distributed after any number of sweeps."""
     values = RATINGS.values.copy()
     spec = MODELS[name]._spec(replace(RATINGS, values=values))
-    spec.build()  # settles all that the priors take from the ratings, before those are swapped
+    build(spec)  # settles all that the priors take from the ratings, before those are swapped
     moves, rng, before, after = sweeps.moves(spec), np.random.default_rng(0), [], []
 
     def features(state):
         own = [np.ravel(state[rv.name]) for rv in density(name).model.free_RVs]
-        errors = values - spec.layout.expected(spec.scores(state))
-        sizes = [np.abs(x).mean() for x in own] + [
-            np.mean(errors**2 * spec.likelihood.precision(state))
-        ]
+        errors = values - spec.layout.link(spec.scores(state))
+        sizes = [np.abs(x).mean() for x in own] + [np.mean((errors / spec.noise_sd(state)) ** 2)]
         return np.concatenate([*own, np.abs(np.concatenate(own)), sizes])
 
     for state in prior_draws(name):
         # The blur on ratings acts as a further prior on the noise, which simulation leaves out.
-        if (
-            rng.exponential()
-            < spec.likelihood._jitter**2 * np.sum(spec.likelihood.precision(state)) / 2
-        ):
+        if rng.exponential() < density(name).cost_of_blur(state):
             continue
         values[:] = state["rating"]
-        for cached in ("_unit_ratings", "_level"):
-            vars(spec.likelihood).pop(cached, None)
+        vars(spec.layout).pop("unit_ratings", None)
         before.append(features(state))
+        at = Position(state)
         for _ in range(2):
-            state = sweeps.sweep(spec, moves, state, rng)
-        after.append(features(state))
+            at = sweeps.sweep(spec, moves, at, rng)
+        after.append(features(at.values))
     change = np.subtract(*np.split(rankdata(before + after, axis=0), 2))
     return np.abs(change.mean(0) / change.std(0)).max() * np.sqrt(len(change))
 

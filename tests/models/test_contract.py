@@ -113,7 +113,7 @@ def test_a_saved_fit_opens_whole(name, tmp_path):
     pd.testing.assert_frame_equal(loaded.history, fit.history)
     pd.testing.assert_frame_equal(loaded.summary(), fit.summary())
     assert (loaded.status, repr(loaded)) == (fit.status, repr(fit))
-    assert xr.load_datatree(tmp_path / "model.nc").attrs["format_version"] == 1
+    assert xr.load_datatree(tmp_path / "model.nc").attrs["format_version"] == 2
 
 
 def test_a_fit_can_be_sent_to_another_process(name):

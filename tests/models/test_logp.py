@@ -108,7 +108,7 @@ def test_logp_is_the_formula(name):
         assert density(name).without_jacobian(state) == pytest.approx(formula(MODELS[name], state))
 
 
-@pytest.mark.parametrize("name", [name for name in MODELS if name != "ordinal"])
+@pytest.mark.parametrize("name", MODELS)
 def test_map_descends_that_logp_and_its_gradient_matches_differences(name):
     objective, state = Objective(density(name).spec), prior_draws(name)[0]
     objective.hold(state)
@@ -129,11 +129,11 @@ def test_map_descends_that_logp_and_its_gradient_matches_differences(name):
 @pytest.mark.parametrize("name", ["spherical-logistic", "diagonal", "full", "mixture"])
 def test_repeated_updates_reach_a_mode_of_that_logp(name):
     spec, state = density(name).spec, dict(prior_draws(name)[0])
-    certain = {block.name: np.zeros((block.side.size, block.width)) for block in spec.blocks}
+    certain = {block.name: np.zeros((block.axis.size, block.width)) for block in spec.blocks}
     for prior in spec.priors * 300:
-        state |= prior.update(state, prior.block.rows(state[prior.block.name]), certain)
-    errors = RATINGS.values - spec.layout.expected(spec.scores(state))
-    state |= spec.likelihood.update(state, errors**2)
+        state |= prior.update(state, certain)
+    errors = RATINGS.values - spec.layout.link(spec.scores(state))
+    state |= spec.noise.update(state, errors**2)
     best = density(name).without_jacobian(state)
     for key in [key for key in state if key.endswith(("mean", "precision"))]:
         for factor in (0.99, 1.01):

@@ -76,7 +76,6 @@ def test_withheld_pairs_tell_about_a_user_who_has_no_ratings(model):
         (lambda: bmf.ConstrainedPMF(lambda_similarity=np.nan), "lambda_similarity"),
         (lambda: bmf.AdaptivePMF(components=4), "mixture"),
         (lambda: bmf.HierarchicalPMF(likelihood="poisson"), "'ordinal'"),
-        (lambda: bmf.HierarchicalPMF(likelihood="ordinal").fit(TRAIN), r"sample\(\)"),
         (lambda: PMF.fit(TRAIN, optimizer="adam"), "'lbfgs'"),
         (lambda: PMF.fit(TRAIN, validation=10), "share"),
         (lambda: PMF.fit(TRAIN, seed=-1), "seed"),

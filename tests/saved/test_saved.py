@@ -8,8 +8,8 @@ import pytest
 import xarray as xr
 
 import bayesmf as bmf
+from bayesmf.fit.predictors.base import Predictor
 from bayesmf.fit.storage.netcdf import FORMAT_VERSION
-from bayesmf.fit.storage.tree import PREDICTORS
 from tests.saved.make import answers
 
 HERE = Path(__file__).parent
@@ -31,4 +31,4 @@ def test_every_format_and_every_kind_of_predictor_is_kept():
     assert {path.parent.name for path in FILES} == {
         f"format-{version + 1}" for version in range(FORMAT_VERSION)
     }
-    assert {bmf.load(path).idata.attrs["predictor"] for path in FILES} == set(PREDICTORS)
+    assert {bmf.load(path).idata.attrs["predictor"] for path in FILES} == set(Predictor.kinds)

@@ -7,11 +7,11 @@ import numpy as np
 import pandas as pd
 
 from bayesmf.data import Ratings, as_new_ratings, as_pairs, ids
-from bayesmf.data.distributed.parts import joined
-from bayesmf.data.tables.checks import pair_keys
 from bayesmf.data.tables.table import show
 from bayesmf.errors import DataError, DataWarning, warn
-from bayesmf.fit.fold_in.row import solve_user
+from bayesmf.fit.fold_in import solving
+from bayesmf.fit.fold_in.histories import Histories
+from bayesmf.fit.fold_in.merging import Entries, merged, times_of
 from bayesmf.fit.predictors.factors import FactorPredictor
 from bayesmf.fit.predictors.folded import FoldedPredictor
 from bayesmf.fit.record import Record
@@ -22,38 +22,43 @@ _DIMS_OF_THE_RATINGS = {"user", "obs", "pair", "withheld"}
 
 
 def fold_in(record: Record, ratings: Any, withheld: Any, seed: int | None) -> Record:
-    predictor = record.predictor
-    if not isinstance(predictor, FactorPredictor) or "user_factors" not in predictor.populations:
+    predictor, train = record.factor_model, record.train
+    if predictor is None or "user_factors" not in predictor.populations:
         raise DataError(
             f"{record.model} has no prior over users' factors, which a fold-in needs. "
             "Fit it again on all the ratings, or use a factor model."
         )
-    new = _new_pairs(record.train, predictor, ratings, withheld)
+    new = _new_pairs(train, predictor, ratings, withheld)
     if new.empty:
         return replace(record)
-    users = ids.extend(record.train.users, new["user"])
+    users = ids.extend(train.users, new["user"])
     new["user"] = ids.locate(users, new["user"])
     positions = np.unique(new["user"])
+    returning = positions[positions < len(train.users)]
     size = 24 * len(positions) * predictor.draws * (predictor.rank + 2)
     if record.totals is not None:  # their earlier ratings are fetched, and copied a few times
         size += 100 * record.counts("user")[record.absent(positions)].sum()
     memory.room_for(size, f"Folding in {len(positions):,} users", "Fold in fewer at a time.")
-    if parts := record.request(positions):
-        earlier = dict(zip(new.columns, joined(part.result() for part in parts), strict=True))
-        new = pd.concat([new, pd.DataFrame(earlier)])
-    train, histories = _merge(record.train, users, positions, new)
+    parts = record.request(positions)
+    fetched = [
+        Entries._make((*x, np.zeros(len(x.values)))) for x in (y.result() for y in parts or [])
+    ]
+    old = Entries.of(train, returning).then(*fetched)
+    theirs = Entries(*(new[name].to_numpy() for name in new)).then(old).ratings(train, users)
+    before, after = Histories(predictor, old.ratings(train, users)), Histories(predictor, theirs)
     if parts is None:
-        _check_whole(record, histories)
-    root = int(options.generator(seed).integers(1 << 62))
+        _check_whole(record, after, returning)
+        returning = np.setdiff1d(returning, record.absent(positions))
+    root, known = int(options.generator(seed).integers(1 << 62)), set(returning.tolist())
 
-    def solve(task: tuple[int, np.ndarray, np.ndarray]) -> dict[str, np.ndarray]:
-        user, items, values = task
-        # A user's draws do not depend on who else is folded in.
-        rng = np.random.default_rng([root, user]) if record.is_posterior else None
-        return solve_user(predictor, items, values, rng)
+    def solve(user: int) -> dict[str, np.ndarray]:
+        if record.is_posterior:  # a user's draws do not depend on who else is folded in
+            return solving.draws(after, user, np.random.default_rng([root, user]))
+        return solving.optimum(after, user, before if user in known else None)
 
-    solved = share_out(solve, histories)
+    solved = share_out(solve, positions.tolist())
     rows = {name: np.stack([each[name] for each in solved], axis=1) for name in solved[0]}
+    train = merged(train, positions[positions < len(train.users)], theirs)
     # What was worked out for the old ratings, such as a log-likelihood, is out of date.
     groups = {
         name: group
@@ -67,10 +72,10 @@ def fold_in(record: Record, ratings: Any, withheld: Any, seed: int | None) -> Re
 def _new_pairs(
     train: Ratings, predictor: FactorPredictor, ratings: Any, withheld: Any
 ) -> pd.DataFrame:
-    """Return a user's id, a known item's position and a rating, which is NaN if withheld."""
+    """Return a user's id, a known item's position, a rating that is NaN if withheld, and a time."""
     if ratings is None and withheld is None:
         raise DataError("Give ratings to fold in, or withheld pairs, or both.")
-    parts = []
+    parts, times = [], np.empty(0)
     if ratings is not None:
         ratings = as_new_ratings(ratings)
         _check_values(ratings.values, train.scale, predictor)
@@ -80,6 +85,7 @@ def _new_pairs(
         )
         values = np.r_[ratings.values, np.full(len(users) - len(ratings), np.nan)]
         parts.append(pd.DataFrame({"user": users, "item": items, "rating": values}))
+        times = _times(train, predictor, ratings)
     if withheld is not None:
         parts.append(as_pairs(withheld).assign(rating=np.nan))
     # As objects, since pandas would round a long integer that is joined to floats.
@@ -96,7 +102,22 @@ def _new_pairs(
             "pair stays unknown. Only a refit adds items.",
             DataWarning,
         )
-    return new.assign(item=items)[~unknown]
+    # A withheld pair's time is not kept, so any will do.
+    times = np.resize(times if len(times) else times_of(train, np.zeros(1, int)), len(new))
+    return new.assign(item=items, time=times)[~unknown]
+
+
+def _times(train: Ratings, predictor: FactorPredictor, ratings: Ratings) -> np.ndarray:
+    """Return the ratings' times or, if they have none like those of ``train``, its latest."""
+    if train.times is None:
+        return np.zeros(len(ratings))
+    if ratings.times is not None and (ratings.times.dtype.kind == "M") == (
+        train.times.dtype.kind == "M"
+    ):
+        return ratings.times
+    if "time" in predictor.columns:
+        raise DataError("This model needs each rating's time, written like its training ratings'.")
+    return np.full(len(ratings), train.times.max())
 
 
 def _check_values(
@@ -108,20 +129,19 @@ def _check_values(
             f"{scale[1]:.15g}.",
             "Correct it, or refit with {scale:(low, high)} wide enough for it.",
         )
-    if predictor.shared("cutpoints") is not None:
-        levels = predictor.population.attrs["levels"]
-        if len(between := values[~np.isin(values, levels)]):
-            raise DataError(
-                f"The rating {between[0]:g} is not one of this ordinal model's levels: "
-                f"{', '.join(f'{level:g}' for level in levels)}."
-            )
+    levels = predictor.likelihood.support
+    if levels is not None and len(between := values[~np.isin(values, levels)]):
+        raise DataError(
+            f"The rating {between[0]:g} is not one of this ordinal model's levels: "
+            f"{', '.join(f'{level:g}' for level in levels)}."
+        )
 
 
-def _check_whole(record: Record, histories: list[tuple[int, np.ndarray, np.ndarray]]) -> None:
+def _check_whole(record: Record, histories: Histories, users: np.ndarray) -> None:
     """Away from the cluster, all that is known of a user's earlier ratings is their number."""
     totals = record.counts("user")
-    for user, _, values in histories:
-        if user < len(totals) and np.isfinite(values).sum() < totals[user]:
+    for user in users:
+        if histories.side.counts[user] < totals[user]:
             raise DataError(
                 f"The user {show(record.train.users[user])} had {totals[user]:,} training ratings, "
                 "on a cluster that this fit no longer reaches. Give them all, with the new ones."
@@ -131,40 +151,3 @@ def _check_whole(record: Record, histories: list[tuple[int, np.ndarray, np.ndarr
         "that you give for a known user are taken to include all of their earlier ones.",
         DataWarning,
     )
-
-
-def _merge(
-    train: Ratings, users: pd.Index, positions: np.ndarray, new: pd.DataFrame
-) -> tuple[Ratings, list[tuple[int, np.ndarray, np.ndarray]]]:
-    """Return all the ratings, and the items and values of each user at ``positions``.
-
-    New users come last and nothing is sorted again, so the cost is one copy of the ratings.
-    """
-    returning = positions[positions < len(train.users)]
-    mine = np.flatnonzero(np.isin(train.user_index, returning))
-    held = np.isin(train.withheld_user_index, returning)
-    who = np.r_[new["user"], train.user_index[mine], train.withheld_user_index[held]]
-    what = np.r_[new["item"], train.item_index[mine], train.withheld_item_index[held]]
-    values = np.r_[new["rating"], train.values[mine], np.full(held.sum(), np.nan)]
-    # For each pair, a rating beats a withheld one, and then the new beats the old.
-    order = np.argsort(np.isnan(values), kind="stable")
-    keep = order[np.unique(pair_keys(who, what)[order], return_index=True)[1]]
-    who, what, values = who[keep], what[keep], values[keep]
-    rated = ~np.isnan(values)
-
-    def renewed(old: np.ndarray, added: np.ndarray) -> np.ndarray:
-        return np.concatenate([np.delete(old, mine) if len(mine) else old, added[rated]])
-
-    merged = Ratings(
-        users=users,
-        items=train.items,
-        user_index=renewed(train.user_index, who),
-        item_index=renewed(train.item_index, what),
-        values=renewed(train.values, values),
-        scale=train.scale,
-        withheld_user_index=np.r_[train.withheld_user_index[~held], who[~rated]],
-        withheld_item_index=np.r_[train.withheld_item_index[~held], what[~rated]],
-    )
-    starts = np.searchsorted(who, positions[1:])
-    each = positions.tolist(), np.split(what, starts), np.split(values, starts)
-    return merged, list(zip(*each, strict=True))

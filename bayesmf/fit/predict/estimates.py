@@ -9,13 +9,11 @@ import pandas as pd
 from bayesmf.data import Ratings, as_pairs
 from bayesmf.data.pairs import Pairs
 from bayesmf.errors import DataError, DataWarning, warn
+from bayesmf.fit.predictors.base import BLOCK_ENTRIES
 from bayesmf.fit.record import Record
 from bayesmf.model.likelihoods.distributions import NormalPredictive, Predictive
 from bayesmf.runtime import options
 from bayesmf.runtime.threads import blocks, in_parallel
-
-BLOCK_ENTRIES = 1 << 21
-"""How many draws x pairs are held at once."""
 
 type Columns = dict[str, np.ndarray]
 

@@ -12,7 +12,6 @@ from bayesmf.data.overlap import count_seen
 from bayesmf.data.pairs import Pairs
 from bayesmf.errors import DataError, DataWarning, warn
 from bayesmf.fit.predict import estimates
-from bayesmf.fit.predictors.factors import FactorPredictor
 from bayesmf.fit.record import Record
 from bayesmf.model.likelihoods.distributions import Predictive
 
@@ -101,11 +100,8 @@ def common_levels(records: Mapping[Hashable, Record], values: np.ndarray) -> np.
         union = np.union1d(known, pd.unique(values).clip(known.min(), known.max()))
         levels = union if len(union) <= MAX_LEVELS else None
     for name, record in records.items():
-        predictor = record.predictor
-        ordinal = (
-            isinstance(predictor, FactorPredictor) and predictor.shared("cutpoints") is not None
-        )
-        if ordinal and (levels is None or not np.array_equal(levels, np.asarray(record.levels))):
+        support = record.factor_model.likelihood.support if record.factor_model else None
+        if support is not None and (levels is None or not np.array_equal(levels, support)):
             raise DataError(
                 f"{name!r} is ordinal, and gives no probability to some values in the test "
                 "ratings or in another fit's. Fit every model to ratings with all the levels."

@@ -8,7 +8,11 @@ import xarray as xr
 
 from bayesmf.data import Ratings
 from bayesmf.data.pairs import Pairs
+from bayesmf.errors import DataError
 from bayesmf.model.likelihoods.distributions import Predictive
+
+BLOCK_ENTRIES = 1 << 21
+"""How many draws x pairs are held at once."""
 
 
 class Predictor(ABC):
@@ -24,6 +28,24 @@ class Predictor(ABC):
 
     columns: frozenset[str] = frozenset()
     """Those of `Pairs.columns` that predictions depend on."""
+
+    kinds: ClassVar[dict[str, type["Predictor"]]] = {}
+
+    def __init_subclass__(cls) -> None:
+        Predictor.kinds.setdefault(cls.kind, cls)
+
+    @staticmethod
+    def of(tree: xr.DataTree, train: Ratings) -> "Predictor":
+        """Restore the kind of predictor that a tree names."""
+        if (kind := tree.attrs["predictor"]) not in Predictor.kinds:
+            raise DataError(
+                f"This bayesmf cannot use a model of the kind {kind!r}. Upgrade bayesmf."
+            )
+        return Predictor.kinds[kind].restore(tree, train)
+
+    def coefficients(self) -> dict[str, float]:
+        """Return any numbers of its own that a summary should list."""
+        return {}
 
     @abstractmethod
     def mean(self, pairs: Pairs) -> np.ndarray:

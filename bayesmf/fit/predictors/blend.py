@@ -8,8 +8,7 @@ import xarray as xr
 
 from bayesmf.data import Ratings
 from bayesmf.data.pairs import Pairs
-from bayesmf.fit.predict.estimates import BLOCK_ENTRIES
-from bayesmf.fit.predictors.base import Predictor
+from bayesmf.fit.predictors.base import BLOCK_ENTRIES, Predictor
 from bayesmf.runtime.threads import blocks
 
 
@@ -39,11 +38,9 @@ class BlendPredictor(Predictor):
 
     @classmethod
     def restore(cls, tree: xr.DataTree, train: Ratings) -> Self:
-        from bayesmf.fit.storage.tree import PREDICTORS  # it lists this class too
-
         posterior = tree["posterior"].to_dataset()
         nodes = [tree.children[f"member_{k}"] for k in range(posterior.sizes["member"])]
-        return cls(posterior, [PREDICTORS[x.attrs["predictor"]].restore(x, train) for x in nodes])
+        return cls(posterior, [Predictor.of(node, train) for node in nodes])
 
     def mean(self, pairs: Pairs) -> np.ndarray:
         total = np.full(len(pairs), self._offset)

@@ -1,4 +1,4 @@
-"""Predictions from factors and biases, with one draw or many."""
+"""Predictions from a sum of terms, with one draw or many."""
 
 from functools import cached_property
 from typing import Any, Self
@@ -10,76 +10,39 @@ from scipy.special import gammaincinv, ndtri
 from bayesmf.data import Ratings
 from bayesmf.data.pairs import Pairs
 from bayesmf.fit.predictors.base import Predictor
-from bayesmf.model.likelihoods.distributions import (
-    NormalPredictive,
-    OrdinalPredictive,
-    Predictive,
-    expected_level,
-)
-from bayesmf.model.links import IDENTITY, LINKS
-from bayesmf.model.priors.population import Population
+from bayesmf.fit.predictors.populations import by_draw, populations_in
+from bayesmf.model.blocks import FACING, SIDES
+from bayesmf.model.description import Description
+from bayesmf.model.likelihoods.distributions import Predictive
+from bayesmf.model.part import State
 from bayesmf.runtime.threads import blocks
 
 _CACHE_ENTRIES = 1 << 17
 _STACKED_ENTRIES = 1 << 21
 _FEW_USERS = 16
-_FAR_FROM_ZERO = 16
-"""Beyond this many spans from zero, single precision blurs the differences between ratings."""
-
-# The fields of a `Population` that differ between draws, and those that do not.
-_AXES = {
-    "share": ("component",),
-    "mean": ("component", "row"),
-    "precision": ("component", "row", "column"),
-    "count_power": (),
-    "slope": ("row",),
-    "average_mean": ("row",),
-    "average_covariance": ("row", "column"),
-}
-_CONSTANTS = ("history_power", "few_pairs")
-
-
-def population_group(
-    chains: list[list[dict[str, Population]]], *, link: str, low: float, span: float
-) -> xr.Dataset:
-    """Store each block's population under each draw, and how a score becomes a rating."""
-    group = xr.Dataset(attrs={"link": link, "low": low, "span": span})
-    for name, first in chains[0][0].items():
-        for field, axes in _AXES.items():
-            if getattr(first, field) is not None:
-                values = [[getattr(draw[name], field) for draw in chain] for chain in chains]
-                dims = "chain", "draw", *(f"{name}_{axis}" for axis in axes)
-                group[f"{name}_{field}"] = dims, np.array(values, dtype=float)
-        for field in _CONSTANTS:
-            if getattr(first, field) is not None:
-                group.attrs[f"{name}_{field}"] = getattr(first, field)
-    return group
+_ALL = slice(None)
 
 
 class FactorPredictor(Predictor):
-    """``rating = low + span * link(offset + user_bias + item_bias + user_factors . item_factors)``.
+    """The draws of a model's variables, and the `Description` that says what they mean.
 
-    Any term may be missing from ``posterior``. An unknown id takes the mean of its block's
-    population, or zero without one; a posterior also spreads it over that population.
+    An unknown id takes the mean of its block's population, or zero without one; a posterior also
+    spreads it over that population.
     """
 
     kind = "factors"
 
     def __init__(self, posterior: xr.Dataset, population: xr.Dataset) -> None:
         self._posterior, self.population = posterior, population
-        self.link = LINKS[population.attrs["link"]]
-        self.low, self.span = float(population.attrs["low"]), float(population.attrs["span"])
+        self.description = parts = Description.from_json(population.attrs["description"])
+        self.score, self.link, self.likelihood = parts.score, parts.link, parts.likelihood
         self.draws = posterior.sizes["chain"] * posterior.sizes["draw"]
-        self.rank = posterior.sizes.get("factor", 0)
-        self.populations = {
-            name.removesuffix("_share"): self._population(name.removesuffix("_share"))
-            for name in map(str, population.data_vars)
-            if name.endswith("_share")
-        }
+        self.rank, self.columns = self.score.rank, self.score.columns
+        self.populations = populations_in(population)
 
     @cached_property
-    def _arrays(self) -> dict[str, np.ndarray]:
-        return {str(name): self._by_draw(x) for name, x in self._posterior.data_vars.items()}
+    def _arrays(self) -> State:
+        return by_draw(self._posterior)
 
     def __getstate__(self) -> dict[str, Any]:
         # These are views of the draws, which a pickle would hold a second time.
@@ -90,13 +53,17 @@ class FactorPredictor(Predictor):
         return self._posterior
 
     @property
-    def values(self) -> dict[str, np.ndarray]:
+    def values(self) -> State:
         """The arrays of ``posterior``, with chains and draws on one axis."""
         return self._arrays
 
-    def shared(self, name: str) -> np.ndarray | None:
-        """Return one of `values` that has no row for each user, or None if the model lacks it."""
-        return self._arrays.get(name)
+    def shared(self, draws: slice = _ALL) -> State:
+        """Return those of `values` that have no row for each user."""
+        return {name: self._arrays[name][draws] for name in self._shared}
+
+    @cached_property
+    def _shared(self) -> list[str]:
+        return [str(name) for name, x in self._posterior.data_vars.items() if "user" not in x.dims]
 
     def groups(self) -> dict[str, xr.Dataset]:
         return {"posterior": self.posterior, "population": self.population}
@@ -112,12 +79,52 @@ class FactorPredictor(Predictor):
         return cls(posterior, tree["population"].to_dataset())
 
     def mean(self, pairs: Pairs) -> np.ndarray:
-        if "cutpoints" in self._arrays:
+        if self.likelihood.is_bounded:
             return self.predictive(pairs).mean()
-        return self.response(self.scores(pairs)).mean(0, dtype=float)
+        return self.link(self.scores(pairs)).mean(0, dtype=float)
+
+    def predictive(self, pairs: Pairs) -> Predictive:
+        weight = self.noise_weight("user", pairs.users) * self.noise_weight("item", pairs.items)
+        return self._predictive(self.scores(pairs), weight, _ALL)
+
+    def _predictive(self, scores: np.ndarray, weight: np.ndarray, draws: slice) -> Predictive:
+        noise = self._arrays["sigma"][draws, None] / np.sqrt(weight)
+        return self.likelihood.predictive(self.shared(draws), self.link(scores), noise)
+
+    def scores(self, pairs: Pairs) -> np.ndarray:
+        """Return each pair's score under each draw, with shape (draw, pair)."""
+        scores, width = np.empty((self.draws, len(pairs)), self._dtype), self.rank + 2
+        for at in blocks(len(pairs), _CACHE_ENTRIES // width):
+            for draws in blocks(self.draws, _CACHE_ENTRIES // width // max(len(pairs), 1)):
+                users = self._packed("user", pairs.users[at], draws)
+                items = self._packed("item", pairs.items[at], draws)
+                scores[draws, at] = np.einsum("spt,spt->sp", users, items)
+        effects, variance = self.effects(pairs)
+        scores += effects
+        if self.draws > 1 and len(cold := np.flatnonzero(pairs.cold | np.any(variance, axis=0))):
+            variance = np.broadcast_to(variance, scores.shape)
+            for some in (cold[at] for at in blocks(len(cold), 256)):
+                sd = np.sqrt(self._cold_variance(pairs[some]) + variance[:, some])
+                scores[:, some] += sd * self._normal_quantiles[:, None]
+        return scores
+
+    def effects(self, pairs: Pairs, draws: slice = _ALL) -> tuple[Any, Any]:
+        """Return what the effects add to each score, and the variance of their unknown groups.
+
+        An effect whose columns the pairs lack is left out.
+        """
+        total, variance = 0.0, np.zeros((1, 1))
+        for effect in self.score.effects:
+            if pairs.columns.keys() >= set(effect.columns):
+                index, value = effect.design(pairs)
+                total = total + self.rows(effect.name, index, draws) * value
+                if (index < 0).any():
+                    unknown = self.moments[effect.name][1][draws, 0]
+                    variance = variance + unknown * (index < 0) * value**2
+        return total, variance
 
     def matrix(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
-        linear = self.link is IDENTITY and "cutpoints" not in self._arrays
+        linear = self.link.is_linear and not (self.likelihood.is_bounded or self.score.effects)
         if linear and len(users) > _FEW_USERS:
             expected = self._stacked_matrix(users, items)
         else:
@@ -132,40 +139,43 @@ class FactorPredictor(Predictor):
     def matrix_under(self, draw: int, users: np.ndarray, items: np.ndarray) -> np.ndarray:
         return self._matrix_by_draw(users, items, range(draw, draw + 1))
 
-    def predictive(self, pairs: Pairs) -> Predictive:
-        expected = self.response(self.scores(pairs))
-        weight = self.noise_weight("user", pairs.users) * self.noise_weight("item", pairs.items)
-        noise = self._arrays["sigma"][:, None] / np.sqrt(weight)
-        if "cutpoints" in self._arrays:
-            levels = self.population.attrs["levels"]
-            return OrdinalPredictive(expected, noise, self._arrays["cutpoints"], levels)
-        return NormalPredictive(expected, noise)
+    def _stacked_matrix(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
+        """With draws side by side, one wide product does the sum over them at BLAS's full speed."""
+        size = _STACKED_ENTRIES // (max(len(users), len(items)) * (self.rank + 2))
 
-    def response(self, scores: np.ndarray) -> np.ndarray:
-        return self.low + self.span * self._widened(self.link.apply(scores))
+        def product(draws: slice) -> np.ndarray:
+            left = np.hstack(list(self._packed("user", users, draws) / self.draws))
+            return left @ np.hstack(list(self._packed("item", items, draws))).T
 
-    def _widened(self, values: np.ndarray) -> np.ndarray:
-        """Return values in a type that keeps their precision when ``low`` is added."""
-        far = abs(self.low) > _FAR_FROM_ZERO * self.span
-        return values.astype(float, copy=False) if far else values
+        first, *others = blocks(self.draws, size)
+        total = product(first)
+        for draws in others:
+            total += product(draws)
+        return self.link(total)
 
-    def scores(self, asked: Pairs) -> np.ndarray:
-        """Return each pair's score under each draw, with shape (draw, pair)."""
-        users, items = asked.users, asked.items
-        scores = self.level("user", users) + self.level("item", items)
-        if rank := self.rank:
-            for pairs in blocks(len(users), _CACHE_ENTRIES // rank):
-                for draws in blocks(self.draws, _CACHE_ENTRIES // rank // max(len(users), 1)):
-                    left = self.rows("user_factors", users[pairs], draws)
-                    right = self.rows("item_factors", items[pairs], draws)
-                    scores[draws, pairs] += np.einsum("spt,spt->sp", left, right)
-        if self.draws > 1 and len(at := np.flatnonzero((users < 0) | (items < 0))):
-            for cold in blocks(len(at), 256):
-                doubt = self._doubt(users[at[cold]], items[at[cold]])
-                scores[:, at[cold]] += np.sqrt(doubt) * self._normal_quantiles[:, None]
-        return scores
+    def _matrix_by_draw(self, users: np.ndarray, items: np.ndarray, draws: range) -> np.ndarray:
+        total = np.zeros((len(users), len(items)))
+        size = _CACHE_ENTRIES // max(len(items) * len(users), len(items) * self.rank, 1)
+        for part in blocks(len(draws), size):
+            some = slice(draws.start + part.start, draws.start + part.stop)
+            scores = self._packed("user", users, some) @ self._packed("item", items, some).mT
+            shape, scores = scores.shape, scores.reshape(len(scores), -1)
+            if self.score.effects:
+                scores += self.effects(
+                    Pairs(users.repeat(len(items)), np.tile(items, len(users))), some
+                )[0]
+            if self.likelihood.is_bounded:
+                weight = self.noise_weight("user", users, some)[..., None]
+                weight = np.broadcast_to(
+                    weight * self.noise_weight("item", items, some)[:, None], shape
+                )
+                expected = self._predictive(scores, weight.reshape(scores.shape), some).expected
+            else:
+                expected = self.link(scores)
+            total += expected.sum(0).reshape(total.shape)
+        return total / len(draws)
 
-    def rows(self, name: str, index: np.ndarray, draws: slice = slice(None)) -> np.ndarray:
+    def rows(self, name: str, index: np.ndarray, draws: slice = _ALL) -> np.ndarray:
         """Return a block's rows under these draws, with its population's mean for an unknown id."""
         rows = self._take(name, index, draws)
         if len(index) and index.min() < 0:
@@ -173,87 +183,49 @@ class FactorPredictor(Predictor):
             rows[:, index < 0] = mean[:, None] if rows.ndim == 3 else mean
         return rows
 
+    def side(self, side: str, index: np.ndarray, draws: slice = _ALL) -> State:
+        """Return the values that `Score` needs of these members of a side."""
+        values = {name: self.rows(name, index, draws) for name in self.score.blocks(side)}
+        return values | (
+            {"offset": self._arrays["offset"][draws]} if "offset" in self._arrays else {}
+        )
+
     def _take(self, name: str, index: np.ndarray, draws: slice) -> np.ndarray:
         return self._arrays[name][draws].take(index, axis=1)
 
+    @cached_property
+    def _dtype(self) -> np.dtype:
+        return self._arrays["user_factors" if self.rank else "offset"].dtype
+
     def _packed(self, side: str, index: np.ndarray, draws: slice) -> np.ndarray:
-        """Return rows whose dot products with the other side's are the scores."""
-        level = self.level(side, index, draws)[..., None]
-        ends = [level, np.ones_like(level)][:: 1 if side == "user" else -1]
-        factors = [self.rows(f"{side}_factors", index, draws)] if self.rank else []
-        return np.concatenate([*factors, *ends], axis=2)
+        zeros = np.zeros((len(range(self.draws)[draws]), len(index)), self._dtype)
+        return self.score.packed(side, self.side(side, index, draws), zeros=zeros)
 
-    def _stacked_matrix(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
-        """With draws side by side, one wide product does the sum over them at BLAS's full speed."""
-        size = _STACKED_ENTRIES // (max(len(users), len(items)) * (self.rank + 2))
-
-        def product(draws: slice) -> np.ndarray:
-            left = np.hstack(list(self._packed("user", users, draws) * (self.span / self.draws)))
-            return left @ np.hstack(list(self._packed("item", items, draws))).T
-
-        first, *others = blocks(self.draws, size)
-        total = product(first)
-        for draws in others:
-            total += product(draws)
-        total = self._widened(total)
-        total += self.low
-        return total
-
-    def _matrix_by_draw(self, users: np.ndarray, items: np.ndarray, draws: range) -> np.ndarray:
-        total = np.zeros((len(users), len(items)))
-        size = _CACHE_ENTRIES // max(len(items) * len(users), len(items) * self.rank, 1)
-        for part in blocks(len(draws), size):
-            some = slice(draws.start + part.start, draws.start + part.stop)
-            scores = self.level("user", users, some)[..., None]
-            scores = scores + self.level("item", items, some)[:, None]
-            if self.rank:
-                right = self.rows("item_factors", items, some)
-                scores += self.rows("user_factors", users, some) @ right.mT
-            expected = self.response(scores)
-            if "cutpoints" in self._arrays:
-                weight = self.noise_weight("user", users, some)[..., None]
-                weight = weight * self.noise_weight("item", items, some)[:, None]
-                noise = self._arrays["sigma"][some, None, None] / np.sqrt(weight)
-                cuts, levels = self._arrays["cutpoints"][some], self.population.attrs["levels"]
-                expected = expected_level(expected, noise, cuts, levels)
-            total += expected.sum(0)
-        return total / len(draws)
-
-    def level(self, side: str, index: np.ndarray, draws: slice = slice(None)) -> np.ndarray:
-        """Return a side's biases, with the offset on the items' side."""
-        dtype = next(iter(self._arrays.values())).dtype
-        level = np.zeros((len(range(self.draws)[draws]), len(index)), dtype)
-        if f"{side}_bias" in self._arrays:
-            level += self.rows(f"{side}_bias", index, draws)
-        if side == "item" and "offset" in self._arrays:
-            level += self._arrays["offset"][draws, None]
-        return level
-
-    def _doubt(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
-        """Return the variance that unknown ids add to each score under each draw."""
-        doubt = np.zeros((self.draws, len(users)))
-        for side, index, other, facing in (
-            ("user", users, "item", items),
-            ("item", items, "user", users),
-        ):
-            known = self.rows(f"{other}_factors", facing[index < 0])
-            doubt[:, index < 0] += np.sum(known @ self.moments[f"{side}_factors"][1] * known, -1)
-            if f"{side}_bias" in self.moments:
-                doubt[:, index < 0] += self.moments[f"{side}_bias"][1][:, 0]
+    def _cold_variance(self, pairs: Pairs) -> np.ndarray:
+        """Return ``design' covariance design`` for each unknown id, under each draw."""
+        variance, index = (
+            np.zeros((self.draws, len(pairs))),
+            {"user": pairs.users, "item": pairs.items},
+        )
+        for side in SIDES:
+            cold = index[side] < 0
+            design = np.empty((self.draws, cold.sum(), self.score.width(side)))
+            self.score.design(side, self.side(FACING[side], index[FACING[side]][cold]), design)
+            for name, at in self.score.blocks(side).items():
+                own = np.atleast_3d(design[..., at])
+                variance[:, cold] += np.sum(own @ self.moments[name][1] * own, axis=-1)
         both = self.moments["user_factors"][1] * self.moments["item_factors"][1]
-        doubt[:, (users < 0) & (items < 0)] += both.sum((1, 2))[:, None]
-        return doubt
+        variance[:, (pairs.users < 0) & (pairs.items < 0)] += both.sum((1, 2))[:, None]
+        return variance
 
-    def noise_weight(self, side: str, index: np.ndarray, draws: slice = slice(None)) -> np.ndarray:
+    def noise_weight(self, side: str, index: np.ndarray, draws: slice = _ALL) -> np.ndarray:
         """Return what multiplies the precision of these rows' ratings. It broadcasts."""
         if f"{side}_noise_weight" not in self._arrays:
             return np.ones((1, 1), np.float32)
         weight = self._take(f"{side}_noise_weight", index, draws)
         if (index < 0).any():
-            shape = self._arrays[f"{side}_noise_shape"]
-            weight[:, index < 0] = (
-                gammaincinv(shape, self._strata(1 if side == "user" else 2)) / shape
-            )[draws, None]
+            shape, strata = self._arrays[f"{side}_noise_shape"], self._strata(1 + SIDES.index(side))
+            weight[:, index < 0] = (gammaincinv(shape, strata) / shape)[draws, None]
         return weight
 
     def _strata(self, seed: int) -> np.ndarray:
@@ -269,15 +241,3 @@ class FactorPredictor(Predictor):
     def moments(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
         """The mean and covariance of each block's population under each draw."""
         return {name: population.moments() for name, population in self.populations.items()}
-
-    def _population(self, name: str) -> Population:
-        fields: dict[str, Any] = {
-            field: self._by_draw(self.population[f"{name}_{field}"])
-            for field in _AXES
-            if f"{name}_{field}" in self.population
-        }
-        fields |= {field: self.population.attrs.get(f"{name}_{field}") for field in _CONSTANTS}
-        return Population(**fields)
-
-    def _by_draw(self, variable: xr.DataArray) -> np.ndarray:
-        return variable.to_numpy().reshape(self.draws, *variable.shape[2:])

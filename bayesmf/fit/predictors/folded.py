@@ -7,6 +7,7 @@ import pandas as pd
 import xarray as xr
 
 from bayesmf.fit.predictors.factors import FactorPredictor
+from bayesmf.fit.predictors.populations import by_draw
 from bayesmf.runtime import memory
 
 
@@ -55,7 +56,7 @@ class FoldedPredictor(FactorPredictor):
 
     @cached_property
     def values(self) -> dict[str, np.ndarray]:
-        return {str(name): self._by_draw(x) for name, x in self.posterior.data_vars.items()}
+        return by_draw(self.posterior)
 
     def _take(self, name: str, index: np.ndarray, draws: slice) -> np.ndarray:
         if name not in self._rows:

@@ -14,8 +14,8 @@ from bayesmf.runtime import memory, options
 
 
 def similar_items(record: Record, item: Any, n: int) -> pd.DataFrame:
-    predictor, known = record.predictor, record.train.items
-    if not isinstance(predictor, FactorPredictor) or not predictor.rank:
+    predictor, known = record.factor_model, record.train.items
+    if predictor is None or not predictor.rank:
         raise DataError(f"{record.model} has no item factors to compare. Fit a factor model.")
     asked, items = request(known, item, "item")
     if len(unknown := asked[items < 0]):

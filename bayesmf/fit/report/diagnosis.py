@@ -43,8 +43,7 @@ class Diagnosis:
 def diagnose(record: Record) -> Diagnosis:
     """Judge a point fit by how it stopped, and a posterior by how its chains mixed."""
     nothing = pd.DataFrame(columns=["r_hat", "ess_bulk"])
-    predictor = record.predictor
-    if not record.is_posterior or not isinstance(predictor, FactorPredictor):
+    if not record.is_posterior or (predictor := record.factor_model) is None:
         return Diagnosis(record.ok, record.message, nothing)
     chains, draws = predictor.posterior.sizes["chain"], predictor.posterior.sizes["draw"]
     if draws < 8:
@@ -81,7 +80,7 @@ def _identified(record: Record, predictor: FactorPredictor) -> xr.Dataset:
     train, rng = record.train, np.random.default_rng(0)
     first, second = rng.integers(len(train), size=(2, PAIRS))
     second[::2] = first[::2]
-    expected = predictor.response(
+    expected = predictor.link(
         predictor.scores(replace(record.training_pairs[first], items=train.item_index[second]))
     )
     shape = predictor.posterior.sizes["chain"], predictor.posterior.sizes["draw"]

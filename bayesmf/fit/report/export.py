@@ -8,7 +8,8 @@ import xarray as xr
 from bayesmf.data.levels import nearest
 from bayesmf.errors import DataError
 from bayesmf.fit.predict import estimates
-from bayesmf.fit.predictors.factors import FactorPredictor, population_group
+from bayesmf.fit.predictors.factors import FactorPredictor
+from bayesmf.fit.predictors.populations import population_group
 from bayesmf.fit.record import Record
 from bayesmf.fit.report import summary
 from bayesmf.fit.storage.tree import read_only
@@ -65,9 +66,9 @@ def to_arviz(
 
 
 def _prior_groups(record: Record, prior: xr.DataTree, rows: np.ndarray) -> dict[str, xr.Dataset]:
-    fitted = record.predictor
+    fitted = record.factor_model
     if not (
-        isinstance(fitted, FactorPredictor)
+        fitted is not None
         and isinstance(prior, xr.DataTree)
         and {"prior", "prior_predictive", "observed_data"} <= set(prior.children)
         and np.array_equal(prior["observed_data"]["rating"], record.train.values)
@@ -76,7 +77,7 @@ def _prior_groups(record: Record, prior: xr.DataTree, rows: np.ndarray) -> dict[
             "prior must be what this fit's model returns from sample_prior, given the same "
             "training ratings."
         )
-    response = population_group([[{}]], link=fitted.link.name, low=fitted.low, span=fitted.span)
+    response = population_group([[{}]], fitted.description)
     unfitted = FactorPredictor(prior["prior"].to_dataset(), response)
     new = prior["prior_predictive"]["rating"].isel(obs=rows).assign_coords(obs=rows)
     return {

@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from bayesmf.fit.predictors.blend import BlendPredictor
 from bayesmf.fit.predictors.factors import FactorPredictor
 from bayesmf.fit.record import Record
 
@@ -45,15 +44,13 @@ def table(record: Record) -> pd.DataFrame:
 
         return az.summary(quantities, round_to="none").round(4)
     values = {str(name): value.item() for name, value in quantities.data_vars.items()}
-    if isinstance(record.predictor, BlendPredictor):
-        values = record.predictor.coefficients()
+    values |= record.predictor.coefficients()
     return pd.DataFrame({"mean": values | {"expected_rmse": record.error_sd}}).round(4)
 
 
 def identified(record: Record) -> xr.Dataset:
     """Return the noise and the size of each term for each draw, in rating units."""
-    predictor = record.predictor
-    if not isinstance(predictor, FactorPredictor):
+    if (predictor := record.factor_model) is None:
         return xr.Dataset()
     values, train = predictor.values, record.train
     # A fixed sample of the training pairs is enough for a mean and an sd.
@@ -62,11 +59,9 @@ def identified(record: Record) -> xr.Dataset:
         if len(train) > 2000
         else slice(None)
     )
-    expected = predictor.response(predictor.scores(record.training_pairs[at]))
+    expected = predictor.link(predictor.scores(record.training_pairs[at]))
     quantities = {"mean_rating": expected.mean(1), "prediction_sd": expected.std(1)}
-    slope = predictor.span * np.mean(
-        predictor.link.slope((expected - predictor.low) / predictor.span)
-    )
+    slope = np.mean(predictor.link.slope(expected))
     for name, effect in _effects(predictor, record).items():
         quantities[name] = slope * effect
     quantities |= {

@@ -12,12 +12,13 @@ import xarray as xr
 
 from bayesmf.errors import DataError
 from bayesmf.fit.record import Record
+from bayesmf.fit.storage.migration import from_format_1
 from bayesmf.fit.storage.tree import from_tree
 from bayesmf.runtime import cluster, memory
 from bayesmf.runtime.atomic import replacing
 from bayesmf.runtime.threads import blocks
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _SEAL = b"\nbayesmf crc32 "
 _SEAL_SIZE = len(_SEAL) + 8
@@ -65,6 +66,8 @@ def read(path: Path) -> Record:
                 _check_format(tree, path)
                 memory.room_for(tree.nbytes, f"Loading {path}", "Free some memory.")
                 tree.load()
+            if tree.attrs["format_version"] == 1:
+                from_format_1(tree)
             columns = {name: x.to_numpy() for name, x in tree["history"].data_vars.items()}
             return from_tree(tree.drop_nodes("history"), pd.DataFrame(columns))
         except DataError:

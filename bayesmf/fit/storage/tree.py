@@ -9,16 +9,9 @@ import xarray as xr
 
 from bayesmf.data import Ratings
 from bayesmf.data.pairs import Pairs
-from bayesmf.errors import DataError
+from bayesmf.fit.predictors import blend, rbm  # noqa: F401  (so that their kinds are known)
 from bayesmf.fit.predictors.base import Predictor
-from bayesmf.fit.predictors.blend import BlendPredictor
-from bayesmf.fit.predictors.factors import FactorPredictor
-from bayesmf.fit.predictors.rbm import RBMPredictor
 from bayesmf.fit.record import Record
-
-PREDICTORS: dict[str, type[Predictor]] = {
-    kind.kind: kind for kind in (FactorPredictor, RBMPredictor, BlendPredictor)
-}
 
 _TEXT = ("model", "method", "status", "message")
 
@@ -38,6 +31,9 @@ def to_tree(record: Record) -> xr.DataTree:
         },
         coords={"user": train.users, "item": train.items},
     )
+    if (times := train.times) is not None:
+        plain = times.view(np.int64) if times.dtype.kind == "M" else times
+        pairs["time"] = "obs", plain, {"numpy_type": times.dtype.name}
     if record.totals is not None:
         pairs = pairs.assign({f"{x}_total": (x, record.counts(x)) for x in record.totals})
     groups = record.groups | record.predictor.groups()
@@ -47,6 +43,7 @@ def to_tree(record: Record) -> xr.DataTree:
     tree = xr.DataTree.from_dict({name: read_only(group) for name, group in groups.items()})
     tree.attrs = {name: getattr(record, name) for name in _TEXT}
     tree.attrs |= {"predictor": record.predictor.kind, "bayesmf_version": version("bayesmf")}
+    tree.attrs["estimate"] = "posterior" if record.is_posterior else "point"
     if record.error_sd is not None:
         tree.attrs["error_sd"] = record.error_sd
     return tree
@@ -83,15 +80,14 @@ def from_tree(tree: xr.DataTree, history: pd.DataFrame) -> Record:
         items=_ids(constant["item"]),
         values=tree["observed_data"]["rating"].to_numpy(),
         scale=(low, high),
+        times=_times(constant),
         **indexes,
     )
     for name, index in indexes.items():
         known = train.users if "user" in name else train.items
         if index.dtype.kind != "i" or not np.all((index >= 0) & (index < len(known))):
             raise ValueError(f"{name} is out of range")
-    if (kind := tree.attrs["predictor"]) not in PREDICTORS:
-        raise DataError(f"This bayesmf cannot use a model of the kind {kind!r}. Upgrade bayesmf.")
-    predictor = PREDICTORS[kind].restore(tree, train)
+    predictor = Predictor.of(tree, train)
     # A missing array should show now, and not at the first prediction.
     first = np.zeros(1, np.int32)
     predictor.mean(Pairs(first, first))
@@ -106,6 +102,7 @@ def from_tree(tree: xr.DataTree, history: pd.DataFrame) -> Record:
     return Record(
         predictor=predictor,
         train=train,
+        is_posterior=tree.attrs["estimate"] == "posterior",
         error_sd=None if error_sd is None else float(error_sd),
         history=history,
         groups=groups,
@@ -113,6 +110,12 @@ def from_tree(tree: xr.DataTree, history: pd.DataFrame) -> Record:
         levels=levels if len(levels) else None,
         **{name: tree.attrs[name] for name in _TEXT},
     )
+
+
+def _times(constant: xr.Dataset) -> np.ndarray | None:
+    if "time" not in constant:
+        return None
+    return constant["time"].to_numpy().astype(constant["time"].attrs["numpy_type"], copy=False)
 
 
 def _ids(coord: xr.DataArray) -> pd.Index:

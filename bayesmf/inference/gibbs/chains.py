@@ -11,10 +11,12 @@ import xarray as xr
 
 from bayesmf.errors import DataError
 from bayesmf.fit.predictors.factors import FactorPredictor
+from bayesmf.fit.predictors.populations import Populations
 from bayesmf.inference import labelling
 from bayesmf.inference.gibbs import sweeps
+from bayesmf.inference.gibbs.position import Position
 from bayesmf.inference.start import dispersed, start
-from bayesmf.model.layout import State
+from bayesmf.model.part import State
 from bayesmf.model.spec import Spec
 from bayesmf.runtime import cluster, memory, options
 from bayesmf.runtime.progress import deferred_interrupt, fitting, progress_bar
@@ -49,8 +51,7 @@ class Plan:
 
     def check_memory(self, spec: Spec) -> None:
         """Refuse a run whose draws cannot fit, and name the ``thin`` with which they would."""
-        layout = spec.layout
-        entries = sum(block.side.size * block.width for block in spec.blocks)
+        layout, entries = spec.layout, spec.entries
         a_draw = 4 * (entries + layout.user.size + layout.item.size) + 96 * layout.rank**2
         working = self.chains * (40 * entries + 12 * len(layout.ratings)) + 24 * len(layout.ratings)
         if self.client is not None:  # the chains work elsewhere, and their draws are joined here
@@ -84,25 +85,29 @@ class _Chain:
 
     def __init__(self, spec: Spec, rough: State, rng: np.random.Generator) -> None:
         self.spec, self.moves, self.rng = spec, sweeps.moves(spec), rng
-        self.state = dispersed(spec, rough, rng)
+        self.position = Position(dispersed(spec, rough, rng))
         self.stats: list[dict[str, float]] = []
-        self.populations: list[labelling.Populations] = []
+        self.populations: list[Populations] = []
 
     def advance(self, settled: bool) -> None:
-        self.state = sweeps.sweep(self.spec, self.moves, self.state, self.rng, settled=settled)
+        self.position = sweeps.sweep(
+            self.spec, self.moves, self.position, self.rng, settled=settled
+        )
 
     def keep(self, store: State) -> None:
         for name, array in store.items():
-            array[len(self.stats)] = self.state[name]
-        self.populations.append(labelling.populations(self.spec, self.state))
-        self.stats.append({name: float(self.state[f"_{name}"]) for name in sweeps.STATS})
+            array[len(self.stats)] = self.position.values[name]
+        self.populations.append(
+            labelling.populations(self.spec, self.position.values, self.position.shifts)
+        )
+        self.stats.append(self.position.stats)
 
 
 class _Kept(NamedTuple):
     """Chains that each ``made`` so many draws. Arrays start with a chain axis and a draw axis."""
 
     draws: State
-    populations: list[list[labelling.Populations]]
+    populations: list[list[Populations]]
     stats: list[list[dict[str, float]]]
     made: int
 

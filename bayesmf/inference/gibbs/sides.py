@@ -1,11 +1,14 @@
 """The Gibbs update of all rows of one side, which are independent given the other."""
 
+from typing import Any
+
 import numpy as np
 
-from bayesmf.model.layout import Side, State
-from bayesmf.model.links import IDENTITY
+from bayesmf.errors import FitError
+from bayesmf.inference.gibbs.position import Position
+from bayesmf.model.blocks import Side
 from bayesmf.model.spec import Spec
-from bayesmf.ops import row_draws as kernels
+from bayesmf.ops import row_draws
 from bayesmf.ops.simd import aligned_zeros
 from bayesmf.runtime.threads import in_parallel
 
@@ -13,23 +16,17 @@ SINGLE = np.float32
 
 
 def draw_side(
-    spec: Spec,
-    side: Side,
-    state: State,
-    rng: np.random.Generator,
-    overshoot: float,
-    *,
-    exact: bool = True,
-) -> tuple[State, float]:
-    """Return new factors and biases, and the share of rows that moved.
+    spec: Spec, side: Side, overshoot: float, at: Position, rng: Any, settled: bool
+) -> None:
+    """Draw each whole row.
 
-    Without ``exact`` the logistic link's proposals are all accepted. Far from the posterior the
-    Metropolis test would refuse nearly every one, however much better it is.
+    Until the chain has settled, the logistic link's proposals are all accepted. Far from the
+    posterior the Metropolis test would refuse nearly every one, however much better it is.
     """
-    blocks = [prior.block for prior in spec.priors_of(side)]
-    rows = np.column_stack([state[block.name] for block in blocks]).astype(SINGLE, copy=False)
-    evidence = _evidence(spec, side, state, rows.shape[1])
-    priors = _priors(spec, side, state, rng, evidence.design.shape[1])
+    places = spec.score.blocks(side.name)
+    rows = np.column_stack([at.values[name] for name in places]).astype(SINGLE, copy=False)
+    evidence = _evidence(spec, side, at)
+    priors = _priors(spec, side, at, rng, evidence.design.shape[1])
     pieces = side.groups.pieces(cost_of_a_row=60, cost_of_a_piece=200_000)
 
     def draw(task: tuple[slice, np.random.Generator]) -> int:
@@ -37,50 +34,52 @@ def draw_side(
         count = piece.stop - piece.start
         noise = own_rng.standard_normal((count, rows.shape[1]), SINGLE)
         arguments = piece.start, side.groups, evidence, priors, rows, noise
-        if spec.layout.link is IDENTITY:
-            kernels.draw_rows(*arguments, overshoot)
+        if spec.layout.link.is_linear:
+            row_draws.draw_rows(*arguments, overshoot * settled)
             return count
         inertia, thresholds = 0.95 * own_rng.random(count), -own_rng.exponential(size=count)
-        return kernels.propose_rows(*arguments, inertia, thresholds - (0 if exact else np.inf))
+        return row_draws.propose_rows(*arguments, inertia, thresholds - (0 if settled else np.inf))
 
     seeds = rng.integers(2**63, size=len(pieces))
     moved = in_parallel(draw, zip(pieces, map(np.random.default_rng, seeds), strict=True))
-    rank = spec.layout.rank
-    new = {blocks[0].name: rows[:, :rank]} | {block.name: rows[:, rank] for block in blocks[1:]}
-    return {name: values.astype(float) for name, values in new.items()}, sum(moved) / side.size
+    if not np.isfinite(rows.sum()):
+        raise FitError(
+            "The sampler's state is no longer finite. Use a larger penalty or a lower rank."
+        )
+    at.values |= {name: rows[:, place].astype(float) for name, place in places.items()}
+    at.scores = None
+    at.stats["row_acceptance_rate"] += sum(moved) / side.size / 2
 
 
-def _evidence(spec: Spec, side: Side, state: State, width: int) -> kernels.Evidence:
-    layout, facing = spec.layout, spec.layout.facing(side)
-    design = aligned_zeros(facing.size, width + 1, np.empty(0, SINGLE))
-    design[:, : layout.rank] = state[f"{facing.name}_factors"]
-    shift = np.zeros(facing.size, SINGLE)
-    if spec.has_biases:
-        design[:, layout.rank] = 1
-        shift += state[f"{facing.name}_bias"] + state["offset"]
-    precision = state["noise_precision"] * layout.span**2
-    return kernels.Evidence(
-        design,
-        shift,
-        own=(precision * spec.likelihood.weights(state, side)).astype(SINGLE),
-        other=spec.likelihood.weights(state, facing).astype(SINGLE),
-        target=state["_target"],
-        extra=np.asarray(state.get("extra_score", ()), SINGLE),
+def _evidence(spec: Spec, side: Side, at: Position) -> row_draws.Evidence:
+    state, score, facing = at.values, spec.score, side.facing
+    design = aligned_zeros(facing.size, score.width(side.name) + 1, np.empty(0, SINGLE))
+    precision = state["noise_precision"] * spec.layout.link.span**2
+
+    def by_pair(values: Any) -> np.ndarray:
+        return np.asarray(values if np.ndim(values) else (), SINGLE)
+
+    return row_draws.Evidence(
+        score.design(side.name, state, design),
+        np.full(facing.size, score.rest(side.name, state), SINGLE),
+        own=(precision * spec.noise.weights(state, side)).astype(SINGLE),
+        other=spec.noise.weights(state, facing).astype(SINGLE),
+        target=at.working.target,
+        extra=by_pair(spec.by_pair(state) + at.extra),
+        weight=by_pair(at.working.weight),
     )
 
 
-def _priors(
-    spec: Spec, side: Side, state: State, rng: np.random.Generator, stride: int
-) -> kernels.Priors:
-    factors, *biases = (prior.conditional(state, rng) for prior in spec.priors_of(side))
-    rank = spec.layout.rank
+def _priors(spec: Spec, side: Side, at: Position, rng: Any, stride: int) -> row_draws.Priors:
+    each = [x.spread.conditional(at.values, at.shift(x), rng) for x in spec.priors_of(side)]
+    (factors, *biases), rank = each, spec.layout.rank
     precision = np.zeros((len(factors.precision), stride, stride), SINGLE)
     precision[:, :rank, :rank] = factors.precision
     bias_precision = biases[0].diagonal()[:, 0] if biases else np.zeros(side.size)
-    return kernels.Priors(
+    return row_draws.Priors(
         precision,
         factors.component,
-        factors.tightness.astype(SINGLE),
+        factors.scale.astype(SINGLE),
         bias_precision.astype(SINGLE),
-        np.hstack([prior.pull() for prior in (factors, *biases)], dtype=SINGLE),
+        np.hstack([prior.times(prior.mean) for prior in each], dtype=SINGLE),
     )

@@ -10,15 +10,17 @@ from pytensor.graph import ancestors
 
 from bayesmf.errors import DataError
 from bayesmf.inference.gibbs import sweeps
+from bayesmf.inference.gibbs.position import Position
 from bayesmf.inference.start import dispersed, start
 from bayesmf.inference.transforms import Transforms
-from bayesmf.model.layout import State
-from bayesmf.model.spec import Spec, spec_of
+from bayesmf.model.declaration import spec_of
+from bayesmf.model.part import State
+from bayesmf.model.spec import Spec
 from bayesmf.runtime.progress import fitting
 
 
 @dataclass_state
-class _Position(StepMethodState):
+class _Progress(StepMethodState):
     sweeps: int
     warm_up: int
 
@@ -53,7 +55,7 @@ class Gibbs(BlockedStep):
     name = "gibbs"
     default_tune_steps = sweeps.TUNE
     stats_dtypes_shapes: ClassVar[dict[str, Any]] = {"row_acceptance_rate": (np.float64, [])}
-    _state_class = _Position
+    _state_class = _Progress
 
     def __init__(
         self, vars: Any = None, *, model: Any = None, rng: Any = None, blocked: bool = True
@@ -86,14 +88,13 @@ class Gibbs(BlockedStep):
         with fitting:
             if self.sweeps == 0 and self.warm_up:
                 state |= self._own(dispersed(self._spec, start(self._spec, self.rng), self.rng))
-            if self._extra is not None:
-                state["extra_score"] = self._extra(point)
+            at = Position(state, 0 if self._extra is None else self._extra(point))
             settled = sweeps.is_settled(self.sweeps, self.warm_up)
-            state = sweeps.sweep(self._spec, self._moves, state, self.rng, settled=settled)
+            at = sweeps.sweep(self._spec, self._moves, at, self.rng, settled=settled)
         self.sweeps += 1
         # The trace reads a point by position, so its order has to stay.
-        new = point | self._transforms.to_point(self._own(state))
-        return new, [{"row_acceptance_rate": float(state["_row_acceptance_rate"])}]
+        new = point | self._transforms.to_point(self._own(at.values))
+        return new, [{"row_acceptance_rate": at.stats["row_acceptance_rate"]}]
 
     def _own(self, state: State) -> State:
         return {name: value for name, value in state.items() if name not in self._held}

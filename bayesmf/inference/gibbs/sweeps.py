@@ -1,22 +1,24 @@
-"""One sweep of the blocked Gibbs sampler, as a function of a state and a random generator.
+"""One sweep of the blocked Gibbs sampler.
 
-Names in a state that start with an underscore are working values, and no part of a draw.
+A chain that is not yet ``settled`` takes bolder steps, which find the posterior but do not
+preserve it.
 """
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from bayesmf.errors import FitError
+from bayesmf.inference.gibbs.effects import draw_effect
+from bayesmf.inference.gibbs.position import Position
 from bayesmf.inference.gibbs.sides import draw_side
-from bayesmf.model.layout import Side, State
-from bayesmf.model.priors.spreads.base import Prior
+from bayesmf.model.likelihoods.base import Working
+from bayesmf.model.priors.prior import Prior, Shift
 from bayesmf.model.spec import Spec
 
 OVERSHOOT = 0.5
-"""How far over-relaxed draws land beyond their conditional mean. See `ops.rows.draw_rows`."""
+"""How far over-relaxed draws land beyond their conditional mean. See `ops.row_draws.draw_rows`."""
 
 TUNE = 150
 """The default number of sweeps of warm-up."""
@@ -25,24 +27,29 @@ STATS = ("data_log_density", "train_rmse", "row_acceptance_rate")
 
 
 class Move(NamedTuple):
-    """A draw of some variables given the rest. Its last argument is ``settled``, as in `sweep`."""
+    """A draw of some variables given the rest: ``draw(position, rng, settled)``, in place."""
 
     names: set[str]
-    draw: Callable[[State, np.random.Generator, bool], State]
+    draw: Callable[[Position, np.random.Generator, bool], None]
 
 
 def moves(spec: Spec) -> list[Move]:
     """Return the moves of one sweep, in order."""
-    sweep, rng = [], np.random.default_rng(0)
+    sweep = []
     for side in spec.layout.sides:
         priors = spec.priors_of(side)
-        sweep.append(Move({prior.block.name for prior in priors}, partial(_draw_rows, spec, side)))
-        sweep += [Move(set(prior.start(rng)), partial(_draw_prior, prior)) for prior in priors]
+        sweep.append(
+            Move({x.block.name for x in priors}, partial(draw_side, spec, side, OVERSHOOT))
+        )
+        sweep += [move for prior in priors for move in _moves_of(prior)]
         sweep += [
-            Move({"offset", bias.block.name}, partial(_trade_offset, spec, bias))
-            for bias in priors[1:]
+            Move({"offset", x.block.name}, partial(_trade_offset, spec, x)) for x in priors[1:]
         ]
-    sweep.append(Move(set(spec.likelihood.start()), partial(_draw_noise, spec)))
+    for name, prior in ((name, spec.prior_of(name)) for name in spec.effects):
+        sweep += [Move({name}, partial(draw_effect, spec, prior)), *_moves_of(prior)]
+    sweep.append(Move(set(spec.noise.start()), partial(_draw_noise, spec)))
+    # This comes last, since it leaves the latent ratings out of date.
+    sweep.append(Move(set(spec.likelihood.start()), partial(_draw_likelihood, spec)))
     return [move for move in sweep if move.names]
 
 
@@ -52,60 +59,77 @@ def is_settled(sweeps: int, tune: int) -> bool:
 
 
 def sweep(
-    spec: Spec, moves: list[Move], state: State, rng: np.random.Generator, *, settled: bool = True
-) -> State:
-    """Make each move once. A full sweep leaves each of `STATS` as a working value.
-
-    A chain that is not yet ``settled`` takes bolder steps, which find the posterior but do not
-    preserve it.
-    """
-    state = state | {"_row_acceptance_rate": np.array(0.0)}
-    scores = state.pop("_scores", None)
-    state["_target"] = spec.likelihood.target(
-        state, lambda: _scores(spec, state) if scores is None else scores, rng
+    spec: Spec, moves: list[Move], start: Position, rng: Any, *, settled: bool = True
+) -> Position:
+    """Draw the latent ratings, and make each move once. A full sweep leaves each of `STATS`."""
+    at = Position(dict(start.values), start.extra, dict(start.shifts), start.scores)
+    layout, at.stats = spec.layout, {"row_acceptance_rate": 0.0}
+    location, sd = (None, None) if spec.likelihood.is_gaussian else _location_and_sd(spec, at)
+    ratings = layout.ratings.values
+    target, weight, variance = spec.likelihood.working(at.values, ratings, location, sd, rng)
+    unit = layout.unit_ratings if target is ratings else layout.link.to_unit(target)
+    at.working = Working(
+        unit.astype(np.float32, copy=False), weight, variance / layout.link.span**2
     )
     for move in moves:
-        state |= move.draw(state, rng, settled)
-    return state
+        move.draw(at, rng, settled)
+    return at
 
 
-def _draw_rows(
-    spec: Spec, side: Side, state: State, rng: np.random.Generator, settled: bool
-) -> State:
-    rows, moved = draw_side(spec, side, state, rng, OVERSHOOT * settled, exact=settled)
-    if not all(np.isfinite(values.sum()) for values in rows.values()):
-        raise FitError(
-            "The sampler's state is no longer finite. Use a larger penalty or a lower rank."
-        )
-    return rows | {"_row_acceptance_rate": state["_row_acceptance_rate"] + moved / 2}
+def _location_and_sd(spec: Spec, at: Position) -> tuple[np.ndarray, Any]:
+    return spec.layout.link(at.scores_of(spec)), spec.noise_sd(at.values)
 
 
-def _draw_prior(prior: Prior, state: State, rng: np.random.Generator, settled: bool) -> State:
-    return prior.draw(state, prior.block.rows(state[prior.block.name]), rng, OVERSHOOT * settled)
+def _moves_of(prior: Prior) -> list[Move]:
+    rng = np.random.default_rng(0)
+    weights = [Move({x.spread.block.name}, partial(_draw_weights, prior, x)) for x in prior.shifts]
+    owners = [prior, *(Prior(shift.spread) for shift in prior.shifts)]
+    return weights + [Move(set(x.spread.start(rng)), partial(_draw_spread, x)) for x in owners]
 
 
-def _draw_noise(spec: Spec, state: State, rng: np.random.Generator, settled: bool) -> State:
-    scores = _scores(spec, state)
-    noise, stats = spec.likelihood.draw(state, scores, spec.noise_evidence(state), rng, settled)
-    return noise | {"_scores": scores} | {f"_{name}": np.array(x) for name, x in stats.items()}
+def _draw_weights(prior: Prior, own: Shift, at: Position, rng: Any, settled: bool) -> None:
+    weights, shift = prior.draw_weights(own, at.values, at.shift(prior), rng, OVERSHOOT * settled)
+    at.values[own.spread.block.name], at.shifts[prior.block.name] = (
+        prior.block.unrows(weights),
+        shift,
+    )
 
 
-def _scores(spec: Spec, state: State) -> np.ndarray:
-    scores = spec.scores(state, np.float32)
-    return scores + state["extra_score"] if "extra_score" in state else scores
+def _draw_spread(prior: Prior, at: Position, rng: Any, settled: bool) -> None:
+    at.values |= prior.spread.draw(at.values, prior.rows(at.values) - at.shift(prior), rng)
 
 
-def _trade_offset(
-    spec: Spec, bias: Prior, state: State, rng: np.random.Generator, settled: bool
-) -> State:
+def _trade_offset(spec: Spec, bias: Prior, at: Position, rng: Any, settled: bool) -> None:
     """Add to the offset what is taken from every bias of a side.
 
     No score changes, so only the priors have a say, under any link. Given the biases the offset
     could hardly move at all.
     """
-    name, prior = bias.block.name, bias.conditional(state)
-    each, own = prior.diagonal()[:, 0], spec.layout.score_sd**-2
-    pull = each @ (state[name] - prior.mean[:, 0]) + own * (spec.layout.centre - state["offset"])
-    precision = each.sum() + own
-    amount = rng.normal(pull / precision, precision**-0.5)
-    return {"offset": np.array(state["offset"] + amount), name: state[name] - amount}
+    state, name, (centre, sd) = at.values, bias.block.name, spec.offset
+    prior = bias.spread.conditional(state, at.shift(bias), rng)
+    each = prior.diagonal()[:, 0]
+    linear = each @ (state[name] - prior.mean[:, 0]) + (centre - state["offset"]) / sd**2
+    precision = each.sum() + sd**-2
+    amount = rng.normal(linear / precision, precision**-0.5)
+    state |= {"offset": np.array(state["offset"] + amount), name: state[name] - amount}
+
+
+def _draw_noise(spec: Spec, at: Position, rng: Any, settled: bool) -> None:
+    link, ratings = spec.layout.link, spec.layout.unit_ratings
+    fitted = link.unit(at.scores_of(spec))
+    squares = at.working.squares(fitted)
+    squares *= link.span**2
+    tied = spec.noise_evidence(at.values, list(map(at.shift, spec.priors)))
+    new, log_density = spec.noise.draw(at.values, squares, tied, rng)
+    at.values |= new
+    if not spec.likelihood.is_gaussian:
+        predictive = spec.likelihood.predictive(at.values, *_location_and_sd(spec, at))
+        log_density = predictive.log_likelihood(spec.layout.ratings.values, None).sum(dtype=float)
+    error = ratings - (fitted.clip(0, 1) if spec.likelihood.is_bounded else fitted)
+    rmse = link.span * np.sqrt(np.square(error, out=error).mean())
+    at.stats |= {"data_log_density": float(log_density), "train_rmse": float(rmse)}
+
+
+def _draw_likelihood(spec: Spec, at: Position, rng: Any, settled: bool) -> None:
+    given = spec.layout.ratings.values, *_location_and_sd(spec, at)
+    at.values |= spec.likelihood.draw(at.values, *given, rng, settled)

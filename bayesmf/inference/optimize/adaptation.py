@@ -1,19 +1,24 @@
-"""The curvature of the objective, and the updates of priors and noise between gradient steps."""
+"""The curvature of the objective, and the updates of priors and noise between gradient steps.
 
-from collections.abc import Callable
+Marginal adaptation climbs the evidence lower bound for independent Gaussian entries,
+``ELBO = E[log p(ratings | rows)] - KL(posterior || prior) + log hyperprior``. Gradient steps move
+the entries' means, and each entry's best variance is the inverse of its curvature.
+"""
+
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from bayesmf.inference.optimize import passes
-from bayesmf.model.layout import Side, State
+from bayesmf.model.part import State
+from bayesmf.model.priors.prior import Prior
 from bayesmf.model.spec import Spec
 
 type Adapt = Literal["marginal", "joint"] | None
 
 
 class Geometry(NamedTuple):
-    """The surroundings of a point. Each field maps a block's name to a matrix.
+    """The surroundings of a point. Each of the first three maps a block's name to a matrix.
 
     Attributes
     ----------
@@ -21,93 +26,107 @@ class Geometry(NamedTuple):
         The diagonal of the Gauss-Newton approximation to the loss's Hessian.
     penalty
         Half of this times an entry's square is added to the loss: the expected error that comes
-        from the uncertainty of the factors facing that entry. Empty unless marginal.
+        from the variance of the factors facing that entry. Empty unless marginal.
     variances
         Each entry's posterior variance if marginal, and otherwise zero.
-    freedom
-        The effective number of fitted parameters.
+    effective_parameters
+        The trace of the hat matrix.
     """
 
     curvature: State
     penalty: State
     variances: State
-    freedom: float = 0.0
+    effective_parameters: float = 0.0
 
 
 def flat(spec: Spec) -> Geometry:
     """Return the geometry to assume before any has been measured."""
-    zeros = {block.name: np.zeros((block.side.size, block.width)) for block in spec.blocks}
-    return Geometry({}, {}, zeros)
+    return Geometry({}, {}, {x.name: np.zeros((x.axis.size, x.width)) for x in spec.blocks})
 
 
 def measure(spec: Spec, state: State, previous: Geometry, adapt: Adapt) -> Geometry:
-    """Return the geometry at ``state``, after one pass over the ratings for each side."""
-    layout, weights = spec.layout, passes.weights(spec, state)
-
-    def of_side(side: Side, product: Callable[..., np.ndarray]) -> Geometry:
-        facing = f"{side.other}_factors"
-
-        def total(matrix: np.ndarray) -> np.ndarray:
-            return product(weights, matrix.astype(np.float32)).astype(float)
-
-        # A bias faces a constant 1.
-        squares = total(np.column_stack([state[facing] ** 2, np.ones(len(state[facing]))]))
-        unsure, penalty = np.zeros(()), {}
+    """Return the geometry at ``state``, after a pass or two over the ratings for each side."""
+    layout, score, weights = spec.layout, spec.score, passes.weights(spec, state)
+    from_ratings: State = {}
+    penalty: State = {}
+    for side, product in zip(
+        layout.sides, (layout.shards.to_users, layout.shards.to_items), strict=True
+    ):
+        design = np.empty((side.facing.size, score.width(side.name)), np.float32)
+        places = score.blocks(side.name).items()
+        sums = product(weights, score.design(side.name, state, design) ** 2).astype(float)
+        from_ratings |= {name: sums[:, at].reshape(side.size, -1) for name, at in places}
         if adapt == "marginal":
-            unsure = penalty[f"{side.name}_factors"] = total(previous.variances[facing])
-        shares = (squares[:, :-1], unsure), (squares[:, -1:], np.zeros(()))
-        curvature: State = {}
-        freedom = 0.0
-        for prior, (known, unknown) in zip(spec.priors_of(side), shares, strict=False):
-            curvature |= prior.curvature(state, known + unknown)
-            freedom += float(np.sum(known / curvature[prior.block.name]))
-        return Geometry(curvature, penalty, {}, freedom)
-
-    users, items = map(of_side, layout.sides, (layout.shards.to_users, layout.shards.to_items))
-    curvature = users.curvature | items.curvature
+            sums = product(weights, score.design(side.name, previous.variances, design, one=0))
+            penalty |= {name: sums[:, at].reshape(side.size, -1) for name, at in places}
+    for name, (index, value) in spec.effects.items():
+        from_ratings[name] = np.bincount(index, weights * value**2, len(state[name]))[:, None]
+    curvature: State = {}
+    for prior in spec.priors:
+        name, own = prior.block.name, _precision(prior, state)
+        curvature[name] = from_ratings[name] + penalty.get(name, 0) + own
+        for x in prior.shifts:
+            from_rows = x.design.transposed_times(own, 2)
+            curvature[x.spread.block.name] = from_rows + x.spread.conditional(state).diagonal()
+    effective = sum(float(np.sum(x / curvature[name])) for name, x in from_ratings.items())
     variances = previous.variances
     if adapt == "marginal":
         variances = {name: 1 / values for name, values in curvature.items()}
-    curvature["offset"] = np.array(weights.sum(dtype=float) + layout.score_sd**-2)
-    return Geometry(
-        curvature, users.penalty | items.penalty, variances, users.freedom + items.freedom
-    )
+    curvature["offset"] = np.array(weights.sum(dtype=float) + spec.offset[1] ** -2)
+    return Geometry(curvature, penalty, variances, effective)
 
 
 def update_priors(spec: Spec, state: State, geometry: Geometry) -> State:
     """Return the most probable values of the priors' own variables."""
-    new: State = {}
-    for prior in spec.priors:
-        new |= prior.update(state, prior.block.rows(state[prior.block.name]), geometry.variances)
+    each = (prior.update(state, geometry.variances) for prior in spec.priors)
+    return {name: value for new in each for name, value in new.items()}
+
+
+def update_noise(spec: Spec, state: State, geometry: Geometry, adapt: Adapt) -> State:
+    """Return the most probable noise, and a step of the likelihood's own variables."""
+    squares = passes.squares(spec, state, geometry.variances if geometry.penalty else None)
+    tied = 0.0
+    if adapt:
+        new = spec.noise.update(state, squares)
+    else:  # the priors are tied to the noise, and the rows are integrated out exactly
+        _, tied = spec.noise_evidence(state, [prior.shift(state) for prior in spec.priors])
+        precision = spec.noise.expected.mode(len(squares), squares.sum(dtype=float) + tied)
+        new = {"noise_precision": np.array(precision)}
+    if spec.likelihood.start():
+        location, variance = passes.local_locations(spec, state, geometry.variances)
+        arguments = location, spec.noise_sd(state | new), variance + tied / len(squares)
+        new |= spec.likelihood.update(state, spec.layout.local.values, *arguments)
     return new
 
 
-def update_noise(spec: Spec, state: State, geometry: Geometry) -> State:
-    """Return the most probable noise, counting the uncertainty of each score if marginal."""
-    variances, unsure = geometry.variances, None
-    if geometry.penalty:
-        users, items = variances["user_factors"], variances["item_factors"]
-        left = [users, state["user_factors"] ** 2]
-        right = [items + state["item_factors"] ** 2, items]
-        if spec.has_biases:
-            left += [variances["user_bias"], np.ones((len(users), 1))]
-            right += [np.ones((len(items), 1)), variances["item_bias"]]
-        unsure = np.hstack(left, dtype=np.float32), np.hstack(right, dtype=np.float32)
-    return spec.likelihood.update(state, passes.squared_errors(spec, state, unsure))
-
-
 def supports_factors(spec: Spec, state: State, geometry: Geometry) -> bool:
-    """Return whether any factor raises the evidence bound that marginal adaptation climbs.
+    """Return whether any factor raises the ELBO, by adding more log-likelihood than divergence.
 
     On sparse ratings the factors can settle on a few outliers: a local optimum, worse than none.
     The bound is too harsh on weak factors for them to be judged one by one.
     """
-    layout = spec.layout
-    users, variance = state["user_factors"], geometry.variances["user_factors"]
-    priors = [spec.priors_of(side)[0] for side in layout.sides]
-    unsure = geometry.penalty["user_factors"]
-    from_ratings = geometry.curvature["user_factors"] - priors[0].conditional(state).diagonal()
-    linear = users * layout.shards.to_users(passes.pulls(spec, state), state["item_factors"])
-    explained = linear + users**2 * (from_ratings / 2 - unsure) - variance * from_ratings / 2
-    cost = sum(prior.divergence(state, geometry.variances) for prior in priors)
-    return bool(np.any(explained.sum(0) > cost))
+    priors = [spec.priors_of(side)[0] for side in spec.layout.sides]
+    u, variance = state["user_factors"], geometry.variances["user_factors"]
+    bend = geometry.curvature["user_factors"] - _precision(priors[0], state)
+    slope = spec.layout.shards.to_users(passes.gradients(spec, state), state["item_factors"])
+    # E[log-likelihood] is quadratic in u: this is its fall when u and its variance go to zero.
+    gain = u * slope + u**2 * (bend / 2 - geometry.penalty["user_factors"]) - variance * bend / 2
+    cost = sum(_divergence(prior, state, geometry.variances) for prior in priors)
+    return bool(np.any(gain.sum(0) > cost))
+
+
+def _precision(prior: Prior, state: State) -> np.ndarray:
+    # Only a mixture's precision depends on where a row lies, and a shift costs a pass.
+    mixed = len(prior.spread.population(state).share) > 1
+    return prior.spread.conditional(state, prior.shift(state) if mixed else 0.0).diagonal()
+
+
+def _divergence(prior: Prior, state: State, variances: State) -> np.ndarray:
+    """Return, for each column, ``KL = sum(p E[(x - mean)^2] - 1 - log(p variance)) / 2``."""
+    rows = prior.spread.conditional(state, prior.shift(state))
+    precision = rows.diagonal()
+    squares = (prior.rows(state) - rows.mean) ** 2 + prior.variances(variances)
+    own = precision * squares - 1 - np.log(precision * variances[prior.block.name])
+    return sum(
+        (_divergence(Prior(x.spread), state, variances) for x in prior.shifts), own.sum(0) / 2
+    )

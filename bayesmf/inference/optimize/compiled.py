@@ -15,7 +15,7 @@ from pytensor.graph.replace import graph_replace
 from pytensor.link.numba.dispatch.basic import numba_njit
 from pytensor.link.numba.linker import NumbaLinker
 
-from bayesmf.model.layout import State
+from bayesmf.model.part import State
 from bayesmf.ops.shards import frozen
 
 type Function = Callable[[State], tuple[np.ndarray, ...]]
@@ -29,7 +29,7 @@ class _ThreadedLinker(NumbaLinker):
         return numba_njit(function.py_func, final_function=True, cache=key is not None, nogil=True)
 
 
-class Term:
+class Density:
     """The negative log density of some variables. Data is an argument, like the values.
 
     A call returns that, its gradient in each of `moving`, and then any ``more`` outputs. Any
@@ -74,12 +74,12 @@ def _unpickle(graph: bytes) -> Function:
     return _compile(*pickle.loads(graph))
 
 
-_terms: dict[Hashable, Term] = {}
+_densities: dict[Hashable, Density] = {}
 _compiling = threading.Lock()
 
 
-def cached(graphs: Sequence[Any], blockers: Sequence[Any], make: Callable[[], Term]) -> Term:
-    """Return the term made for graphs that are like these down to ``blockers``, or make it."""
+def cached(graphs: Sequence[Any], blockers: Sequence[Any], make: Callable[[], Density]) -> Density:
+    """Return the density made for graphs that are like these down to ``blockers``, or make it."""
     nodes = list(ancestors(graphs, blockers=blockers))
     position = {node: k for k, node in enumerate(nodes)}
 
@@ -92,6 +92,6 @@ def cached(graphs: Sequence[Any], blockers: Sequence[Any], make: Callable[[], Te
 
     key = tuple((str(node.type), describe(node)) for node in nodes)
     with _compiling:
-        if key not in _terms:
-            _terms[key] = make()
-        return _terms[key]
+        if key not in _densities:
+            _densities[key] = make()
+        return _densities[key]

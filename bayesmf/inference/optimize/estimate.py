@@ -6,15 +6,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from bayesmf.data import ShardedRatings
+from bayesmf.data.pairs import Pairs
 from bayesmf.fit.predictors.factors import FactorPredictor
 from bayesmf.inference import labelling
 from bayesmf.inference.iterations import Iterate, Outcome, follow
-from bayesmf.inference.optimize.adaptation import Adapt
+from bayesmf.inference.optimize.adaptation import Adapt, update_noise
 from bayesmf.inference.optimize.lbfgs import lbfgs
 from bayesmf.inference.optimize.problem import Problem
 from bayesmf.inference.optimize.sgd import sgd
 from bayesmf.inference.validation import Validation
-from bayesmf.model.layout import State
+from bayesmf.model.part import State
 from bayesmf.model.spec import Spec
 from bayesmf.ops.kernels import sampled_dot
 from bayesmf.runtime import memory, options
@@ -47,7 +48,7 @@ class Settings:
         options.number("momentum", self.momentum, 0, 0.999)
 
 
-def fit_map(
+def fit_point(
     spec: Spec,
     adapt: Adapt,
     validation: Validation | None,
@@ -57,7 +58,7 @@ def fit_map(
 ) -> tuple[Outcome[FactorPredictor], float]:
     """Return how the fit went, and the sd to expect of its error on a new rating."""
     # L-BFGS holds about 30 vectors of parameters, and the rest about 4 of ratings.
-    size = 240 * sum(b.side.size * b.width for b in spec.blocks) + 32 * len(spec.layout.local)
+    size = 240 * spec.entries + 32 * len(spec.layout.local)
     if isinstance(ratings := spec.layout.ratings, ShardedRatings):
         # Each shard is sent every item's rows, and returns their gradient.
         size += 16 * len(ratings.runs) * len(ratings.items) * spec.layout.rank
@@ -75,8 +76,8 @@ def fit_map(
     if status != "interrupted" and _has_collapsed(spec, state):
         status = "collapsed"
     error_sd = row.get("validation_rmse") or _leave_one_out_sd(problem, row["train_rmse"])
-    if not adapt:
-        state = state | _integrated_noise(spec, state, row["train_rmse"])
+    if not problem.adapts:
+        state = state | update_noise(spec, state, problem.geometry, adapt)
     return Outcome(_predictor(spec, state), outcome.iteration, outcome.history, status), error_sd
 
 
@@ -91,40 +92,46 @@ def _iterates(
         steps = lbfgs(problem, settings.tol)
     for vector, evaluation, converged in steps:
         state = problem.state(vector)
+        if problem.adapt == "marginal":  # a fold-in needs these, to climb the same bound
+            for block in (prior.block for x in spec.layout.sides for prior in spec.priors_of(x)):
+                state[f"{block.name}_variance"] = block.unrows(
+                    problem.geometry.variances[block.name]
+                )
         row = {
             "objective": evaluation.loss,
             "gradient_size": problem.distance(evaluation.gradient),
             "train_rmse": np.sqrt(evaluation.squared_error / len(spec.layout.ratings)),
         }
         if validation is not None:
-            row |= validation.errors(_predict(spec, state, validation))
+            row |= validation.errors(_predict(spec, state, validation.pairs))
         if problem.adapt == "joint" and _variances_vanished(spec, state):
             yield Iterate(state, row, "collapsed")  # the joint objective only improves from here
         yield Iterate(state, row, "converged" if converged else None)
 
 
-def _predict(spec: Spec, state: State, validation: Validation) -> np.ndarray:
+def _predict(spec: Spec, state: State, pairs: Pairs) -> np.ndarray:
     """Predict with the compiled kernel, after giving unknown ids a last row: the prior's mean."""
-    padded = dict(state)
-    for prior in spec.priors:
-        block = prior.block
-        needed = (getattr(validation.pairs, f"{block.side.name}s") < 0).any()  # it may cost a pass
-        last = prior.population(state).moments()[0] if needed else np.zeros(block.width)
-        padded[block.name] = block.unrows(np.vstack([block.rows(state[block.name]), last]))
-    users, items = spec.pack(padded)
-    pairs = validation.pairs.users % len(users), validation.pairs.items % len(items)
-    return spec.layout.expected(sampled_dot(users, items, *pairs))
+    if spec.effects or spec.likelihood.is_bounded:
+        return _predictor(spec, state).mean(pairs)
+    halves, positions = [], []
+    for side, index in zip(spec.layout.sides, (pairs.users, pairs.items), strict=True):
+        padded, needed = dict(state), (index < 0).any()  # the mean may cost a pass
+        for prior in spec.priors_of(side):
+            last = prior.population(state).moments()[0] if needed else np.zeros(prior.block.width)
+            padded[prior.block.name] = prior.block.unrows(np.vstack([prior.rows(state), last]))
+        halves.append(spec.score.packed(side.name, padded))
+        positions.append(index % (side.size + 1))
+    return spec.layout.link(sampled_dot(*halves, *positions))
 
 
 def _predictor(spec: Spec, state: State) -> FactorPredictor:
-    one_draw = {name: np.asarray(value)[None, None] for name, value in state.items()}
-    return labelling.predictor(spec, one_draw, [[labelling.populations(spec, state)]])
+    return labelling.predictor(spec, {x: np.asarray(state[x])[None, None] for x in state})
 
 
 def _has_collapsed(spec: Spec, state: State) -> bool:
     layout = spec.layout
     users, items = state["user_factors"], state["item_factors"]
-    if spec.has_biases:  # a factor that all rows share is only another bias
+    if spec.score.has_levels:  # a factor that all rows share is only another bias
         users, items = users - users.mean(0), items - items.mean(0)
     mean, square = layout.shards.product_sums(users, items) / len(layout.ratings)
     return bool(square - mean**2 < (COLLAPSED * layout.score_sd) ** 2)
@@ -136,18 +143,13 @@ def _variances_vanished(spec: Spec, state: State) -> bool:
     smaller = np.minimum(state["user_factors"].var(0), state["item_factors"].var(0))
     # The hyperprior's own floor under a variance is higher when there are few rows.
     floor = np.clip(10 / min(layout.user.size, layout.item.size), COLLAPSED, 0.05)
-    return bool(smaller.max() < floor * layout.factors(layout.user).spread ** 2)
-
-
-def _integrated_noise(spec: Spec, state: State, rmse: float) -> State:
-    """Return the noise with the factors integrated out. Fixed priors make it irrelevant before."""
-    _, tied = spec.noise_evidence(state)
-    ratings = len(spec.layout.ratings)
-    return spec.likelihood.mode(ratings, ratings * rmse**2 + tied)
+    return bool(smaller.max() < floor * layout.factors(layout.user).expected.sd ** 2)
 
 
 def _leave_one_out_sd(problem: Problem, train_rmse: float) -> float:
     """Generalised cross-validation: inflate the training error by the share that was fitted."""
     layout = problem.spec.layout
-    fitted = min(problem.geometry.freedom / len(layout.ratings), 0.99)
-    return float(np.clip(train_rmse / (1 - fitted), 0.01 * layout.rating_sd, 2 * layout.rating_sd))
+    fitted = min(problem.geometry.effective_parameters / len(layout.ratings), 0.99)
+    return float(
+        np.clip(train_rmse / (1 - fitted), 0.01 * layout.ratings._sd, 2 * layout.ratings._sd)
+    )

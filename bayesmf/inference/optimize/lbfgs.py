@@ -42,7 +42,7 @@ def lbfgs(problem: Problem, tol: float) -> Iterator[tuple[np.ndarray, Evaluation
             if step < STEPS_A_REFRESH:
                 yield vector, current, False
         problem.refresh(vector)
-        if problem.adapt:
+        if problem.adapts:
             current = problem.finite(vector)
         converged = problem.distance(current.gradient) < tol
         if converged and (smaller := problem.pruned(vector)) is not None:

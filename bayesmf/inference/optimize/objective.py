@@ -8,12 +8,12 @@ import pymc as pm
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph import ancestors
 
-from bayesmf.data import ShardedRatings
-from bayesmf.inference.optimize.compiled import Function, Term, cached
+from bayesmf.inference.optimize.compiled import Density, Function, cached
 from bayesmf.inference.transforms import Transforms
-from bayesmf.model.layout import State
+from bayesmf.model.declaration import location, outline
+from bayesmf.model.part import State
 from bayesmf.model.spec import Spec
-from bayesmf.ops.shards import ByUser, Shard
+from bayesmf.ops.shards import ByPair, ByUser, Shard
 from bayesmf.runtime.threads import call_all
 
 # The model's data that each shard supplies for itself.
@@ -43,25 +43,25 @@ class Objective:
     """
 
     def __init__(self, spec: Spec) -> None:
-        self._spec, model = spec, spec.outline()
+        self._spec, model = spec, outline(spec)
         self.shapes = {block.name: block.shape for block in spec.blocks}
-        self.shapes |= {"offset": ()} if spec.has_biases else {}
+        self.shapes |= {"offset": ()} if spec.score.has_levels else {}
         ends = np.cumsum([np.prod(shape, dtype=int) for shape in self.shapes.values()])
         self._slices = dict(zip(self.shapes, map(slice, [0, *ends], ends), strict=False))
         moving, observed = list(self.shapes), model["rating"]
-        remote = isinstance(spec.layout.ratings, ShardedRatings)
+        remote = spec.layout.local is not spec.layout.ratings
         on_shards = [observed, *(_with_history(model) if remote else [])]
         others = [rv for rv in model.free_RVs if rv not in on_shards]
 
-        def likelihood() -> Term:
-            (mean,) = model.replace_rvs_by_values(
-                list(observed.owner.op.dist_params(observed.owner)[:1])
-            )
-            return Term(model, on_shards, moving, ((mean - model["rating_data"]) ** 2).sum())
+        def likelihood() -> Density:
+            (mean,), low = model.replace_rvs_by_values([location(spec, model)]), model["scale_low"]
+            if spec.likelihood.is_bounded:
+                mean = mean.clip(low, low + model["scale_span"])
+            return Density(model, on_shards, moving, ((mean - model["rating_data"]) ** 2).sum())
 
         self._likelihood = cached(on_shards, others, likelihood)
         self._on_shard = self._likelihood.portable if remote else self._likelihood
-        self._prior = cached(others, [], lambda: Term(model, others, moving))
+        self._prior = cached(others, [], lambda: Density(model, others, moving))
         held = [rv.name for rv in model.free_RVs if rv.name not in moving]
         self._transforms = Transforms(model, held)
         self._values = {name: value for name, (_, value) in spec.data.items()}
@@ -69,6 +69,7 @@ class Objective:
             if isinstance(length, SharedVariable):
                 self._values[name] = length.get_value()
         dims = spec.dims | {name: own for name, (own, _) in spec.data.items()}
+        self._per_pair = {name for name, own in dims.items() if own == ("obs",)}
         self._per_user = [
             self._transforms.value_names.get(name, name)
             for name, own in dims.items()
@@ -100,6 +101,8 @@ class Objective:
             for name in self._likelihood.inputs
             if name not in _IN_A_SHARD
         }
+        for name in self._per_pair & sent.keys():
+            sent[name] = ByPair(values[name] if batch is None else values[name][batch])
         calls = shards.calls(_on, term=self._on_shard, **sent)
         calls.insert(0, partial(self._prior, values))
         (loss, *gradients), *parts = call_all(calls, worthwhile=len(shards.users) > 1)

@@ -1,15 +1,13 @@
-"""The state of a MAP fit, which either optimiser drives."""
-
-from collections.abc import Callable
+"""The state of a point fit, which either optimiser drives."""
 
 import numpy as np
 
 from bayesmf.errors import FitError
-from bayesmf.inference.optimize import adaptation
+from bayesmf.inference.optimize import adaptation, coupling
 from bayesmf.inference.optimize.adaptation import Adapt
 from bayesmf.inference.optimize.objective import Evaluation, Objective
 from bayesmf.inference.start import start
-from bayesmf.model.layout import State
+from bayesmf.model.part import State
 from bayesmf.model.spec import Spec
 
 
@@ -18,10 +16,18 @@ class Problem:
 
     def __init__(self, spec: Spec, adapt: Adapt, rng: np.random.Generator) -> None:
         self.spec, self.adapt = spec, adapt
+        # Under fixed priors and Gaussian noise, the noise has no say in the optimum.
+        self.adapts = bool(adapt) or not spec.likelihood.is_gaussian
         self.objective = Objective(spec)
         self._held = start(spec, rng, tapered=True)
         self.start = self.objective.flatten(self._held)
         self.geometry, self._has_pruned = adaptation.flat(spec), False
+        self._coupled = [
+            (prior, shift, scale, coupling.directions(shift.design, scale))
+            for prior in spec.priors
+            for shift in prior.shifts
+            for scale in [prior.spread.conditional(self._held).scale[:, None]]
+        ]
         self.refresh(self.start, priors=False, noise=False)
 
     def state(self, vector: np.ndarray) -> State:
@@ -32,27 +38,27 @@ class Problem:
         state = self.state(vector)
         if self.adapt and priors:
             state |= adaptation.update_priors(self.spec, state, self.geometry)
-        if self.adapt and noise:
-            state |= adaptation.update_noise(self.spec, state, self.geometry)
+        if self.adapts and noise:
+            state |= adaptation.update_noise(self.spec, state, self.geometry, self.adapt)
         self._held = state
         self.objective.hold(state)
         self.geometry = adaptation.measure(self.spec, state, self.geometry, self.adapt)
         self.curvature = self.objective.flatten(self.geometry.curvature)
         self._penalty = self.objective.flatten(self.geometry.penalty)
-        self._couplings = {
-            name: _woodbury(directions, strength, self.geometry.curvature[name])
-            for prior in self.spec.priors
-            for name, (directions, strength) in prior.couplings(state).items()
-        }
+        self._couplings = {}
+        for prior, shift, scale, basis in self._coupled:
+            name, precision = shift.spread.block.name, prior.spread.conditional(state).diagonal()
+            mean = np.mean(precision / scale, axis=0)
+            self._couplings[name] = coupling.woodbury(basis, mean, self.geometry.curvature[name])
 
     def pruned(self, vector: np.ndarray) -> np.ndarray | None:
         """Return a converged ``vector`` without factors if it is better so, and otherwise None."""
-        if self.adapt != "marginal" or self._has_pruned or not self.spec.has_biases:
+        if self.adapt != "marginal" or self._has_pruned or not self.spec.score.has_levels:
             return None
         self._has_pruned, state = True, self.state(vector)
         if adaptation.supports_factors(self.spec, state, self.geometry):
             return None
-        factors = {block.name for block in self.spec.blocks if block.rank}
+        factors = {block.name for block in self.spec.blocks if block.column_dims}
         return self.objective.flatten({name: state[name] for name in state.keys() - factors})
 
     def solve(self, gradient: np.ndarray) -> np.ndarray:
@@ -67,8 +73,8 @@ class Problem:
     def __call__(self, vector: np.ndarray, batch: np.ndarray | None = None) -> Evaluation:
         loss, gradient, squared_error = self.objective(vector, batch)
         if self.geometry.penalty:
-            pull = self._penalty * vector
-            loss, gradient = loss + pull @ vector / 2, gradient + pull
+            slope = self._penalty * vector
+            loss, gradient = loss + slope @ vector / 2, gradient + slope
         return Evaluation(loss, gradient, squared_error)
 
     def finite(self, vector: np.ndarray) -> Evaluation:
@@ -86,15 +92,5 @@ class Problem:
 
         Dividing by the effective number of parameters keeps unused factors from diluting it.
         """
-        return float(np.sqrt(abs(gradient @ self.solve(gradient)) / max(self.geometry.freedom, 1)))
-
-
-def _woodbury(
-    directions: np.ndarray, strength: np.ndarray, diagonal: np.ndarray
-) -> Callable[[np.ndarray], np.ndarray]:
-    """Return what a low-rank coupling takes off a step that was divided by the diagonal."""
-    inner = np.stack([directions.T @ (directions / column[:, None]) for column in diagonal.T])
-    inverse = np.linalg.inv(inner + np.eye(directions.shape[1]) / strength[:, None, None])
-    return lambda step: (
-        directions @ np.einsum("tab,bt->at", inverse, directions.T @ step) / diagonal
-    )
+        effective = max(self.geometry.effective_parameters, 1)
+        return float(np.sqrt(abs(gradient @ self.solve(gradient)) / effective))

@@ -31,7 +31,7 @@ def sgd(
     while True:
         for batch in np.array_split(rng.permutation(ratings), -(-ratings // batch_size)):
             # The paper's rate is for half the batch's squared error on a scale of 0 to 1.
-            rate = learning_rate / (problem.state(vector)["noise_precision"] * layout.span**2)
+            rate = learning_rate / (problem.state(vector)["noise_precision"] * layout.link.span**2)
             rate *= len(batch) / ratings
             gradient = _carried(problem, problem(vector, np.sort(batch)).gradient)
             velocity = momentum * velocity - np.minimum(rate, limits) * gradient
@@ -46,25 +46,29 @@ def sgd(
         drift = np.inf
         if len(errors) == errors.maxlen:
             drift = np.ptp(np.reshape(errors, (3, -1)).mean(1))
-        yield vector, current, bool(drift < tol / 100 * layout.rating_sd)
+        yield vector, current, bool(drift < tol / 100 * layout.ratings._sd)
 
 
 def _carried(problem: Problem, gradient: np.ndarray) -> np.ndarray:
     """The paper steps in a row's distance from its prior mean, so history weights feel ratings."""
+    views = problem.objective.unflatten(gradient)
     for prior in problem.spec.priors:
-        prior.carry_gradient(problem.objective.unflatten(gradient))
+        for shift in prior.shifts:
+            shift.weights(views)[...] += shift.design.transposed_times(prior.rows(views))
     return gradient
 
 
 def _followed(problem: Problem, step: np.ndarray) -> np.ndarray:
+    """Move the rows along with the weights that shift their mean."""
+    views = problem.objective.unflatten(step)
     for prior in problem.spec.priors:
-        prior.carry_step(problem.objective.unflatten(step))
+        prior.rows(views)[...] += prior.shift(views)
     return step
 
 
 def _rate_limits(problem: Problem) -> np.ndarray:
     """One rate cannot suit both the offset, which every rating moves, and a rare item."""
-    shifts = {b.name: np.ones(b.shape) for prior in problem.spec.priors for b in prior.blocks()[1:]}
-    is_shift = problem.objective.flatten(shifts)
+    blocks = [shift.spread.block for prior in problem.spec.priors for shift in prior.shifts]
+    is_shift = problem.objective.flatten({block.name: np.ones(block.shape) for block in blocks})
     together = _carried(problem, problem.curvature * _followed(problem, is_shift.copy()))
     return 0.5 / np.where(is_shift, together, problem.curvature)

@@ -25,14 +25,11 @@ class Population:
     precision : ndarray of shape (component, width, width)
     count_power : float
         A row's precision is multiplied by its number of ratings to this power.
-    history_power : float or None
-        If given, a row's mean is shifted by the sum of the history weights of all that it was
-        paired with, divided by their number to this power.
     slope : ndarray of shape (width,), or None
         If given, a row's mean is shifted by this times its `activity`. Withheld pairs then count
         as ratings, here and for ``count_power``.
     average_mean, average_covariance : ndarray of shape (width,) and (width, width), or None
-        With a history, the moments of a row whose pairs are not known: the prior, averaged over
+        With prior means, the moments of a row whose pairs are not known: the prior, averaged over
         the training rows. It can be far from the prior at no pairs, which is an extrapolation.
     few_pairs : float or None
         With a slope, the number of pairs below which it is not trusted for a folded-in row.
@@ -42,7 +39,6 @@ class Population:
     mean: np.ndarray
     precision: np.ndarray
     count_power: float | np.ndarray = 0.0
-    history_power: float | None = None
     slope: np.ndarray | None = None
     average_mean: np.ndarray | None = None
     average_covariance: np.ndarray | None = None
@@ -53,9 +49,13 @@ class Population:
         """Return a population with one component."""
         return cls(np.ones(1), mean[None], precision[None], power)
 
-    def tightness(self, counts: np.ndarray | int) -> np.ndarray:
+    def precision_scale(self, counts: np.ndarray | int) -> np.ndarray:
         """Return the multiplier of the precision for rows with these numbers of ratings."""
         return np.maximum(counts, 1.0) ** self.count_power
+
+    def trend(self, counts: np.ndarray) -> np.ndarray | float:
+        """Return what the mean of rows with these numbers of ratings is shifted by."""
+        return 0.0 if self.slope is None else activity(counts)[..., None] * self.slope
 
     def moments(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the mean and the covariance of an unknown row. Draws may be stacked."""

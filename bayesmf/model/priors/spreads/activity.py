@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import pymc as pm
@@ -10,35 +10,38 @@ import pytensor.tensor as pt
 from scipy.optimize import minimize_scalar
 from scipy.sparse import csr_array
 
-from bayesmf.model.layout import Data, Dims, State, Symbols
+from bayesmf.model.blocks import Side
+from bayesmf.model.part import Data, Dims, State, Symbols
 from bayesmf.model.priors.population import Population, activity
-from bayesmf.model.priors.spreads.base import Prior
-from bayesmf.model.priors.spreads.diagonal import MEAN_WEIGHT, SHAPE
+from bayesmf.model.priors.spreads.base import Spread
+from bayesmf.model.priors.spreads.diagonal import MEAN_WEIGHT
 from bayesmf.model.slice_sampling import slice_step
 
 POWER_SD = 0.5
 
 
 class _Posterior(NamedTuple):
-    """Given the power: the Gaussian of the mean and slope, and the Gamma rate of the precision."""
+    """Given the power: the Gaussian of the mean and slope, and the squares left around them."""
 
     weight: np.ndarray
     coefficients: np.ndarray
-    rate: np.ndarray
+    squares: np.ndarray
 
 
 @dataclass(frozen=True, eq=False)
-class ActivityPrior(Prior):
+class ActivitySpread(Spread):
     """``row ~ Normal(mean + slope * a, 1 / (precision * exp(power * a)))``, column by column.
 
     ``a`` is the log of the row's number of pairs, rated or withheld, less its average. Popular
     items tend to be better liked, and the history of a busy user leaves less of their taste
     unexplained. A bias has no ``mean``, since the offset is that.
+
+    The slope is no `PriorMean`, because it is drawn jointly with the precision and the power.
     """
 
     @property
     def counts(self) -> np.ndarray:
-        return self.block.side.history_counts
+        return cast(Side, self.block.axis).history_counts
 
     @cached_property
     def _activity(self) -> np.ndarray:
@@ -56,21 +59,20 @@ class ActivityPrior(Prior):
 
     @property
     def _terms(self) -> tuple[str, ...]:
-        return ("slope",) if self.block.rank is None else ("slope", "mean")
+        return ("slope",) if not self.block.column_dims else ("slope", "mean")
 
     def data(self) -> Data:
-        side, centred = self.block.side.name, self._activity - self._activity.mean()
-        return {self.key("spread"): ((), self.block.spread), f"{side}_activity": ((side,), centred)}
+        side, centred = self.block.axis.name, self._activity - self._activity.mean()
+        return super().data() | {f"{side}_activity": ((side,), centred)}
 
     def dims(self) -> Dims:
         return dict.fromkeys(map(self.key, (*self._terms, "precision")), self.block.column_dims)
 
     def declare(self, model: Symbols, shift: Any = 0.0) -> Any:
         columns = self.block.column_dims or None
-        a = model[f"{self.block.side.name}_activity"]
+        a = model[f"{self.block.axis.name}_activity"]
         a = a[:, None] if columns else a
-        rate = SHAPE * model[self.key("spread")] ** 2
-        sigma = pm.Gamma(self.key("precision"), SHAPE, rate, dims=columns) ** -0.5
+        sigma = self.block.expected.declare(model, self.block.column_dims) ** -0.5
         for term, feature in zip(self._terms, (a, 1.0), strict=False):
             shift += feature * pm.Normal(self.key(term), 0, sigma / MEAN_WEIGHT**0.5, dims=columns)
         sigma *= pt.exp(-pm.Normal(self.key("power"), 0, POWER_SD) * a / 2)
@@ -88,22 +90,20 @@ class ActivityPrior(Prior):
         zeros = np.zeros((len(self._terms), self.block.width))
         return self._state(zeros, self.block.start_precision(tapered), 0.0)
 
-    def update(self, state: State, rows: np.ndarray, variances: State) -> State:
-        sums = self._sums(rows, rows**2 + variances[self.block.name])
+    def update(self, state: State, rows: np.ndarray, variances: np.ndarray) -> State:
+        sums = self._sums(rows, rows**2 + variances)
         power = minimize_scalar(lambda x: -self._log_density(x, sums), bounds=(-2, 2)).x
-        posterior = self._posterior(power, sums)
-        shape = SHAPE + (len(rows) + len(self._terms)) / 2
-        return self._state(posterior.coefficients, (shape - 1) / posterior.rate, power)
+        _, coefficients, squares = self._posterior(power, sums)
+        precision = self.block.expected.mode(len(rows) + len(self._terms), squares)
+        return self._state(coefficients, precision, power)
 
-    def draw(
-        self, state: State, rows: np.ndarray, rng: np.random.Generator, overshoot: float
-    ) -> State:
+    def draw(self, state: State, rows: np.ndarray, rng: np.random.Generator) -> State:
         sums, width = self._sums(rows, rows**2), min(1.5, 10 / np.sqrt(rows.size))
         power = slice_step(
             lambda x: self._log_density(x, sums), float(state[self.key("power")]), width, rng
         )
-        weight, coefficients, rate = self._posterior(power, sums)
-        precision = rng.gamma(SHAPE + len(rows) / 2, 1 / rate)
+        weight, coefficients, squares = self._posterior(power, sums)
+        precision = self.block.expected.draw(len(rows), squares, rng)
         error = np.linalg.solve(
             np.linalg.cholesky(weight).T, rng.standard_normal(coefficients.shape)
         )
@@ -115,17 +115,17 @@ class ActivityPrior(Prior):
 
     def _posterior(self, power: float, sums: tuple[np.ndarray, ...]) -> _Posterior:
         a, (counts, rows, squares) = self._classes[0], sums
-        features, tightness = np.stack([a, np.ones_like(a)])[: len(self._terms)], np.exp(power * a)
-        weight = features * tightness * counts @ features.T + MEAN_WEIGHT * np.eye(len(features))
-        pull = features * tightness @ rows
-        coefficients = np.linalg.solve(weight, pull)
-        left = tightness @ squares - np.sum(coefficients * pull, axis=0)
-        return _Posterior(weight, coefficients, SHAPE * self.block.spread**2 + left / 2)
+        features, scale = np.stack([a, np.ones_like(a)])[: len(self._terms)], np.exp(power * a)
+        weight = features * scale * counts @ features.T + MEAN_WEIGHT * np.eye(len(features))
+        linear = features * scale @ rows
+        coefficients = np.linalg.solve(weight, linear)
+        left = scale @ squares - np.sum(coefficients * linear, axis=0)
+        return _Posterior(weight, coefficients, left)
 
     def _log_density(self, power: float, sums: tuple[np.ndarray, ...]) -> float:
         """The power's conditional, with the mean, the slope and the precision integrated out."""
-        weight, _, rate = self._posterior(power, sums)
-        shape = SHAPE + self.block.side.size / 2
+        weight, _, squares = self._posterior(power, sums)
+        shape, rate = self.block.expected.given(self.block.axis.size, squares)
         volume = self.block.width * np.log(np.linalg.det(weight)) / 2
         return -shape * np.log(rate).sum() - volume - (power / POWER_SD) ** 2 / 2
 

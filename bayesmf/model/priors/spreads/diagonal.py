@@ -6,12 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pymc as pm
 
-from bayesmf.model.layout import Data, Dims, State, Symbols
+from bayesmf.model.part import Dims, State, Symbols
 from bayesmf.model.priors.population import Population
-from bayesmf.model.priors.spreads.base import Prior
-
-SHAPE = 2.0
-"""The Gamma shape of a learned precision: as much evidence as four rows give."""
+from bayesmf.model.priors.spreads.base import Spread
 
 MEAN_WEIGHT = 2.0
 """How many rows' worth of evidence says that a learned mean is zero."""
@@ -31,7 +28,7 @@ class Moments(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class DiagonalPrior(Prior):
+class DiagonalSpread(Spread):
     """Normal-Gamma: a mean and a precision for each column.
 
     With ``spherical`` the columns share one precision. Without ``has_mean`` the mean is zero.
@@ -40,18 +37,13 @@ class DiagonalPrior(Prior):
     spherical: bool = False
     has_mean: bool = True
 
-    def data(self) -> Data:
-        return {self.key("spread"): ((), self.block.spread)}
-
     def dims(self) -> Dims:
         columns = self.block.column_dims
         return {self.key("mean"): columns, self.key("precision"): () if self.spherical else columns}
 
     def declare(self, model: Symbols, shift: Any = 0.0) -> Any:
         columns = self.block.column_dims or None
-        rate = SHAPE * model[self.key("spread")] ** 2
-        dims = None if self.spherical else columns
-        sigma = pm.Gamma(self.key("precision"), SHAPE, rate, dims=dims) ** -0.5
+        sigma = self.block.expected.declare(model, self.dims()[self.key("precision")]) ** -0.5
         if self.has_mean:
             shift += pm.Normal(self.key("mean"), 0, sigma / np.sqrt(MEAN_WEIGHT), dims=columns)
         return pm.Normal(self.block.name, shift, sigma, dims=self.block.dims)
@@ -63,24 +55,21 @@ class DiagonalPrior(Prior):
 
     def start(self, rng: np.random.Generator, *, tapered: bool = False) -> State:
         precision = (
-            np.array([self.block.spread**-2])
+            np.array([self.block.expected.sd**-2])
             if self.spherical
             else self.block.start_precision(tapered)
         )
         return self._state(np.zeros(self.block.width), precision)
 
-    def update(self, state: State, rows: np.ndarray, variances: State) -> State:
+    def update(self, state: State, rows: np.ndarray, variances: np.ndarray) -> State:
         moments = self._moments(rows)
-        squares = moments.squares + variances[self.block.name].sum(0)
-        shape, rate = self._gamma(len(rows) + self.has_mean, squares)
-        return self._state(moments.mean, (shape - 1) / rate)
+        squares = moments.squares + variances.sum(0)
+        precision = self.block.expected.mode(*self._pooled(len(rows) + self.has_mean, squares))
+        return self._state(moments.mean, precision)
 
-    def draw(
-        self, state: State, rows: np.ndarray, rng: np.random.Generator, overshoot: float
-    ) -> State:
+    def draw(self, state: State, rows: np.ndarray, rng: np.random.Generator) -> State:
         moments = self._moments(rows)
-        shape, rate = self._gamma(len(rows), moments.squares)
-        precision = rng.gamma(shape, 1 / rate)
+        precision = self.block.expected.draw(*self._pooled(len(rows), moments.squares), rng)
         return self._state(
             rng.normal(moments.mean, (moments.weight * precision) ** -0.5), precision
         )
@@ -89,10 +78,10 @@ class DiagonalPrior(Prior):
         sums = rows.sum(0) if self.has_mean else np.zeros(self.block.width)
         return Moments.of(len(rows), sums, np.einsum("ij,ij->j", rows, rows))
 
-    def _gamma(self, count: int, squares: np.ndarray) -> tuple[float, np.ndarray]:
+    def _pooled(self, count: int, squares: np.ndarray) -> tuple[float, np.ndarray]:
         if self.spherical:
             count, squares = count * self.block.width, squares.sum(keepdims=True)
-        return SHAPE + count / 2, SHAPE * self.block.spread**2 + squares / 2
+        return count, squares
 
     def _state(self, mean: np.ndarray, precision: np.ndarray) -> State:
         precision = precision[..., 0] if self.spherical else self.block.unrows(precision)

@@ -1,51 +1,55 @@
 """The paper's prior, whose strength the user sets."""
 
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 import pymc as pm
 
-from bayesmf.model.layout import Data, State, Symbols
+from bayesmf.model.blocks import Block
+from bayesmf.model.part import Data, State, Symbols
 from bayesmf.model.priors.population import Population
-from bayesmf.model.priors.spreads.base import Prior
+from bayesmf.model.priors.spreads.base import Spread
 
 NEGLIGIBLE = 1e-9
 """Stands in for a penalty of zero, so that the prior stays a distribution."""
 
 
 @dataclass(frozen=True, eq=False)
-class FixedPrior(Prior):
-    """A zero-mean Gaussian that charges ``penalty * count ** count_power / 2`` for a squared entry.
+class FixedSpread(Spread):
+    """A zero-mean Gaussian whose precision is the noise's times ``ratio * count ** count_power``.
 
-    Its precision is a multiple of the noise's, so the most probable factors are those of the
-    penalised sum of squares whatever the noise is.
+    The most probable factors are then those of a penalised sum of squares, whatever the noise is.
+    ``ratios`` holds that multiple for each row.
     """
 
-    penalty: float
+    ratio: float
+    count_power: float
+    ratios: np.ndarray
 
-    @property
-    def _ratio(self) -> float:
-        # The penalty is stated for ratings that run from 0 to 1, and the noise in rating units.
-        low, high = self.block.side.ratings.scale
-        return max(self.penalty, NEGLIGIBLE) * (high - low) ** 2
-
-    @cached_property
-    def _row_ratios(self) -> np.ndarray:
-        return self._ratio * np.maximum(self.block.side.counts, 1.0) ** self.count_power
+    @classmethod
+    def of(cls, block: Block, penalty: float, span: float, count_power: float = 0.0) -> Self:
+        """Return the prior for a penalty that is stated for ratings that run from 0 to 1."""
+        ratio = max(penalty, NEGLIGIBLE) * span**2
+        ratios = ratio * np.maximum(block.axis.counts, 1.0) ** count_power
+        return cls(block, ratio, count_power, ratios)
 
     def data(self) -> Data:
-        return {self.key("precision_ratio"): ((self.block.side.name,), self._row_ratios)}
+        return {self.key("precision_ratio"): ((self.block.axis.name,), self.ratios)}
+
+    def with_data(self, data: Symbols) -> Self:
+        return replace(self, ratios=data[self.key("precision_ratio")])
 
     def declare(self, model: Symbols, shift: Any = 0.0) -> Any:
-        sigma = (model["noise_precision"] * model[self.key("precision_ratio")]) ** -0.5
-        sigma = sigma if self.block.rank is None else sigma[:, None]
-        return pm.Normal(self.block.name, shift, sigma, dims=self.block.dims)
+        sigma = model["sigma"] * model[self.key("precision_ratio")][:, None] ** -0.5
+        return pm.Normal(self.block.name, shift, self.block.unrows(sigma), dims=self.block.dims)
 
     def population(self, state: State) -> Population:
-        precision = self._ratio * state["noise_precision"] * np.eye(self.block.width)
+        precision = self.ratio * state["noise_precision"] * np.eye(self.block.width)
         return Population.gaussian(np.zeros(self.block.width), precision, self.count_power)
 
-    def noise_evidence(self, state: State, rows: np.ndarray) -> tuple[float, float]:
-        return rows.size, float(self._row_ratios @ np.square(rows).sum(1))
+    def precision_scale(self, population: Population) -> np.ndarray:
+        return self.ratios / self.ratio
+
+    def noise_evidence(self, rows: np.ndarray) -> tuple[float, float]:
+        return rows.size, float(self.ratios @ np.square(rows).sum(1))

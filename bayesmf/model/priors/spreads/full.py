@@ -7,13 +7,10 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 
-from bayesmf.model.layout import Data, Dims, State, Symbols
+from bayesmf.model.part import Data, Dims, State, Symbols
 from bayesmf.model.priors.population import Population
-from bayesmf.model.priors.spreads.base import Prior
+from bayesmf.model.priors.spreads.base import Spread
 from bayesmf.model.priors.spreads.diagonal import MEAN_WEIGHT
-
-EXTRA_DEGREES = 2
-"""The Wishart's degrees of freedom beyond the rank: the fewest that give the covariance a mean."""
 
 
 def _normal_logp(value: Any, mean: Any, precision: Any) -> Any:
@@ -41,15 +38,16 @@ def _declare_normal(name: str, mean: Any, precision: Any, dims: tuple[str, ...])
 
 
 @dataclass(frozen=True, eq=False)
-class FullPrior(Prior):
+class FullSpread(Spread):
     """Normal-Wishart on the mean and the precision matrix of a row of factors."""
 
     @property
     def _degrees(self) -> int:
-        return self.block.width + EXTRA_DEGREES
+        """PyMC needs a whole number. Two beyond the rank is the least for a covariance's mean."""
+        return self.block.width + max(round(2 * self.block.expected.strength), 1)
 
     def data(self) -> Data:
-        return {self.key("spread"): ((), self.block.spread)}
+        return {self.key("spread"): ((), self.block.expected.sd)}
 
     def dims(self) -> Dims:
         return {self.key("mean"): ("factor",), self.key("precision"): ("factor", "other_factor")}
@@ -71,14 +69,14 @@ class FullPrior(Prior):
     def start(self, rng: np.random.Generator, *, tapered: bool = False) -> State:
         return self._state(np.zeros(self.block.width), np.diag(self.block.start_precision(tapered)))
 
-    def update(self, state: State, rows: np.ndarray, variances: State) -> State:
+    def update(self, state: State, rows: np.ndarray, variances: np.ndarray) -> State:
         mean, scatter = self._moments(rows)
-        scatter += np.diag(variances[self.block.name].sum(0))
-        return self._state(mean, (EXTRA_DEGREES + len(rows)) * np.linalg.inv(scatter))
+        scatter += np.diag(variances.sum(0))
+        return self._state(
+            mean, (self._degrees - self.block.width + len(rows)) * np.linalg.inv(scatter)
+        )
 
-    def draw(
-        self, state: State, rows: np.ndarray, rng: np.random.Generator, overshoot: float
-    ) -> State:
+    def draw(self, state: State, rows: np.ndarray, rng: np.random.Generator) -> State:
         mean, scatter = self._moments(rows)
         # Bartlett's decomposition of a Wishart draw.
         rank = self.block.width
@@ -93,7 +91,7 @@ class FullPrior(Prior):
     def _moments(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         weight = len(rows) + MEAN_WEIGHT
         mean = rows.sum(0) / weight
-        assumed = self._degrees * self.block.spread**2 * np.eye(self.block.width)
+        assumed = self._degrees * self.block.expected.sd**2 * np.eye(self.block.width)
         return mean, assumed + rows.T @ rows - weight * np.outer(mean, mean)
 
     def _state(self, mean: np.ndarray, precision: np.ndarray) -> State:

@@ -8,16 +8,17 @@ import pytest
 
 import bayesmf as bmf
 from bayesmf.model.priors.population import Population
-from bayesmf.model.priors.spreads.base import Prior
+from bayesmf.model.priors.prior import Prior
+from bayesmf.model.priors.spreads.base import Spread
 
 TRAIN, TEST = bmf.datasets.simulate(users=150, items=80, ratings=6000, rank=2).split()
 
 
-class CentredPrior(Prior):
+class CentredSpread(Spread):
     """A Gaussian of fixed width around a learned centre, whose own prior has that width too."""
 
     def data(self):
-        return {self.key("sd"): ((), self.block.spread)}
+        return {self.key("sd"): ((), self.block.expected.sd)}
 
     def dims(self):
         return {self.key("centre"): self.block.column_dims}
@@ -28,7 +29,7 @@ class CentredPrior(Prior):
         return pm.Normal(self.block.name, shift + centre, sd, dims=self.block.dims)
 
     def population(self, state):
-        precision = np.eye(self.block.width) / self.block.spread**2
+        precision = np.eye(self.block.width) / self.block.expected.sd**2
         return Population.gaussian(state[self.key("centre")], precision)
 
     def start(self, rng, *, tapered=False):
@@ -37,8 +38,8 @@ class CentredPrior(Prior):
     def update(self, state, rows, variances):
         return {self.key("centre"): rows.sum(0) / (len(rows) + 1)}
 
-    def draw(self, state, rows, rng, overshoot):
-        sd = self.block.spread / np.sqrt(len(rows) + 1)
+    def draw(self, state, rows, rng):
+        sd = self.block.expected.sd / np.sqrt(len(rows) + 1)
         return {name: rng.normal(mode, sd) for name, mode in self.update(state, rows, {}).items()}
 
 
@@ -46,7 +47,7 @@ class CentredPrior(Prior):
 class CentredPMF(bmf.AdaptivePMF):
     def _spec(self, train):
         spec = super()._spec(train)
-        priors = [CentredPrior(x.block) if x.block.rank else x for x in spec.priors]
+        priors = [Prior(CentredSpread(x.block)) if x.block.column_dims else x for x in spec.priors]
         return replace(spec, priors=tuple(priors))
 
 

@@ -1,0 +1,60 @@
+"""What is known of the users who are folded in: their ratings, and the prior of their rows."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from bayesmf.data import Ratings
+from bayesmf.data.pairs import Pairs
+from bayesmf.fit.predictors.factors import FactorPredictor
+from bayesmf.model.blocks import Side
+from bayesmf.model.row_system import RowSystem
+
+
+class Histories:
+    """All the ratings and withheld pairs of some users, in order of user."""
+
+    def __init__(self, predictor: FactorPredictor, ratings: Ratings) -> None:
+        self.predictor, self.side = predictor, Side("user", ratings)
+        self._pairs = Pairs.of(ratings, predictor.columns)
+
+    def ratings(self, user: int) -> tuple[Pairs, np.ndarray]:
+        own = slice(*self.side.index.searchsorted([user, user + 1]))
+        return self._pairs[own], self.side.ratings.values[own]
+
+    def prior(self, user: int, draws: slice) -> RowSystem:
+        """Return a system with the axes (draw, component)."""
+        score, share = self.predictor.score, self.predictor.populations["user_factors"].share[draws]
+        width = score.width("user")
+        mean, precision = np.zeros((*share.shape, width)), np.zeros((*share.shape, width, width))
+        for name, at in score.blocks("user").items():
+            at = at if isinstance(at, slice) else slice(at, at + 1)
+            mean[..., at], precision[..., at, at] = self._block(name, user, draws)
+        return RowSystem.of_prior(share, mean, precision)
+
+    def _block(self, name: str, user: int, draws: slice) -> tuple[np.ndarray, np.ndarray]:
+        population, pairs = self.predictor.populations[name], self.side.history_counts[user]
+        count = self.side.counts[user] if population.slope is None else pairs
+        trend = np.broadcast_to(population.trend(count), population.mean[:, 0].shape)
+        mean = population.mean[draws] + trend[draws, None]
+        for weights, design in self._designs.get(name, []):
+            own = slice(*design.indptr[user : user + 2])
+            rows = self.predictor.rows(weights, design.indices[own], draws)
+            mean = mean + (design.data[own] @ np.atleast_3d(rows))[:, None]
+        scale = population.precision_scale(count)
+        precision = population.precision[draws] * scale[draws, None, None, None]
+        if not population.few_pairs or (trust := pairs / population.few_pairs) >= 1:
+            return mean, precision
+        # A short history is more likely the start of a usual one, so lean towards an unknown user.
+        average, covariance = (x[draws, None] for x in self.predictor.moments[name])
+        covariance = trust * np.linalg.inv(precision) + (1 - trust) * covariance
+        return trust * mean + (1 - trust) * average, np.linalg.inv(covariance)
+
+    @cached_property
+    def _designs(self) -> dict[str, list[tuple[str, Any]]]:
+        means = self.predictor.description.means
+        return {
+            name: [(f"{name}_{x.kind}", x.design(self.side).matrix) for x in means.get(name, [])]
+            for name in self.predictor.score.blocks("user")
+        }

@@ -1,0 +1,195 @@
+"""One user's row given the items: the optimum, or a draw for each of the fit's draws."""
+
+from typing import Any
+
+import numpy as np
+
+from bayesmf.fit.fold_in.histories import Histories
+from bayesmf.model.likelihoods.base import Working
+from bayesmf.model.noise import weight_posterior
+from bayesmf.model.part import State
+from bayesmf.model.row_system import RowSystem, times
+from bayesmf.runtime.threads import blocks
+
+_BLOCK_ENTRIES = 1 << 20
+_MAX_STEPS = 200
+_TOLERANCE = 1e-6
+_SWEEPS = 12
+"""Enough for a chain on one row to forget its start, and a third of what latent ratings need."""
+
+
+def optimum(histories: Histories, user: int, before: Histories | None) -> State:
+    """Return each user variable of a point fit. ``before`` is what it had seen of a known user.
+
+    A fit that stopped short of its optimum left a gradient in the user's row. That is kept, so
+    the row moves only as far as the new ratings ask.
+    """
+    row, start, weight = _Row(histories, user, slice(None)), None, np.ones((1, 1, 1))
+    if before is not None:
+        old, index = _Row(before, user, slice(None)), np.array([user])
+        fitted = histories.predictor.side("user", index)
+        start = np.concatenate([np.atleast_3d(fitted[name]) for name in row.places], axis=-1)
+        weight = weight * histories.predictor.noise_weight("user", index)
+        system = old.prior + old.linearised(start, weight, old.working(start, weight))
+        row.residual = RowSystem(linear=system.gradient(start))
+    return row.optimum(start, weight)
+
+
+def draws(histories: Histories, user: int, rng: np.random.Generator) -> State:
+    """Return each user variable under each draw."""
+    predictor, count = histories.predictor, histories.side.counts[user]
+    width, components = predictor.rank + 1, predictor.populations["user_factors"].share.shape[1]
+    size = _BLOCK_ENTRIES // (components * width * max(count, width))
+    parts = [_Row(histories, user, some).draw(rng) for some in blocks(predictor.draws, size)]
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+class _Row:
+    """A small regression for each draw. Arrays have the axes (draw, component, ...).
+
+    ``weight`` is the user's own multiplier of the noise precision.
+    """
+
+    def __init__(self, histories: Histories, user: int, draws: slice) -> None:
+        predictor, (pairs, self.ratings) = histories.predictor, histories.ratings(user)
+        score, self.link, self.likelihood = predictor.score, predictor.link, predictor.likelihood
+        self.prior, self.residual = histories.prior(user, draws), RowSystem()
+        self.places, shared = score.blocks("user"), predictor.shared(draws)
+        self.state = {name: x[:, None] for name, x in shared.items()}
+        items = predictor.side("item", pairs.items, draws)
+        shape = len(self.prior.gram), len(pairs), score.width("user")
+        self.design = score.design("user", items, np.empty(shape))[:, None]
+        rest = score.rest("user", items) + predictor.effects(pairs, draws)[0]
+        self.rest = np.full(shape[:2], rest, float)[:, None]
+        overall = self.state["noise_precision"][..., None] * np.ones(len(pairs))
+        self.precision = overall * predictor.noise_weight("item", pairs.items, draws)[:, None]
+        self.noise_shape, self.variance = self.state.get("user_noise_shape"), None
+        if "item_factors_variance" in shared:  # a variational fit expects the items to vary
+            each = {x: shared[f"{x}_variance"][:, pairs.items] for x in score.blocks("item")}
+            each["offset"] = np.zeros(())
+            self.variance = score.design("user", each, np.empty(shape), one=0)[:, None]
+            self.rest_variance = score.rest("user", each)
+
+    def location(self, rows: np.ndarray) -> np.ndarray:
+        return self.link(self.rest + times(self.design, rows))
+
+    def working(self, row: np.ndarray, weight: np.ndarray, rng: Any = None) -> Working:
+        sd = (weight * self.precision) ** -0.5
+        return self.likelihood.working(self.state, self.ratings, self.location(row), sd, rng)
+
+    def linearised(self, rows: np.ndarray, weight: Any, working: Working) -> RowSystem:
+        """Return the ratings' system, with the link replaced by its tangent at these rows."""
+        location = self.location(rows)
+        slope = np.maximum(self.link.slope(location), 1e-12 * self.link.span)
+        weights = weight * self.precision * working.weight * slope**2
+        targets = (working.target - location) / slope + times(self.design, rows)
+        return RowSystem.of_ratings(self.design, weights, targets) + self._penalty(weights)
+
+    def _penalty(self, weights: np.ndarray) -> RowSystem:
+        """Return the expected error that the variance of the items' factors adds."""
+        if self.variance is None:
+            return RowSystem()
+        return RowSystem(
+            times(self.variance.mT, weights)[..., None] * np.eye(self.design.shape[-1])
+        )
+
+    def optimum(self, row: Any, weight: np.ndarray) -> State:
+        """Alternate between the row, and the expectations of the noise weight and any latents."""
+        working = Working(self.ratings) if row is None else self.working(row, weight)
+        for _ in range(_MAX_STEPS):
+            last, (modes, system) = row, self._modes(weight, working, row)
+            row, variance = system.pick(modes), system.pick(1 / np.diagonal(system.gram, 0, -2, -1))
+            working = self.working(row, weight)
+            if self.noise_shape is not None:
+                weight = np.divide(*self._weight_gamma(row, working, self._variance(row, variance)))
+            elif self.likelihood.is_gaussian:
+                break
+            if last is not None and np.abs(row - last).max() < _TOLERANCE:
+                break
+        variances = {} if self.variance is None else self._named(variance, "_variance")
+        return self._named(row, weight=weight) | variances
+
+    def _variance(self, row: np.ndarray, variance: np.ndarray) -> Any:
+        if self.variance is None:
+            return 0.0
+        score = times(self.design**2, variance) + times(self.variance, row**2 + variance)
+        return self.link.slope(self.location(row)) ** 2 * (score + self.rest_variance)
+
+    def draw(self, rng: np.random.Generator) -> State:
+        """Draw exactly where the row is Gaussian, and by a short Markov chain where it is not."""
+        weight, working, gaussian = (
+            np.ones((1, 1, 1)),
+            Working(self.ratings),
+            self.likelihood.is_gaussian,
+        )
+        gram = self.design.mT * self.precision[..., None, :] @ self.design * self.link.span**2
+        for _ in range((1 if self.noise_shape is None else _SWEEPS) if gaussian else 3 * _SWEEPS):
+            if self.link.is_linear:
+                weights = weight * self.precision * working.weight * self.link.span**2
+                targets = self.link.to_unit(working.target) - self.rest
+                known = None if np.ndim(working.weight) else weight[..., None] * gram
+                system = self.prior + RowSystem.of_ratings(self.design, weights, targets, known)
+                row = system.pick(system.sample(rng), rng)
+            else:
+                row = self._metropolis(weight, working, rng)
+            working = self.working(row, weight, rng)
+            if self.noise_shape is not None:
+                shape, rate = self._weight_gamma(row, working)
+                weight = rng.gamma(shape, 1 / rate)
+        return self._named(row, weight=weight)
+
+    def _metropolis(self, weight: Any, working: Working, rng: np.random.Generator) -> np.ndarray:
+        """Propose from the model linearised at its mode, and correct for the link's curve."""
+        modes, system = self._modes(weight, working)
+        row, current = modes[:, :1], np.full((len(modes), 1, 1), -np.inf)
+        for _ in range(2 * _SWEEPS):
+            rows = system.sample(rng)
+            ratio = system.cost(rows) - self.prior.cost(rows) - self._misfit(rows, weight, working)
+            both = system.pick(np.concatenate([rows, ratio[..., None]], axis=-1), rng)
+            accept = both[..., -1:] + rng.exponential(size=current.shape) > current
+            row = np.where(accept, both[..., :-1], row)
+            current = np.where(accept, both[..., -1:], current)
+        return row
+
+    def _misfit(self, rows: np.ndarray, weight: Any, working: Working) -> np.ndarray:
+        squares = working.weight * (working.target - self.location(rows)) ** 2
+        return np.sum(weight * self.precision * squares, axis=-1) / 2
+
+    def _modes(
+        self, weight: Any, working: Working, start: Any = None
+    ) -> tuple[np.ndarray, RowSystem]:
+        """Return each component's mode by Gauss-Newton, and the system that touches there."""
+        rows = self.prior.mode if start is None else start
+        # A proposal needs the mode only roughly.
+        tolerance = _TOLERANCE**2 if len(rows) == 1 else 0.005
+        for _ in range(_MAX_STEPS):
+            system = self.prior + self.linearised(rows, weight, working)
+            step = (system + self.residual).mode - rows
+            if self.link.is_linear:
+                return rows + step, system
+            slope = self.link.slope(self.location(rows))
+            quadratic = self.prior + self.residual
+            quadratic += self._penalty(weight * self.precision * working.weight * slope**2)
+            before = quadratic.cost(rows) + self._misfit(rows, weight, working)
+            for _ in range(30):
+                after = quadratic.cost(rows + step) + self._misfit(rows + step, weight, working)
+                if not (worse := after > before + tolerance).any():
+                    break
+                step = np.where(worse[..., None], step / 2, step)
+            rows = rows + step
+            if np.max(before - after) < tolerance:
+                break
+        return rows, system
+
+    def _weight_gamma(
+        self, row: np.ndarray, working: Working, variance: Any = 0.0
+    ) -> tuple[Any, Any]:
+        squares = self.precision * working.squares(self.location(row), variance)
+        shape = np.asarray(self.noise_shape)[..., None]
+        return weight_posterior(shape, len(self.ratings), squares.sum(-1, keepdims=True))
+
+    def _named(self, row: np.ndarray, suffix: str = "", weight: Any = None) -> State:
+        solved = {name + suffix: row[:, 0, at] for name, at in self.places.items()}
+        if weight is not None and self.noise_shape is not None:
+            solved["user_noise_weight"] = weight[:, 0, 0]
+        return solved

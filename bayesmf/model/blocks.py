@@ -1,0 +1,122 @@
+"""Random variables with a row for each user, item or other member of an axis."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from bayesmf.data import Ratings
+from bayesmf.model.backend import groups, kernels
+from bayesmf.model.precision import PrecisionPrior
+
+SIDES = ("user", "item")
+FACING = {"user": "item", "item": "user"}
+
+
+class Axis:
+    """A dimension of the model."""
+
+    def __init__(self, name: str, size: int) -> None:
+        self.name, self.size = name, size
+
+    @cached_property
+    def counts(self) -> np.ndarray:
+        """Each row's number of ratings."""
+        return np.zeros(self.size, int)
+
+
+class Side(Axis):
+    """The ratings as seen by users, or by items. ``index`` is the row of each rating."""
+
+    def __init__(self, name: str, ratings: Ratings) -> None:
+        self.other, self.ratings, self.ids = FACING[name], ratings, getattr(ratings, f"{name}s")
+        self.index = getattr(ratings, f"{name}_index")
+        super().__init__(name, len(self.ids))
+
+    @cached_property
+    def facing(self) -> "Side":
+        facing = self._turned()
+        facing.facing = self
+        return facing
+
+    def _turned(self) -> "Side":
+        return Side(self.other, self.ratings)
+
+    @cached_property
+    def counts(self) -> np.ndarray:
+        return np.bincount(self.index, minlength=self.size)
+
+    @cached_property
+    def history(self) -> np.ndarray:
+        """Like ``index``, for every pair known to be rated, withheld ones included."""
+        if not len(withheld := getattr(self.ratings, f"withheld_{self.name}_index")):
+            return self.index
+        history = np.concatenate([self.index, withheld])
+        history.flags.writeable = False  # like `index`, or numba would compile again
+        return history
+
+    @cached_property
+    def history_counts(self) -> np.ndarray:
+        return self.counts + np.bincount(self.history[len(self.index) :], minlength=self.size)
+
+    @cached_property
+    def groups(self) -> Any:
+        """The ratings, grouped by this side's rows."""
+        return groups.group(self.index, self.facing.index, self.size)
+
+    @cached_property
+    def history_groups(self) -> Any:
+        """Like `groups`, withheld pairs included."""
+        if self.history is self.index:
+            return self.groups
+        return groups.group(self.history, self.facing.history, self.size)
+
+    def history_sums(self, matrix: np.ndarray) -> np.ndarray:
+        """Return, for each row, the sum of the rows of ``matrix`` that it is paired with."""
+        return kernels.pair_sum(matrix, self.history, self.facing.history, self.size)
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """A variable with a row for each member of an axis: ``width`` factors, or one number.
+
+    ``expected`` holds its name, and the size to expect of an entry before seeing any rating.
+    """
+
+    expected: PrecisionPrior
+    axis: Axis
+    width: int = 1
+    column_dims: tuple[str, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return self.expected.name
+
+    @property
+    def dims(self) -> tuple[str, ...]:
+        return (self.axis.name, *self.column_dims)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.axis.size, self.width)[: len(self.dims)]
+
+    def scaled(self, factor: float) -> Self:
+        return replace(self, expected=replace(self.expected, sd=factor * self.expected.sd))
+
+    def start_precision(self, tapered: bool) -> np.ndarray:
+        """Return a precision for each column to start from.
+
+        An optimiser needs them ``tapered``, with most room for the first: equal shares starve every
+        factor at a high rank. A sampler needs them equal, being slow to revive a small factor.
+        """
+        room = 1 / np.arange(2, self.width + 2) if tapered else np.ones(self.width)
+        return np.sqrt(np.mean(room**2)) / room / self.expected.sd**2
+
+    def rows(self, values: Any) -> Any:
+        """View an array or tensor shaped like this variable as a matrix."""
+        return values if self.column_dims else values[..., None]
+
+    def unrows(self, matrix: Any) -> Any:
+        """Undo `rows`."""
+        return matrix if self.column_dims else matrix[..., 0]

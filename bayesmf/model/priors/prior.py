@@ -1,0 +1,144 @@
+"""The prior on one block: a spread around a sum of means."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self, cast
+
+import numpy as np
+
+from bayesmf.model.blocks import Block, Side
+from bayesmf.model.part import Data, Dims, State, Symbols
+from bayesmf.model.priors.means.base import Design, PriorMean
+from bayesmf.model.priors.population import Population
+from bayesmf.model.priors.spreads.base import RowPrior, Spread
+from bayesmf.ops.groups import draw_regression
+
+
+class Shift(NamedTuple):
+    """A prior mean on some ratings, with the spread of its weights: one diagonal Gaussian at 0."""
+
+    mean: PriorMean
+    design: Design
+    spread: Spread
+
+    def weights(self, state: State) -> np.ndarray:
+        return self.spread.block.rows(state[self.spread.block.name])
+
+
+@dataclass(frozen=True, eq=False)
+class Prior:
+    """``row ~ spread + sum(design @ weights)``. Methods take that sum as ``shift``."""
+
+    spread: Spread
+    shifts: tuple[Shift, ...] = ()
+
+    def with_mean(self, mean: PriorMean, spread_of: Callable[[Block], Spread]) -> Self:
+        """Return this prior with one more mean. ``spread_of`` is given its block of weights."""
+        design = mean.design(cast(Side, self.block.axis))
+        expected = replace(self.block.expected, name=self.spread.key(mean.kind))
+        spread = spread_of(replace(self.block, expected=expected, axis=design.axis))
+        return replace(self, shifts=(*self.shifts, Shift(mean, design, spread)))
+
+    def with_data(self, data: Symbols) -> Self:
+        shifts = tuple(x._replace(spread=x.spread.with_data(data)) for x in self.shifts)
+        return replace(self, spread=self.spread.with_data(data), shifts=shifts)
+
+    @property
+    def block(self) -> Block:
+        return self.spread.block
+
+    @property
+    def spreads(self) -> list[Spread]:
+        return [self.spread, *(shift.spread for shift in self.shifts)]
+
+    def data(self) -> Data:
+        parts = [*(shift.design for shift in self.shifts), *self.spreads]
+        return {name: x for part in parts for name, x in part.data().items()}  # type: ignore[attr-defined]
+
+    def dims(self) -> Dims:
+        each = ({x.block.name: x.block.dims} | x.dims() for x in self.spreads)
+        return {name: dims for some in each for name, dims in some.items()}
+
+    def declare(self, model: Symbols) -> None:
+        shifts = (
+            x.design.declare(model, self.block.rows(x.spread.declare(model))) for x in self.shifts
+        )
+        self.spread.declare(model, sum(map(self.block.unrows, shifts), 0.0))
+
+    def start(self, rng: np.random.Generator, *, tapered: bool = False) -> State:
+        state: State = {}
+        for spread in self.spreads:
+            state[spread.block.name] = np.zeros(spread.block.shape)
+            state |= spread.start(rng, tapered=tapered)
+        return state
+
+    def rows(self, state: State) -> np.ndarray:
+        return self.block.rows(state[self.block.name])
+
+    def shift(self, state: State) -> Any:
+        return sum(x.design.times(x.weights(state)) for x in self.shifts)
+
+    def variances(self, variances: State) -> np.ndarray:
+        """Return the posterior variance of each entry's distance from its mean."""
+        shifts = (x.design.times(variances[x.spread.block.name], 2) for x in self.shifts)
+        return sum(shifts, variances[self.block.name])
+
+    def population(self, state: State, shift: Any = None) -> Population:
+        """Return the spread's population and, if there are means, their average over the rows."""
+        population = self.spread.population(state)
+        if not self.shifts:
+            return population
+        rows = self.spread.conditional(state, self.shift(state) if shift is None else shift)
+        mean, size = rows.mean.mean(0), len(rows.mean)
+        apart, shares = rows.mean - mean, np.bincount(rows.component, 1 / rows.scale) / size
+        within = np.tensordot(shares, np.linalg.inv(rows.precision[: len(shares)]), 1)
+        covariance = apart.T @ apart / size + within
+        return replace(population, average_mean=mean, average_covariance=covariance)
+
+    def update(self, state: State, variances: State) -> State:
+        """Return the mode of all the spreads' variables, given each block's variances."""
+        deviations = self.rows(state) - self.shift(state)
+        new = self.spread.update(state, deviations, self.variances(variances))
+        for x in self.shifts:
+            new |= x.spread.update(state, x.weights(state), variances[x.spread.block.name])
+        return new
+
+    def noise_evidence(self, state: State, shift: Any) -> np.ndarray:
+        each = [x.spread.noise_evidence(x.weights(state)) for x in self.shifts]
+        return np.sum([self.spread.noise_evidence(self.rows(state) - shift), *each], axis=0)
+
+    def draw_weights(
+        self, own: Shift, state: State, shift: np.ndarray, rng: Any, overshoot: float
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Draw one mean's weights, and return them with the new ``shift``."""
+        rows = self.spread.conditional(state, shift, rng)
+        residuals, weights = self.rows(state) - rows.mean, own.weights(state)
+        precision = own.spread.conditional(state).diagonal()
+        noise = rng.standard_normal(weights.shape, np.float32)
+
+        def regress(scale: Any, unit: Any, residuals: Any, at: slice) -> tuple[Any, Any]:
+            arrays = (
+                scale,
+                residuals,
+                weights[:, at],
+                precision[:, at] / unit,
+                noise[:, at] / unit**0.5,
+            )
+            single = (np.ascontiguousarray(x, np.float32) for x in arrays)
+            new, left = draw_regression(*own.design.by_column, *single, overshoot)
+            return new.astype(float), residuals - left
+
+        if _is_diagonal(rows):
+            new, moved = regress(rows.scale, np.diagonal(rows.precision[0]), residuals, slice(None))
+            return new, shift + moved
+        # Otherwise each column is a regression given the others, with a precision for each row.
+        new, before, diagonal = weights.copy(), residuals.copy(), rows.diagonal()
+        for at in (slice(d, d + 1) for d in range(self.block.width)):
+            given = rows.times(residuals)[:, at] / diagonal[:, at]
+            new[:, at], moved = regress(diagonal[:, at.start], 1.0, given, at)
+            residuals[:, at] -= moved
+        return new, shift + before - residuals
+
+
+def _is_diagonal(rows: RowPrior) -> bool:
+    return np.count_nonzero(rows.precision) == rows.mean.shape[1]

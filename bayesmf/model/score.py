@@ -1,0 +1,91 @@
+"""A sum of terms, in the forms that the engines and a fit compute with."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from bayesmf.model.blocks import FACING, SIDES
+from bayesmf.model.part import Symbols
+from bayesmf.model.terms.base import Effect, Term
+
+
+@dataclass(frozen=True)
+class Score:
+    """``packed("user")[i] . packed("item")[j]``, plus each of `effects`.
+
+    Methods take ``values`` that hold any selection of a side's rows. They may have leading axes,
+    such as draws.
+    """
+
+    terms: tuple[Term, ...]
+
+    @cached_property
+    def effects(self) -> list[Effect]:
+        return [term for term in self.terms if isinstance(term, Effect)]
+
+    @cached_property
+    def _products(self) -> list[Term]:
+        return [term for term in self.terms if all(map(term.block, SIDES))]
+
+    @property
+    def columns(self) -> frozenset[str]:
+        return frozenset(name for term in self.terms for name in term.columns)
+
+    @property
+    def rank(self) -> int:
+        return sum(term.width for term in self._products)
+
+    @cached_property
+    def has_levels(self) -> bool:
+        return any(not isinstance(x, Effect) and x not in self._products for x in self.terms)
+
+    def blocks(self, side: str) -> dict[str, slice | int]:
+        """Return where each of a side's variables lies in its whole row. Factors come first."""
+        places: dict[str, slice | int] = {}
+        start = 0
+        for term in sorted(self.terms, key=lambda term: term not in self._products):
+            if name := term.block(side):
+                places[name] = slice(start, start + term.width) if term in self._products else start
+                start += term.width
+        return places
+
+    def width(self, side: str) -> int:
+        return sum(term.width for term in self.terms if term.block(side))
+
+    def packed(self, side: str, values: Symbols, xp: Any = np, zeros: Any = 0, one: int = 1) -> Any:
+        """Return a side's factors, and its level facing a column of ones: one pass does it all.
+
+        ``xp`` is NumPy or ``pytensor.tensor``. ``zeros`` gives the shape if no term has these rows.
+        """
+        columns = [values[str(term.block(side))] for term in self._products]
+        if self.has_levels:
+            level = sum((term.level(side, values) for term in self.terms), zeros)[..., None]
+            columns += [level, xp.full_like(level, one)][:: 1 if side == "user" else -1]
+        return xp.concatenate(columns, axis=-1) if len(columns) > 1 else columns[0]
+
+    def packed_variance(self, side: str, means: Symbols, variances: Symbols) -> np.ndarray:
+        """Like `packed`, for the score's variance when all entries are independent.
+
+        ``Var(a b) = Var(a) (b^2 + Var(b)) + a^2 Var(b)``
+        """
+        squares, variance = self.packed(side, means) ** 2, self.packed(side, variances, one=0)
+        halves = [variance, squares] if side == "user" else [squares + variance, variance]
+        return np.concatenate(halves, axis=-1, dtype=np.float32)
+
+    def design(self, side: str, facing: Symbols, out: np.ndarray, one: int = 1) -> np.ndarray:
+        """Write what each of the ``facing`` rows multiplies a side's whole row by, and return it.
+
+        With ``one=0`` and their variances, it is the variance of that.
+        """
+        places = self.blocks(side)
+        for term in self.terms:
+            if name := term.block(side):
+                other = term.block(FACING[side])
+                out[..., places[name]] = facing[other] if other else one
+        return out
+
+    def rest(self, side: str, facing: Symbols) -> Any:
+        """Return what the ``facing`` rows add whatever a side's own row is."""
+        return sum(x.level(each, facing) for x in self.terms if not x.block(side) for each in SIDES)

@@ -1,0 +1,45 @@
+"""What the engines need from a term."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from bayesmf.data.pairs import Pairs
+from bayesmf.model.part import Part, Symbols
+
+
+@dataclass(frozen=True)
+class Term(Part):
+    """A share of the score: the product of a user's row and an item's, where no row counts as 1."""
+
+    columns: ClassVar[tuple[str, ...]] = ()
+    """Those of `Pairs.columns` that it reads."""
+
+    @property
+    def width(self) -> int:
+        return 1
+
+    def block(self, side: str) -> str | None:
+        """Return the variable that has its row for each member of a side."""
+        return None
+
+    def level(self, side: str, values: Symbols) -> Any:
+        """Return its share for each row of a side, if that does not depend on the other side."""
+        return 0
+
+
+@dataclass(frozen=True)
+class Effect(Term, ABC):
+    """``coefficients[group] * value``: a grouped effect, a covariate, or a slope for each group.
+
+    The coefficients are the variable ``name``, and share a learned variance.
+    """
+
+    name: str
+    groups: int = 1
+
+    @abstractmethod
+    def design(self, pairs: Pairs) -> tuple[np.ndarray, np.ndarray]:
+        """Return each pair's group, or -1 for one that was not trained, and its value."""
