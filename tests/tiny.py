@@ -1,5 +1,6 @@
 """Every prior, link and likelihood on a problem small enough to check exactly."""
 
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
@@ -8,9 +9,23 @@ import pymc as pm
 import bayesmf as bmf
 from bayesmf.inference.transforms import Transforms
 from bayesmf.model.declaration import build
+from tests.extensions.likelihood import Slips
+from tests.extensions.mean import ClannishPMF
+from tests.extensions.term import DriftingPMF
 
-MODELS = {
-    "fixed": bmf.PMF(rank=2, lambda_user=0.3, lambda_item=0.2),
+
+@dataclass(frozen=True, kw_only=True)
+class NoisyPMF(bmf.PMF):
+    """`HierarchicalPMF`'s noise and blur, with priors that are quick to compile."""
+
+    def _joined(self, layout, priors):
+        return super()._joined(layout, priors, row_noise=True)
+
+
+PENALTIES = {"rank": 2, "lambda_user": 0.3, "lambda_item": 0.2}
+
+BUILT_IN = {
+    "fixed": bmf.PMF(**PENALTIES),
     "fixed-logistic": bmf.PMF(
         rank=2, link="logistic", biases=False, count_power=0, lambda_user=0.03, lambda_item=0.02
     ),
@@ -21,12 +36,22 @@ MODELS = {
     "mixture": bmf.AdaptivePMF(rank=2, prior="mixture", components=2),
     "hierarchical": bmf.HierarchicalPMF(rank=2),
     "ordinal": bmf.HierarchicalPMF(rank=2, likelihood="ordinal"),
+    "student": NoisyPMF(**PENALTIES, likelihood="student"),
+    "censored": NoisyPMF(**PENALTIES, likelihood="censored"),
+}
+MODELS = BUILT_IN | {
+    "new-likelihood": DriftingPMF(**PENALTIES, likelihood=Slips.kind, biases=False),
+    "new-term": DriftingPMF(
+        rank=2, link="logistic", biases=False, lambda_user=0.03, lambda_item=0.02
+    ),
+    "new-mean": ClannishPMF(rank=2, prior="mixture", components=2),
 }
 
 _ = np.nan
 RATINGS = bmf.Ratings.from_dense(
     [[5, 4, 1, 2], [4, 5, 2, _], [1, _, 5, _], [3, _, _, _], [2, 3, 4, _]]
 ).with_withheld([(3, 1), (5, 0), (5, 2)])
+RATINGS = replace(RATINGS, times=np.sin(np.arange(len(RATINGS))))
 
 
 class Density:

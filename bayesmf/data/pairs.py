@@ -2,12 +2,14 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
-from bayesmf.data import Ratings, ids
+from bayesmf.data import Ratings, as_pairs, ids
+from bayesmf.data.tables import times
+from bayesmf.data.tables.table import select, to_pandas
 
 
 @dataclass(frozen=True)
@@ -32,9 +34,7 @@ class Pairs:
         return cls(ratings.user_index, ratings.item_index, kept)
 
     @classmethod
-    def locate(
-        cls, train: Ratings, asked: Ratings | pd.DataFrame, columns: Collection[str] = ()
-    ) -> Self:
+    def locate(cls, train: Ratings, asked: Any, columns: Collection[str] = ()) -> Self:
         """Like `of`, for other ratings or a table, numbered as in ``train``."""
         if isinstance(asked, Ratings):
             users = ids.locate(train.users, asked.users)[asked.user_index]
@@ -58,3 +58,17 @@ class Pairs:
     def __getitem__(self, at: np.ndarray | slice) -> Self:
         columns = {name: x[at] for name, x in self.columns.items()}
         return type(self)(self.users[at], self.items[at], columns)
+
+
+def pair_table(asked: Any, columns: Collection[str]) -> pd.DataFrame:
+    """Return `as_pairs`, with those of the columns that ``asked`` has."""
+    frame = as_pairs(asked)
+    if not columns:
+        return frame
+    if isinstance(asked, Ratings):
+        return frame.assign(**Pairs.of(asked, columns).columns)
+    whole = to_pandas(asked, "(user, item)")
+    found = {name: whole[name].to_numpy() for name in columns if name in whole}
+    if "time" in columns and "time" in (table := select(whole, {"time": None})).columns:
+        found["time"] = times.parse(table)
+    return frame.assign(**found)

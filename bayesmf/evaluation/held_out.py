@@ -11,7 +11,7 @@ from bayesmf.errors import DataError
 from bayesmf.fit.fit import Fit
 from bayesmf.fit.predict import estimates, scoring
 from bayesmf.fit.record import Record
-from bayesmf.model.likelihoods.distributions import Predictive
+from bayesmf.model.likelihoods.distributions import Levels, Predictive
 
 type Fits = Mapping[Any, Fit]
 
@@ -44,7 +44,7 @@ def same_rows(a: Ratings, b: Ratings) -> bool:
     return np.array_equal(pairs.users, a.user_index) and np.array_equal(pairs.items, a.item_index)
 
 
-def score(record: Record, pairs: Pairs, values: np.ndarray, levels: np.ndarray | None) -> Scores:
+def score(record: Record, pairs: Pairs, values: np.ndarray, levels: Levels) -> Scores:
     """Score any fit on these ratings."""
 
     def judge(predictive: Predictive, at: np.ndarray) -> estimates.Columns:

@@ -9,7 +9,7 @@ from scipy.special import logsumexp
 from bayesmf.evaluation.held_out import Scores
 from bayesmf.fit.predict import estimates, scoring
 from bayesmf.fit.record import Record
-from bayesmf.model.likelihoods.distributions import Predictive
+from bayesmf.model.likelihoods.distributions import Levels, Predictive
 
 MIN_DRAWS = 50
 _RATINGS_FOR_EFFICIENCY = 200
@@ -24,7 +24,7 @@ class Loo(NamedTuple):
     good_k: float
 
 
-def loo(record: Record, rows: np.ndarray, levels: np.ndarray | None) -> Loo:
+def loo(record: Record, rows: np.ndarray, levels: Levels) -> Loo:
     """Score these training ratings, each as if it had been left out."""
     train, draws = record.train, record.predictor.draws
     pairs, values = record.training_pairs[rows], train.values[rows]

@@ -10,9 +10,11 @@ from typing import Any, Literal
 import pandas as pd
 import xarray as xr
 
-from bayesmf.errors import FitWarning, warn
+from bayesmf.data import Ratings
+from bayesmf.errors import DataError, FitWarning, warn
 from bayesmf.fit.fold_in.users import fold_in
 from bayesmf.fit.predict import estimates, scoring
+from bayesmf.fit.recipe import model_from
 from bayesmf.fit.recommend import lists, ranking, similarity
 from bayesmf.fit.record import Record, Status
 from bayesmf.fit.report import export, summary
@@ -46,6 +48,18 @@ class Fit:
         return self._record.status
 
     @property
+    def model(self) -> Any:
+        """The model that was fitted, with its options. ``fit.model.fit(fit.ratings)`` refits it."""
+        return model_from(self._record.model)
+
+    @property
+    def ratings(self) -> Ratings:
+        """The training ratings, with any that were folded in."""
+        if self._record.totals is not None:
+            raise DataError("This fit's ratings were on a cluster, and it keeps only a sample.")
+        return self._record.train
+
+    @property
     def scale(self) -> tuple[float, float]:
         """The lowest and the highest possible rating. Predictions are clipped to them."""
         return self._record.train.scale
@@ -76,7 +90,12 @@ class Fit:
         return tree.to_tree(self._record)
 
     def to_arviz(
-        self, *, prior: xr.DataTree | None = None, size: int | None = 5000, seed: int | None = 0
+        self,
+        *,
+        prior: xr.DataTree | None = None,
+        size: int | None = 5000,
+        seed: int | None = 0,
+        log_prior: bool = False,
     ) -> xr.DataTree:
         """Return a small tree on which ArviZ's plots and statistics work without arguments.
 
@@ -93,6 +112,9 @@ class Fit:
             How many training ratings to use, chosen at random, or None for all. The coordinate
             ``obs`` holds their row numbers.
         seed : int or None
+        log_prior : bool
+            Whether to add a posterior's ``log_prior``, for ``az.psense_summary``. The ratings
+            beyond ``size`` are then summed into ``other_ratings`` in ``log_likelihood``.
 
         Returns
         -------
@@ -103,7 +125,7 @@ class Fit:
         DataError
             If the result would not fit in memory.
         """
-        return export.to_arviz(self._record, prior, size, seed)
+        return export.to_arviz(self._record, prior, size, seed, log_prior)
 
     def predict(
         self, pairs: Any, *, ci_prob: float | None = None, include_noise: bool = True
@@ -274,7 +296,7 @@ class Fit:
         """Return a new fit that also knows these ratings, without a refit.
 
         Each user in them is solved for again from all of their ratings, old and new, with the
-        items held fixed: at the mode for a point fit, and once a draw for a posterior.
+        items held fixed: at the optimum for a point fit, and once a draw for a posterior.
 
         Parameters
         ----------

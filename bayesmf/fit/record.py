@@ -1,6 +1,6 @@
 """The contents of a fit."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -31,7 +31,7 @@ class Record:
     model
         The model and its options, as text.
     method
-        ``"map"``, ``"gibbs"``, ``"nuts"``, or the name of another solver.
+        ``"map"``, ``"variational EM"``, ``"gibbs"``, ``"nuts"``, or the name of another solver.
     message
         Why the fit stopped, and what to do if that is a problem.
     error_sd
@@ -79,7 +79,10 @@ class Record:
 
     @property
     def training_pairs(self) -> Pairs:
-        return Pairs.of(self.train, self.predictor.columns)
+        pairs = Pairs.of(self.train, self.predictor.columns)
+        if not self.predictor.columns:
+            return pairs
+        return replace(pairs, columns={**pairs.columns, "obs": np.arange(len(pairs))})
 
     def counts(self, side: str) -> np.ndarray:
         """Return how many training ratings each ``"user"`` or ``"item"`` has."""

@@ -6,9 +6,9 @@ import numpy as np
 import pymc as pm
 
 from bayesmf.errors import FitError
-from bayesmf.inference import labelling
 from bayesmf.inference.gibbs.chains import Draws, Plan
 from bayesmf.inference.start import dispersed, start
+from bayesmf.inference.traces import draws_in
 from bayesmf.model.declaration import build
 from bayesmf.model.spec import Spec
 from bayesmf.runtime import memory
@@ -42,11 +42,4 @@ def run_nuts(spec: Spec, plan: Plan, rng: np.random.Generator, label: str) -> Dr
     if not made:
         raise FitError("NUTS was interrupted in its warm-up, so there are no draws.")
     kept = trace.isel(draw=slice(min(plan.thin, made) - 1, None, plan.thin), missing_dims="ignore")
-    draws = {name: kept["posterior"][name].to_numpy() for name in rough}
-    single = {name: values.astype(np.float32) for name, values in draws.items()}
-    stats = kept["sample_stats"].to_dataset().drop_attrs()
-    stats = stats.rename({"logp": "lp"} if "logp" in stats else {}).assign_coords(
-        draw=np.arange(stats.sizes["draw"])
-    )
-    scalars = [name for name, x in stats.items() if x.ndim == 2 and x.dtype.kind in "biuf"]
-    return Draws(labelling.predictor(spec, single), stats[scalars], made == plan.draws)
+    return draws_in(spec, kept)._replace(finished=made == plan.draws)

@@ -17,9 +17,7 @@ _SHRINKAGE = 5.0
 def start(spec: Spec, rng: np.random.Generator, *, tapered: bool = False) -> State:
     """Return shrunken means for the biases, and a truncated SVD of what is left for the factors."""
     layout = spec.layout
-    state = spec.noise.start() | spec.likelihood.start()
-    for prior in spec.priors:
-        state |= prior.start(rng, tapered=tapered)
+    state = spec.start(rng, tapered=tapered)
     shards = layout.shards
     residual = shards.fill(
         _centred,

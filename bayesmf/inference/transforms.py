@@ -11,7 +11,7 @@ from pytensor.compile.mode import Mode
 from bayesmf.model.part import State
 
 # These graphs are tiny: interpreting them is far quicker than compiling them.
-_INTERPRETED = Mode(linker="py", optimizer="minimum_compile")
+INTERPRETED = Mode(linker="py", optimizer="minimum_compile")
 
 
 class Transforms:
@@ -44,4 +44,4 @@ class Transforms:
 
 
 def _interpret(value: Any, direction: Callable[..., Any], rv: Any) -> Callable[..., Any]:
-    return pytensor.function([value], direction(value, *rv.owner.inputs), mode=_INTERPRETED)
+    return pytensor.function([value], direction(value, *rv.owner.inputs), mode=INTERPRETED)

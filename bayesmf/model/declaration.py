@@ -1,5 +1,6 @@
 """A `Spec` as a PyMC model."""
 
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -9,14 +10,33 @@ import pytensor.tensor as pt
 
 from bayesmf.model.blocks import SIDES
 from bayesmf.model.links import Link
+from bayesmf.model.listing import listing
 from bayesmf.model.part import Data
 from bayesmf.model.spec import Spec
 from bayesmf.ops.graph import sampled_dot
 
+CHECKSUM = "structure_checksum"
+"""Data that no variable reads. It reaches any trace, and tells which model that is of."""
+
+
+class _Model(pm.Model):
+    def __repr__(self) -> str:
+        spec = spec_of(self)
+        if spec is None:
+            return super().__repr__()
+        return listing(spec.with_data({x: self[x].get_value()[()] for x in spec.data}), self)
+
+
+def checksum(spec: Spec, *, extra: bool) -> int:
+    spreads = [type(spread).__name__ for prior in spec.priors for spread in prior.spreads]
+    return zlib.crc32(f"{spec.description.to_json()}{spreads}{extra}".encode()) >> 1
+
 
 def build(spec: Spec, extra: Callable[[], Any] | None = None) -> pm.Model:
     """Return the PyMC model. ``extra`` is called inside it, for a term to add to the score."""
-    model = _declare(spec, spec.data, extra)
+    data = spec.data | {CHECKSUM: ((), checksum(spec, extra=extra is not None))}
+    model = _declare(spec, data, extra)
+    del model._repr_latex_  # so that a notebook shows the repr, which has the numbers
     for variable in model.data_vars:
         variable.tag.bayesmf_spec = spec  # unlike the model's attributes, this survives a copy
     return model
@@ -29,11 +49,11 @@ def spec_of(model: pm.Model) -> Spec | None:
     )
 
 
-def outline(spec: Spec) -> pm.Model:
+def outline(spec: Spec, extra: Callable[[], Any] | None = None) -> pm.Model:
     """Return the same model with only one rating in it, for those who pass data themselves."""
     long = (("obs",), ("pair",))
     data = {name: (dims, x[:1] if dims in long else x) for name, (dims, x) in spec.data.items()}
-    return _declare(spec, data)
+    return _declare(spec, data, extra)
 
 
 def location(spec: Spec, model: pm.Model) -> Any:
@@ -48,7 +68,7 @@ def location(spec: Spec, model: pm.Model) -> Any:
 
 
 def _declare(spec: Spec, data: Data, extra: Callable[[], Any] | None = None) -> pm.Model:
-    with pm.Model(coords=spec.coords, model=None) as model:
+    with _Model(coords=spec.coords, model=None) as model:
         for name, (dims, value) in data.items():
             pm.Data(name, np.asarray(value), dims=dims or None)
         sd = spec.noise.declare(model)

@@ -6,16 +6,29 @@ from typing import Any, Self
 
 from bayesmf.errors import DataError
 from bayesmf.model.likelihoods.base import Likelihood
+from bayesmf.model.likelihoods.censored import Censored
 from bayesmf.model.likelihoods.normal import Normal
 from bayesmf.model.likelihoods.ordinal import Ordinal
+from bayesmf.model.likelihoods.student import Student
 from bayesmf.model.links import Link
 from bayesmf.model.part import Part
 from bayesmf.model.priors.means.base import PriorMean
 from bayesmf.model.priors.means.history import History
 from bayesmf.model.score import Score
+from bayesmf.model.terms.extra import ExtraScore
 from bayesmf.model.terms.rows import Bias, Interaction, Offset
 
-PARTS: list[type[Part]] = [Offset, Bias, Interaction, History, Normal, Ordinal]
+PARTS: list[type[Part]] = [
+    Offset,
+    Bias,
+    Interaction,
+    ExtraScore,
+    History,
+    Normal,
+    Student,
+    Censored,
+    Ordinal,
+]
 """Adding a class here lets it be loaded and, for a likelihood, named in ``likelihood=``."""
 
 
@@ -25,12 +38,16 @@ def likelihoods() -> dict[str, type[Likelihood]]:
 
 @dataclass(frozen=True)
 class Description:
-    """All that predicting and folding in need besides numbers. ``means`` goes by block."""
+    """All that predicting and folding in need besides numbers.
+
+    ``means`` goes by block. ``reported`` names the scalars, beyond the noise, that summaries list.
+    """
 
     score: Score
     link: Link = field(default_factory=Link)
     likelihood: Likelihood = field(default_factory=Normal)
     means: dict[str, list[PriorMean]] = field(default_factory=dict)
+    reported: tuple[str, ...] = ()
 
     def to_json(self) -> str:
         def written(part: Any) -> Any:
@@ -39,13 +56,15 @@ class Description:
             return {"kind": part.kind} | asdict(part)
 
         parts = {"terms": self.score.terms, "likelihood": self.likelihood, "means": self.means}
-        return json.dumps(parts | {"link": asdict(self.link)}, default=written)
+        return json.dumps(
+            parts | {"link": asdict(self.link), "reported": self.reported}, default=written
+        )
 
     @classmethod
     def from_json(cls, text: str) -> Self:
         parts = json.loads(text, object_hook=_part)
         score, link = Score(tuple(parts["terms"])), Link(**parts["link"])
-        return cls(score, link, parts["likelihood"], parts["means"])
+        return cls(score, link, parts["likelihood"], parts["means"], tuple(parts["reported"]))
 
 
 def _part(fields: dict[str, Any]) -> Any:

@@ -8,6 +8,7 @@ from bayesmf.data import Ratings, ShardedRatings, splits
 from bayesmf.model.blocks import Block, Side
 from bayesmf.model.links import Link
 from bayesmf.model.precision import PrecisionPrior
+from bayesmf.model.priors.sizes import Priors
 from bayesmf.ops.groups import group
 from bayesmf.ops.remote import RemoteShards
 from bayesmf.ops.shards import LocalShards, Shard, Shards
@@ -35,7 +36,10 @@ class Layout:
     ``unit`` is what a unit of score adds to an average rating.
     """
 
-    def __init__(self, ratings: Ratings, rank: int, link: str) -> None:
+    def __init__(
+        self, ratings: Ratings, rank: int, link: str, priors: Priors | None = None
+    ) -> None:
+        self.priors = priors or Priors()
         self.ratings, self.local, self.rank = ratings, ratings._local, rank
         if isinstance(ratings, ShardedRatings):
             self.user: Side = _ShardedSide("user", ratings)
@@ -63,15 +67,18 @@ class Layout:
 
     def noise(self) -> PrecisionPrior:
         # Models of real ratings leave about two thirds of their variance unexplained.
-        return PrecisionPrior("noise", 0.8 * self.ratings._sd)
+        return PrecisionPrior("noise", *self.priors._held("noise_sd", 0.8 * self.ratings._sd))
 
     def factors(self, side: Side) -> Block:
-        # Sized so that the dot product starts out with a fifth of the ratings' variance.
-        sd = (0.2 * self.score_sd**2 / self.rank) ** 0.25
-        return Block(PrecisionPrior(f"{side.name}_factors", sd), side, self.rank, ("factor",))
+        # By default the dot product is expected to have a fifth of the ratings' variance.
+        size, strength = self.priors._held("interaction_sd", 0.2**0.5 * self.ratings._sd)
+        sd = ((size / self.unit) ** 2 / self.rank) ** 0.25
+        expected = PrecisionPrior(f"{side.name}_factors", sd, strength)
+        return Block(expected, side, self.rank, ("factor",))
 
     def bias(self, side: Side) -> Block:
-        return Block(PrecisionPrior(f"{side.name}_bias", 0.4 * self.score_sd), side)
+        size, strength = self.priors._held(f"{side.name}_sd", 0.4 * self.ratings._sd)
+        return Block(PrecisionPrior(f"{side.name}_bias", size / self.unit, strength), side)
 
 
 def by_user(ratings: Ratings) -> Ratings:

@@ -30,6 +30,11 @@ class Score:
         return [term for term in self.terms if all(map(term.block, SIDES))]
 
     @property
+    def is_bilinear(self) -> bool:
+        """Whether `packed` gives the whole score."""
+        return all(term.has_level or term in self._products for term in self.terms)
+
+    @property
     def columns(self) -> frozenset[str]:
         return frozenset(name for term in self.terms for name in term.columns)
 
@@ -39,7 +44,7 @@ class Score:
 
     @cached_property
     def has_levels(self) -> bool:
-        return any(not isinstance(x, Effect) and x not in self._products for x in self.terms)
+        return any(term.has_level for term in self.terms)
 
     def blocks(self, side: str) -> dict[str, slice | int]:
         """Return where each of a side's variables lies in its whole row. Factors come first."""

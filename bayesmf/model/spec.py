@@ -67,7 +67,8 @@ class Spec:
     @property
     def description(self) -> Description:
         means = {x.block.name: [shift.mean for shift in x.shifts] for x in self.priors if x.shifts}
-        return Description(self.score, self.layout.link, self.likelihood, means)
+        scalars = tuple(name for name, x in self.likelihood.start().items() if not x.ndim)
+        return Description(self.score, self.layout.link, self.likelihood, means, scalars)
 
     @cached_property
     def blocks(self) -> list[Block]:
@@ -120,6 +121,13 @@ class Spec:
         for prior in self.priors:
             dims |= prior.dims()
         return dims
+
+    def start(self, rng: np.random.Generator, *, tapered: bool = False) -> State:
+        """Return a value for every variable, with all rows at zero."""
+        state = self.noise.start() | self.likelihood.start()
+        for prior in self.priors:
+            state |= prior.start(rng, tapered=tapered)
+        return state | ({"offset": np.array(self.offset[0])} if self.score.has_levels else {})
 
     def by_pair(self, state: State) -> Any:
         """Return what the effects add to the score of each training rating."""

@@ -10,7 +10,7 @@ from pytensor.gradient import disconnected_type
 from pytensor.graph import Apply, Op, Variable
 from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_default_op_cache_key
 
-from bayesmf.ops import kernels
+from bayesmf.ops import jax_forms, kernels
 
 # PyTensor's disk cache does not look inside a kernel, so an edited one would be ignored.
 _KERNEL_VERSION = zlib.crc32(inspect.getsource(kernels).encode())
@@ -140,3 +140,6 @@ def _funcify_pair_sum(op: Op, node: Apply, **_: Any) -> tuple[Callable[..., Any]
         return kernels.pair_sum(right, rows, columns, size.item())
 
     return summed, _KERNEL_VERSION
+
+
+jax_forms.register(sampled_dot, sparse_dot, pair_sum)

@@ -10,21 +10,19 @@ from bayesmf.errors import DataError
 from bayesmf.inference.optimize.adaptation import Adapt
 from bayesmf.model.blocks import Block
 from bayesmf.model.layout import Layout
-from bayesmf.model.likelihoods.normal import Normal
 from bayesmf.model.links import LINKS
-from bayesmf.model.noise import Noise
 from bayesmf.model.priors.prior import Prior
 from bayesmf.model.priors.spreads.base import Spread
 from bayesmf.model.priors.spreads.diagonal import DiagonalSpread
 from bayesmf.model.priors.spreads.full import FullSpread
 from bayesmf.model.priors.spreads.mixture import CONCENTRATION, MixtureSpread
 from bayesmf.model.spec import Spec
-from bayesmf.presets.base import FactorModel
+from bayesmf.presets.bayesian import BayesianModel
 from bayesmf.runtime import options
 
 
 @dataclass(frozen=True, kw_only=True)
-class AdaptivePMF(FactorModel):
+class AdaptivePMF(BayesianModel):
     """PMF that learns the prior of its factors and the noise, so that nothing needs tuning.
 
     It predicts as `PMF` does. An unknown user or item takes the mean of the learned prior.
@@ -33,7 +31,7 @@ class AdaptivePMF(FactorModel):
 
     Parameters
     ----------
-    rank, link, biases
+    rank, likelihood, priors, link, biases
         As in `PMF`.
     prior : {"diagonal", "spherical", "full", "mixture"}
         The covariance of the Gaussian prior, or a mixture of diagonal Gaussians over whole
@@ -41,9 +39,9 @@ class AdaptivePMF(FactorModel):
     components : int, optional
         The number of Gaussians in a mixture, 3 by default and at most 100.
     adapt : {"marginal", "joint"}
-        How `fit` learns the prior. Marginal finds a mode of its parameters with the factors
-        approximately integrated out. Joint is the paper's method: it ends in a collapse, so it
-        is stopped on validation ratings.
+        What `fit` maximises. Marginal is variational EM: a lower bound on the evidence, in which
+        the factors are integrated out approximately. It is not a MAP fit. Joint is the paper's
+        MAP fit: it ends in a collapse, so it is stopped on validation ratings.
     """
 
     link: Literal["identity", "logistic"] = "identity"
@@ -68,11 +66,11 @@ class AdaptivePMF(FactorModel):
         return self.adapt
 
     def _spec(self, train: Ratings) -> Spec:
-        layout = Layout(train, self.rank, self.link)
+        layout = Layout(train, self.rank, self.link, self.priors)
         spreads = [self._spread(layout.factors(side)) for side in layout.sides]
         if self.biases:
             spreads += [DiagonalSpread(layout.bias(side), has_mean=False) for side in layout.sides]
-        return Spec.of(layout, list(map(Prior, spreads)), Noise(layout.noise()), Normal())
+        return self._joined(layout, list(map(Prior, spreads)))
 
     def _spread(self, block: Block) -> Spread:
         if self.prior == "mixture":

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from inspect import signature
 from numbers import Real
 from typing import Any, ClassVar, Literal
 
@@ -12,13 +13,14 @@ import xarray as xr
 from bayesmf.data import Ratings, ShardedRatings
 from bayesmf.data.distributed.parts import refuse
 from bayesmf.data.training import check_varied, training_ratings
-from bayesmf.errors import DataError
+from bayesmf.errors import DataError, DataWarning, warn
 from bayesmf.fit.fit import Fit, announce
 from bayesmf.fit.record import Record
-from bayesmf.inference import labelling
+from bayesmf.inference import labelling, traces
 from bayesmf.inference.gibbs import sweeps
-from bayesmf.inference.gibbs.chains import Plan, run_gibbs
+from bayesmf.inference.gibbs.chains import Draws, Plan, run_gibbs
 from bayesmf.inference.iterations import explain
+from bayesmf.inference.log_prior import log_prior
 from bayesmf.inference.nuts import run_nuts
 from bayesmf.inference.optimize.adaptation import Adapt
 from bayesmf.inference.optimize.estimate import Settings, fit_point
@@ -72,6 +74,7 @@ class FactorModel(ABC):
         Returns
         -------
         pymc.Model
+            Its repr lists every prior.
         """
         if extra_score is not None and not callable(extra_score):
             raise DataError("extra_score must be a function of no arguments: lambda: term.")
@@ -92,7 +95,11 @@ class FactorModel(ABC):
         learning_rate: float = 0.005,
         momentum: float = 0.9,
     ) -> Fit:
-        """Find the most probable factors (MAP). Ctrl-C returns the fit so far.
+        """Find a point estimate. Ctrl-C returns the fit so far.
+
+        For `PMF` and `ConstrainedPMF` it is the posterior's mode (MAP). `AdaptivePMF` and
+        `HierarchicalPMF` maximise a variational bound instead, with learned priors at their mode
+        and each factor at the mean of a Gaussian, since their own mode has no factors left.
 
         Parameters
         ----------
@@ -128,6 +135,8 @@ class FactorModel(ABC):
         -----
         FitWarning
             If the factors collapse, or the fit is interrupted or does not converge.
+        DataWarning
+            If an option does not apply, such as ``momentum`` with L-BFGS.
 
         Raises
         ------
@@ -146,6 +155,7 @@ class FactorModel(ABC):
         )
         if validation is None and self._must_stop_early:
             validation = 0.1
+        _warn_of_unused(settings, validation)
         if sharded := isinstance(train, ShardedRatings):
             self._check_sharded(train, settings, validation)
         train, rng = train if sharded else training_ratings(train), options.generator(seed)
@@ -160,7 +170,7 @@ class FactorModel(ABC):
                 predictor=outcome.value,
                 train=train,
                 model=repr(self),
-                method="map",
+                method="variational EM" if self._adapt == "marginal" else "map",
                 status=outcome.status,
                 message=explain(outcome),
                 error_sd=error_sd,
@@ -250,23 +260,64 @@ class FactorModel(ABC):
         spec = self._spec(by_user(train))
         with fitting:
             result = run(spec, plan, options.generator(seed), type(self).__name__)
-        kept = f"{result.stats.sizes['chain']} x {result.stats.sizes['draw']:,} draws"
+        return self._posterior(self._spec(train), result, sampler)
+
+    def from_trace(self, train: Any, trace: xr.DataTree) -> Fit:
+        """Make a fit from your own ``pm.sample`` run on ``build(train)``.
+
+        Variables that you added stay in `Fit.idata`, and scalars appear in `Fit.summary`. The fit
+        has no formula for an ``extra_score``. It uses the trace's values for the training ratings,
+        and a column ``"extra_score"`` in the table that you give `Fit.predict`. Any result that
+        lacks the term comes with a `DataWarning`.
+
+        Parameters
+        ----------
+        train : Ratings or DataFrame
+            The ratings that `build` was given.
+        trace : xarray.DataTree
+            With every variable of the model, from any sampler.
+
+        Returns
+        -------
+        Fit
+
+        Raises
+        ------
+        DataError
+            If the trace lacks a variable, or is of other ratings or of another model.
+        """
+        self._require_prior()
+        spec = traces.as_sampled(self._spec(training_ratings(train)), trace)
+        with fitting:
+            draws = traces.draws_in(spec, trace)
+        theirs = {
+            x: trace[x].to_dataset().drop_attrs() for x in {"log_prior"} & set(trace.children)
+        }
+        return self._posterior(spec, draws, "pm.sample", **theirs)
+
+    def _posterior(self, spec: Spec, draws: Draws, method: str, **groups: xr.Dataset) -> Fit:
+        kept = f"{draws.stats.sizes['chain']} x {draws.stats.sizes['draw']:,} draws"
+        groups |= {"constant_data": labelling.constant_data(spec), "sample_stats": draws.stats}
         return announce(
             Record(
-                predictor=result.predictor,
-                train=train,
+                predictor=draws.predictor,
+                train=spec.layout.ratings,
                 model=repr(self),
-                method=sampler,
-                status="completed" if result.finished else "interrupted",
-                message=f"kept {kept}." if result.finished else f"interrupted with only {kept}.",
+                method=method,
+                status="completed" if draws.finished else "interrupted",
+                message=f"kept {kept}." if draws.finished else f"interrupted with only {kept}.",
                 is_posterior=True,
-                history=result.stats.to_dataframe(("chain", "draw")).reset_index(),
-                groups={
-                    "constant_data": labelling.constant_data(self._spec(train)),
-                    "sample_stats": result.stats,
-                },
+                history=draws.stats.to_dataframe(("chain", "draw")).reset_index(),
+                groups=groups,
             )
         )
+
+    def _log_prior(self, train: Ratings, posterior: xr.Dataset, data: xr.Dataset) -> xr.Dataset:
+        spec = self._spec(train)
+        given = {
+            x: data[x].to_numpy()[()] if x in data else own for x, (_, own) in spec.data.items()
+        }
+        return log_prior(spec.with_data(given), posterior)
 
     def sample_prior(self, train: Any, *, seed: int | None = 0, draws: int = 100) -> xr.DataTree:
         """Draw from the prior, and simulate the training pairs' ratings from each draw.
@@ -290,3 +341,18 @@ class FactorModel(ABC):
         memory.room_for(16 * draws * entries, f"{draws:,} prior draws", "Ask for fewer draws.")
         with fitting, declaration.build(spec):
             return pm.sample_prior_predictive(draws, random_seed=options.generator(seed))
+
+
+def _warn_of_unused(settings: Settings, validation: Any) -> None:
+    """Warn of each option that was changed from its default, and that this fit does not read."""
+    unused = {"patience": "there are no validation ratings"} if validation is None else {}
+    if settings.optimizer != "sgd":
+        unused |= dict.fromkeys(
+            ("batch_size", "learning_rate", "momentum"), "it is for optimizer='sgd'"
+        )
+    for name, reason in unused.items():
+        if getattr(settings, name) not in (
+            None,
+            signature(FactorModel.fit).parameters[name].default,
+        ):
+            warn(f"{name} is ignored, since {reason}.", DataWarning)

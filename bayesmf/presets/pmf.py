@@ -7,16 +7,15 @@ from typing import Literal
 import numpy as np
 
 from bayesmf.data import Ratings
-from bayesmf.model.blocks import Side
+from bayesmf.errors import DataError
+from bayesmf.model.blocks import Block, Side
 from bayesmf.model.layout import Layout
-from bayesmf.model.likelihoods.normal import Normal
 from bayesmf.model.links import LINKS
-from bayesmf.model.noise import Noise
 from bayesmf.model.priors.means.history import History
 from bayesmf.model.priors.prior import Prior
 from bayesmf.model.priors.spreads.fixed import FixedSpread
 from bayesmf.model.spec import Spec
-from bayesmf.presets.base import FactorModel
+from bayesmf.presets.bayesian import BayesianModel
 from bayesmf.runtime import options
 
 # Defaults, in units that follow the ratings' spread and the link. docs/models.md has the formulas.
@@ -38,18 +37,24 @@ def _typical_count(*sides: Side) -> float:
 
 
 @dataclass(frozen=True, kw_only=True)
-class PMF(FactorModel):
+class PMF(BayesianModel):
     """Probabilistic matrix factorization (Salakhutdinov and Mnih, NIPS 2007).
 
     With ratings mapped to ``y`` from 0 to 1, it predicts ``link(offset + b_i + c_j + u_i . v_j)``
     and minimises half the squared error in ``y``, plus ``lambda * count ** count_power / 2``
     times the squared length of each user's and item's factors. An unknown user or item has zero
-    factors and bias.
+    factors and bias. That is the posterior's mode (MAP), which `fit` finds.
 
     Parameters
     ----------
     rank : int
         The number of factors, at most 1,000.
+    likelihood : {"normal", "student", "censored", "ordinal"}
+        How a rating arises from its score. Student-t has heavy tails, and suits ratings with wild
+        mistakes. Censored takes a rating at an end of the scale as "this or beyond", and suits
+        ratings that pile up there. Ordinal learns the cut points between up to 41 levels.
+    priors : Priors, optional
+        The sizes to expect of the noise, the biases and the factors, in rating units.
     link : {"identity", "logistic"}
         The paper's is logistic.
     biases : bool
@@ -81,25 +86,41 @@ class PMF(FactorModel):
         for name, value in vars(self).items():
             if name.startswith("lambda_") and value is not None:
                 options.number(name, value)
+                if self._is_given("interaction_sd"):
+                    raise DataError(f"{name} and interaction_sd set the same prior. Give one.")
 
     def _spec(self, train: Ratings) -> Spec:
-        layout = Layout(train, self.rank, self.link)
+        layout = Layout(train, self.rank, self.link, self.priors)
         priors = self._priors(layout, layout.user) + self._priors(layout, layout.item)
-        return Spec.of(layout, priors, Noise(layout.noise()), Normal())
+        return self._joined(layout, priors)
 
-    def _priors(self, layout: Layout, side: Side) -> list[Prior]:
+    def _priors(self, layout: Layout, side: Side, share: float = 1.0) -> list[Prior]:
+        """``share`` is how much of a given size's variance these priors are to have."""
         penalty = getattr(self, f"lambda_{side.name}")
         if penalty is None:
             penalty = self._default_penalty(layout) * _typical_count(side) ** (
                 0.5 - self.count_power
             )
-        span = layout.link.span
-        spreads = [FixedSpread.of(layout.factors(side), penalty, span, self.count_power)]
-        if self.biases:
-            spreads.append(
-                FixedSpread.of(layout.bias(side), BIAS_PENALTY * _slope(layout) ** 2, span)
-            )
-        return list(map(Prior, spreads))
+        usual = (penalty, self.count_power), (BIAS_PENALTY * _slope(layout) ** 2, 0.0)
+        blocks = [layout.factors(side), layout.bias(side)][: 1 + self.biases]
+        priors = []
+        for block, (penalty, power) in zip(blocks, usual, strict=False):
+            penalty = self._penalty_for(layout, block, -power, share) or penalty
+            priors.append(Prior(FixedSpread.of(block, penalty, layout.link.span, power)))
+        return priors
+
+    def _penalty_for(
+        self, layout: Layout, block: Block, power: float, share: float
+    ) -> float | None:
+        """Return the penalty that gives a block its share of a size in ``priors``, if one is there.
+
+        A row's variance is ``noise * count ** power / penalty``, on a scale of 0 to 1.
+        """
+        if not self._is_given("interaction_sd" if block.column_dims else f"{block.axis.name}_sd"):
+            return None
+        counts, noise = block.axis.counts, (layout.noise().sd / layout.link.span) ** 2
+        typical = np.average(np.maximum(counts, 1.0) ** power, weights=counts)
+        return float(noise * typical / (share * block.expected.sd**2))
 
     def _default_penalty(self, layout: Layout) -> float:
         return (
@@ -118,7 +139,7 @@ class ConstrainedPMF(PMF):
 
     Parameters
     ----------
-    rank, link, biases, lambda_user, lambda_item, count_power
+    rank, likelihood, priors, link, biases, lambda_user, lambda_item, count_power
         As in `PMF`. ``lambda_user`` penalises a user's distance from what their history implies.
     lambda_similarity : float, optional
         The penalty on ``w``. By default it follows the spread of the ratings.
@@ -133,19 +154,20 @@ class ConstrainedPMF(PMF):
         super().__post_init__()
         options.number("history_power", self.history_power, 0, 1)
 
-    def _priors(self, layout: Layout, side: Side) -> list[Prior]:
-        priors = super()._priors(layout, side)
+    def _priors(self, layout: Layout, side: Side, share: float = 1.0) -> list[Prior]:
         if side is layout.item:
-            return priors
+            return super()._priors(layout, side)
+        priors, power = super()._priors(layout, side, share / 2), 1 - 2 * self.history_power
         # This keeps the prior's sd of a typical user's shift the same at any power.
-        unit = _slope(layout) ** 2 * _typical_count(side) ** (1 - 2 * self.history_power)
+        unit = _slope(layout) ** 2 * _typical_count(side) ** power
         similarity = self.lambda_similarity
         if similarity is None:
             similarity = SIMILARITY_PENALTY * layout.score_sd * unit
         history, fixed = History(self.history_power), partial(FixedSpread.of, span=layout.link.span)
-        penalties = similarity, BIAS_SIMILARITY_PENALTY * unit
-        each = zip(priors, penalties, strict=False)
-        return [prior.with_mean(history, partial(fixed, penalty=x)) for prior, x in each]
+        for k, usual in enumerate((similarity, BIAS_SIMILARITY_PENALTY * unit)[: len(priors)]):
+            penalty = self._penalty_for(layout, priors[k].block, power, share / 2) or usual
+            priors[k] = priors[k].with_mean(history, partial(fixed, penalty=penalty))
+        return priors
 
     def _default_penalty(self, layout: Layout) -> float:
         return CONSTRAINED_PENALTY * super()._default_penalty(layout)

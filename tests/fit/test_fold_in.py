@@ -6,6 +6,10 @@ from scipy import optimize, special, stats
 
 import bayesmf as bmf
 from bayesmf.model.priors.population import Population
+from bayesmf.model.row_system import RowSystem
+from bayesmf.ops.groups import group
+from bayesmf.ops.row_draws import Evidence, Priors, draw_rows
+from bayesmf.ops.simd import aligned
 from tests.fit.helpers import all_pairs, by_hand, random_fit
 
 TRAIN = [("a", "x", 4), ("a", "y", 2), ("b", "z", 3), ("b", "w", 1)]
@@ -203,12 +207,52 @@ def test_a_model_without_a_prior_says_why_it_cannot():
         bmf.baselines.Biases().fit(TRAIN).fold_in(NEW)
 
 
-@pytest.mark.parametrize("model", ["PMF", "ConstrainedPMF"])
-def test_folding_in_a_users_own_ratings_gives_their_fitted_row(model):
-    train = bmf.datasets.simulate()
-    fit = getattr(bmf, model)(rank=3).fit(train, tol=1e-4)
+@pytest.mark.parametrize("model", ["PMF", "ConstrainedPMF", "AdaptivePMF", "HierarchicalPMF"])
+def test_a_newcomer_with_a_users_ratings_gets_that_users_fitted_row(model):
+    train = bmf.datasets.simulate().to_frame()
+    fit, counts = getattr(bmf, model)(rank=3).fit(train, tol=1e-4), train["user"].value_counts()
     assert fit.status == "converged"
-    np.testing.assert_allclose(fit.fold_in(train).to_dense(), fit.to_dense(), atol=2e-3)
+    users = counts.index[counts >= counts.quantile(0.25)]  # a shorter history is trusted less
+    dense = fit.fold_in(train.assign(user=train["user"] + 1000)).to_dense()
+    np.testing.assert_allclose(dense.sel(user=users + 1000), dense.sel(user=users), atol=2e-3)
+
+
+def test_the_compiled_row_system_is_the_one_that_a_fold_in_solves():
+    rng, single = np.random.default_rng(0), np.float32
+    design, weights, targets = (
+        rng.normal(size=(200, 3)),
+        rng.gamma(2, size=200),
+        rng.normal(size=200),
+    )
+    mean, precision = rng.normal(size=3), np.diag([1.0, 2.0, 3.0])
+    halves = (
+        RowSystem.of_ratings(design[x], weights[x], targets[x])
+        for x in (slice(70), slice(70, None))
+    )
+    system = sum(halves, RowSystem.of_prior(np.ones(1), mean, precision))
+
+    padded, ones, rows = (
+        aligned(design.astype(single)),
+        np.ones(200, single),
+        np.zeros((1, 3), single),
+    )
+    evidence = Evidence(
+        padded, 0 * ones, ones, ones, targets.astype(single), ones[:0], weights.astype(single)
+    )
+    square = np.pad(precision, (0, 13))[None].astype(single)
+    priors = Priors(
+        square, np.zeros(1, np.intp), ones, 0 * ones, (precision @ mean)[None].astype(single)
+    )
+    draw_rows(
+        0,
+        group(np.zeros(200, np.int32), np.arange(200, dtype=np.int32), 1),
+        evidence,
+        priors,
+        rows,
+        0 * rows,
+        0.0,
+    )
+    np.testing.assert_allclose(rows[0], system.mode, rtol=1e-4)
 
 
 @pytest.mark.parametrize("model", ["PMF", "ConstrainedPMF", "AdaptivePMF"])

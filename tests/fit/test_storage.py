@@ -179,6 +179,28 @@ def round_trip(folder, users, items, values):
     assert sorted(map(str, dense.indexes["item"])) == sorted(map(str, items))
 
 
+@pytest.mark.parametrize(
+    "times",
+    [[3, 1, 2], [0.5, 1.5, 2.5], pd.date_range("2020-01-01", periods=3)],
+    ids=["integers", "floats", "dates"],
+)
+def test_times_survive_a_fold_in_and_a_save(times, tmp_path):
+    frame = pd.DataFrame({"user": [0, 0, 1], "item": [0, 1, 1], "rating": [1, 5, 3], "time": times})
+    fit = random_fit("point", bmf.Ratings.from_frame(frame))
+    fit.fold_in(frame[:1].assign(user=2)).fold_in([(3, 0, 5)]).save(tmp_path / "model.nc")
+    found = bmf.load(tmp_path / "model.nc").ratings.to_frame()["time"]
+    assert found.tolist() == [*times, times[0], max(times)]
+
+
+@pytest.mark.parametrize(
+    "text", ["open('ran', 'w')", "load(path='x')", "PMF(rank=__import__('os'))", "a blend of 'a'"]
+)
+def test_a_saved_models_text_can_name_only_models(saved, text):
+    rewrite(saved, lambda tree: tree.attrs.update(model=text))
+    with pytest.raises(bmf.DataError, match="cannot be made again"):
+        _ = bmf.load(saved).model
+
+
 def test_ids_keep_their_form(tmp_path):
     users = ["007", "7", "NA", "é", "1234567890123456789", "=1+1", "[red]", "$x$", "a\x1b[31mb"]
     round_trip(tmp_path, users, [9223372036854775807 - n for n in range(9)], [1, 5])

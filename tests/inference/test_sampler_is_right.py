@@ -1,105 +1,11 @@
-"""Three independent checks of the Gibbs sampler, for every prior, link and likelihood.
+"""The sampler's moves keep the distribution that the PyMC model declares."""
 
-Each reduces to z-scores that are standard normal if the sampler is right. The last test breaks
-the sampler on purpose, and all three must notice.
-"""
-
-from dataclasses import replace
-from functools import cache
-
-import arviz as az
-import numpy as np
 import pytest
-from scipy.stats import rankdata
 
-from bayesmf.data.pairs import Pairs
-from bayesmf.inference.gibbs import sides, sweeps
-from bayesmf.inference.gibbs.position import Position
-from bayesmf.model.declaration import build
-from tests.tiny import MODELS, RATINGS, density, prior_draws
+from tests.inference.exactness import LIMIT, against_logp, geweke
+from tests.tiny import MODELS
 
-LIMIT = 4.5
-
-
-def mean_and_error(draws):
-    """Return the mean over axes (chain, draw), and ArviZ's Monte Carlo error of it."""
-    return draws.mean((0, 1)), az.mcse(draws, chain_axis=0, draw_axis=1, method="mean")
-
-
-def against_logp(name):
-    """Run each move alone, and hold its draws to the differences of the model's ``logp``.
-
-    Under any density p, the slope g of log p along x has E[g] = 0 and E[g (x - c)] = -1.
-    """
-    target, rng, worst = density(name), np.random.default_rng(0), {}
-    moves = sweeps.moves(target.spec)
-    assert set().union(*(move.names for move in moves)) == {rv.name for rv in target.model.free_RVs}
-    for move in moves:
-        # The offset moves along one line only, so it needs the draw of its biases beside it.
-        chosen = [m for m in moves if m.names & move.names and "offset" not in m.names]
-        chosen += [move] * ("offset" in move.names)
-        names, seen = set().union(*(m.names for m in chosen)), []
-        at = Position(prior_draws(name)[0])
-        for _ in range(1100):
-            at = sweeps.sweep(target.spec, chosen, at, rng)
-            seen.append(target.slopes(at.values, names))
-        x, slope = np.array(seen[100:]).transpose(1, 0, 2)
-        mean, error = mean_and_error(np.hstack([slope, slope * (x - x.mean(0)) + 1])[None])
-        worst[" ".join(sorted(move.names))] = np.abs(mean / error).max()
-    return worst
-
-
-def geweke(name):
-    """Parameters drawn with their ratings stay so distributed after any number of sweeps."""
-    values = RATINGS.values.copy()
-    spec = MODELS[name]._spec(replace(RATINGS, values=values))
-    build(spec)  # settles all that the priors take from the ratings, before those are swapped
-    moves, rng, before, after = sweeps.moves(spec), np.random.default_rng(0), [], []
-
-    def features(state):
-        own = [np.ravel(state[rv.name]) for rv in density(name).model.free_RVs]
-        errors = values - spec.layout.link(spec.scores(state))
-        sizes = [np.abs(x).mean() for x in own] + [np.mean((errors / spec.noise_sd(state)) ** 2)]
-        return np.concatenate([*own, np.abs(np.concatenate(own)), sizes])
-
-    for state in prior_draws(name):
-        # The blur on ratings acts as a further prior on the noise, which simulation leaves out.
-        if rng.exponential() < density(name).cost_of_blur(state):
-            continue
-        values[:] = state["rating"]
-        vars(spec.layout).pop("unit_ratings", None)
-        before.append(features(state))
-        at = Position(state)
-        for _ in range(2):
-            at = sweeps.sweep(spec, moves, at, rng)
-        after.append(features(at.values))
-    change = np.subtract(*np.split(rankdata(before + after, axis=0), 2))
-    return np.abs(change.mean(0) / change.std(0)).max() * np.sqrt(len(change))
-
-
-def identified(fit):
-    """Return draws of every pair's expected rating, its square and the noise."""
-    predictor = fit._record.predictor
-    users, items = np.indices((len(RATINGS.users), len(RATINGS.items))).reshape(2, -1)
-    # Clipped as predictions are, which also tames tails too heavy for an error estimate.
-    expected = np.clip(predictor.predictive(Pairs(users, items)).expected, 1, 5)
-    draws = np.column_stack([expected, (expected - 3) ** 2, np.log(predictor.values["sigma"])])
-    return mean_and_error(draws.reshape(2, -1, draws.shape[1]).astype(float))
-
-
-@cache
-def by_nuts(name):
-    return identified(
-        MODELS[name].sample(RATINGS, sampler="nuts", draws=1500, tune=500, progress=False)
-    )
-
-
-def against_nuts(name):
-    (ours, our_error), (theirs, their_error) = (
-        identified(MODELS[name].sample(RATINGS, draws=2000)),
-        by_nuts(name),
-    )
-    return np.abs((ours - theirs) / np.hypot(our_error, their_error)).max()
+pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -111,21 +17,3 @@ def test_each_conditional_agrees_with_the_models_logp(name):
 @pytest.mark.parametrize("name", MODELS)
 def test_sweeps_preserve_the_joint_distribution(name):
     assert geweke(name) < LIMIT
-
-
-@pytest.mark.parametrize("name", MODELS)
-def test_predictions_agree_with_nuts(name):
-    assert against_nuts(name) < LIMIT
-
-
-def test_every_check_fails_when_a_conditional_is_broken(monkeypatch):
-    right = sides._evidence
-
-    def overconfident(*args):
-        evidence = right(*args)
-        return evidence._replace(own=evidence.own * np.float32(1.5))
-
-    monkeypatch.setattr(sides, "_evidence", overconfident)
-    assert max(against_logp("fixed").values()) > LIMIT
-    assert geweke("fixed") > LIMIT
-    assert against_nuts("fixed") > LIMIT

@@ -116,6 +116,22 @@ def test_a_saved_fit_opens_whole(name, tmp_path):
     assert xr.load_datatree(tmp_path / "model.nc").attrs["format_version"] == 2
 
 
+def test_a_loaded_fit_can_be_fitted_again(name, tmp_path):
+    fitted(name).save(tmp_path / "model.nc")
+    loaded = bmf.load(tmp_path / "model.nc")
+    assert loaded.model == MODELS[name]
+    pd.testing.assert_frame_equal(loaded.ratings.to_frame(), TRAIN)
+
+
+@pytest.mark.parametrize(
+    "name", [x for x in MODELS if not x.startswith("sampled") and hasattr(MODELS[x], "rank")]
+)
+def test_folding_a_point_fits_own_ratings_in_changes_nothing(name):
+    np.testing.assert_allclose(
+        fitted(name).fold_in(TRAIN).to_dense(), fitted(name).to_dense(), atol=0.03
+    )
+
+
 def test_a_fit_can_be_sent_to_another_process(name):
     sent = pickle.loads(pickle.dumps(fitted(name)))
     pd.testing.assert_frame_equal(sent.predict(TEST), fitted(name).predict(TEST))

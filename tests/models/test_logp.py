@@ -5,8 +5,9 @@ import pytest
 from scipy import stats
 from scipy.special import expit, logit, logsumexp
 
+import bayesmf as bmf
 from bayesmf.inference.optimize.objective import Objective
-from tests.tiny import MODELS, RATINGS, density, prior_draws
+from tests.tiny import BUILT_IN, MODELS, RATINGS, density, prior_draws
 
 USERS, ITEMS = len(RATINGS.users), len(RATINGS.items)
 AT = RATINGS.user_index, RATINGS.item_index
@@ -31,7 +32,7 @@ def row_prior(model, s, name, spread, rated, seen):
     column = (lambda values: values[:, None]) if x.ndim == 2 else (lambda values: values)
     counts, kind = np.maximum(rated.sum(1), 1), type(model).__name__
     shift = seen @ own["history"] / column(np.sqrt(seen.sum(1))) if "history" in own else 0
-    if kind in ("PMF", "ConstrainedPMF"):
+    if isinstance(model, bmf.PMF):
         unit = 16 * s["noise_precision"]  # the noise precision of ratings mapped to 0..1
         if x.ndim == 1:
             penalty, similarity = 2.5, 25
@@ -87,6 +88,23 @@ def formula(model, s):
     if "user_noise_weight" in s:
         precision *= np.outer(s["user_noise_weight"], s["item_noise_weight"])
     mean = 1 + 4 * (expit(score) if logistic else score)[AT]
+    ratings, sd = RATINGS.values, precision[AT] ** -0.5
+    if "nu" in s:
+        blurred = np.hypot(ratings - mean, 0.15)
+        return (
+            total
+            + stats.t.logpdf(blurred, s["nu"], 0, sd).sum()
+            + stats.pareto.logpdf(s["nu"], 1, scale=2)
+        )
+    if model.likelihood == "censored":
+        latent = stats.norm(mean, sd)
+        inside = latent.logpdf(ratings) - (0.15 / sd) ** 2 / 2
+        return (
+            total
+            + np.select(
+                [ratings == 1, ratings == 5], [latent.logcdf(1.5), latent.logsf(4.5)], inside
+            ).sum()
+        )
     if "level_widths" not in s:
         blur = 0.15**2 * precision[AT].sum() / 2 if "user_noise_weight" in s else 0
         return total + normal(RATINGS.values, mean, precision[AT]) - blur
@@ -102,7 +120,7 @@ def formula(model, s):
     return total + np.log(inside).sum() + stats.dirichlet.logpdf(s["level_widths"], [2, 2, 2])
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", BUILT_IN)
 def test_logp_is_the_formula(name):
     for state in prior_draws(name)[:3]:
         assert density(name).without_jacobian(state) == pytest.approx(formula(MODELS[name], state))

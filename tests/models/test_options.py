@@ -53,6 +53,14 @@ def test_every_fit_option_changes_the_fit(change):
     assert gap(PMF.fit(TRAIN, **usual), PMF.fit(TRAIN, **usual | change)) > 0.001
 
 
+@pytest.mark.parametrize(
+    "option", [{"momentum": 0.5}, {"batch_size": 9}, {"learning_rate": 1}, {"patience": 3}], ids=str
+)
+def test_an_option_that_does_not_apply_draws_a_warning(option):
+    with pytest.warns(bmf.DataWarning, match=f"{next(iter(option))} is ignored"):
+        assert gap(PMF.fit(TRAIN, **option), PMF.fit(TRAIN)) == 0
+
+
 @pytest.mark.parametrize("model", [CONSTRAINED, bmf.HierarchicalPMF(rank=3)], ids=type)
 def test_withheld_pairs_tell_about_a_user_who_has_no_ratings(model):
     frame = TRAIN.to_frame()

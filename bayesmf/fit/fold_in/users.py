@@ -28,6 +28,11 @@ def fold_in(record: Record, ratings: Any, withheld: Any, seed: int | None) -> Re
             f"{record.model} has no prior over users' factors, which a fold-in needs. "
             "Fit it again on all the ratings, or use a factor model."
         )
+    if "extra_score" in predictor.columns:
+        raise DataError(
+            "This fit has an extra_score that only PyMC can work out, and a fold-in would leave it "
+            "out. Build and sample the model again on all the ratings."
+        )
     new = _new_pairs(train, predictor, ratings, withheld)
     if new.empty:
         return replace(record)

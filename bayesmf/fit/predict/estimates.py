@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bayesmf.data import Ratings, as_pairs
-from bayesmf.data.pairs import Pairs
+from bayesmf.data import Ratings
+from bayesmf.data.pairs import Pairs, pair_table
 from bayesmf.errors import DataError, DataWarning, warn
 from bayesmf.fit.predictors.base import BLOCK_ENTRIES
 from bayesmf.fit.record import Record
@@ -19,8 +19,8 @@ type Columns = dict[str, np.ndarray]
 
 
 def predict(record: Record, asked: Any, ci_prob: float | None, include_noise: bool) -> pd.DataFrame:
-    warn_if_no_interval(record, ci_prob)
-    frame = as_pairs(asked)
+    warn_if_no_interval(record, ci_prob, include_noise)
+    frame = pair_table(asked, record.predictor.columns)
     pairs = locate(record, frame)
     columns = estimates(record, pairs, ci_prob, include_noise)
     return frame.assign(**columns, known_user=pairs.users >= 0, known_item=pairs.items >= 0)
@@ -48,12 +48,14 @@ def estimates(record: Record, pairs: Pairs, ci_prob: float | None, include_noise
 def predict_proba(record: Record, pairs: Any) -> pd.DataFrame:
     if (levels := record.levels) is None:
         raise DataError("These ratings are continuous, so they have no levels. Use predict().")
-    frame = as_pairs(pairs)
+    frame = pair_table(pairs, record.predictor.columns)
     table = over_predictive(
         record, locate(record, frame), lambda p, _: {"each": p.level_probabilities(levels)}
     )
     return pd.DataFrame(
-        table["each"], pd.MultiIndex.from_frame(frame), pd.Index(levels, name="rating")
+        table["each"],
+        pd.MultiIndex.from_frame(frame[["user", "item"]]),
+        pd.Index(levels, name="rating"),
     )
 
 
@@ -121,7 +123,8 @@ def tails_of(ci_prob: float | None) -> tuple[float, float]:
     return (1 - inside) / 2, (1 + inside) / 2
 
 
-def warn_if_no_interval(record: Record, ci_prob: float | None) -> None:
-    if ci_prob is not None and not record.is_posterior:
-        cure = "So {ci_prob} is ignored. Sample the model for them."
+def warn_if_no_interval(record: Record, ci_prob: float | None, include_noise: bool = True) -> None:
+    if not record.is_posterior and (ci_prob is not None or not include_noise):
+        option = "leaving out the noise" if ci_prob is None else "{ci_prob}"
+        cure = f"So {option} is ignored. Sample the model for them."
         warn("A point fit has no intervals.", DataWarning, cure)

@@ -13,7 +13,7 @@ from bayesmf.data.pairs import Pairs
 from bayesmf.errors import DataError, DataWarning, warn
 from bayesmf.fit.predict import estimates
 from bayesmf.fit.record import Record
-from bayesmf.model.likelihoods.distributions import Predictive
+from bayesmf.model.likelihoods.distributions import Levels, Predictive
 
 
 def score(record: Record, test: Any, ci_prob: float | None) -> pd.Series:
@@ -87,11 +87,12 @@ def locate_unseen(record: Record, test: Ratings, name: str = "The model") -> Pai
     return pairs
 
 
-def common_levels(records: Mapping[Hashable, Record], values: np.ndarray) -> np.ndarray | None:
+def common_levels(records: Mapping[Hashable, Record], values: np.ndarray) -> Levels:
     """Return the levels on which all the fits can be scored, or None for densities.
 
     A value between two levels becomes a level. One beyond every scale belongs to the end level,
-    which is open-ended.
+    which is open-ended. If continuous ratings are censored in one fit, all fits give those at the
+    ends a probability, which could not be compared with a density.
     """
     each = [record.levels for record in records.values() if record.levels is not None]
     levels = None
@@ -99,11 +100,12 @@ def common_levels(records: Mapping[Hashable, Record], values: np.ndarray) -> np.
         known = np.concatenate(each)
         union = np.union1d(known, pd.unique(values).clip(known.min(), known.max()))
         levels = union if len(union) <= MAX_LEVELS else None
-    for name, record in records.items():
-        support = record.factor_model.likelihood.support if record.factor_model else None
+    likelihoods = {name: x.factor_model.likelihood for name, x in records.items() if x.factor_model}
+    for name, support in ((name, x.support) for name, x in likelihoods.items()):
         if support is not None and (levels is None or not np.array_equal(levels, support)):
             raise DataError(
                 f"{name!r} is ordinal, and gives no probability to some values in the test "
                 "ratings or in another fit's. Fit every model to ratings with all the levels."
             )
-    return levels
+    ends = (x.ends for x in likelihoods.values() if x.ends)
+    return next(ends, None) if levels is None else levels

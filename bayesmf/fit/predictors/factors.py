@@ -109,22 +109,25 @@ class FactorPredictor(Predictor):
         return scores
 
     def effects(self, pairs: Pairs, draws: slice = _ALL) -> tuple[Any, Any]:
-        """Return what the effects add to each score, and the variance of their unknown groups.
-
-        An effect whose columns the pairs lack is left out.
-        """
-        total, variance = 0.0, np.zeros((1, 1))
+        """Return what the terms outside `Score.packed` add, and the variance of unknown groups."""
+        if self.score.is_bilinear:
+            return 0.0, np.zeros((1, 1))
+        total = sum(term.by_pair(self.shared(draws), pairs) for term in self.score.terms)
+        variance = np.zeros((1, 1))
         for effect in self.score.effects:
-            if pairs.columns.keys() >= set(effect.columns):
-                index, value = effect.design(pairs)
-                total = total + self.rows(effect.name, index, draws) * value
-                if (index < 0).any():
-                    unknown = self.moments[effect.name][1][draws, 0]
-                    variance = variance + unknown * (index < 0) * value**2
+            if missing := set(effect.columns) - pairs.columns.keys():
+                effect.warn_left_out(f"Give predict() a table with the column {min(missing)!r}.")
+                continue
+            index, value = effect.design(pairs)
+            total = total + self.rows(effect.name, index, draws) * value
+            if (index < 0).any():
+                variance = (
+                    variance + self.moments[effect.name][1][draws, 0] * (index < 0) * value**2
+                )
         return total, variance
 
     def matrix(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
-        linear = self.link.is_linear and not (self.likelihood.is_bounded or self.score.effects)
+        linear = self.link.is_linear and self.score.is_bilinear and not self.likelihood.is_bounded
         if linear and len(users) > _FEW_USERS:
             expected = self._stacked_matrix(users, items)
         else:
@@ -160,7 +163,7 @@ class FactorPredictor(Predictor):
             some = slice(draws.start + part.start, draws.start + part.stop)
             scores = self._packed("user", users, some) @ self._packed("item", items, some).mT
             shape, scores = scores.shape, scores.reshape(len(scores), -1)
-            if self.score.effects:
+            if not self.score.is_bilinear:
                 scores += self.effects(
                     Pairs(users.repeat(len(items)), np.tile(items, len(users))), some
                 )[0]

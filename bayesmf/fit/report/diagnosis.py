@@ -76,7 +76,7 @@ def diagnose(record: Record) -> Diagnosis:
 
 
 def _identified(record: Record, predictor: FactorPredictor) -> xr.Dataset:
-    """Return draws of expected ratings, half of them for pairs not trained on, and two scalars."""
+    """Return draws of expected ratings, half for pairs not trained on, and of varying scalars."""
     train, rng = record.train, np.random.default_rng(0)
     first, second = rng.integers(len(train), size=(2, PAIRS))
     second[::2] = first[::2]
@@ -86,11 +86,13 @@ def _identified(record: Record, predictor: FactorPredictor) -> xr.Dataset:
     shape = predictor.posterior.sizes["chain"], predictor.posterior.sizes["draw"]
     draws = xr.Dataset({"predictions": (("chain", "draw", "pair"), expected.reshape(*shape, -1))})
     draws["noise"] = ("chain", "draw"), predictor.values["sigma"].reshape(shape)
+    for name in predictor.description.reported:
+        draws[name] = ("chain", "draw"), predictor.values[name].reshape(shape)
     stats = record.groups.get("sample_stats", xr.Dataset())
     for name in ("lp", "data_log_density"):
         if name in stats:
             draws["log density"] = ("chain", "draw"), stats[name].to_numpy()
-    return draws.astype(float)
+    return draws.drop_vars([x for x in list(draws)[1:] if not np.ptp(draws[x].data)]).astype(float)
 
 
 def _table(draws: xr.Dataset, *, split: bool) -> pd.DataFrame:

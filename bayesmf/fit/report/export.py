@@ -8,13 +8,16 @@ import xarray as xr
 from bayesmf.data.levels import nearest
 from bayesmf.errors import DataError
 from bayesmf.fit.predict import estimates
+from bayesmf.fit.predictors.base import BLOCK_ENTRIES
 from bayesmf.fit.predictors.factors import FactorPredictor
 from bayesmf.fit.predictors.populations import population_group
+from bayesmf.fit.recipe import model_from
 from bayesmf.fit.record import Record
 from bayesmf.fit.report import summary
 from bayesmf.fit.storage.tree import read_only
 from bayesmf.model.likelihoods.distributions import Predictive
 from bayesmf.runtime import memory, options
+from bayesmf.runtime.threads import blocks, in_parallel
 
 
 def subsample(total: int, size: int | None, seed: int | None) -> np.ndarray:
@@ -27,7 +30,7 @@ def subsample(total: int, size: int | None, seed: int | None) -> np.ndarray:
 
 
 def to_arviz(
-    record: Record, prior: xr.DataTree | None, size: int | None, seed: int | None
+    record: Record, prior: xr.DataTree | None, size: int | None, seed: int | None, log_prior: bool
 ) -> xr.DataTree:
     train, draws = record.train, record.predictor.draws
     rows = subsample(len(train), size, seed)
@@ -62,7 +65,33 @@ def to_arviz(
         groups["sample_stats"] = read_only(record.groups["sample_stats"])
     if prior is not None:
         groups |= _prior_groups(record, prior, rows)
+    if log_prior:
+        groups["log_prior"] = _log_prior(record)
+        if len(others := np.setdiff1d(np.arange(len(train)), rows)):
+            total = _total_log_likelihood(record, others).reshape(shape)
+            groups["log_likelihood"]["other_ratings"] = ("chain", "draw"), total
     return xr.DataTree.from_dict(groups)
+
+
+def _log_prior(record: Record) -> xr.Dataset:
+    if not record.is_posterior or record.factor_model is None:
+        raise DataError("Only a posterior has a log_prior. Sample the model.")
+    if "log_prior" in record.groups:
+        return record.groups["log_prior"]
+    if "scale_low" not in (data := record.groups.get("constant_data", xr.Dataset())):
+        raise DataError("A fold-in is no draw from one model's posterior. Use the fit before it.")
+    return model_from(record.model)._log_prior(record.train, record.factor_model.posterior, data)
+
+
+def _total_log_likelihood(record: Record, rows: np.ndarray) -> np.ndarray:
+    """Power-scaling needs the sum over all ratings, not only over those that are exported."""
+    pairs, values = record.training_pairs[rows], record.train.values[rows]
+
+    def total(at: slice) -> np.ndarray:
+        each = record.predictor.predictive(pairs[at]).log_likelihood(values[at], None)
+        return each.sum(1, dtype=float)
+
+    return np.sum(in_parallel(total, blocks(len(rows), BLOCK_ENTRIES // record.predictor.draws)), 0)
 
 
 def _prior_groups(record: Record, prior: xr.DataTree, rows: np.ndarray) -> dict[str, xr.Dataset]:

@@ -66,7 +66,12 @@ def identified(record: Record) -> xr.Dataset:
         quantities[name] = slope * effect
     quantities |= {
         name: values[name]
-        for name in ("sigma", "user_noise_shape", "item_noise_shape")
+        for name in (
+            "sigma",
+            "user_noise_shape",
+            "item_noise_shape",
+            *predictor.description.reported,
+        )
         if name in values
     }
     shape = predictor.posterior.sizes["chain"], predictor.posterior.sizes["draw"]

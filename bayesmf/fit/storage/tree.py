@@ -1,5 +1,6 @@
 """A fit as a DataTree, and back."""
 
+from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
@@ -89,8 +90,10 @@ def from_tree(tree: xr.DataTree, history: pd.DataFrame) -> Record:
             raise ValueError(f"{name} is out of range")
     predictor = Predictor.of(tree, train)
     # A missing array should show now, and not at the first prediction.
-    first = np.zeros(1, np.int32)
-    predictor.mean(Pairs(first, first))
+    first = Pairs.of(train, predictor.columns)[:1]
+    predictor.mean(
+        replace(first, columns=dict.fromkeys(predictor.columns, np.zeros(1)) | dict(first.columns))
+    )
     groups = {node.path.strip("/"): node.to_dataset() for node in tree.descendants}
     error_sd = tree.attrs.get("error_sd")
     levels = constant["rating_levels"].to_numpy()

@@ -10,11 +10,12 @@ import numpy as np
 import pymc as pm
 import pytensor
 from pytensor.compile.mode import NUMBA, Mode
-from pytensor.graph import Constant, ancestors, graph_inputs
+from pytensor.graph import Constant, graph_inputs
 from pytensor.graph.replace import graph_replace
 from pytensor.link.numba.dispatch.basic import numba_njit
 from pytensor.link.numba.linker import NumbaLinker
 
+from bayesmf.inference.signature import signature
 from bayesmf.model.part import State
 from bayesmf.ops.shards import frozen
 
@@ -80,17 +81,7 @@ _compiling = threading.Lock()
 
 def cached(graphs: Sequence[Any], blockers: Sequence[Any], make: Callable[[], Density]) -> Density:
     """Return the density made for graphs that are like these down to ``blockers``, or make it."""
-    nodes = list(ancestors(graphs, blockers=blockers))
-    position = {node: k for k, node in enumerate(nodes)}
-
-    def describe(node: Any) -> Hashable:
-        if isinstance(node, Constant):
-            return None if node.data is None else np.asarray(node.data).tobytes()
-        if node.owner is None or node in blockers:
-            return node.name
-        return node.name, str(node.owner.op), tuple(position[x] for x in node.owner.inputs)
-
-    key = tuple((str(node.type), describe(node)) for node in nodes)
+    key = signature(graphs, set(blockers), typed=True)
     with _compiling:
         if key not in _densities:
             _densities[key] = make()

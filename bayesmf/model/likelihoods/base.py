@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from bayesmf.model.likelihoods.distributions import Predictive
+from bayesmf.model.likelihoods.distributions import Ends, Predictive
 from bayesmf.model.part import Data, Dims, Part, State, Symbols
 
 
@@ -73,6 +73,9 @@ class Likelihood(Part, ABC):
     def data(self) -> Data:
         return {"jitter": ((), self.blur)} if self.blur else {}
 
+    def declared_blur(self, model: Symbols) -> Any:
+        return model["jitter"] if self.blur else 0.0
+
     def dims(self) -> Dims:
         return {}
 
@@ -102,4 +105,9 @@ class Likelihood(Part, ABC):
     @property
     def support(self) -> np.ndarray | None:
         """The only values that a rating can take, or None for any."""
+        return None
+
+    @property
+    def ends(self) -> Ends | None:
+        """The bounds beyond which it gives a rating a probability, and not a density."""
         return None

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from bayesmf.data.pairs import Pairs
+from bayesmf.errors import DataWarning, warn
 from bayesmf.model.part import Part, Symbols
 
 
@@ -16,6 +17,8 @@ class Term(Part):
 
     columns: ClassVar[tuple[str, ...]] = ()
     """Those of `Pairs.columns` that it reads."""
+
+    has_level: ClassVar[bool] = False
 
     @property
     def width(self) -> int:
@@ -28,6 +31,17 @@ class Term(Part):
     def level(self, side: str, values: Symbols) -> Any:
         """Return its share for each row of a side, if that does not depend on the other side."""
         return 0
+
+    def by_pair(self, values: Symbols, pairs: Pairs) -> Any:
+        """Return any share that the pairs themselves supply, for values with an axis of draws."""
+        return 0
+
+    def warn_left_out(self, cure: str) -> None:
+        warn(
+            f"This result leaves out the model's term {self.kind}, which is unknown here.",
+            DataWarning,
+            cure,
+        )
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from bayesmf.model.terms.base import Term
 @dataclass(frozen=True)
 class Offset(Term):
     kind = "offset"
+    has_level = True
 
     def level(self, side: str, values: Symbols) -> Any:
         return values["offset"][..., None] if side == "item" else 0
@@ -18,6 +19,7 @@ class Offset(Term):
 @dataclass(frozen=True)
 class Bias(Term):
     kind = "bias"
+    has_level = True
     side: str
 
     def block(self, side: str) -> str | None:

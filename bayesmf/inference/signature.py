@@ -1,0 +1,27 @@
+"""Tell whether two PyTensor graphs say the same."""
+
+from collections.abc import Collection, Sequence
+from hashlib import sha256
+from typing import Any
+
+import numpy as np
+from pytensor.graph import Constant
+from pytensor.graph.traversal import toposort
+
+
+def signature(graphs: Sequence[Any], leaves: Collection[Any], *, typed: bool = False) -> str:
+    """Return a digest of the operations and constants above ``leaves``, which count by name."""
+    digests: dict[Any, str] = {}
+
+    def digest(variable: Any) -> str:
+        own = digests.get(variable, variable.name)
+        if isinstance(variable, Constant) and variable not in leaves and variable.data is not None:
+            own = np.asarray(variable.data).tobytes()
+        return sha256(
+            repr((own, typed and (variable.name, str(variable.type)))).encode()
+        ).hexdigest()
+
+    for node in toposort(graphs, blockers=leaves):
+        text = f"{node.op}{list(map(digest, node.inputs))}"
+        digests |= {x: f"{k}{text}" for k, x in enumerate(node.outputs) if x not in leaves}
+    return "".join(map(digest, graphs))

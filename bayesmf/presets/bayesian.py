@@ -1,0 +1,50 @@
+"""The options that all four PMF models share: their likelihood and their priors."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from bayesmf.data.levels import rating_levels
+from bayesmf.errors import DataError
+from bayesmf.model.description import likelihoods
+from bayesmf.model.layout import Layout
+from bayesmf.model.noise import Noise, RowNoise
+from bayesmf.model.priors.prior import Prior
+from bayesmf.model.priors.sizes import Priors
+from bayesmf.model.spec import Spec
+from bayesmf.presets.base import FactorModel
+from bayesmf.runtime import options
+
+BLUR = 0.15
+"""The `Likelihood.blur` of a model with a noise level for each row, in steps between levels."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class BayesianModel(FactorModel):
+    """A factor model whose likelihood and priors the user can choose."""
+
+    likelihood: Literal["normal", "student", "censored", "ordinal"] = "normal"
+    priors: Priors | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        options.choice("likelihood", self.likelihood, likelihoods())
+        if self.priors is not None and not isinstance(self.priors, Priors):
+            raise DataError(f"priors must be like bmf.Priors(noise_sd=0.5), not {self.priors!r}.")
+        for size in ("user_sd", "item_sd"):
+            if self._is_given(size) and not getattr(self, "biases", True):
+                raise DataError(f"{size} is the size of biases, and this model has biases=False.")
+
+    def _is_given(self, size: str) -> bool:
+        return getattr(self.priors, size, None) is not None
+
+    def _joined(self, layout: Layout, priors: list[Prior], *, row_noise: bool = False) -> Spec:
+        """Return the spec with these priors, and with a noise level for each row if asked."""
+        levels = rating_levels(layout.ratings)
+        step = 0.1 * layout.ratings._sd if levels is None else float(np.diff(levels).min())
+        likelihood = likelihoods()[self.likelihood].of(
+            layout.ratings.scale, levels, BLUR * step * row_noise
+        )
+        noise = Noise(layout.noise(), tuple(map(RowNoise, layout.sides)) * row_noise)
+        return Spec.of(layout, priors, noise, likelihood)

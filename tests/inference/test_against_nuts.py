@@ -1,0 +1,28 @@
+"""The sampler agrees with NUTS, and each check of it can fail."""
+
+import numpy as np
+import pytest
+
+from bayesmf.inference.gibbs import sides
+from tests.inference.exactness import LIMIT, against_logp, against_nuts, geweke
+from tests.tiny import MODELS
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_predictions_agree_with_nuts(name):
+    assert against_nuts(name) < LIMIT
+
+
+def test_every_check_fails_when_a_conditional_is_broken(monkeypatch):
+    right = sides._evidence
+
+    def overconfident(*args):
+        evidence = right(*args)
+        return evidence._replace(own=evidence.own * np.float32(1.5))
+
+    monkeypatch.setattr(sides, "_evidence", overconfident)
+    assert max(against_logp("fixed").values()) > LIMIT
+    assert geweke("fixed") > LIMIT
+    assert against_nuts("fixed") > LIMIT

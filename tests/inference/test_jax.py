@@ -1,0 +1,50 @@
+"""JAX's samplers take a built model. They run in a process of their own, since JAX cannot fork."""
+
+import subprocess
+import sys
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+START = """
+import numpy as np, pymc as pm, bayesmf as bmf
+train = bmf.datasets.simulate(users=12, items=8, ratings=60, rank=1)
+"""
+
+
+def run(code):
+    done = subprocess.run([sys.executable, "-c", START + code], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def test_the_jax_gradient_is_the_numba_one():
+    run("""
+import jax
+from pymc.sampling.jax import get_jaxified_logp
+rng = np.random.default_rng(0)
+for kind, options in [
+    (bmf.HierarchicalPMF, {"likelihood": "student"}),
+    (bmf.ConstrainedPMF, {"likelihood": "ordinal", "link": "logistic"}),
+    (bmf.AdaptivePMF, {"likelihood": "censored", "prior": "mixture"}),
+    (bmf.AdaptivePMF, {"prior": "full"}),
+]:
+    model = kind(rank=2, **options).build(train)
+    point = {name: x + rng.normal(0, 0.1, x.shape) for name, x in model.initial_point().items()}
+    value, gradient = jax.value_and_grad(get_jaxified_logp(model))(list(point.values()))
+    usual = model.compile_fn([model.logp(), model.dlogp()], mode="FAST_COMPILE")(point)
+    np.testing.assert_allclose(value, usual[0])
+    np.testing.assert_allclose(np.concatenate([x.ravel() for x in gradient]), usual[1], atol=1e-7)
+""")
+
+
+@pytest.mark.parametrize("sampler", ["numpyro", "blackjax"])
+def test_its_posterior_is_that_of_gibbs(sampler):
+    run(f"""
+model = bmf.ConstrainedPMF(rank=1, lambda_user=0.5, lambda_item=0.5)
+with model.build(train):
+    trace = pm.sample(500, tune=300, chains=2, nuts_sampler="{sampler}", random_seed=0,
+                      progressbar=False, compute_convergence_checks=False)
+fits = model.from_trace(train, trace), model.sample(train)
+np.testing.assert_allclose(*(fit.predict(train)["mean"] for fit in fits), atol=0.15)
+""")
