@@ -69,6 +69,9 @@ def pair_table(asked: Any, columns: Collection[str]) -> pd.DataFrame:
         return frame.assign(**Pairs.of(asked, columns).columns)
     whole = to_pandas(asked, "(user, item)")
     found = {name: whole[name].to_numpy() for name in columns if name in whole}
-    if "time" in columns and "time" in (table := select(whole, {"time": None})).columns:
+    if (
+        "time" in columns
+        and "time" in (table := select(whole, dict.fromkeys(("user", "item", "time")))).columns
+    ):
         found["time"] = times.parse(table)
     return frame.assign(**found)

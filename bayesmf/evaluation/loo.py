@@ -30,6 +30,9 @@ def loo(record: Record, rows: np.ndarray, levels: Levels) -> Loo:
     pairs, values = record.training_pairs[rows], train.values[rows]
     efficiency = _efficiency(record, rows[:: -(-len(rows) // _RATINGS_FOR_EFFICIENCY)])
 
+    # The first call loads JAX if ArviZ has found it, which fails if two threads do so at once.
+    logsumexp([0.0])
+
     def judge(predictive: Predictive, at: np.ndarray) -> estimates.Columns:
         # Leaving a rating out undoes the model's own likelihood, whatever it is then scored by.
         own = predictive.log_likelihood(values[at], None).astype(float)

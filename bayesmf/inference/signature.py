@@ -5,6 +5,7 @@ from hashlib import sha256
 from typing import Any
 
 import numpy as np
+from pytensor.compile.ops import ViewOp
 from pytensor.graph import Constant
 from pytensor.graph.traversal import toposort
 
@@ -22,6 +23,9 @@ def signature(graphs: Sequence[Any], leaves: Collection[Any], *, typed: bool = F
         ).hexdigest()
 
     for node in toposort(graphs, blockers=leaves):
+        if isinstance(node.op, ViewOp):  # it only names a variable, and a copied model drops it
+            digests[node.out] = digests.get(node.inputs[0], digest(node.inputs[0]))
+            continue
         text = f"{node.op}{list(map(digest, node.inputs))}"
         digests |= {x: f"{k}{text}" for k, x in enumerate(node.outputs) if x not in leaves}
     return "".join(map(digest, graphs))

@@ -33,13 +33,11 @@ class Layout:
     """Both sides of some ratings, and their size in the units of the score.
 
     ``local`` holds the ratings that are in this process: all, or a sample of sharded ones.
-    ``unit`` is what a unit of score adds to an average rating.
+    ``sd`` is their spread, and ``unit`` is what a unit of score adds to an average rating.
     """
 
-    def __init__(
-        self, ratings: Ratings, rank: int, link: str, priors: Priors | None = None
-    ) -> None:
-        self.priors = priors or Priors()
+    def __init__(self, ratings: Ratings, rank: int, link: str, priors: Priors, sd: float) -> None:
+        self.priors, self.sd = priors, sd
         self.ratings, self.local, self.rank = ratings, ratings._local, rank
         if isinstance(ratings, ShardedRatings):
             self.user: Side = _ShardedSide("user", ratings)
@@ -50,7 +48,7 @@ class Layout:
         low, high = map(float, ratings.scale)
         self.link = Link(link, low, high - low)
         self.centre, self.unit = self.link.invert(ratings._mean), self.link.slope(ratings._mean)
-        self.score_sd = ratings._sd / self.unit
+        self.score_sd = sd / self.unit
 
     @cached_property
     def shards(self) -> Shards:
@@ -67,17 +65,17 @@ class Layout:
 
     def noise(self) -> PrecisionPrior:
         # Models of real ratings leave about two thirds of their variance unexplained.
-        return PrecisionPrior("noise", *self.priors._held("noise_sd", 0.8 * self.ratings._sd))
+        return PrecisionPrior("noise", *self.priors._held("noise_sd", 0.8 * self.sd))
 
     def factors(self, side: Side) -> Block:
         # By default the dot product is expected to have a fifth of the ratings' variance.
-        size, strength = self.priors._held("interaction_sd", 0.2**0.5 * self.ratings._sd)
+        size, strength = self.priors._held("interaction_sd", 0.2**0.5 * self.sd)
         sd = ((size / self.unit) ** 2 / self.rank) ** 0.25
         expected = PrecisionPrior(f"{side.name}_factors", sd, strength)
         return Block(expected, side, self.rank, ("factor",))
 
     def bias(self, side: Side) -> Block:
-        size, strength = self.priors._held(f"{side.name}_sd", 0.4 * self.ratings._sd)
+        size, strength = self.priors._held(f"{side.name}_sd", 0.4 * self.sd)
         return Block(PrecisionPrior(f"{side.name}_bias", size / self.unit, strength), side)
 
 

@@ -88,8 +88,9 @@ class Spec:
     @cached_property
     def effects(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
         """Each effect's `Effect.design` of the training ratings."""
-        pairs = Pairs.of(self.layout.local, self.score.columns)
-        if missing := self.score.columns - pairs.columns.keys():
+        wanted = {name for effect in self.score.effects for name in effect.columns}
+        pairs = Pairs.of(self.layout.local, wanted)
+        if missing := wanted - pairs.columns.keys():
             raise DataError(f"The model needs each rating's {min(missing)}, and these have none.")
         return {effect.name: effect.design(pairs) for effect in self.score.effects}
 

@@ -9,7 +9,6 @@ from bayesmf.data import Ratings
 from bayesmf.errors import DataError
 from bayesmf.inference.optimize.adaptation import Adapt
 from bayesmf.model.blocks import Block
-from bayesmf.model.layout import Layout
 from bayesmf.model.links import LINKS
 from bayesmf.model.priors.prior import Prior
 from bayesmf.model.priors.spreads.base import Spread
@@ -66,7 +65,7 @@ class AdaptivePMF(BayesianModel):
         return self.adapt
 
     def _spec(self, train: Ratings) -> Spec:
-        layout = Layout(train, self.rank, self.link, self.priors)
+        layout = self._layout(train, self.link)
         spreads = [self._spread(layout.factors(side)) for side in layout.sides]
         if self.biases:
             spreads += [DiagonalSpread(layout.bias(side), has_mean=False) for side in layout.sides]

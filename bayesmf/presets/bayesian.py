@@ -5,6 +5,7 @@ from typing import Literal
 
 import numpy as np
 
+from bayesmf.data import Ratings
 from bayesmf.data.levels import rating_levels
 from bayesmf.errors import DataError
 from bayesmf.model.description import likelihoods
@@ -39,10 +40,14 @@ class BayesianModel(FactorModel):
     def _is_given(self, size: str) -> bool:
         return getattr(self.priors, size, None) is not None
 
+    def _layout(self, train: Ratings, link: str) -> Layout:
+        sd = likelihoods()[self.likelihood].spread(train)
+        return Layout(train, self.rank, link, self.priors or Priors(), float(sd))
+
     def _joined(self, layout: Layout, priors: list[Prior], *, row_noise: bool = False) -> Spec:
         """Return the spec with these priors, and with a noise level for each row if asked."""
         levels = rating_levels(layout.ratings)
-        step = 0.1 * layout.ratings._sd if levels is None else float(np.diff(levels).min())
+        step = 0.1 * layout.sd if levels is None else float(np.diff(levels).min())
         likelihood = likelihoods()[self.likelihood].of(
             layout.ratings.scale, levels, BLUR * step * row_noise
         )

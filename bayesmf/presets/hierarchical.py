@@ -6,7 +6,6 @@ from typing import ClassVar
 
 from bayesmf.data import Ratings
 from bayesmf.inference.optimize.adaptation import Adapt
-from bayesmf.model.layout import Layout
 from bayesmf.model.priors.means.history import History
 from bayesmf.model.priors.prior import Prior
 from bayesmf.model.priors.spreads.activity import ActivitySpread
@@ -41,7 +40,7 @@ class HierarchicalPMF(BayesianModel):
         return "marginal"
 
     def _spec(self, train: Ratings) -> Spec:
-        layout = Layout(train, self.rank, "identity", self.priors)
+        layout = self._layout(train, "identity")
         blocks = [block(side) for side in layout.sides for block in (layout.factors, layout.bias)]
         # The row's own part and its history's part share the variance expected of it.
         priors = [

@@ -90,7 +90,7 @@ class PMF(BayesianModel):
                     raise DataError(f"{name} and interaction_sd set the same prior. Give one.")
 
     def _spec(self, train: Ratings) -> Spec:
-        layout = Layout(train, self.rank, self.link, self.priors)
+        layout = self._layout(train, self.link)
         priors = self._priors(layout, layout.user) + self._priors(layout, layout.item)
         return self._joined(layout, priors)
 

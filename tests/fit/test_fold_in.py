@@ -133,8 +133,8 @@ def test_a_known_user_is_solved_from_old_and_new_ratings():
     at_once = fit.fold_in([(100, 0, 5), (100, 1, 1), (100, 2, 4)])
     stepwise = fit.fold_in([(100, 0, 5), (100, 1, 3)], withheld=[(100, 2)])
     stepwise = stepwise.fold_in([(100, 1, 1), (100, 2, 4)], withheld=[(100, 0)])
-    for group in ("posterior", "observed_data", "constant_data"):
-        xr.testing.assert_allclose(stepwise.idata[group].dataset, at_once.idata[group].dataset)
+    for name in ("posterior", "observed_data", "constant_data"):
+        xr.testing.assert_allclose(stepwise.idata[name].dataset, at_once.idata[name].dataset)
 
 
 def test_intervals_narrow_as_a_newcomer_rates():

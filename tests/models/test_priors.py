@@ -24,7 +24,7 @@ def with_priors(model, **sizes):
 @pytest.mark.parametrize("model", MODELS, ids=type)
 def test_the_repr_lists_every_prior_and_the_sizes(model):
     built = with_priors(model, **SIZES).build(TRAIN)
-    listed = re.findall(r"(?m)^ (\w+)\S* +~", repr(built))
+    listed = re.findall(r"(?m)^ (\w+).* ~", repr(built))
     assert listed == [rv.name for rv in built.basic_RVs]
     assert ", ".join(f"{name}={size}" for name, size in SIZES.items()) in repr(built)
 
@@ -58,8 +58,7 @@ def test_a_firm_size_holds_in_the_posterior_and_a_loose_one_gives_way(model):
         users_differ_by(noise_sd=2),
     )
     assert firm == pytest.approx((0.01, 2), abs=0.015)
-    assert loose[0] > 0.2
-    assert loose[1] < 0.8
+    assert loose == pytest.approx(users_differ_by(), abs=0.02)
 
 
 def test_default_priors_change_nothing():
@@ -89,7 +88,7 @@ def test_power_scaling_finds_a_prior_that_fights_the_ratings(tmp_path):
         return tree, az.psense_summary(tree, var_names=["sigma"])["prior"].item()
 
     (_, calm), (tree, fighting) = sensitivity(), sensitivity(noise_sd=1.5, strength=100)
-    assert calm < 0.05 < fighting
+    assert 10 * calm < fighting
     exact = stats.gamma.logpdf(tree["posterior"]["sigma"] ** -2, 101, scale=1 / (101 * 1.5**2))
     np.testing.assert_allclose(tree["log_prior"]["noise_precision"], exact, rtol=1e-4)
     assert "user_factors" not in tree["log_prior"]

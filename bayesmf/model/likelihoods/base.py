@@ -6,6 +6,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
+from bayesmf.data import Ratings
 from bayesmf.model.likelihoods.distributions import Ends, Predictive
 from bayesmf.model.part import Data, Dims, Part, State, Symbols
 
@@ -55,6 +56,11 @@ class Likelihood(Part, ABC):
     def of(cls, scale: tuple[float, float], levels: np.ndarray | None, blur: float) -> Self:
         """Return the likelihood for ratings like these. Continuous ones have no levels."""
         return cls(blur=blur)
+
+    @staticmethod
+    def spread(ratings: Ratings) -> float:
+        """Return the sd of the ratings, which the default priors are sized by."""
+        return ratings._sd
 
     @abstractmethod
     def declare(self, model: Symbols, location: Any, sd: Any, **observed: Any) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import log_ndtr, logsumexp, ndtr, ndtri
+from scipy.special import log_ndtr, ndtr, ndtri
 
 from bayesmf.data.levels import boundaries, nearest
 
@@ -63,7 +63,9 @@ class Predictive(ABC):
 
     def log_score(self, values: np.ndarray, levels: Levels) -> np.ndarray:
         """Return the log of `log_likelihood`'s mean over draws."""
-        return logsumexp(self.log_likelihood(values, levels), axis=0) - np.log(len(self.expected))
+        each = self.log_likelihood(values, levels)
+        # Not SciPy's logsumexp, whose look for JAX fails when two threads make it at once.
+        return np.logaddexp.reduce(each, axis=0, dtype=float) - np.log(len(each))
 
 
 @dataclass(frozen=True)

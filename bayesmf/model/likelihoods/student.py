@@ -8,6 +8,7 @@ import numpy as np
 from scipy.optimize import minimize_scalar
 from scipy.special import betaln, stdtr
 
+from bayesmf.data import Ratings
 from bayesmf.model.backend import pm, pt
 from bayesmf.model.likelihoods.base import Likelihood, Working
 from bayesmf.model.likelihoods.distributions import NormalPredictive
@@ -47,6 +48,15 @@ class Student(Likelihood):
     @classmethod
     def of(cls, scale: tuple[float, float], levels: np.ndarray | None, blur: float) -> Self:
         return cls(blur=blur, span=scale[1] - scale[0])
+
+    @staticmethod
+    def spread(ratings: Ratings) -> float:
+        """Leave out the wild ratings, which would inflate every prior."""
+        values = ratings._local.values
+        distance = np.abs(values - np.median(values))
+        return (
+            max(values[distance <= 4 * distance.mean()].std(), distance.mean() / 2) or ratings._sd
+        )
 
     def declare(self, model: Symbols, location: Any, sd: Any, **observed: Any) -> None:
         parameters = location, sd, pm.Pareto("nu", 1, LEAST_NU), self.declared_blur(model)
