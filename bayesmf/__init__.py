@@ -7,4 +7,7 @@ import PyMC. ``__init__.pyi`` lists them.
 
 import lazy_loader as _lazy_loader
 
+from bayesmf.runtime import caches as _caches
+
+_caches.prepare()
 __getattr__, __dir__, __all__ = _lazy_loader.attach_stub(__name__, __file__)

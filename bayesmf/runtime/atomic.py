@@ -15,6 +15,8 @@ def check_target(path: Path) -> None:
     path = path.expanduser()
     if path.exists() and not path.is_file():
         raise OSError(errno.EINVAL, "Not a regular file, so it cannot be replaced", str(path))
+    if path.exists() and not (os.access(path, os.W_OK) and path.stat().st_mode & 0o222):
+        raise OSError(errno.EACCES, "It is read-only", str(path))
     folder = path.resolve().parent
     if not folder.is_dir():
         raise OSError(errno.ENOENT, "Its folder does not exist", str(path))

@@ -64,8 +64,9 @@ def start(
     client: Client, task: Callable[..., Any], shared: Any, pieces: Sequence[Any]
 ) -> list[Future]:
     """Start ``task(shared, piece)`` for each piece. ``shared`` goes to each worker once."""
-    (sent,) = client.scatter([shared], broadcast=True, hash=False)
-    cores = client.nthreads().values()
+    # Unlike scattered data, a task's result is made again if the workers that hold it die.
+    sent = submit(client, partial(_itself, shared))
+    cores = client.nthreads().values() or [1]  # a cluster may grow from no workers
     # A few tasks may each use a whole worker. Many keep to one thread, as Dask expects.
     budget = max(1, min(*cores, sum(cores) // len(pieces)))
     return [submit(client, partial(_within, budget, task), sent, piece) for piece in pieces]
@@ -91,6 +92,10 @@ def worker_memory(client: Client) -> float:
     """Return the bytes that any worker is allowed."""
     workers = client.scheduler_info(n_workers=-1)["workers"].values()
     return min((worker["memory_limit"] or inf for worker in workers), default=inf)
+
+
+def _itself[T](value: T) -> T:
+    return value
 
 
 def _within[R](budget: int, task: Callable[..., R], *args: Any) -> R:

@@ -1,21 +1,35 @@
 """Whether a request fits in memory."""
 
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import psutil
 
 from bayesmf.errors import DataError
-
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+from bayesmf.runtime import cgroups
 
 
 def free_memory() -> int:
     """Return the bytes that this process can still take."""
-    free = psutil.virtual_memory().available
-    # psutil reports the host's memory inside a container.
-    if _CONTAINER_LIMIT.exists() and (limit := _CONTAINER_LIMIT.read_text().strip()).isdecimal():
-        return min(free, int(limit) - psutil.Process().memory_info().rss)
-    return free
+    process = psutil.Process()
+    used = process.memory_info()
+    free = [psutil.virtual_memory().available, cgroups.memory_limit() - used.rss]
+    if psutil.LINUX:  # ulimit -v and -d
+        for kind, size in ((psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data)):
+            if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
+                free.append(limit - size)
+    return max(int(min(free)), 0)
+
+
+@contextmanager
+def refusing_overflow(what: str) -> Iterator[None]:
+    """Explain a `MemoryError` in work whose size cannot be told beforehand."""
+    free = free_memory()
+    try:
+        yield
+    except MemoryError:
+        cause = f"{what} needs more than the {free / 1e9:,.1f} GB of memory that is free."
+        raise DataError(cause) from None
 
 
 def room_for(size: float, what: str, cure: str) -> None:

@@ -4,6 +4,7 @@ Kernels release the GIL and are called from plain Python threads that end with t
 numba's own thread pools, that is safe after a fork and when several fits run at once.
 """
 
+import math
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,6 +15,7 @@ from functools import cache
 from threadpoolctl import ThreadpoolController
 
 from bayesmf.errors import DataError
+from bayesmf.runtime import cgroups
 
 _worker = threading.local()
 
@@ -24,9 +26,8 @@ def thread_count() -> int:
         if not setting.isdecimal() or int(setting) < 1:
             raise DataError(f"BAYESMF_THREADS must be a positive whole number, not {setting!r}.")
         return int(setting)
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return math.ceil(min(cores or 1, cgroups.cpu_limit()))
 
 
 def in_parallel[T, R](
@@ -93,7 +94,10 @@ def _libraries() -> ThreadpoolController:
 
 
 one_blas_thread = Shared(lambda: _libraries().limit(limits=1, user_api="blas"))
-"""BLAS's threads would fight ours, and would make sums depend on their number."""
+"""BLAS's threads would fight ours, and would make sums depend on their number.
+
+Apple's Accelerate cannot be limited in this way.
+"""
 
 
 def blocks(length: int, size: int) -> list[slice]:
