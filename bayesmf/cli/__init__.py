@@ -48,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except OSError as error:
         say(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}")
     except MemoryError:
-        say("error: out of memory. Use a lower rank, fewer draws or fewer ratings.")
+        say("error: out of memory. Use fewer ratings or, for a fit, a lower rank or fewer draws.")
     return 1
 
 

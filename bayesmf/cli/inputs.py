@@ -12,8 +12,18 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _FOR_PAIRS = ("user", "item", "header", "separator", "encoding", "sheet")
-_FOR_VALUES = ("rating", "time", "scale", "duplicates", "missing", "layout", "decimal")
+_FOR_RATINGS = ("rating", "time", "scale", "duplicates", "layout", "decimal")
+_FOR_ROWS = ("missing", "unrated", "as_user", "bad_rows")
 _ROLES = ("user", "item", "rating", "time")
+
+
+class _OneOrMore(argparse.Action):
+    """Store a value, or a list of them if the flag is repeated."""
+
+    def __call__(self, parser: Any, args: Any, value: Any, option_string: Any = None) -> None:
+        if (old := getattr(args, self.dest)) is not None:
+            value = [*old, value] if isinstance(old, list) else [old, value]
+        setattr(args, self.dest, value)
 
 
 def add_flags(parser: argparse.ArgumentParser, *, ratings: bool = True) -> None:
@@ -21,7 +31,12 @@ def add_flags(parser: argparse.ArgumentParser, *, ratings: bool = True) -> None:
     add = parser.add_argument_group("reading files").add_argument
     for role in _ROLES if ratings else _ROLES[:2]:
         about = f"the {role} column's name, or its position from 0"
-        add(f"--{role}-column", dest=role, type=_column, metavar="COLUMN", help=about)
+        action: Any = "store"
+        if ratings and role == "item":
+            action, about = _OneOrMore, about + "; in a wide file, repeat it to list the items"
+        add(
+            f"--{role}-column", dest=role, type=_column, action=action, metavar="COLUMN", help=about
+        )
     add("--header", type=_boolean, metavar="{true,false}", help="whether the columns have names")
     add("--separator", type=_separator, help=r"what stands between fields; \t is a tab")
     add("--encoding", help="the encoding of a text file (default: utf-8)")
@@ -30,6 +45,9 @@ def add_flags(parser: argparse.ArgumentParser, *, ratings: bool = True) -> None:
         add("--scale", type=float, nargs=2, metavar=("LOW", "HIGH"), help="the possible ratings")
         add("--duplicates", choices=("error", "first", "last", "mean"), help="for repeated pairs")
         add("--missing", type=_marker, metavar="MARKER", help="what stands for 'not rated'")
+        add("--unrated", type=_marker, metavar="MARKER", help="what stands for 'seen, not rated'")
+        add("--as-user", metavar="ID", help="whose ratings these are, if no column says")
+        add("--bad-rows", choices=("error", "skip"), help="for damaged rows (default: error)")
         add("--layout", choices=("long", "wide"), help="wide has a column for each item")
         add("--decimal", choices=(".", ","), metavar="MARK", help="the decimal mark, . or ,")
 
@@ -39,11 +57,14 @@ def ratings(path: str, args: argparse.Namespace, *, new: bool = False) -> bmf.Ra
     from bayesmf.data.tables.checks import ANY_SCALE
 
     scale: dict[str, Any] = {"scale": ANY_SCALE} if new else {}
-    return bmf.read_ratings(path, **scale | given(args, _FOR_PAIRS + _FOR_VALUES))
+    return bmf.read_ratings(path, **scale | given(args, _FOR_PAIRS + _FOR_RATINGS + _FOR_ROWS))
 
 
 def pairs(path: str, args: argparse.Namespace) -> pd.DataFrame:
-    return bmf.read_pairs(path, **given(args, _FOR_PAIRS))
+    options = given(args, _FOR_PAIRS)
+    if isinstance(options.get("item"), list):  # the columns of a wide file of ratings
+        del options["item"]
+    return bmf.read_pairs(path, **options)
 
 
 def given(args: argparse.Namespace, names: tuple[str, ...]) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal, NoReturn, Self
 
 import numpy as np
 import pandas as pd
@@ -12,10 +12,11 @@ import pandas as pd
 from bayesmf.data import ids, splits
 from bayesmf.data.arrays import RatingArrays
 from bayesmf.data.distributed.parts import of_users, refuse
-from bayesmf.data.tables import checks, matrices
+from bayesmf.data.tables import checks, matrices, numbers
 from bayesmf.data.tables.checks import Duplicates, Scale
 from bayesmf.data.tables.columns import Column
-from bayesmf.data.tables.table import is_dask, select, to_pandas
+from bayesmf.data.tables.numbers import DecimalMark, Marker
+from bayesmf.data.tables.table import Table, is_dask, select, to_pandas
 from bayesmf.errors import DataError
 from bayesmf.runtime import cluster
 
@@ -50,6 +51,11 @@ class Ratings(RatingArrays):
     <Ratings: 3 from 2 users on 2 items, scale 2 to 5>
     """
 
+    def __new__(cls, *given: Any, **fields: Any) -> Self:
+        if given and cls is Ratings:
+            raise DataError("To make Ratings of a table or a list, call Ratings.from_frame.")
+        return super().__new__(cls)
+
     @classmethod
     def from_frame(
         cls,
@@ -61,6 +67,8 @@ class Ratings(RatingArrays):
         time: Column = None,
         scale: Scale | None = None,
         duplicates: Duplicates = "error",
+        missing: Marker = None,
+        unrated: Marker = None,
     ) -> Ratings:
         """Make ratings from a table with a row for each rating.
 
@@ -74,6 +82,10 @@ class Ratings(RatingArrays):
             The lowest and highest possible rating; by default, those in the data.
         duplicates : {"error", "first", "last", "mean"}
             What to do when a user rates an item twice. First and last go by row order.
+        missing : float or str, optional
+            A marker for a gap, such as 0, "NA", or "" for empty cells. Such rows are left out.
+        unrated : float or str, optional
+            A marker for "seen, but not rated", such as -1. Such rows become withheld pairs.
 
         Returns
         -------
@@ -87,7 +99,24 @@ class Ratings(RatingArrays):
         """
         wanted = {"user": user, "item": item, "rating": rating, "time": time}
         table = select(to_pandas(frame, "(user, item, rating)"), wanted)
-        return cls(**checks.check(table, scale, duplicates))
+        return cls._checked(numbers.without(table, missing), scale, duplicates, unrated)
+
+    @classmethod
+    def _checked(
+        cls,
+        table: Table,
+        scale: Scale | None,
+        duplicates: Duplicates = "error",
+        unrated: Marker = None,
+        decimal: DecimalMark = None,
+    ) -> Ratings:
+        if unrated is None:
+            return cls(**checks.check(table, scale, duplicates, decimal))
+        seen = numbers.marked(table, unrated, decimal)
+        pairs = checks.pairs(table.take(seen))
+        return cls._checked(table.take(~seen), scale, duplicates, None, decimal).with_withheld(
+            pairs
+        )
 
     @classmethod
     def from_sparse(
@@ -114,7 +143,7 @@ class Ratings(RatingArrays):
         -------
         Ratings
         """
-        return cls(**checks.check(matrices.sparse_table(matrix, users, items), scale, duplicates))
+        return cls._checked(matrices.sparse_table(matrix, users, items), scale, duplicates)
 
     @classmethod
     def from_dense(
@@ -127,6 +156,8 @@ class Ratings(RatingArrays):
         scale: Scale | None = None,
     ) -> Ratings:
         """Make ratings from a matrix in which NaN marks a gap. A 0 is a rating.
+
+        Rows and columns with no rating are kept, so that `Fit.to_dense` has the same shape.
 
         Parameters
         ----------
@@ -143,8 +174,8 @@ class Ratings(RatingArrays):
         -------
         Ratings
         """
-        table = matrices.dense_table(matrix, users, items, missing)
-        return cls(**checks.check(table, scale, "error"))
+        table, _ = matrices.dense_table(matrix, users, items)
+        return cls._checked(numbers.without(table, missing), scale)
 
     @staticmethod
     def from_dask(

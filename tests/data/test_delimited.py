@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from bayesmf.data import read_pairs, read_ratings
-from bayesmf.errors import DataError, DataWarning
+from bayesmf.errors import DataError
 from tests.data.helpers import rows
 
 HEADER = "userId,movieId,rating\n"
@@ -59,7 +59,11 @@ def test_a_file_as_people_save_it_gives_the_clean_result(write, form):
         (CLEAN.replace(",", "~"), "separator=", {"separator": "~"}),
         (CLEAN.replace(",", "¦"), "separator=", {"separator": "¦"}),
         ("a,b,c\n" + BODY, "no user column.*user=", {"user": "a", "item": "b", "rating": "c"}),
-        (BODY.replace("\n", ",1,2\n"), "5 columns and no header.*rating=", {"rating": 2}),
+        (
+            BODY.replace("\n", ",1,2\n"),
+            "5 columns, and none has a usual name.*rating=",
+            {"rating": 2},
+        ),
         (CLEAN + "3,Up,NA\n", "line 5.*'NA'.*missing=", {"missing": "NA"}),
         (CLEAN + "3,Up,\n", "line 5.*empty.*missing=''", {"missing": ""}),
         (CLEAN + "1,Up,2\n", "line 3 and at line 5.*duplicates=", {"duplicates": "first"}),
@@ -177,8 +181,6 @@ def test_movielens_layouts(write, header, mark):
 def test_book_crossing_layout(write):
     text = '"User-ID";"ISBN";"Book-Rating"\n"1";"012X";"0"\n"2";"0123";"5"\n"2";"9°";"8"\n'
     path = write(text.encode("latin-1"))
-    with pytest.warns(DataWarning, match="missing=0"):
-        read_ratings(path, encoding="latin-1")
     ratings = read_ratings(path, encoding="latin-1", missing=0)
     assert rows(ratings) == [(2, "0123", 5), (2, "9°", 8)]
 
@@ -188,8 +190,6 @@ def test_amazon_layouts(write):
     user_first = write("".join(f"{u},{i},{r}.0,1400000000\n" for u, i, r in expected))
     assert rows(read_ratings(user_first)) == expected
     item_first = write("".join(f"{i},{u},{r}.0,1400000000\n" for u, i, r in expected))
-    with pytest.raises(DataError, match=r"item first\. Pass user=1, item=0"):
-        read_ratings(item_first)
     assert rows(read_ratings(item_first, user=1, item=0)) == expected
 
 

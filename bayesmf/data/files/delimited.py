@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -14,55 +15,76 @@ import pyarrow as pa
 import pyarrow.csv
 
 from bayesmf.data.files import grid
-from bayesmf.data.files.grid import Row
+from bayesmf.data.files.grid import Cells, Row
 from bayesmf.data.files.options import Options
 from bayesmf.data.tables import numbers
 from bayesmf.errors import DataError
 
+MAX_LINE = 16 * 2**20
 _SEPARATORS = ("::", "\t", ";", "|", ",")  # the likelier a mark is inside a field, the later
 _STAND_IN = "\x1f"  # for a separator of several characters, which neither parser takes
+_PREAMBLE = re.compile(rb"(?:(?:sep=.|# .*|#)\n)+")
+_STRAY_QUOTE = re.compile(rb'"(?<![^\t\n]")(?!(?:[^"\t\n]|"")*+" *(?![^\t\n]))[^\t\n]*')
 
 
-def read(text: bytes, options: Options, source: str) -> pd.DataFrame:
+def read(text: bytes, options: Options, source: str) -> Cells:
     """Return the cells, indexed by line and named by the header if there is one."""
     if b"\0" in text[:2]:
         raise DataError(f"{source} is not {options.encoding} text.", "Pass the file's {encoding}.")
+    _check_lines(text, source)
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
+    text = _without_comments(text, options)
     separator = options.separator or _separator(text, options)
     if set(separator) & set('"\n\r\0'):
         raise DataError(f"{separator!r} cannot separate fields.", "Pass another {separator}.")
-    head = _head(text, separator, source)
-    if head and all(len(row) == 1 for _, row in head):
+    if separator == "\t" and b'"' in text:
+        text = _with_stray_quotes_escaped(text)
+    head = [row for row in islice(_rows(text, separator, source), grid.HEAD) if row[1]]
+    if {len(row) for _, row in head} == {1} and grid.filled(head[-1][1]):
         raise DataError(
             f"{source}, line {head[0][0]} has only one field.",
             "Pass {separator} with what stands between the user and the item.",
         )
-    header = grid.find_header(head, options, source)
-    model = head[header or 0]
-    below = head if header is None else head[header + 1 :]
-    if below:
-        frame = cells(text, separator, below[0][0], model, source)
-    else:
-        frame = grid.to_frame([], model, source)
-    return frame if header is None else frame.set_axis([c.strip() for c in model[1]], axis=1)
+    return Cells(cells(text, separator, options, source), source)
 
 
-def cells(text: bytes, separator: str, start: int, model: Row, source: str) -> pd.DataFrame:
-    """Return the cells from line ``start`` on, with as many columns as ``model``."""
-    frame = _plain_cells(text, separator, start, len(model[1]))
-    if frame is None:
-        rows = (row for row in _rows(text, separator, source) if row[0] >= start)
-        return grid.to_frame(rows, model, source)
-    if any(dtype.kind == "i" for dtype in frame.dtypes):
-        return frame
-    blank = np.flatnonzero(frame[0].str.strip() == "")
-    for column in frame.columns[1:]:
-        blank = blank[frame[column].iloc[blank].str.strip() == ""] if len(blank) else blank
-    return frame.drop(index=frame.index[blank]) if len(blank) else frame
+def cells(text: bytes, separator: str, options: Options, source: str) -> pd.DataFrame:
+    """Like `read`, for a known separator."""
+    shortcut = partial(_plain_cells, text, separator)
+    quoted = bool(re.match(rb'".*\n"', text))
+    return grid.below_header(_rows(text, separator, source), options, source, shortcut, quoted)
 
 
 def lines(text: bytes) -> Iterator[str]:
     """Yield the lines one by one, without decoding the rest of the text."""
     return map(bytes.decode, io.BytesIO(text))
+
+
+def _check_lines(text: bytes, source: str) -> None:
+    start = 0
+    while len(text) - start > MAX_LINE:
+        if (end := text.rfind(b"\n", start, start + MAX_LINE + 1)) < 0:
+            line = text.count(b"\n", 0, start) + 1
+            raise DataError(f"{source}, line {line} is past the limit of {MAX_LINE >> 20} MiB.")
+        start = end + 1
+
+
+def _without_comments(text: bytes, options: Options) -> bytes:
+    """Blank the comments at the top, apart from a header that NumPy wrote as one."""
+    if not (top := _PREAMBLE.match(text)):
+        return text
+    *notes, last = (line[2:] for line in lines(top[0]))
+    named = grid.named_roles(re.split(r"[\s,;|]+", last), options) > (not options.wide)
+    return ("\n" * len(notes) + (last if named else "\n")).encode() + text[top.end() :]
+
+
+def _with_stray_quotes_escaped(text: bytes) -> bytes:
+    """TSV has no quoting, but R and pandas quote. If every line is a row, a lone quote is text."""
+    tabs = (line.count(b"\t") for line in io.BytesIO(text) if b'"' in line)
+    full = next((line.count(b"\t") for line in io.BytesIO(text) if b"\t" in line), 0)
+    if any(count != full for count in tabs):
+        return text
+    return _STRAY_QUOTE.sub(lambda field: b'"%b"' % field[0].replace(b'"', b'""'), text)
 
 
 def _plain_cells(text: bytes, separator: str, start: int, width: int) -> pd.DataFrame | None:
@@ -92,7 +114,13 @@ def _plain_cells(text: bytes, separator: str, start: int, width: int) -> pd.Data
         return None
     with ThreadPoolExecutor(pa.cpu_count()) as pool:
         frame = pd.DataFrame(dict(enumerate(pool.map(_column, table.columns))), copy=False)
-    return frame.set_axis(pd.RangeIndex(start, start + len(frame)))
+    frame.index = pd.RangeIndex(start, start + len(frame))
+    if any(dtype.kind == "i" for dtype in frame.dtypes):
+        return frame
+    blank = np.flatnonzero(frame[0].str.strip() == "")
+    for column in frame.columns[1:]:
+        blank = blank[frame[column].iloc[blank].str.strip() == ""] if len(blank) else blank
+    return frame.drop(index=frame.index[blank]) if len(blank) else frame
 
 
 def _column(column: pa.ChunkedArray) -> pd.Series:
@@ -117,13 +145,14 @@ def _starts_plainly(cells: pa.StringArray) -> bool:
 
 
 def _rows(text: bytes, separator: str, source: str) -> Iterator[Row]:
-    """Yield each row that is not blank, with the line on which it starts."""
+    """Yield each row, with the line on which it starts."""
     mark = _STAND_IN if _is_long(separator) else separator
     pending: list[str] = []
 
     def feed() -> Iterator[str]:
         for line in lines(text):
-            pending.append(line.replace(separator, mark))
+            spaced = separator == " " and '"' not in line
+            pending.append(line.replace("\t" if spaced else separator, mark))
             yield pending[-1]
 
     number = 1
@@ -131,10 +160,11 @@ def _rows(text: bytes, separator: str, source: str) -> Iterator[Row]:
         for row in csv.reader(feed(), delimiter=mark, skipinitialspace=True):
             if len(pending) > 1:  # a stray quote must not swallow the rows after it
                 next(csv.reader(pending, delimiter=mark, skipinitialspace=True, strict=True))
+                if mark == "\t" and {pending[n].count(mark) for n in (0, -1)} == {len(row) - 1}:
+                    raise csv.Error("it holds whole rows")
             if mark != separator:
                 row = [cell.replace(mark, separator) for cell in row]
-            if "".join(row).strip():
-                yield number, row
+            yield number, row
             number += len(pending)
             pending.clear()
     except csv.Error as error:
@@ -147,14 +177,9 @@ def _is_long(separator: str) -> bool:
     return len(separator.encode()) > 1
 
 
-def _head(text: bytes, separator: str, source: str) -> list[Row]:
-    rows = (row for row in _rows(text, separator, source) if row[0] > 1 or text[:4] != b"sep=")
-    return list(islice(rows, grid.HEAD))
-
-
 def _separator(text: bytes, options: Options) -> str:
     """Choose the separator under which the first lines look most like ratings."""
-    needed = 3 if "rating" in options.wanted and not options.wide else 2
+    needed = 3 if {"user", "rating"} <= options.wanted.keys() and not options.wide else 2
     sample = [line[:10_000] for line in islice(filter(str.strip, lines(text)), grid.HEAD)]
 
     def fit(separator: str) -> tuple[int, int, int]:
@@ -167,6 +192,11 @@ def _separator(text: bytes, options: Options) -> str:
 
     fits = {separator: fit(separator) for separator in _SEPARATORS}
     best = max(fits, key=fits.__getitem__)
+    words, tabs = ({len(line.strip().split(mark)) for line in sample} for mark in (None, "\t"))
+    if best == "\t" and len(words) == 1 and words != tabs:
+        numeric = all(numbers.is_number(word) for line in sample[1:] for word in line.split())
+        if min(words) > min(tabs) and (numeric or min(tabs) < needed):
+            return " "  # spaces here and tabs there
     if fits[best][1]:
         return best
     # Titles and names hold spaces too, so a space separates only when nothing else does.

@@ -1,51 +1,56 @@
-"""Which reader a file goes to."""
+"""Which reader a file goes to, and several files as one."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from urllib.parse import unquote
 
 import pandas as pd
 
 from bayesmf.data.files import delimited, netflix, opening, records, typed, workbook
+from bayesmf.data.files.grid import Cells
 from bayesmf.data.files.options import Options
+from bayesmf.errors import DataError
 
 
-@dataclass(frozen=True)
-class Cells:
-    """A file's cells, with an index that counts its lines or other units."""
+def load(paths: Sequence[Path], options: Options) -> Cells:
+    """Read the cells of files and folders as one table."""
+    if len(paths) == 1 and not paths[0].is_dir():
+        return _load_file(paths[0], options)
+    parts = [
+        _with_partitions(_load_file(file, options), file.relative_to(path).parent)
+        for path in paths
+        for file in (opening.data_files(path) if path.is_dir() else [path])
+    ]
+    first, *others = parts = [part for part in parts if len(part.frame)] or parts[:1]
+    for part in others:
+        if (set(part.frame) ^ set(first.frame)) - {*part.labels, *first.labels}:
+            raise DataError(
+                f"{part.source} has the columns {list(part.frame)[:12]}, but {first.source} has "
+                f"{list(first.frame)[:12]}. Files that are read together must be alike."
+            )
+    frame = pd.concat([part.frame for part in parts], keys=[part.source for part in parts])
+    source = str(paths[0]) if len(paths) == 1 else "The list of files"
+    return replace(first, frame=frame, source=source)
 
-    frame: pd.DataFrame
-    source: str
-    unit: str = "line"
-    typed: bool = False
 
-    def place(self, row: int) -> str:
-        """Name the place in the file of the row at this position."""
-        label = self.frame.index[row]
-        return (
-            f"{label[0]}, line {label[1]}" if isinstance(label, tuple) else f"{self.unit} {label}"
-        )
+def _with_partitions(cells: Cells, folder: Path) -> Cells:
+    """Add the columns that Spark, Dask and pandas move into folders' names, as in ``user=7``."""
+    for name, value in (map(unquote, part.split("=", 1)) for part in folder.parts if "=" in part):
+        if name not in cells.frame:
+            cells.frame[name] = typed.partition_value(value)
+    return cells
 
 
-def load(path: Path, options: Options) -> Cells:
-    """Read the cells of a file in any of the formats."""
-    source = str(path)
-    if path.is_dir():
-        if any(path.glob("*.parquet")):
-            return Cells(typed.read_parquet(path, source), source, "row", typed=True)
-        return Cells(netflix.read_folder(path, options.encoding), source)
-    data, suffix = opening.contents(path)
+def _load_file(path: Path, options: Options) -> Cells:
+    source, (data, suffix) = str(path), opening.contents(path)
     if data.startswith(b"PAR1") or suffix == ".parquet":
-        return Cells(typed.read_parquet(data, source), source, "row", typed=True)
+        return typed.read_parquet(data, source)
     if data.startswith(b"%%MatrixMarket") or suffix == ".mtx":
-        return Cells(typed.read_matrix_market(data, source), source, "entry", typed=True)
+        return typed.read_matrix_market(data, source)
     if data.startswith(b"PK\x03\x04") or suffix in workbook.SUFFIXES:
-        frame, sheet = workbook.read(data, options, source)
-        return Cells(frame, f"{source}, sheet {sheet!r}", "row")
-    text = opening.to_utf8(data, options.encoding, source)
-    del data
-    if records.matches(text) or suffix in (".json", ".jsonl", ".ndjson"):
-        frame, unit = records.read(text, options, source)
-        return Cells(frame, source, unit)
-    if netflix.matches(text):
-        return Cells(netflix.read(text, source), source)
-    return Cells(delimited.read(text, options, source), source)
+        return workbook.read(data, options, source)
+    data = opening.to_utf8(data, options.encoding, source)
+    if records.matches(data) or suffix in (".json", ".jsonl", ".ndjson"):
+        return records.read(data, options, source)
+    return (netflix if netflix.matches(data) else delimited).read(data, options, source)

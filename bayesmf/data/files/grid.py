@@ -1,8 +1,10 @@
 """Rows of text, from a delimited file or a sheet: where the header is, and the cells below it."""
 
-from collections.abc import Iterable, Iterator
-from itertools import batched
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import batched, chain, islice
 
+import numpy as np
 import pandas as pd
 
 from bayesmf.data.files.options import Options
@@ -12,6 +14,26 @@ from bayesmf.errors import DataError
 type Row = tuple[int, list[str]]  # a line number and the cells that start there
 
 HEAD = 50  # the header must be among this many rows that are not blank
+MAX_COLUMNS, MAX_WIDE_COLUMNS = 10_000, 500_000
+NARROW = 100  # up to this many columns are quicker one by one, and more as one array
+
+
+@dataclass(frozen=True)
+class Cells:
+    """A file's cells, with an index that counts its lines or other units."""
+
+    frame: pd.DataFrame
+    source: str
+    unit: str = "line"
+    typed: bool = False
+    whole: bool = False
+    labels: tuple[str, ...] = ()
+    """The columns that were the index of a pandas table."""
+
+    def place(self, row: int) -> str:
+        """Name the place in the file of the row at this position."""
+        *file, number = label if isinstance(label := self.frame.index[row], tuple) else [label]
+        return ", ".join([*file, f"{self.unit} {number}"])
 
 
 def filled(cells: list[str]) -> int:
@@ -22,51 +44,93 @@ def filled(cells: list[str]) -> int:
 def named_roles(cells: list[str], options: Options) -> int:
     """Count the wanted columns that this row names."""
     return sum(
-        bool(columns.candidates(cells, role, given if isinstance(given, str) else None))
+        bool(columns.candidates(cells[:1000], role, given if isinstance(given, str) else None))
         for role, given in options.wanted.items()
     )
 
 
-def find_header(head: list[Row], options: Options, source: str) -> int | None:
-    """Return which of the first rows is the header, or None if there is none."""
-    if not head:
-        raise DataError(f"{source} is empty.")
-    if options.header is False:
-        return None
-    best = max(range(len(head)), key=lambda n: named_roles(head[n][1], options))
-    if named_roles(head[best][1], options) >= 2 and not options.wide:
-        _refuse_data_above(head[:best], head[best], source)
-        return best
+def below_header(
+    rows: Iterable[Row],
+    options: Options,
+    source: str,
+    shortcut: Callable[[int, int], pd.DataFrame | None] = lambda start, width: None,
+    quoted: bool = False,
+) -> pd.DataFrame:
+    """Return the cells, named by the header if there is one.
 
+    ``shortcut`` may return those from a line on, given their number in a row. ``quoted`` tells
+    whether the first two rows start with a quote.
+    """
+    numbered = options.wide and options.header is False and options.wanted.get("user") is None
+    rows = (row for row in rows if "".join(row[1]).strip() or (numbered and len(row[1]) > 1))
+    if not (head := [_within_limit(row, options, source) for row in islice(rows, HEAD)]):
+        raise DataError(f"{source} is empty.")
+    header = None if options.header is False else _find_header(head, options, source)
+    (line, names), below = head[header or 0], head if header is None else head[header + 1 :]
+    if _has_row_names(len(names), below, quoted or options.wide):
+        names = ["", *names]
+    quick = below and len(names) <= NARROW and not numbered
+    if not quick or (frame := shortcut(below[0][0], len(names))) is None:
+        frame = to_frame(_aligned(chain(below, rows), (line, names), options, source), len(names))
+    return frame if header is None else frame.set_axis([name.strip() for name in names], axis=1)
+
+
+def to_frame(rows: Iterable[Row], width: int) -> pd.DataFrame:
+    """Return the cells of rows that are all this wide, indexed by line."""
+    dtype = str if width <= NARROW else object
+    blocks = [
+        pd.DataFrame(np.array(cells, dtype=object), list(lines), dtype=dtype)
+        for lines, cells in (zip(*block, strict=True) for block in batched(rows, 100_000))
+    ]
+    return pd.concat(blocks) if blocks else pd.DataFrame(columns=range(width), dtype=dtype)
+
+
+def _find_header(head: list[Row], options: Options, source: str) -> int | None:
+    if not options.wide:
+        best = max(range(len(head)), key=lambda n: named_roles(head[n][1], options))
+        if named_roles(head[best][1], options) >= 2:
+            _refuse_data_above(head[:best], head[best], source)
+            return best
     first = next((n for n, (_, cells) in enumerate(head) if filled(cells) > 1), 0)
-    line, cells = head[first]
-    if options.header:
-        return first
-    unclear = DataError(
-        f"{source}, line {line} could be a header or data.", "Pass {header:True} or {header:False}."
-    )
+    (line, cells), last = head[first], head[-1][1]
+    words = [cell for cell in cells[1:NARROW] if not numbers.is_gap(cell)]
+    if options.header or 2 * _numbers(words) < min(len(words), 2 * _numbers(last[1:]) - 2):
+        return first  # mostly words, above numbers
     if options.wide:
-        if named_roles(cells, options) or not cells[0].strip() or not _has_number(cells[1:]):
+        if named_roles(cells, options) or not cells[0].strip() or not _numbers(cells[1:]):
             return first
-        raise unclear
-    if _has_number(cells) or not (_has_number(head[-1][1]) or named_roles(cells, options)):
+    elif _numbers(cells) or not (_numbers(last) or named_roles(cells, options)):
         return None
     # Unusual names fail later, by name. Positions would not, and a row could be lost unseen.
-    if any(isinstance(given, int) for given in options.wanted.values()):
-        raise unclear
-    return first
+    elif not any(isinstance(given, int) for given in options.wanted.values()):
+        return first
+    cure = "Pass {header:True} or {header:False}."
+    raise DataError(f"{source}, line {line} could be a header or data.", cure)
 
 
-def to_frame(rows: Iterable[Row], model: Row, source: str) -> pd.DataFrame:
-    """Return the cells, indexed by line. Each row must have the fields of ``model``."""
-    blocks = [
-        pd.DataFrame([cells for _, cells in block], [line for line, _ in block], dtype=str)
-        for block in batched(_aligned(rows, model, source), 100_000)
-    ]
-    return pd.concat(blocks) if blocks else pd.DataFrame(columns=range(len(model[1])), dtype=str)
+def _has_row_names(width: int, below: list[Row], likely: bool) -> bool:
+    """Tell whether each row starts with a label that has no name in the header, as in R."""
+    rows = [cells for _, cells in below]
+    if {len(cells) for cells in rows} != {width + 1} or not filled([cells[-1] for cells in rows]):
+        return False
+    labels = [cells[0] for cells in rows]
+    return (
+        len(set(labels)) == len(rows)
+        if likely
+        else labels == [str(n + 1) for n in range(len(rows))]
+    )
 
 
-def _aligned(rows: Iterable[Row], model: Row, source: str) -> Iterator[Row]:
+def _within_limit(row: Row, options: Options, source: str) -> Row:
+    if len(row[1]) > (limit := MAX_WIDE_COLUMNS if options.wide else MAX_COLUMNS):
+        raise DataError(
+            f"{source}, line {row[0]} has {len(row[1]):,} fields; the limit is {limit:,}.",
+            "" if options.wide else "If each column is an item, pass {layout:'wide'}.",
+        )
+    return row
+
+
+def _aligned(rows: Iterable[Row], model: Row, options: Options, source: str) -> Iterator[Row]:
     width = used = len(model[1])
     while used and not model[1][used - 1].strip():
         used -= 1
@@ -76,15 +140,15 @@ def _aligned(rows: Iterable[Row], model: Row, source: str) -> Iterator[Row]:
         elif len(cells) >= used and not filled(cells[used:]):
             yield line, cells[:used] + [""] * (width - used)
         else:
-            raise DataError(
+            options.reject(
                 f"{source}, line {line} has {len(cells)} field{'s' * (len(cells) != 1)}, but line "
                 f"{model[0]} has {used}.",
                 "Correct the line, quote any field that holds the separator, or pass {separator}.",
             )
 
 
-def _has_number(cells: list[str]) -> bool:
-    return any(numbers.is_number(cell) for cell in cells)
+def _numbers(cells: list[str]) -> int:
+    return sum(map(numbers.is_number, cells))
 
 
 def _refuse_data_above(above: list[Row], header: Row, source: str) -> None:
@@ -93,7 +157,7 @@ def _refuse_data_above(above: list[Row], header: Row, source: str) -> None:
     needed = [found[0] for found in roles if found]
     for line, cells in above:
         values = [cells[n] for n in needed if n < len(cells)]
-        if len(cells) == len(header[1]) and filled(values) == len(needed) and _has_number(values):
+        if len(cells) == len(header[1]) and filled(values) == len(needed) and _numbers(values):
             raise DataError(
                 f"{source}, line {line} looks like data, but the header is below it on line "
                 f"{header[0]}. Move the header to the top, or remove the line."

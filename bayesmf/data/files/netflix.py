@@ -1,45 +1,29 @@
 """The Netflix Prize's files: a line ``film:``, then a line for each user who rated it."""
 
 import re
-from pathlib import Path
+from dataclasses import replace
 
 import numpy as np
-import pandas as pd
 
-from bayesmf.data.files import delimited, opening
-from bayesmf.errors import DataError
+from bayesmf.data.files import delimited
+from bayesmf.data.files.grid import Cells
+from bayesmf.data.files.options import Options
 
-_FILMS = re.compile(rb"(?:\s*\d+:[ \t]*\n)+\s*(\d.*)")
-_COLUMNS = {1: ["user"], 2: ["user", "time"], 3: ["user", "rating", "time"]}
-
-
-def matches(text: bytes) -> bool:
-    """Tell whether the text is in this layout."""
-    return bool(_FILMS.match(text[:10_000]))
+_FILMS = re.compile(rb"(?:\s*\d+:[ \t]*\n)+\s*(\d[^,\n]*(?:,[^,\n]*){0,2})$", re.MULTILINE)
+_COLUMNS = (["user"], ["user", "time"], ["user", "rating", "time"])
 
 
-def read(text: bytes, source: str) -> pd.DataFrame:
-    """Return the cells of a training, probe or qualifying file, indexed by line."""
-    start = _FILMS.match(text[:10_000])
-    if not start or (width := start[1].count(b",") + 1) not in _COLUMNS:
-        raise DataError(
-            f"{source} is not in the Netflix Prize's layout, the only text read from a folder or "
-            "with 'film:' lines. Pass a file with a row for each rating."
-        )
-    model = (text.count(b"\n", 0, start.start(1)) + 1, _COLUMNS[width])
-    padded = re.sub(rb"(?m):[ \t]*$", b":" + b"," * (width - 1), text)
-    frame = delimited.cells(padded, ",", 1, model, source).set_axis(_COLUMNS[width], axis=1)
+def matches(text: bytes) -> re.Match[bytes] | None:
+    """Find the first user's line, if the text is in this layout."""
+    return _FILMS.match(text[:10_000])
+
+
+def read(text: bytes, options: Options, source: str) -> Cells:
+    """Return the cells of a training, probe or qualifying file."""
+    commas = found[1].count(b",") if (found := matches(text)) else 0
+    padded = re.sub(rb"(?m):[ \t]*$", b":" + b"," * commas, text)
+    frame = delimited.cells(padded, ",", replace(options, header=False), source)
+    frame.columns = _COLUMNS[commas]
     opens = frame["user"].str.endswith(":").to_numpy()
     films = frame["user"][opens].str.removesuffix(":").array
-    return frame.assign(item=films.take(np.cumsum(opens) - 1))[~opens]
-
-
-def read_folder(folder: Path, encoding: str) -> pd.DataFrame:
-    """Return the cells of every file in a folder, indexed by file and line."""
-    frames = {
-        path.name: read(opening.to_utf8(opening.contents(path)[0], encoding, str(path)), str(path))
-        for path in sorted(folder.glob("[!.]*"))
-    }
-    if not frames:
-        raise DataError(f"{folder} is an empty folder.")
-    return pd.concat(frames)
+    return Cells(frame.assign(item=films.take(np.cumsum(opens) - 1))[~opens], source)

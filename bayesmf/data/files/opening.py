@@ -1,19 +1,34 @@
-"""From a path to bytes, and from bytes to UTF-8."""
+"""From paths to files, from a file to bytes, and from bytes to UTF-8."""
 
 import bz2
 import codecs
 import gzip
+import io
 import lzma
+import re
 import zipfile
 import zlib
 from pathlib import Path, PurePath
 from typing import Any
 
 from bayesmf.errors import DataError
+from bayesmf.runtime.memory import room_for
 
 MAX_BYTES = 8 * 2**30
 _COMPRESSED: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _DAMAGE = (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
+_NOT_DATA = re.compile(r"(?i)(^|/)([._~](?![^/]*=)|readme|licen[cs]e)|(\.(bak|tmp|log|md)|~)$")
+
+
+def data_files(folder: Path) -> list[Path]:
+    """Return the data files under a folder as their writer numbered them: part 2, then part 10."""
+    names = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+    data = [name for name in names if not _NOT_DATA.search(name) and (folder / name).stat().st_size]
+    data = [name for name in data if name.endswith(".parquet")] or data
+    if not data:
+        raise DataError(f"{folder} is an empty folder, or holds no data files.")
+    data.sort(key=lambda name: (re.sub(r"\d+", lambda n: n[0].zfill(20), name), name))
+    return [folder / name for name in data]
 
 
 def contents(path: Path) -> tuple[bytes, str]:
@@ -28,12 +43,10 @@ def contents(path: Path) -> tuple[bytes, str]:
                 return archive.read(member), PurePath(member.filename).suffix.lower()
         if suffix not in _COMPRESSED:
             return path.read_bytes(), suffix
-        data = bytearray()
-        with _COMPRESSED[suffix](path) as stream:
-            while block := stream.read(2**24):
-                data += block
-                _check_size(len(data), path)
-        return bytes(data), PurePath(path.stem).suffix.lower()
+        with _COMPRESSED[suffix](path) as stream, io.BytesIO() as data:
+            while data.write(stream.read(2**24)):
+                _check_size(data.tell(), path)
+            return data.getvalue(), PurePath(path.stem).suffix.lower()
     except _DAMAGE as error:
         cause = getattr(error, "strerror", None) or error
         raise DataError(f"{path} cannot be read: {cause}.") from None
@@ -73,3 +86,5 @@ def _member(archive: zipfile.ZipFile, path: Path) -> zipfile.ZipInfo:
 def _check_size(size: int, path: Path) -> None:
     if size > MAX_BYTES:
         raise DataError(f"{path} holds more than the limit of {MAX_BYTES / 2**30:g} GiB.")
+    what = f"{path} holds at least {size / 1e9:,.1f} GB, and reading that"
+    room_for(3 * size, what, "Read a part of it, or use Ratings.from_dask.")

@@ -1,31 +1,42 @@
 """Ratings and pairs from files."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
 import pandas as pd
 
 from bayesmf.data.files.options import Options
 from bayesmf.data.ratings import Ratings
-from bayesmf.data.tables import checks, columns, numbers
+from bayesmf.data.tables import checks, numbers
 from bayesmf.data.tables.checks import Duplicates, Scale
 from bayesmf.data.tables.columns import Column
-from bayesmf.data.tables.numbers import DecimalMark
-from bayesmf.data.tables.table import Table
+from bayesmf.data.tables.numbers import DecimalMark, Marker
+from bayesmf.data.tables.table import RowError
 from bayesmf.errors import DataError, DataWarning, warn
+from bayesmf.runtime.memory import refusing_overflow
+from bayesmf.runtime.options import choice
+
+type Paths = str | PathLike[str] | Sequence[str | PathLike[str]]
 
 
+@refusing_overflow("Reading the file")
 def read_ratings(
-    path: str | PathLike[str],
+    path: Paths,
     *,
     user: Column = None,
-    item: Column = None,
+    item: Column | Sequence[Column] = None,
     rating: Column = None,
     time: Column = None,
     scale: Scale | None = None,
     duplicates: Duplicates = "error",
-    missing: float | str | None = None,
+    missing: Marker = None,
+    unrated: Marker = None,
+    as_user: str | int | None = None,
+    bad_rows: Literal["error", "skip"] = "error",
     layout: Literal["long", "wide"] = "long",
     header: bool | None = None,
     separator: str | None = None,
@@ -37,18 +48,19 @@ def read_ratings(
 
     Parameters
     ----------
-    path : str or path
-        Delimited text, JSON Lines, Parquet, a workbook or MatrixMarket, any of which may be
-        compressed; or a Netflix Prize training file or folder.
+    path : str or path, or a list of them
+        Delimited text, JSON Lines, Parquet, a workbook, MatrixMarket or a Netflix Prize file, any
+        of which may be compressed. A folder or a list of like files is read as one.
     user, item, rating, time : str or int, optional
         A column's name, or its position from 0. Usual names are found without these, and a file
-        with no header is read in this order. In a wide file, ``item`` is the first item's column.
-    scale : tuple of float, optional
-        The lowest and highest possible rating; by default, those in the data.
-    duplicates : {"error", "first", "last", "mean"}
-        What to do when a user rates an item twice. First and last go by row order.
-    missing : float or str, optional
-        A marker for "not rated", such as 0, 99, "NA" or "". Such ratings are left out.
+        with no header is read in this order. In a wide file, ``item`` is a list of the items'
+        columns, or the first of them.
+    scale, duplicates, missing, unrated
+        As in `Ratings.from_frame`.
+    as_user : str or int, optional
+        The id of the one user whose ratings these are, for a file with no user column.
+    bad_rows : {"error", "skip"}
+        Refuse a file with damaged rows, or leave them out and warn of their number.
     layout : {"long", "wide"}
         A row for each rating, or a row for each user and a column for each item.
     header : bool, optional
@@ -75,31 +87,44 @@ def read_ratings(
     --------
     Ratings.describe : What was understood.
     """
-    if layout not in ("long", "wide"):
-        raise DataError(f"layout must be 'long' or 'wide', not {layout!r}.")
-    if layout == "wide" and (rating, time) != (None, None):
+    from bayesmf.data.files import formats, layouts  # these load the parsers
+
+    choice("layout", layout, ("long", "wide"))
+    choice("bad_rows", bad_rows, ("error", "skip"))
+    first, items = (item, None) if isinstance(item, str | int | None) else (None, list(item))
+    if (wide := layout == "wide") and (rating, time) != (None, None):
         raise DataError("A wide file has no rating or time column.", "Omit {rating} and {time}.")
-    options = Options(
-        wanted={"user": user, "item": item, "rating": rating, "time": time},
-        wide=layout == "wide",
-        header=header,
-        separator=separator,
-        encoding=encoding,
-        sheet=sheet,
-    )
-    table = _read(path, options)
-    if missing is not None:
-        table = numbers.without_missing(table, missing, decimal)
-    ratings = Ratings(**checks.check(table, scale, duplicates, decimal))
-    book_crossing = columns.simplify(table.columns["rating"].name) == "bookrating"
-    if book_crossing and scale is None and ratings.scale[0] == 0:
-        cause = f"{table.source}: in Book-Crossing a 0 means that no rating was given."
-        warn(cause, DataWarning, "Pass {missing:0} to leave those out, or {scale} to keep them.")
+    if items is not None and not wide:
+        raise DataError("Only a wide file has several item columns.", "Pass {layout:'wide'}.")
+    wanted = {"user": user, "item": first, "rating": rating, "time": time}
+    if as_user is not None and wanted.pop("user") is not None:
+        raise DataError("The user is given twice.", "Omit {user} or {as_user}.")
+    options = Options(wanted, header, separator, encoding, sheet, items, wide, bad_rows == "skip")
+    cells = formats.load(_paths(path), options)
+    table = (layouts.wide_table if wide else layouts.long_table)(cells, options)
+    rows = len(table.columns["rating"])
+    if as_user is not None:
+        table = replace(table, columns={**table.columns, "user": pd.Series([as_user]).repeat(rows)})
+    table = numbers.without(table, missing, decimal)
+    while True:
+        try:
+            tidy = table if cells.typed else layouts.with_tidy_ids(table)
+            ratings = Ratings._checked(tidy, scale, duplicates, unrated, decimal)
+            break
+        except RowError as error:
+            sound = ~np.isin(table.origins(np.arange(len(table.columns["rating"]))), error.rows)
+            if not sound.any():
+                raise
+            options.reject(error.cause, error.cure, len(error.rows))
+            table = table.take(sound)
+    if count := len(options.skipped):
+        warn(f"Skipped {count:,} damaged row{'s' * (count > 1)}. {options.skipped[0]}", DataWarning)
     return ratings
 
 
+@refusing_overflow("Reading the file")
 def read_pairs(
-    path: str | PathLike[str],
+    path: Paths,
     *,
     user: Column = None,
     item: Column = None,
@@ -112,7 +137,7 @@ def read_pairs(
 
     Parameters
     ----------
-    path : str or path
+    path : str or path, or a list of them
         Any format of `read_ratings`, or the Netflix Prize's probe or qualifying file.
     user, item, header, separator, encoding, sheet
         As in `read_ratings`.
@@ -122,24 +147,16 @@ def read_pairs(
     pandas.DataFrame
         Columns user and item, in the order of the file, repeats included.
     """
-    options = Options(
-        wanted={"user": user, "item": item},
-        header=header,
-        separator=separator,
-        encoding=encoding,
-        sheet=sheet,
-    )
-    table = _read(path, options)
-    encoded = {role: checks.id_column(table, role) for role in table.columns}
-    return pd.DataFrame({role: index[positions] for role, (positions, index) in encoded.items()})
+    from bayesmf.data.files import formats, layouts
+
+    options = Options({"user": user, "item": item}, header, separator, encoding, sheet)
+    table = layouts.long_table(cells := formats.load(_paths(path), options), options)
+    return checks.pairs(table if cells.typed else layouts.with_tidy_ids(table))
 
 
-def _read(path: str | PathLike[str], options: Options) -> Table:
-    from bayesmf.data.files import formats, layouts  # these load the parsers
-
-    if not isinstance(path, str | PathLike):
-        raise DataError(
-            f"Expected a path, not a {type(path).__name__}. For a table use Ratings.from_frame."
-        )
-    cells = formats.load(Path(path).expanduser(), options)
-    return (layouts.wide_table if options.wide else layouts.long_table)(cells, options)
+def _paths(path: Paths) -> list[Path]:
+    paths: list = list(path) if isinstance(path, list | tuple) and path else [path]
+    if not all(isinstance(one, str | PathLike) for one in paths):
+        cause = f"Expected a path or a list of paths, not this {type(path).__name__}."
+        raise DataError(cause, "For a table use Ratings.from_frame.")
+    return [Path(one).expanduser() for one in paths]

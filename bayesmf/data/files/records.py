@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any
 
-import pandas as pd
-
 from bayesmf.data.files import delimited, grid
+from bayesmf.data.files.grid import Cells
 from bayesmf.data.files.options import Options
 from bayesmf.data.tables import columns
 from bayesmf.errors import DataError
@@ -22,15 +21,10 @@ def matches(text: bytes) -> bool:
     return bool(re.match(rb'\s*\[?\s*\{\s*"', text[:1000]))
 
 
-def read(text: bytes, options: Options, source: str) -> tuple[pd.DataFrame, str]:
-    """Return the cells as text, and what their index counts."""
+def read(text: bytes, options: Options, source: str) -> Cells:
+    """Return the cells as text."""
     unit = "record" if text[:1000].lstrip().startswith(b"[") else "line"
-    if unit == "record":
-        values: Iterator[tuple[int, Any]] = enumerate(_parse(text.decode(), 1, source), 1)
-    else:
-        numbered = enumerate(delimited.lines(text), 1)
-        values = ((n, _parse(line.rstrip(), n, source)) for n, line in numbered if line.strip())
-    objects = (_object(number, value, f"{source}, {unit}") for number, value in values)
+    objects = _objects(text, unit, options, source)
     if not (head := list(islice(objects, grid.HEAD))):
         raise DataError(f"{source} is empty.")
     keys = list(dict.fromkeys(key for _, record in head for key in record))
@@ -38,24 +32,23 @@ def read(text: bytes, options: Options, source: str) -> tuple[pd.DataFrame, str]
         # Long fields that nobody asked for, such as reviews, are not kept.
         keys = [keys[n] for n in columns.find(keys, options.wanted, source).values()]
     rows = ((n, [_text(record.get(key)) for key in keys]) for n, record in chain(head, objects))
-    return grid.to_frame(rows, (head[0][0], keys), source).set_axis(keys, axis=1), unit
+    return Cells(grid.to_frame(rows, len(keys)).set_axis(keys, axis=1), source, unit)
 
 
-def _parse(text: str, line: int, source: str) -> Any:
-    try:
-        return _DECODER.decode(text)
-    except (json.JSONDecodeError, RecursionError) as error:
-        line += getattr(error, "lineno", 1) - 1
-        cause = getattr(error, "msg", "nested too deeply")
-        raise DataError(
-            f"{source}, line {line}: this is not JSON ({cause}). Correct or remove the line."
-        ) from None
-
-
-def _object(number: int, value: Any, where: str) -> tuple[int, dict[str, Any]]:
-    if not isinstance(value, dict):
-        raise DataError(f'{where} {number}: expected an object such as {{"user": 1, "item": 2}}.')
-    return number, value
+def _objects(text: bytes, unit: str, options: Options, source: str) -> Iterator[tuple[int, Any]]:
+    for line, piece in enumerate([text.decode()] if unit == "record" else delimited.lines(text), 1):
+        try:
+            values = [_DECODER.decode(piece.rstrip())] if piece.strip() else []
+        except (json.JSONDecodeError, RecursionError) as error:
+            line += getattr(error, "lineno", 1) - 1
+            cause = getattr(error, "msg", "nested too deeply")
+            options.reject(f"{source}, line {line}: this is not JSON ({cause}).", "Correct it.")
+            continue
+        for number, value in enumerate(values[0] if unit == "record" else values, line):
+            if isinstance(value, dict):
+                yield number, value
+            else:
+                options.reject(f"{source}, {unit} {number}: expected an object.", "Correct it.")
 
 
 def _text(value: Any) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from bayesmf.data import ids
-from bayesmf.data.tables import numbers, times
+from bayesmf.data.tables import numbers, outliers, times
 from bayesmf.data.tables.numbers import DecimalMark
 from bayesmf.data.tables.table import Table, show
 from bayesmf.errors import DataError
@@ -42,15 +42,17 @@ def check(
         partial(any_repeat, user_index, item_index),
     ]
     values, repeated = threads.call_all(steps, worthwhile=count > 10**6)
-    scale = scale_of(table, values, scale)
+    found, scale = scale is None, scale_of(table, values, scale)
     when = _times(table) if "time" in table.columns else None
-    rows, values = settle(table, user_index, item_index, values, duplicates, repeated=repeated)
+    rows, settled = settle(table, user_index, item_index, values, duplicates, repeated=repeated)
+    if found:
+        outliers.warn_of_any(table, values, scale)
     return {
         "users": users,
         "items": items,
         "user_index": user_index[rows],
         "item_index": item_index[rows],
-        "values": values,
+        "values": settled,
         "scale": scale,
         "times": None if when is None else when[rows],
         "source_columns": {
@@ -77,17 +79,25 @@ def pair_keys(user_index: np.ndarray, item_index: np.ndarray) -> np.ndarray:
 def id_column(table: Table, role: str) -> tuple[np.ndarray, pd.Index]:
     """Encode a column of ids, none of which may be empty."""
     try:
-        positions, index = ids.encode(table.columns[role])
+        codes, distinct = table.distinct(role) if table.whole else (None, table.columns[role])
+        positions, index = ids.encode(distinct)
     except (TypeError, NotImplementedError, DataError) as error:
         raise DataError(f"{table.source}: the {role} column cannot be used. {error}") from None
+    positions = positions if codes is None else np.append(positions, np.int32(-1))[codes]
     empty = positions < 0
     if index.dtype.kind != "i":
         empty |= (index.str.strip() == "")[positions]
-        if (binary := index.str.contains("\0", regex=False)).any():
+        if (binary := index.str.contains("\0", regex=False)).any() and binary[positions].any():
             table.refuse(role, binary[positions], "the id {} holds a NUL character", _FIX)
     if empty.any():
         table.refuse(role, empty, f"the {role} is empty", _FIX)
     return positions, index
+
+
+def pairs(table: Table) -> pd.DataFrame:
+    """Return the columns user and item, with the ids as `Ratings` would hold them."""
+    encoded = {role: id_column(table, role) for role in ("user", "item")}
+    return pd.DataFrame({role: index[positions] for role, (positions, index) in encoded.items()})
 
 
 def rating_column(table: Table, decimal: DecimalMark) -> np.ndarray:
@@ -97,12 +107,12 @@ def rating_column(table: Table, decimal: DecimalMark) -> np.ndarray:
         bad = ~(np.abs(values) <= MAX_MAGNITUDE)
         first = table.columns["rating"].iloc[bad.argmax()]
         if pd.isna(first) is True or not str(first).strip():
-            cure = "Correct or remove the row, or read a file with {missing:''} to skip such rows."
+            cure = "Correct or remove the row, or pass {missing:''} if it is a gap."
             table.refuse("rating", bad, "the rating is empty or NaN", cure)
         problem = "is not a finite number"
         if np.isfinite(values[bad.argmax()]):
             problem = f"is past the limit of {MAX_MAGNITUDE:g}"
-        cure = "Correct it, pass {rating} if this is the wrong column, or {missing} if it is a gap."
+        cure = f"Correct it, {table.wrong_column}, or {{missing}} if it is a gap."
         table.refuse("rating", bad, "the rating {} " + problem, cure)
     return values
 
@@ -138,7 +148,7 @@ def _ends(table: Table, values: np.ndarray, scale: Scale | None) -> Scale:
         )
     if (outside := (values < low) | (values > high)).any():
         problem = f"the rating {{}} is outside the scale {low:g} to {high:g}"
-        cure = "Pass {rating} if this is the wrong column, or widen {scale}."
+        cure = f"Widen {{scale}}, or {table.wrong_column}."
         table.refuse("rating", outside, problem, cure)
     return low, high
 
@@ -170,10 +180,11 @@ def settle(
         again = int(repeats.argmax())
         first = int((keys == keys[again]).argmax())
         user, item = (show(table.columns[role].iloc[again]) for role in ("user", "item"))
+        places = [table.place(table.origins(row)) for row in (first, again)]
         count = len(np.unique(keys[repeats]))
         raise DataError(
             f"{table.source} has {count:,} repeated pair{'s' * (count > 1)}: user {user} rates "
-            f"item {item} at {table.place(first)} and at {table.place(again)}.",
+            f"item {item} at {places[0]} and at {places[1]}.",
             "Pass {duplicates:'first'}, 'last' or 'mean'.",
         )
     if duplicates == "mean":

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 
 from bayesmf.errors import DataError
 
@@ -15,15 +16,17 @@ def _id_names(nouns: str) -> set[str]:
     return {noun + end for noun in nouns.split() for end in ("id", "", "s", "no", "number")}
 
 
-# For each role, the usual names and then those that count only when no usual name is present.
-_NAMES = {
+# For each role, groups of names. A group counts only when no name of an earlier one is present.
+_NAMES: dict[str, tuple[set[str], ...]] = {
     "user": (_id_names(_USERS) | {"uid"}, {"username", "reviewername", "customername"}),
     "item": (
-        _id_names(_ITEMS) | {"iid", "isbn", "asin", "sku"},
+        _id_names(_ITEMS) | {"iid"},
+        {"isbn", "asin", "sku"},
         {"title", "itemname", "movietitle", "booktitle", "productname", "parentasin"},
     ),
     "rating": (
         {"rating", "ratings", "bookrating", "userrating", "starrating", "stars", "overall"},
+        {"myrating", "yourrating", "myscore"},
         {"score", "reviewscore", "rate", "grade", "value", "vote"},
     ),
     "time": (
@@ -34,9 +37,10 @@ _NAMES = {
 _WIDE = " If each column is an item, read the file with {layout:'wide'} or use Ratings.from_dense."
 
 
+@lru_cache(maxsize=2**16, typed=True)
 def simplify(name: object) -> str:
-    """Reduce a column name to what matters: "User-ID " and "user_id" are one name."""
-    return re.sub(r"[\W_]", "", str(name)).casefold()
+    """Reduce a column name to what matters: "User-ID " and "user_id:token" are one name."""
+    return re.sub(r":(token|float|int|string)$|[\W_]", "", str(name)).casefold()
 
 
 def candidates(names: Sequence[object], role: str, given: Column = None) -> list[int]:
@@ -71,7 +75,7 @@ def find(names: Sequence[object], wanted: Mapping[str, Column], source: str) -> 
             raise DataError(
                 f"{source} has {cause}. Its columns are {shown}.",
                 f"Pass {{{role}}} with a name, or a position counted from 0."
-                + (_WIDE if role == "item" and "rating" in wanted and not matches else ""),
+                + (_WIDE if role != "time" and "rating" in wanted and not matches else ""),
             )
     for role, position in found.items():
         if (first := next(r for r in found if found[r] == position)) != role:
@@ -82,6 +86,14 @@ def find(names: Sequence[object], wanted: Mapping[str, Column], source: str) -> 
     return found
 
 
+def find_all(
+    names: Sequence[object], wanted: Sequence[Column], role: str, source: str
+) -> list[int]:
+    """Return the position of each of several columns that share a role."""
+    known: dict[object, int] = {name: n for n, name in enumerate(names) if isinstance(name, str)}
+    return [known.get(x) or find(names, {role: x}, source)[role] for x in wanted]
+
+
 def has_ids(names: Sequence[object], wanted: Mapping[str, Column]) -> bool:
     """Tell whether some column could be the user, and some the item."""
-    return all(candidates(names, role, wanted[role]) for role in ("user", "item"))
+    return all(candidates(names, role, wanted.get(role)) for role in ("user", "item"))

@@ -5,54 +5,63 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from bayesmf.data.tables import numbers
 from bayesmf.data.tables.table import Table, show
 from bayesmf.errors import DataError
 
+MOST_EMPTY = 100_000
+"""A sparse matrix with more rows or columns than this, and than entries, is indexed by raw ids."""
 
-def sparse_table(matrix: Any, users: Any, items: Any, source: str = "The matrix") -> Table:
+
+def sparse_table(matrix: Any, users: Any, items: Any) -> Table:
     """List the stored entries of a SciPy sparse matrix, zeros included."""
     if not hasattr(matrix, "tocoo") or matrix.ndim != 2:
         raise DataError("Expected a 2-D SciPy sparse matrix. For an array use from_dense.")
     entries = matrix.tocoo()
-    return _table(entries.row, entries.col, entries.data, matrix.shape, users, items, source)
+    whole = max(matrix.shape) <= max(entries.nnz, MOST_EMPTY)
+    return _table(entries.coords, entries.data, matrix.shape, (users, items), whole)
 
 
-def dense_table(matrix: Any, users: Any, items: Any, missing: float | None) -> Table:
-    """List the entries of an array or a DataFrame that are not missing."""
+def dense_table(
+    matrix: Any, users: Any, items: Any = None, *, numbered: bool = False
+) -> tuple[Table, np.ndarray]:
+    """List the entries that are not gaps, and the row of each. ``numbered`` ignores an index."""
     if isinstance(matrix, pd.DataFrame):
-        users = matrix.index if users is None else users
+        users = matrix.index if users is None and not numbered else users
         items = matrix.columns if items is None else items
     cells = np.asarray(matrix)
     if cells.ndim != 2:
         raise DataError("Expected a 2-D array or a DataFrame. For a sparse matrix use from_sparse.")
     absent = pd.isna(cells) | np.ma.getmask(matrix if np.ma.isMaskedArray(matrix) else cells)
-    rows, cols = np.nonzero(~absent)
-    if missing is not None:
-        rated = cells[rows, cols] != missing
-        rows, cols = rows[rated], cols[rated]
-    return _table(rows, cols, cells[rows, cols], cells.shape, users, items, "The matrix")
+    at = np.nonzero(~absent)
+    values = cells[at]
+    if values.dtype.kind in "OU":
+        codes, distinct = pd.factorize(values)
+        rated = np.array([not numbers.is_gap(str(text)) for text in distinct], bool)[codes]
+        at = tuple(positions[rated] for positions in at)
+        values = pd.Categorical.from_codes(codes[rated], pd.Index(distinct, dtype=object))
+    return _table(at, values, cells.shape, (users, items), whole=True), at[0]
 
 
-def _table(
-    rows: np.ndarray,
-    cols: np.ndarray,
-    values: np.ndarray,
-    shape: tuple[int, ...],
-    users: Any,
-    items: Any,
-    source: str,
-) -> Table:
-    user, item = _label(rows, users, shape[0], "users"), _label(cols, items, shape[1], "items")
+def _table(at: Any, values: Any, shape: Any, labels: tuple[Any, Any], whole: bool) -> Table:
+    user, item = (
+        _label(at[axis], labels[axis], shape[axis], option, whole)
+        for axis, option in enumerate(("users", "items"))
+    )
     return Table(
         {"user": user, "item": item, "rating": pd.Series(values)},
-        source,
+        "The matrix",
         lambda n: f"row {show(user.iloc[n])}, column {show(item.iloc[n])}",
+        whole=whole,
     )
 
 
-def _label(positions: np.ndarray, labels: Any, size: int, option: str) -> pd.Series:
-    if labels is None:
-        return pd.Series(positions)
+def _label(positions: np.ndarray, labels: Any, size: int, option: str, whole: bool) -> pd.Series:
+    labels = range(size) if labels is None else labels
     if len(labels) != size:
         raise DataError(f"{option}= has {len(labels):,} ids, but the matrix has {size:,} {option}.")
-    return pd.Series(list(labels), dtype=object).take(positions)
+    if isinstance(labels, range) and not whole:
+        return pd.Series(labels.start + labels.step * positions.astype(np.int64))
+    named = [None if isinstance(x, str) and not x.strip() else x for x in labels]
+    codes, distinct = pd.factorize(pd.Series(named, dtype=object))
+    return pd.Series(pd.Categorical.from_codes(codes[positions], distinct))

@@ -2,21 +2,27 @@
 
 import re
 import unicodedata
-from dataclasses import replace
 from typing import Literal
 
 import numpy as np
 import pandas as pd
 
 from bayesmf.data.tables.table import Table
+from bayesmf.errors import DataError
 from bayesmf.runtime import options
 
 type DecimalMark = Literal[".", ","] | None
+type Marker = float | str | None
 
 
 def is_number(text: str) -> bool:
     """Tell whether this is a finite number, with either decimal mark."""
     return bool(np.isfinite(_float(text.replace(",", "."))))
+
+
+def is_gap(text: str) -> bool:
+    """Tell whether this is how a program writes an empty cell of a matrix."""
+    return text.strip().lower() in {"", "nan", "na", "n/a", "#n/a", "<na>", "null"}
 
 
 def parse(table: Table, decimal: DecimalMark) -> np.ndarray:
@@ -39,19 +45,23 @@ def parse(table: Table, decimal: DecimalMark) -> np.ndarray:
         unclear = np.array([_grouped(text, mark) for text in texts])
         if unclear.any() and unclear[codes].any():
             problem = f"the {mark!r} in {{}} could mark decimals or thousands"
-            table.refuse("rating", unclear[codes], problem, "Pass {decimal:'.'} or {decimal:','}.")
+            cause = table.locate("rating", unclear[codes], problem)
+            raise DataError(cause, "Pass {decimal:'.'} or {decimal:','}.")
     return np.array([_float(text.replace(",", ".")) for text in texts])[codes]
 
 
-def without_missing(table: Table, missing: float | str, decimal: DecimalMark) -> Table:
-    """Leave out the rows whose rating is the marker for "not rated"."""
-    if isinstance(missing, str) and not is_number(missing):
-        absent = table.columns["rating"].astype(str).fillna("").str.strip() == missing.strip()
-    else:
-        absent = parse(table, decimal) == _float(str(missing).replace(",", "."))
-    rows = np.flatnonzero(~absent)
-    kept = {role: column.iloc[rows] for role, column in table.columns.items()}
-    return replace(table, columns=kept, place=lambda row: table.place(rows[row]))
+def marked(table: Table, marker: Marker, decimal: DecimalMark) -> np.ndarray:
+    """Tell which rows have a marker in place of their rating. NaN and "" are one marker."""
+    if is_number(text := str(marker).strip()):
+        return parse(table, decimal) == _float(text.replace(",", "."))
+    codes, distinct = pd.factorize(table.columns["rating"], use_na_sentinel=False)
+    written = pd.Index(distinct).astype(str).fillna("").str.strip()
+    return written.isin(["", "nan", "NaN"] if text.lower() in ("", "nan") else [text])[codes]
+
+
+def without(table: Table, marker: Marker, decimal: DecimalMark = None) -> Table:
+    """Leave out the rows that are `marked`."""
+    return table if marker is None else table.take(~marked(table, marker, decimal))
 
 
 def _grouped(text: str, mark: str) -> bool:

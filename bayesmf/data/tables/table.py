@@ -2,16 +2,22 @@
 
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from os import PathLike
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import numpy as np
 import pandas as pd
 
 from bayesmf.data.tables import columns
 from bayesmf.errors import DataError
+
+
+class RowError(DataError):
+    """Some rows are damaged, and the table may be usable without them."""
+
+    rows: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -24,18 +30,46 @@ class Table:
     needs_time: bool = False
     borrowed: bool = True
     """Whether the caller holds the columns too, and could change them later."""
+    whole: bool = False
+    """Whether the ids are categories that count even with no rating, as in a matrix."""
+    wrong_column: str = "pass {rating} if this is the wrong column"
+    kept: np.ndarray | None = None
+    """The rows that are left after `take`, as `place` counts them."""
+
+    def take(self, chosen: np.ndarray) -> Self:
+        """Return the rows where ``chosen`` is true."""
+        rows = np.flatnonzero(chosen)
+        taken = {role: column.iloc[rows] for role, column in self.columns.items()}
+        return replace(self, columns=taken, kept=self.origins(rows))
+
+    def origins(self, rows: Any) -> Any:
+        """Return the positions that these rows had before any `take`."""
+        return rows if self.kept is None else self.kept[rows]
+
+    def distinct(self, role: str) -> tuple[np.ndarray, Any]:
+        """Return each row's position (-1 if it is empty) among the ids of a role, and those ids."""
+        column = self.columns[role]
+        if self.whole and column.dtype == "category":
+            return column.array.codes, column.array.categories
+        return pd.factorize(column)
 
     def refuse(self, role: str, bad: np.ndarray, problem: str, cure: str) -> NoReturn:
-        """Raise for the first bad row. A ``{}`` in ``problem`` stands for its value."""
+        """Raise for rows that are damaged. See `locate`."""
+        error = RowError(self.locate(role, bad, problem), cure)
+        error.rows = self.origins(np.flatnonzero(bad))
+        raise error
+
+    def locate(self, role: str, bad: np.ndarray, problem: str) -> str:
+        """Name the first bad row. A ``{}`` in ``problem`` stands for its value."""
         row, others = int(bad.argmax()), int(bad.sum()) - 1
         column = self.columns[role]
-        where = f"{self.source}, {self.place(row)}"
+        where = f"{self.source}, {self.place(self.origins(row))}"
         if isinstance(column.name, int | np.integer):
             where += f", column {column.name} (counted from 0)"
         elif column.name is not None:
             where += f", column {column.name!r}"
         more = f" ({others:,} more like it)" if others else ""
-        raise DataError(f"{where}: {problem.format(show(column.iloc[row]))}{more}.", cure)
+        return f"{where}: {problem.format(show(column.iloc[row]))}{more}."
 
 
 def show(value: Any) -> str:

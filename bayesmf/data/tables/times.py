@@ -7,6 +7,7 @@ import pandas as pd
 from pandas.tseries.api import guess_datetime_format
 
 from bayesmf.data.tables.table import Table
+from bayesmf.errors import DataError
 
 _CURE = "Write times as numbers or as 2024-01-31, or leave out {time}."
 
@@ -37,7 +38,8 @@ def _from_text(table: Table, text: pd.Series) -> np.ndarray:
         forms = {guess_datetime_format(first, dayfirst=day) or "ISO8601" for day in (True, False)}
     best, *others = sorted((_dates(distinct, f) for f in forms), key=lambda t: pd.isna(t).sum())
     if others and not pd.isna(others[0]).any() and (differ := best != others[0]).any():
-        table.refuse("time", differ[codes], "{} could have the day or the month first", _CURE)
+        problem = "{} could have the day or the month first"
+        raise DataError(table.locate("time", differ[codes], problem), _CURE)
     return best[codes]
 
 
