@@ -69,8 +69,10 @@ def test_a_typed_header_names_the_times():
 @pytest.mark.parametrize(
     "text",
     [
-        'user\titem\trating\ta\tb\n1\t10\t5\t"Meh\t12"\n\n1\t11\t2\t"\t\n2\t10\t4\t"A" b\t"\n2\t12\t3\t\t',
-        '"user"\t"item"\t"rating"\t"a"\n"1"\t10\t5\t"x\ty"\n1\t11\t2\t"x\n""y"""\n2\t10\t4\t\n2\t12\t3\t',
+        'user\titem\trating\ta\tb\n1\t10\t5\t"Meh\t12"\n\n'
+        '1\t11\t2\t"\t\n2\t10\t4\t"A" b\t"\n2\t12\t3\t\t',
+        '"user"\t"item"\t"rating"\t"a"\n"1"\t10\t5\t"x\ty"\n'
+        '1\t11\t2\t"x\n""y"""\n2\t10\t4\t\n2\t12\t3\t',
         '"user","item","rating"\n"9",1,10,5\n"4",1,11,2\n"7",2,10,4\n"2",2,12,3\n',
         "user\titem\trating\n1\t1\t10\t5\n2\t1\t11\t2\n3\t2\t10\t4\n4\t2\t12\t3\n",
         "# Made by a script\n#\n1 10 5\n1 11 2\n2 10 4\n2 12 3\n",

@@ -80,11 +80,14 @@ def _without_comments(text: bytes, options: Options) -> bytes:
 
 def _with_stray_quotes_escaped(text: bytes) -> bytes:
     """TSV has no quoting, but R and pandas quote. If every line is a row, a lone quote is text."""
-    tabs = (line.count(b"\t") for line in io.BytesIO(text) if b'"' in line)
-    full = next((line.count(b"\t") for line in io.BytesIO(text) if b"\t" in line), 0)
-    if any(count != full for count in tabs):
+    width = next((line.count("\t") + 1 for line in lines(text) if "\t" in line), 0)
+    if not all(_is_row(line, width) for line in lines(text) if '"' in line):
         return text
     return _STRAY_QUOTE.sub(lambda field: b'"%b"' % field[0].replace(b'"', b'""'), text)
+
+
+def _is_row(line: str, width: int) -> bool:
+    return line.count("\t") + 1 == width and grid.filled(line.split("\t")) > 1
 
 
 def _plain_cells(text: bytes, separator: str, start: int, width: int) -> pd.DataFrame | None:
@@ -160,7 +163,7 @@ def _rows(text: bytes, separator: str, source: str) -> Iterator[Row]:
         for row in csv.reader(feed(), delimiter=mark, skipinitialspace=True):
             if len(pending) > 1:  # a stray quote must not swallow the rows after it
                 next(csv.reader(pending, delimiter=mark, skipinitialspace=True, strict=True))
-                if mark == "\t" and {pending[n].count(mark) for n in (0, -1)} == {len(row) - 1}:
+                if mark == "\t" and all(_is_row(pending[n], len(row)) for n in (0, -1)):
                     raise csv.Error("it holds whole rows")
             if mark != separator:
                 row = [cell.replace(mark, separator) for cell in row]
