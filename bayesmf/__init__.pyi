@@ -20,3 +20,4 @@ from .presets.adaptive import AdaptivePMF as AdaptivePMF
 from .presets.hierarchical import HierarchicalPMF as HierarchicalPMF
 from .presets.pmf import PMF as PMF
 from .presets.pmf import ConstrainedPMF as ConstrainedPMF
+from .presets.recommender import Recommender as Recommender

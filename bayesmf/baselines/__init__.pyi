@@ -1,3 +1,5 @@
+from .lists import EASE as EASE
+from .lists import Popular as Popular
 from .means import Biases as Biases
 from .means import GlobalMean as GlobalMean
 from .means import ItemMean as ItemMean

@@ -3,9 +3,7 @@
 import argparse
 from pathlib import Path
 
-from bayesmf.cli import inputs, models, output
-
-_OPTIONS = ("rank", "seed", "progress", "draws", "tune", "chains", "thin", "sampler")
+from bayesmf.cli import feedback, inputs, models, output
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -15,47 +13,26 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add(
         "--model",
         choices=models.MODELS,
-        default="adaptive",
         metavar="NAME",
-        help=f"{', '.join(models.MODELS)} (default: adaptive)",
+        help=f"{', '.join(models.MODELS)} (default: adaptive, or for pairs recommender)",
     )
-    add("--rank", type=int, help="the number of factors")
-    add(
-        "--set",
-        type=models.setting,
-        action="append",
-        default=[],
-        metavar="NAME=VALUE",
-        help="any other option of the model or of its fit, such as link=logistic; may be repeated",
-    )
-    add("--validation", metavar="FILE|SHARE", help="ratings to stop on, or a share to set aside")
-    add("--withheld", metavar="FILE", help="pairs known to be rated, whose values are unknown")
-    add("--seed", type=int, help="the same seed gives the same fit (default: 0)")
-    add("--progress", action=argparse.BooleanOptionalAction, help="default: in a terminal")
-
-    add = parser.add_argument_group("sampling").add_argument
     add("--sample", action="store_true", help="draw from the posterior, which gives intervals")
-    add("--draws", type=int, help="iterations of each chain after the warm-up")
-    add("--tune", type=int, help="iterations of warm-up")
-    add("--chains", type=int, help="the number of chains")
-    add("--thin", type=int, help="keep one iteration in this many")
-    add("--sampler", choices=("gibbs", "nuts"), help="default: gibbs")
+    feedback.add_flag(parser)
+    models.add_flags(
+        parser,
+        set_help="any other option of the model or of its fit, such as link=logistic; may be "
+        "repeated",
+    )
     inputs.add_flags(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     output.check_model_out(args.out, args.ratings, args.validation, args.withheld)
-    train = inputs.ratings(args.ratings, args)
-    if args.withheld:
-        train = train.with_withheld(inputs.pairs(args.withheld, args))
-    options = dict(args.set) | inputs.given(args, _OPTIONS)
-    if args.validation:
-        share = models.parse_value(args.validation)
-        args.scale = train.scale
-        options["validation"] = (
-            share if isinstance(share, int | float) else inputs.ratings(args.validation, args)
-        )
-    fit = models.prepare(args.model, options, sample=args.sample)(train)
+    name = args.model or ("recommender" if args.pairs else "adaptive")
+    feedback.check_models([name], args)
+    train = feedback.with_withheld(feedback.read(args.ratings, args, pairs=args.pairs), args)
+    options = feedback.with_validation(models.flagged(args), train, args)
+    fit = models.prepare(name, options, sample=args.sample)(train)
     fit.save(args.out)
     output.show(repr(fit))
     output.say(f"saved {args.out}")

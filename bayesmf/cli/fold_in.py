@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 import bayesmf as bmf
-from bayesmf.cli import inputs, output
+from bayesmf.cli import feedback, inputs, output
 from bayesmf.errors import DataError
 
 
@@ -23,8 +23,9 @@ def run(args: argparse.Namespace) -> None:
         raise DataError("Give a file of ratings, or --withheld FILE, or both.")
     output.check_model_out(args.out, args.ratings, args.withheld)
     fit = bmf.load(args.model)
+    pairs = feedback.is_of_pairs(fit)
     fit = fit.fold_in(
-        inputs.ratings(args.ratings, args, new=True) if args.ratings else None,
+        feedback.read(args.ratings, args, pairs=pairs, new=True) if args.ratings else None,
         withheld=inputs.pairs(args.withheld, args) if args.withheld else None,
         seed=args.seed,
     )

@@ -250,7 +250,7 @@ class Ratings(RatingArrays):
         test_size: float = 0.2,
         *,
         seed: int | None = 0,
-        by: Literal["random", "user", "time"] = "random",
+        by: Literal["random", "user", "time", "user_time"] = "random",
     ) -> tuple[Ratings, Ratings]:
         """Split into a train and a test part.
 
@@ -260,14 +260,19 @@ class Ratings(RatingArrays):
             The share to hold out.
         seed : int or None
             The same seed gives the same parts.
-        by : {"random", "user", "time"}
+        by : {"random", "user", "time", "user_time"}
             Hold out ratings at random; that share of each user's ratings, leaving each user at
-            least one; or the latest ratings.
+            least one; the latest ratings; or that share of each user's, taking their latest.
 
         Returns
         -------
         train, test : Ratings
             Both keep the scale and the row order. Withheld pairs go with ``train``.
+
+        Warns
+        -----
+        DataWarning
+            If most test ratings have a user or an item that ``train`` lacks.
         """
         return splits.split(self, test_size, seed, by)
 

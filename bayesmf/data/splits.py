@@ -1,4 +1,4 @@
-"""Subsets of ratings, and the three ways to choose a test set."""
+"""Subsets of ratings, and the ways to choose a test set."""
 
 from dataclasses import replace
 from fractions import Fraction
@@ -10,7 +10,8 @@ from bayesmf.data import ids
 from bayesmf.data.arrays import RatingArrays
 from bayesmf.data.tables import checks
 from bayesmf.data.tables.table import show
-from bayesmf.errors import DataError
+from bayesmf.errors import DataError, DataWarning, warn
+from bayesmf.runtime import options
 
 
 def take[R: RatingArrays](ratings: R, rows: np.ndarray | slice, *, compact: bool = True) -> R:
@@ -51,22 +52,67 @@ def split[R: RatingArrays](ratings: R, test_size: float, seed: int | None, by: s
     """Return the train and test parts, each in the order of the input."""
     if not 0 < test_size < 1:
         raise DataError(f"test_size must be a share between 0 and 1, not {test_size!r}.")
-    rng = np.random.default_rng(seed)
+    options.choice("by", by, ("random", "user", "time", "user_time"))
+    rng, size = np.random.default_rng(seed), len(ratings)
     if by == "user":
-        held = _share_of_each_user(ratings.user_index, test_size, rng)
-    elif by in ("random", "time"):
-        order = rng.permutation(len(ratings)) if by == "random" else _by_time(ratings)
-        held = np.ones(len(ratings), dtype=bool)
-        # In fractions, because int((1 - 0.9) * 10) is 0 in floats.
-        held[order[: int((1 - Fraction(str(test_size))) * len(ratings))]] = False
+        quota = _quota(ratings.user_index, test_size, rng)
+        held = _places(ratings.user_index, rng.permutation(size)) < quota
+    elif by == "user_time":
+        held = last_of_each_user(ratings.user_index, _by_time(ratings, by), test_size, rng)
     else:
-        raise DataError(f"by must be 'random', 'user' or 'time', not {by!r}.")
+        order = rng.permutation(size) if by == "random" else _by_time(ratings, by)
+        held = np.ones(size, dtype=bool)
+        # In fractions, because int((1 - 0.9) * 10) is 0 in floats.
+        held[order[: int((1 - Fraction(str(test_size))) * size)]] = False
     if held.all() or not held.any():
         raise DataError(
-            f"Splitting {len(ratings):,} ratings by={by!r} with test_size={test_size} leaves the "
+            f"Splitting {size:,} ratings by={by!r} with test_size={test_size} leaves the "
             f"{'train' if held.all() else 'test'} part empty. Change test_size= or by=."
         )
+    warn_if_cold(count_cold(ratings, ~held, held), int(held.sum()), by)
     return _parts(ratings, held)
+
+
+def fold(
+    ratings: RatingArrays, index: int, folds: int, seed: int, by: str
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return which rows train, and which test, in one of so many folds.
+
+    In time, all the ratings or each user's are cut into ``folds + 1`` periods. A fold tests on
+    one, and trains on those before it.
+    """
+    size, users = len(ratings), ratings.user_index
+    if by == "random":
+        held = np.random.default_rng(seed).permutation(size) % folds == index
+        return ~held, held
+    groups = users if by == "user_time" else np.zeros_like(users)
+    period = _places(groups, _by_time(ratings, by)) * (folds + 1) // np.bincount(groups)[groups]
+    return period <= index, period == index + 1
+
+
+def last_of_each_user(
+    users: np.ndarray, order: np.ndarray, share: float, rng: np.random.Generator
+) -> np.ndarray:
+    """Return which rows are in the last ``share`` of their user's, in this order. One is left."""
+    return _places(users, order[::-1]) < _quota(users, share, rng)
+
+
+def count_cold(ratings: RatingArrays, train: np.ndarray, test: np.ndarray) -> int:
+    """Return how many of the test rows have a user or an item that training would not know."""
+    users = _used(ratings.users, ratings.user_index[train], ratings.withheld_user_index)
+    items = _used(ratings.items, ratings.item_index[train], ratings.withheld_item_index)
+    return int(np.sum(~(users[ratings.user_index[test]] & items[ratings.item_index[test]])))
+
+
+def warn_if_cold(cold: int, total: int, by: str) -> None:
+    """Warn if most test ratings are of users or items that training would not know."""
+    if cold > total / 2:
+        warn(
+            f"{cold:,} of the {total:,} test ratings are cold: their user or their item has no "
+            "training rating. Scores will mostly measure what a model says of strangers.",
+            DataWarning,
+            "{by:'user_time'} keeps every user in training." if by == "time" else "",
+        )
 
 
 def hold_out[R: RatingArrays](ratings: R, pairs: pd.DataFrame) -> tuple[R, R]:
@@ -93,28 +139,37 @@ def _parts[R: RatingArrays](ratings: R, held: np.ndarray) -> tuple[R, R]:
     return take(ratings, np.flatnonzero(~held)), take(rated, np.flatnonzero(held))
 
 
-def _by_time(ratings: RatingArrays) -> np.ndarray:
+def _by_time(ratings: RatingArrays, by: str) -> np.ndarray:
     if ratings.times is None:
         raise DataError(
-            "by='time' needs a time for every rating, and these have none.",
+            f"by={by!r} needs a time for every rating, and these have none.",
             "Pass {time} when you read them.",
         )
     return np.argsort(ratings.times, kind="stable")
 
 
-def _share_of_each_user(users: np.ndarray, share: float, rng: np.random.Generator) -> np.ndarray:
+def _quota(users: np.ndarray, share: float, rng: np.random.Generator) -> np.ndarray:
+    """Return, for each row, how many of its user's rows to hold out."""
     counts = np.bincount(users)
     # Rounding at random keeps the overall share right when most users have few ratings.
-    quota = np.minimum(np.floor(counts * share + rng.random(len(counts))), counts - 1)
-    order = rng.permutation(len(users))
+    return np.minimum(np.floor(counts * share + rng.random(len(counts))), counts - 1)[users]
+
+
+def _places(users: np.ndarray, order: np.ndarray) -> np.ndarray:
+    """Return how many of its user's rows come before each row, in this order."""
+    counts, places = np.bincount(users), np.empty(len(users), dtype=np.int64)
     order = order[np.argsort(users[order], kind="stable")]
-    held = np.empty(len(users), dtype=bool)
-    held[order] = np.arange(len(users)) < (counts.cumsum() - counts + quota)[users[order]]
-    return held
+    places[order] = np.arange(len(users)) - (counts.cumsum() - counts)[users[order]]
+    return places
 
 
-def _in_use(index: pd.Index, *positions: np.ndarray) -> tuple[pd.Index, np.ndarray]:
+def _used(index: pd.Index, *positions: np.ndarray) -> np.ndarray:
     used = np.zeros(len(index), dtype=bool)
     for some in positions:
         used[some] = True
+    return used
+
+
+def _in_use(index: pd.Index, *positions: np.ndarray) -> tuple[pd.Index, np.ndarray]:
+    used = _used(index, *positions)
     return index[used], used.cumsum(dtype=np.int32) - 1

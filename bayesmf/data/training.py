@@ -19,5 +19,5 @@ def check_varied(values: np.ndarray) -> None:
     if np.ptp(values) == 0:
         raise DataError(
             f"Every training rating is {values[0]:g}, but ratings must vary. "
-            "bayesmf does not model clicks or purchases."
+            "For clicks or purchases, give a Recommender the pairs alone."
         )

@@ -11,18 +11,28 @@ from arviz_stats.utils import ELPDData
 
 from bayesmf.data import Ratings
 from bayesmf.errors import DataError, FitWarning, warn
-from bayesmf.evaluation import held_out
+from bayesmf.evaluation import held_out, lists
 from bayesmf.evaluation.held_out import Fits, Scores
 from bayesmf.evaluation.loo import MIN_DRAWS, Loo, loo
 from bayesmf.fit.predict import scoring
+from bayesmf.fit.recommend import ranking
 from bayesmf.fit.record import Record
 from bayesmf.fit.report.export import subsample
 
 
 def compare(
-    fits: Fits, test: Any = None, *, size: int | None = 10_000, seed: int | None = 0
+    fits: Fits,
+    test: Any = None,
+    *,
+    size: int | None = 10_000,
+    seed: int | None = 0,
+    k: int | None = None,
+    threshold: float | None = None,
+    candidates: Any = None,
+    min_ratings: int | None = None,
+    discovery: float | None = None,
 ) -> pd.DataFrame:
-    """Rank fits by the log probability that they give to ratings they have not seen.
+    """Rank fits by the log probability that they give to ratings they have not seen, or by lists.
 
     Discrete ratings are scored by the probability of their level, so that normal and ordinal
     likelihoods compare fairly, and continuous ones by their density. A point fit is scored as a
@@ -39,6 +49,9 @@ def compare(
         For PSIS-LOO, how many training ratings to score, chosen at random. None scores all.
     seed : int or None
         It makes that choice.
+    k, threshold, candidates, min_ratings, discovery : optional
+        As in `Fit.score_ranking`. Any of them asks for the fits' lists to be scored too, and so
+        does a fit or a test of pairs alone.
 
     Returns
     -------
@@ -46,6 +59,11 @@ def compare(
         The table of ``az.compare``, unrounded and best first, for ``az.plot_compare``.
         ``elpd`` is a sum over ``n`` ratings, and ``dse`` is the standard error of ``elpd_diff``.
         ``rmse`` and ``mae`` are added.
+
+        With lists, the best ``ndcg`` is first. ``ndcg``, ``recall``, ``catalogue``, the share of
+        the items that are on some list, and ``popularity``, the share of the users who rated a
+        listed item, each have a standard error over the ``n_users``, such as ``ndcg_se``.
+        ``ndcg_dse`` is that of ``ndcg_diff``, the difference from the best.
 
     Warns
     -----
@@ -63,6 +81,31 @@ def compare(
     'biases'
     """
     records = held_out.records_of(fits)
+    protocol = lists.protocol_of(
+        k=k,
+        threshold=threshold,
+        candidates=candidates,
+        min_ratings=min_ratings,
+        discovery=discovery,
+    )
+    if test is None:
+        if protocol is not None:
+            raise DataError("Lists are scored on ratings that the fits have not seen. Pass some.")
+        return _rating_table(records, None, size, seed)
+    test = ranking.feedback_for(records.values(), test)
+    predicting = lists.predicting(records, test)
+    if protocol is None and len(predicting) == len(records):
+        return _rating_table(records, test, size, seed)
+    table = lists.list_table(records, test, protocol or ranking.Protocol())
+    table = table.set_axis(pd.Index(list(records), tupleize_cols=False))
+    if predicting:
+        table = _rating_table(predicting, test, size, seed).reindex(table.index).join(table)
+    return table.sort_values("ndcg", ascending=False, kind="stable")
+
+
+def _rating_table(
+    records: dict[Hashable, Record], test: Ratings | None, size: int | None, seed: int | None
+) -> pd.DataFrame:
     if test is None:
         results = _leave_one_out(records, size, seed)
         scores = [result.scores for result in results]
@@ -70,7 +113,7 @@ def compare(
             {"p": x.p, "good_k": x.good_k, "pareto_k": xr.DataArray(x.pareto_k)} for x in results
         ]
     else:
-        scores = _on_test(records, scoring.ratings_for(records.values(), test))
+        scores = _on_test(records, test)
         extras = [{"p": np.nan, "good_k": None}] * len(scores)
     # Differences and stacking weights ignore a shift of each rating's scores. This one keeps
     # a rating that surprises every fit from underflowing.

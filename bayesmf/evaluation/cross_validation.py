@@ -2,17 +2,19 @@
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 
-from bayesmf.data import Ratings, as_ratings, splits
+from bayesmf.data import Ratings, splits
+from bayesmf.data.feedback import as_feedback
 from bayesmf.errors import DataError
-from bayesmf.evaluation import held_out
+from bayesmf.evaluation import held_out, lists
 from bayesmf.fit.fit import Fit
 from bayesmf.fit.predict import scoring
 from bayesmf.fit.predict.estimates import locate
+from bayesmf.fit.recommend.ranking import Protocol
 from bayesmf.runtime import cluster, options
 from bayesmf.runtime.progress import progress_bar
 
@@ -26,6 +28,8 @@ class _Task:
     fold: int
     folds: int
     seed: int
+    by: str
+    protocol: Protocol | None
 
 
 def cross_validate(
@@ -34,10 +38,15 @@ def cross_validate(
     *,
     folds: int = 5,
     seed: int | None = 0,
+    by: Literal["random", "time", "user_time"] = "random",
+    k: int | None = None,
+    threshold: float | None = None,
+    candidates: Any = None,
+    min_ratings: int | None = None,
     progress: bool | None = None,
     client: Any = None,
 ) -> pd.DataFrame:
-    """Fit and score each model on the same random folds. Variants of one model make a grid search.
+    """Fit and score each model on the same folds. Variants of one model make a grid search.
 
     Parameters
     ----------
@@ -46,9 +55,15 @@ def cross_validate(
         that takes ``train, seed=, progress=`` and returns a `Fit`, such as ``model.sample`` or
         ``functools.partial(model.sample, draws=200)``.
     ratings : Ratings or DataFrame
+        Or pairs alone, for the models that take those.
     folds : int
     seed : int or None
         It makes the folds, and is passed to each fit.
+    by : {"random", "time", "user_time"}
+        The last two cut all the ratings, or each user's, into ``folds + 1`` periods. Each fold
+        tests on one period, and trains on those before it.
+    k, threshold, candidates, min_ratings : optional
+        Any of them adds the columns on lists of `compare`.
     progress : bool, optional
         Whether to show a bar; by default, only in a terminal or a notebook.
     client : dask.distributed.Client, optional
@@ -59,6 +74,11 @@ def cross_validate(
     DataFrame
         A row for each ``model`` and ``fold``, with ``rmse``, ``mae``, ``elpd`` as in `compare`,
         ``n``, ``n_cold`` and the fit's ``status``.
+
+    Warns
+    -----
+    DataWarning
+        If most test ratings have a user or an item that their fold's training ratings lack.
 
     Examples
     --------
@@ -72,13 +92,19 @@ def cross_validate(
         raise DataError("Give a dict from names to models, such as {'pmf': bmf.PMF()}.")
     fitters = {name: _fitter(name, model) for name, model in models.items()}
     cluster.check(client)
-    ratings = as_ratings(ratings)
+    ratings = as_feedback(ratings)
     options.whole("folds", folds, 2, max(len(ratings), 2))
     if seed is None:
         seed = np.random.default_rng().integers(1 << 62).item()
     options.whole("seed", seed, 0)
+    _check_folds(ratings, folds, seed, by)
+    protocol = lists.protocol_of(
+        k=k, threshold=threshold, candidates=candidates, min_ratings=min_ratings
+    )
     tasks = [
-        _Task(name, fit, k, folds, seed) for name, fit in fitters.items() for k in range(folds)
+        _Task(name, fit, fold, folds, seed, by, protocol)
+        for name, fit in fitters.items()
+        for fold in range(folds)
     ]
     with progress_bar("cross-validation", len(tasks), progress) as bar:
         if client is not None:
@@ -90,27 +116,38 @@ def cross_validate(
     return pd.DataFrame(rows)
 
 
+def _check_folds(ratings: Ratings, folds: int, seed: int, by: str) -> None:
+    options.choice("by", by, ("random", "time", "user_time"))
+    cold = tested = 0
+    for fold in range(folds):
+        train, test = splits.fold(ratings, fold, folds, seed, by)
+        if not test.any():
+            raise DataError(f"Fold {fold} would have no test ratings.", "Lower {folds}.")
+        cold, tested = cold + splits.count_cold(ratings, train, test), tested + test.sum()
+    splits.warn_if_cold(cold, tested, by)
+
+
 def _run(ratings: Ratings, task: _Task) -> dict[str, Any]:
     """Return a task's row of the table. It depends on the arguments alone."""
-    held = np.random.default_rng(task.seed).permutation(len(ratings)) % task.folds == task.fold
-    train, test = (splits.take(ratings, np.flatnonzero(rows)) for rows in (~held, held))
+    parts = splits.fold(ratings, task.fold, task.folds, task.seed, task.by)
+    train, test = (splits.take(ratings, np.flatnonzero(rows)) for rows in parts)
     fit = task.fit(train, seed=task.seed, progress=False)
     records = held_out.records_of({task.name: fit})
     if fit.status == "interrupted":
         raise KeyboardInterrupt  # the fit took the Ctrl-C that was meant for the whole run
     record = records[task.name]
     pairs = locate(record, test)
-    levels = scoring.common_levels(records, test.values)
-    scores = held_out.score(record, pairs, test.values, levels)
-    return {
-        "model": task.name,
-        "fold": task.fold,
-        **scoring.average_errors(scores.error),
-        "elpd": scores.log.sum(),
-        "n": len(test),
-        "n_cold": pairs.cold.sum(),
-        "status": fit.status,
-    }
+    row, protocol = {"model": task.name, "fold": task.fold}, task.protocol
+    if lists.predicting(records, test):
+        levels = scoring.common_levels(records, test.values)
+        scores = held_out.score(record, pairs, test.values, levels)
+        row |= scoring.average_errors(scores.error) | {"elpd": scores.log.sum()}
+    else:
+        protocol = protocol or Protocol()
+    if protocol is not None:
+        table = lists.list_table(records, test, protocol).drop(columns=["ndcg_diff", "ndcg_dse"])
+        row |= table.to_dict("records")[0]
+    return row | {"n": len(test), "n_cold": pairs.cold.sum(), "status": fit.status}
 
 
 def _fitter(name: Hashable, model: Any) -> Callable[..., Fit]:

@@ -202,18 +202,26 @@ class Fit:
         k: int = 10,
         threshold: float | None = None,
         among: Literal["unrated", "test"] = "unrated",
+        candidates: Any = None,
+        min_ratings: int = 0,
+        discovery: float = 0,
     ) -> pd.Series:
         """Measure how many of the items that users liked are in their top ``k``.
 
         Parameters
         ----------
         test : Ratings or DataFrame
+            Of a table of pairs alone, every pair is a hit.
         k : int
         threshold : float, optional
             The lowest rating that counts as liked; by default three quarters of the way up the
             scale, which is 4 stars of 1 to 5.
         among : {"unrated", "test"}
             Rank every item that a user has no training rating for, or only their test items.
+        candidates : list of ids, optional
+            The items on offer. Test ratings of any others are neither hits nor misses.
+        min_ratings, discovery
+            As in `recommend`. A liked item that these keep off a list is a miss.
 
         Returns
         -------
@@ -221,7 +229,15 @@ class Fit:
             ``precision``, ``recall`` and ``ndcg`` at ``k``, averaged over the ``n_users`` who
             liked at least one test item.
         """
-        return ranking.score(self._record, test, k, threshold, among)
+        protocol = ranking.Protocol(
+            k=k,
+            threshold=threshold,
+            among=among,
+            candidates=candidates,
+            min_ratings=min_ratings,
+            discovery=discovery,
+        )
+        return ranking.score(self._record, test, protocol)
 
     def recommend(
         self,
@@ -229,6 +245,8 @@ class Fit:
         *,
         n: int = 10,
         candidates: Any = None,
+        min_ratings: int = 0,
+        discovery: float = 0,
         rank_by: Literal["mean", "lower", "thompson"] = "mean",
         ci_prob: float | None = None,
         include_noise: bool = True,
@@ -236,6 +254,9 @@ class Fit:
         client: Any = None,
     ) -> pd.DataFrame:
         """List each user's best items, leaving out those that they rated or that are withheld.
+
+        A `Recommender` ranks by the chance that the user chooses an item and likes it. A rating
+        model ranks by rating alone, which favours items that few would pick.
 
         Parameters
         ----------
@@ -246,10 +267,16 @@ class Fit:
             The length of a list. It is shorter when fewer items are left.
         candidates : list of ids, optional
             The items to choose from. Unknown ones are left out, with a warning.
+        min_ratings : int
+            Leave out the items with fewer training ratings than this.
+        discovery : float
+            From 0 to 1, for a `Recommender`: how far to trade familiar items for those that suit
+            this user more than they suit others. Scores are divided by popularity to this power.
         rank_by : {"mean", "lower", "thompson"}
             The expected rating; or, for a posterior, the lower end of the interval, which is
             cautious, or one random draw for each user, which explores. Items are ranked before
-            clipping to the scale, and ties go by id.
+            clipping to the scale, and ties go by id. A `Recommender` takes its chance of being
+            liked at that value of the expected rating.
         ci_prob, include_noise
             As in `predict`.
         seed : int or None
@@ -260,13 +287,17 @@ class Fit:
         Returns
         -------
         DataFrame
-            ``user, rank, item, mean, known_user``. A posterior adds ``sd, lower, upper``.
+            ``user, rank, item, mean, known_user``. A posterior adds ``sd, lower, upper``. A
+            `Recommender`, `baselines.Popular` and `baselines.EASE` add the ``score`` that they
+            rank by, and have no ``mean`` if fitted to pairs alone.
         """
         return lists.recommend(
             self._record,
             users,
             n=n,
             candidates=candidates,
+            min_ratings=min_ratings,
+            discovery=discovery,
             rank_by=rank_by,
             ci_prob=ci_prob,
             include_noise=include_noise,
@@ -288,7 +319,7 @@ class Fit:
         DataFrame
             ``item, rank, similar_item, similarity``. The similarity is the correlation, over
             users, of the two items' factor terms, averaged over draws. Rotating the factors does
-            not change it.
+            not change it. A `Recommender` with no such factors compares who chose the items.
         """
         return similarity.similar_items(self._record, item, n)
 
@@ -301,9 +332,11 @@ class Fit:
         Parameters
         ----------
         ratings : Ratings, DataFrame or list of (user, item, rating), optional
-            By new or known users. A new rating of a pair replaces the old one.
+            By new or known users. A new rating of a pair replaces the old one. A fit to pairs
+            alone takes pairs.
         withheld : DataFrame or list of (user, item), optional
-            Pairs known to be rated. `ConstrainedPMF` and `HierarchicalPMF` learn from these alone.
+            Pairs known to be rated. `Recommender`, `ConstrainedPMF` and `HierarchicalPMF` learn
+            from these alone.
         seed : int or None
             For a posterior's draws.
 

@@ -12,6 +12,8 @@ from scipy import sparse
 from bayesmf.data import Ratings, ShardedRatings
 from bayesmf.data.levels import rating_levels
 from bayesmf.data.pairs import Pairs
+from bayesmf.fit.choices.base import Choices
+from bayesmf.fit.choices.interactions import Interactions, shape_of
 from bayesmf.fit.predictors.base import Predictor
 from bayesmf.fit.predictors.factors import FactorPredictor
 
@@ -46,6 +48,8 @@ class Record:
         and this says how many each ``"user"`` and ``"item"`` had when the model was fitted.
     sharded
         The ratings on the cluster, which are not saved.
+    choices
+        The model of which items users pick, if lists are ranked by one and not by ratings alone.
     """
 
     predictor: Predictor
@@ -61,6 +65,7 @@ class Record:
     levels: np.ndarray | None = field(default_factory=lambda: _FROM_TRAIN)
     totals: dict[str, np.ndarray] | None = None
     sharded: ShardedRatings | None = None
+    choices: Choices | None = None
 
     def __post_init__(self) -> None:
         if self.levels is _FROM_TRAIN:
@@ -117,7 +122,11 @@ class Record:
         """Like `rated`, for the pairs whose rating is unknown."""
         return self.pairs(self.train.withheld_user_index, self.train.withheld_item_index)
 
+    @cached_property
+    def interactions(self) -> Interactions:
+        """What ``choices`` know of each user."""
+        return Interactions.of(self.train)
+
     def pairs(self, users: np.ndarray, items: np.ndarray) -> sparse.csr_array:
         """Like `rated`, for any pairs."""
-        shape = len(self.train.users) + 1, len(self.train.items)
-        return sparse.csr_array((np.ones(len(users), bool), (users, items)), shape)
+        return sparse.csr_array((np.ones(len(users), bool), (users, items)), shape_of(self.train))

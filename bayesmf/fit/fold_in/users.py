@@ -7,13 +7,16 @@ import numpy as np
 import pandas as pd
 
 from bayesmf.data import Ratings, as_new_ratings, as_pairs, ids
+from bayesmf.data.feedback import as_new_pairs, has_values
 from bayesmf.data.tables.table import show
 from bayesmf.errors import DataError, DataWarning, warn
 from bayesmf.fit.fold_in import solving
 from bayesmf.fit.fold_in.histories import Histories
 from bayesmf.fit.fold_in.merging import Entries, merged, times_of
+from bayesmf.fit.predictors.base import Predictor
 from bayesmf.fit.predictors.factors import FactorPredictor
 from bayesmf.fit.predictors.folded import FoldedPredictor
+from bayesmf.fit.predictors.impersonal import IMPERSONAL
 from bayesmf.fit.record import Record
 from bayesmf.runtime import memory, options
 from bayesmf.runtime.threads import share_out
@@ -22,6 +25,8 @@ _DIMS_OF_THE_RATINGS = {"user", "obs", "pair", "withheld"}
 
 
 def fold_in(record: Record, ratings: Any, withheld: Any, seed: int | None) -> Record:
+    if isinstance(record.predictor, IMPERSONAL):
+        return _with_histories(record, ratings, withheld)
     predictor, train = record.factor_model, record.train
     if predictor is None or "user_factors" not in predictor.populations:
         raise DataError(
@@ -33,7 +38,7 @@ def fold_in(record: Record, ratings: Any, withheld: Any, seed: int | None) -> Re
             "This fit has an extra_score that only PyMC can work out, and a fold-in would leave it "
             "out. Build and sample the model again on all the ratings."
         )
-    new = _new_pairs(train, predictor, ratings, withheld)
+    new = _new_pairs(record, ratings, withheld)
     if new.empty:
         return replace(record)
     users = ids.extend(train.users, new["user"])
@@ -64,33 +69,47 @@ def fold_in(record: Record, ratings: Any, withheld: Any, seed: int | None) -> Re
     solved = share_out(solve, positions.tolist())
     rows = {name: np.stack([each[name] for each in solved], axis=1) for name in solved[0]}
     train = merged(train, positions[positions < len(train.users)], theirs)
+    folded = FoldedPredictor(predictor, users, positions, rows)
+    return replace(_with_train(record, train), predictor=folded)
+
+
+def _with_train(record: Record, train: Ratings) -> Record:
     # What was worked out for the old ratings, such as a log-likelihood, is out of date.
     groups = {
         name: group
         for name, group in record.groups.items()
         if _DIMS_OF_THE_RATINGS.isdisjoint(group.dims)
     }
-    folded = FoldedPredictor(predictor, users, positions, rows)
-    return replace(record, predictor=folded, train=train, groups=groups)
+    return replace(record, train=train, groups=groups)
 
 
-def _new_pairs(
-    train: Ratings, predictor: FactorPredictor, ratings: Any, withheld: Any
-) -> pd.DataFrame:
+def _with_histories(record: Record, ratings: Any, withheld: Any) -> Record:
+    """Add the pairs to the training ratings, which is all that a model of choices needs."""
+    train, new = record.train, _new_pairs(record, ratings, withheld)
+    if new.empty:
+        return replace(record)
+    users = ids.extend(train.users, new["user"])
+    new["user"] = ids.locate(users, new["user"])
+    returning = np.unique(new["user"][new["user"] < len(train.users)])
+    theirs = Entries(*(new[name].to_numpy() for name in new)).then(Entries.of(train, returning))
+    return _with_train(record, merged(train, returning, theirs.ratings(train, users)))
+
+
+def _new_pairs(record: Record, ratings: Any, withheld: Any) -> pd.DataFrame:
     """Return a user's id, a known item's position, a rating that is NaN if withheld, and a time."""
     if ratings is None and withheld is None:
         raise DataError("Give ratings to fold in, or withheld pairs, or both.")
-    parts, times = [], np.empty(0)
+    train, parts, times = record.train, [], np.empty(0)
     if ratings is not None:
-        ratings = as_new_ratings(ratings)
-        _check_values(ratings.values, train.scale, predictor)
+        ratings = as_new_ratings(ratings) if has_values(train) else as_new_pairs(ratings)
+        _check_values(ratings.values, train.scale, record.factor_model)
         users, items = (
             ratings.users[np.r_[ratings.user_index, ratings.withheld_user_index]],
             ratings.items[np.r_[ratings.item_index, ratings.withheld_item_index]],
         )
         values = np.r_[ratings.values, np.full(len(users) - len(ratings), np.nan)]
         parts.append(pd.DataFrame({"user": users, "item": items, "rating": values}))
-        times = _times(train, predictor, ratings)
+        times = _times(train, record.predictor, ratings)
     if withheld is not None:
         parts.append(as_pairs(withheld).assign(rating=np.nan))
     # As objects, since pandas would round a long integer that is joined to floats.
@@ -112,7 +131,7 @@ def _new_pairs(
     return new.assign(item=items, time=times)[~unknown]
 
 
-def _times(train: Ratings, predictor: FactorPredictor, ratings: Ratings) -> np.ndarray:
+def _times(train: Ratings, predictor: Predictor, ratings: Ratings) -> np.ndarray:
     """Return the ratings' times or, if they have none like those of ``train``, its latest."""
     if train.times is None:
         return np.zeros(len(ratings))
@@ -126,7 +145,7 @@ def _times(train: Ratings, predictor: FactorPredictor, ratings: Ratings) -> np.n
 
 
 def _check_values(
-    values: np.ndarray, scale: tuple[float, float], predictor: FactorPredictor
+    values: np.ndarray, scale: tuple[float, float], predictor: FactorPredictor | None
 ) -> None:
     if len(outside := values[(values < scale[0]) | (values > scale[1])]):
         raise DataError(
@@ -134,7 +153,7 @@ def _check_values(
             f"{scale[1]:.15g}.",
             "Correct it, or refit with {scale:(low, high)} wide enough for it.",
         )
-    levels = predictor.likelihood.support
+    levels = None if predictor is None else predictor.likelihood.support
     if levels is not None and len(between := values[~np.isin(values, levels)]):
         raise DataError(
             f"The rating {between[0]:g} is not one of this ordinal model's levels: "

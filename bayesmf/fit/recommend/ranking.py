@@ -1,61 +1,168 @@
 """How many of the items that users went on to like are at the top of their lists."""
 
-from typing import Any, Literal
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from bayesmf.data import ids
+from bayesmf.data import Ratings, ids
+from bayesmf.data.feedback import as_feedback, default_threshold, has_values, refuse_threshold
+from bayesmf.data.pairs import Pairs
 from bayesmf.data.tables.checks import pair_keys
-from bayesmf.errors import DataError
+from bayesmf.errors import DataError, DataWarning, warn
 from bayesmf.fit.predict import estimates, scoring
-from bayesmf.fit.recommend.unrated import batches, best_items
+from bayesmf.fit.recommend import rules
+from bayesmf.fit.recommend.top import request, row_blocks
+from bayesmf.fit.recommend.unrated import batches, best_items, eligible
 from bayesmf.fit.record import Record
 from bayesmf.runtime import options
 
 
-def score(
-    record: Record, test: Any, k: int, threshold: float | None, among: Literal["unrated", "test"]
-) -> pd.Series:
-    train = record.train
-    options.whole("k", k)
-    options.choice("among", among, ("unrated", "test"))
+@dataclass(frozen=True, kw_only=True)
+class Protocol:
+    """The options of `Fit.score_ranking`."""
+
+    k: int = 10
+    threshold: float | None = None
+    among: Literal["unrated", "test"] = "unrated"
+    candidates: Any = None
+    min_ratings: int = 0
+    discovery: float = 0
+
+    def __post_init__(self) -> None:
+        options.whole("k", self.k)
+        if isinstance(self.candidates, Iterator):  # they are read more than once
+            object.__setattr__(self, "candidates", list(self.candidates))
+        options.choice("among", self.among, ("unrated", "test"))
+        if self.among == "test" and self.discovery:
+            raise DataError("Test items were all chosen already.", "Leave out {discovery}.")
+
+
+class Judged(NamedTuple):
+    """``by_user`` has a row for each user who liked a test item, and the others an entry a pick.
+
+    A pick has its user's row, and its item's position among the fit's, or -1.
+    """
+
+    by_user: pd.DataFrame
+    row: np.ndarray
+    item: np.ndarray
+
+
+def score(record: Record, test: Any, protocol: Protocol) -> pd.Series:
+    test = feedback_for([record], test)
+    by_user = judge(record, test, liked_in(test, [record], protocol.threshold), protocol).by_user
+    return pd.Series(by_user.mean().to_dict() | {"n_users": len(by_user)})
+
+
+def feedback_for(records: Collection[Record], test: Any) -> Ratings:
+    """Return the ratings, or the pairs alone, to score lists on."""
+    test = as_feedback(test, new=True)
+    rated = [record for record in records if has_values(record.train)]
+    return scoring.ratings_for(rated, test) if has_values(test) else test
+
+
+def liked_in(test: Ratings, records: Collection[Record], threshold: float | None) -> np.ndarray:
+    """Return which test pairs are hits: those that reach the threshold, or all if unrated."""
+    if not has_values(test):
+        refuse_threshold(threshold)
+        return np.ones(len(test), bool)
+    scales = (record.train.scale for record in records if has_values(record.train))
+    scale = next(scales, (test.values.min(), test.values.max()))
     if threshold is None:
-        threshold = train.scale[0] + 0.75 * (train.scale[1] - train.scale[0])
-    options.number("threshold", threshold, *train.scale)
-    test = scoring.ratings_for([record], test)
-    liked = test.values >= threshold
-    wanted = np.bincount(test.user_index[liked], minlength=len(test.users))
-    if not len(judged := np.flatnonzero(wanted)):
+        threshold = default_threshold(scale)
+    options.number("threshold", threshold, *scale)
+    if not (liked := test.values >= threshold).any():
         raise DataError(f"No test rating reaches {threshold:g}. Lower the threshold.")
+    return liked
 
-    pairs = scoring.locate_unseen(record, test)
-    if among == "test":
-        # Ties go by id, since the order of the file could give the ratings away.
-        order = np.lexsort((test.item_index, -estimates.means(record, pairs), test.user_index))
-        who = test.user_index[order]
-        rank = np.arange(len(who)) - np.searchsorted(who, who) + 1
-        hit = liked[order] & (rank <= k)
+
+def judge(
+    record: Record, test: Ratings, liked: np.ndarray, protocol: Protocol, name: str = "The model"
+) -> Judged:
+    """Make the lists of the users who liked a test item, and count their hits."""
+    rules.check(record, "mean", protocol.discovery)
+    k, items = protocol.k, eligible(record, protocol.candidates, protocol.min_ratings)
+    offered = np.ones(len(test), bool)
+    if protocol.candidates is not None:
+        # What was not on offer is no miss. A candidate that the fit does not know still is.
+        named = request(test.items, protocol.candidates, "item")[1]
+        offered = np.isin(test.item_index, named)
+    wanted = np.bincount(test.user_index[liked & offered], minlength=len(test.users))
+    if not len(judged := np.flatnonzero(wanted)):
+        raise DataError("No test item that a user liked is among the candidates.")
+
+    pairs = scoring.locate_unseen(record, test, name)
+    if protocol.among == "test":
+        allowed = np.isin(pairs.items, items) if protocol.min_ratings else offered
+        rows = np.flatnonzero(allowed & (wanted > 0)[test.user_index])
+        rows, rank = _top_tested(record, test, pairs, rows, k)
+        row, item, hit = (
+            np.searchsorted(judged, test.user_index[rows]),
+            pairs.items[rows],
+            liked[rows],
+        )
     else:
-        who, rank, what = _top_unrated(record, ids.locate(train.users, test.users[judged]), k)
-        who, reachable = judged[who], liked & (pairs.items >= 0)
+        users = ids.locate(record.train.users, test.users[judged])
+        row, rank, item = _top_unrated(record, users, items, pairs, protocol, name)
+        reachable = liked & (pairs.items >= 0)
         good = pair_keys(test.user_index[reachable], pairs.items[reachable])
-        hit = np.isin(pair_keys(who, what), good)
+        hit = np.isin(pair_keys(judged[row], item), good)
 
-    hits = np.bincount(who, hit, len(wanted))[judged]
-    gain = np.bincount(who, hit / np.log2(rank + 1), len(wanted))[judged]
+    hits = np.bincount(row, hit, len(judged))
+    gain = np.bincount(row, hit / np.log2(rank + 1), len(judged))
     possible = np.minimum(wanted[judged], min(k, len(test)))
     ideal = np.cumsum(1 / np.log2(np.arange(possible.max()) + 2))[possible - 1]
     each = {"precision": hits / k, "recall": hits / wanted[judged], "ndcg": gain / ideal}
-    return pd.Series({name: x.mean() for name, x in each.items()} | {"n_users": len(judged)})
+    return Judged(pd.DataFrame(each), row, item)
 
 
-def _top_unrated(record: Record, users: np.ndarray, k: int) -> np.ndarray:
+def _top_unrated(
+    record: Record, users: np.ndarray, items: np.ndarray, test: Pairs, protocol: Protocol, name: str
+) -> np.ndarray:
     """Return each pick's position in ``users``, its rank and its item."""
-    items, scorer, found = np.arange(len(record.train.items)), record.predictor.matrix, []
+    # Withheld pairs stay in the running, since they may be the test pairs themselves.
+    barred = [record.rated]
+    if record.choices is not None and record.withheld.nnz:
+        # A model of choices puts them all first, so the others would crowd out every hit.
+        tested = record.pairs(test.users[~test.cold], test.items[~test.cold])
+        barred.append(record.withheld > tested)
+        if known := record.withheld.nnz - barred[-1].nnz:
+            warn(
+                f"{name} was given {known:,} of the {len(test):,} test pairs as withheld, so it "
+                "knows that they were chosen, and its lists' scores flatter it.",
+                DataWarning,
+            )
+    rule, found = rules.rule_of(record, discovery=protocol.discovery), []
     for rows, parts in batches(record, users, len(items)):
         fetched = [part.result() for part in parts]
-        # Withheld pairs stay in the running, since they may be the test pairs themselves.
-        picks = best_items(record, scorer, users[rows], items, k, fetched, keep_withheld=True)
-        found.append((rows.start + picks.row, picks.rank, picks.column))
+        picks = best_items(record, rule, users[rows], items, protocol.k, barred, fetched)
+        found.append((rows.start + picks.row, picks.rank, items[picks.column]))
     return np.hstack(found)
+
+
+def _top_tested(
+    record: Record, test: Ratings, pairs: Pairs, rows: np.ndarray, k: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return those of these test rows that are among their user's best ``k``, and their ranks."""
+    # Ties go by id, since the order of the file could give the ratings away.
+    merit = _merit(record, pairs[rows])
+    rows = rows[np.lexsort((test.item_index[rows], -merit, test.user_index[rows]))]
+    who = test.user_index[rows]
+    rank = np.arange(len(who)) - np.searchsorted(who, who) + 1
+    return rows[rank <= k], rank[rank <= k]
+
+
+def _merit(record: Record, pairs: Pairs) -> np.ndarray:
+    """Test items are known to be chosen, so ratings rank them, unless a fit's lists don't."""
+    if record.choices is None or record.choices.liked_from is not None:
+        return estimates.means(record, pairs)
+    users, slot = np.unique(pairs.users, return_inverse=True)
+    merit = np.full(len(pairs), -np.inf)
+    for rows in row_blocks((len(users), len(record.train.items))):
+        at = (slot >= rows.start) & (slot < rows.stop) & (pairs.items >= 0)
+        scores = record.choices.scores(record.interactions, users[rows])
+        merit[at] = scores[slot[at] - rows.start, pairs.items[at]]
+    return merit

@@ -7,6 +7,7 @@ import pandas as pd
 
 from bayesmf.data.tables.table import show
 from bayesmf.errors import DataError
+from bayesmf.fit.choices.logit import LogitChoices
 from bayesmf.fit.predictors.factors import FactorPredictor
 from bayesmf.fit.recommend.top import request, top
 from bayesmf.fit.record import Record
@@ -15,7 +16,11 @@ from bayesmf.runtime import memory, options
 
 def similar_items(record: Record, item: Any, n: int) -> pd.DataFrame:
     predictor, known = record.factor_model, record.train.items
-    if predictor is None or not predictor.rank:
+    if predictor is not None and predictor.rank:
+        directions, draws = _directions(predictor), predictor.draws
+    elif isinstance(record.choices, LogitChoices):
+        directions, draws = record.choices.directions, 1
+    else:
         raise DataError(f"{record.model} has no item factors to compare. Fit a factor model.")
     asked, items = request(known, item, "item")
     if len(unknown := asked[items < 0]):
@@ -23,10 +28,9 @@ def similar_items(record: Record, item: Any, n: int) -> pd.DataFrame:
             f"The model has no item {show(unknown[0])}. Its ids look like {show(known[0])}."
         )
     options.whole("n", n)
-    directions = _directions(predictor)
 
     def scores_of(rows: slice) -> np.ndarray:
-        scores = np.clip(directions[items[rows]] @ directions.T / predictor.draws, -1, 1)
+        scores = np.clip(directions[items[rows]] @ directions.T / draws, -1, 1)
         scores[np.arange(len(scores)), items[rows]] = -np.inf
         return scores
 

@@ -45,6 +45,26 @@ def top(scores_of: Callable[[slice], np.ndarray], shape: tuple[int, int], n: int
     return Top(*map(np.concatenate, zip(*share_out(pick, row_blocks(shape)), strict=True)))
 
 
+def discounted(
+    scores: np.ndarray, discount: Callable[[np.ndarray, np.ndarray], np.ndarray], n: int
+) -> np.ndarray:
+    """Return the scores times ``discount(rows, columns)``, as far as each row's best ``n`` go.
+
+    Scores are not negative and a discount is at most 1, so an entry whose score is below the
+    ``n``-th best product so far cannot win. It is never discounted, and becomes minus infinity.
+    """
+    products, waiting = np.full(scores.shape, -np.inf), scores > -np.inf
+    width, n = scores.shape[1], min(n, scores.shape[1])
+    for depth in (3 * n, 12 * n, width):
+        bar = np.partition(products, -n, axis=1)[:, -n, None]
+        if depth < width:
+            bar = np.maximum(bar, np.partition(scores, -depth, axis=1)[:, -depth, None])
+        at = np.nonzero(waiting & (scores >= bar))
+        if len(at[0]):
+            products[at], waiting[at] = scores[at] * discount(*at), False
+    return products
+
+
 def check_size(shape: tuple[int, int], n: int) -> None:
     """Refuse lists that would not fit in memory."""
     options.whole("n", n)

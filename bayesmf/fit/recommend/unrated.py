@@ -1,20 +1,43 @@
 """Rank the items that users have not rated, wherever their ratings lie."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from bayesmf.data.distributed.parts import Part, joined
+from bayesmf.data.pairs import Pairs
+from bayesmf.data.tables.table import show
 from bayesmf.errors import DataWarning, warn
-from bayesmf.fit.recommend.top import Top, row_blocks, top
+from bayesmf.fit.recommend.rules import Rule
+from bayesmf.fit.recommend.top import Top, discounted, request, row_blocks, top
 from bayesmf.fit.record import Record
+from bayesmf.runtime import options
 from bayesmf.runtime.threads import blocks
-
-type Scorer = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 MOST_USERS_A_BATCH = 20_000
 """Sharded ratings are fetched for this many users at a time."""
+
+
+def eligible(record: Record, candidates: Any, min_ratings: int) -> np.ndarray:
+    """Return the sorted positions of the candidates that have enough training ratings."""
+    options.whole("min_ratings", min_ratings, 0)
+    asked, items = request(record.train.items, candidates, "item")
+    if len(unknown := asked[items < 0]):
+        warn(
+            f"{len(unknown):,} of the {len(asked):,} candidates, such as {show(unknown[0])}, are "
+            "not among the model's items, and were left out.",
+            DataWarning,
+        )
+    items = np.sort(items[items >= 0])
+    if not min_ratings or not len(items):
+        return items
+    counts = record.counts("item")[items]
+    if counts.max() < min_ratings:
+        cause = f"No item on offer has over {counts.max():,} ratings, so the lists are empty."
+        warn(cause, DataWarning, "Lower {min_ratings}.")
+    return items[counts >= min_ratings]
 
 
 def batches(
@@ -40,27 +63,27 @@ def batches(
 
 def best_items(
     record: Record,
-    scorer: Scorer,
+    rule: Rule,
     users: np.ndarray,
     items: np.ndarray,
     n: int,
+    barred: Sequence[sparse.csr_array],
     fetched: Sequence[Part],
-    *,
-    keep_withheld: bool = False,
 ) -> Top:
-    """Rank ``items`` for each user, leaving out the record's pairs and the ``fetched`` ones."""
-    seen = [record.rated] if keep_withheld else [record.rated, record.withheld]
+    """Rank ``items`` for each user, leaving out the ``barred`` pairs and the ``fetched`` ones."""
     if fetched:
-        seen.append(record.pairs(*joined(fetched)[:2]))
+        barred = [*barred, record.pairs(*joined(fetched)[:2])]
     column_of = np.full(len(record.train.items), -1)
     column_of[items] = np.arange(len(items))
 
     def scores_of(rows: slice) -> np.ndarray:
-        scores = scorer(users[rows], items)
-        for pairs in seen:
+        scores = rule.scorer(users[rows], items)
+        for pairs in barred:
             row, item = pairs[users[rows]].tocoo().coords
             listed = column_of[item] >= 0
             scores[row[listed], column_of[item[listed]]] = -np.inf
-        return scores
+        if (discount := rule.discount) is None:
+            return scores
+        return discounted(scores, lambda row, at: discount(Pairs(users[rows][row], items[at])), n)
 
     return top(scores_of, (len(users), len(items)), n)

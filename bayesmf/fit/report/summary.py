@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from bayesmf.data.feedback import has_values
 from bayesmf.fit.predictors.factors import FactorPredictor
 from bayesmf.fit.record import Record
 
@@ -28,10 +29,11 @@ def html(record: Record) -> str:
 def _facts(record: Record) -> dict[str, str]:
     train, size = record.train, record.counts("user").sum()
     kind = f"{record.predictor.draws:,} draws" if record.is_posterior else "point estimate"
+    who = f"by {len(train.users):,} users of {len(train.items):,} items"
+    data = f"{size:,} ratings {who}, on a scale of {train.scale[0]:g} to {train.scale[1]:g}"
     return {
         "Method": f"{kind} by {record.method}",
-        "Data": f"{size:,} ratings by {len(train.users):,} users of {len(train.items):,} "
-        f"items, on a scale of {train.scale[0]:g} to {train.scale[1]:g}",
+        "Data": data if has_values(train) else f"{size:,} pairs {who}",
         "Status": f"{record.status}: {record.message}",
     }
 

@@ -9,8 +9,10 @@ import pandas as pd
 import xarray as xr
 
 from bayesmf.data import Ratings
+from bayesmf.data.feedback import has_values
 from bayesmf.data.pairs import Pairs
-from bayesmf.fit.predictors import blend, rbm  # noqa: F401  (so that their kinds are known)
+from bayesmf.fit.choices.kinds import restore_choices
+from bayesmf.fit.predictors import blend, impersonal, rbm  # noqa: F401  (to list their kinds)
 from bayesmf.fit.predictors.base import Predictor
 from bayesmf.fit.record import Record
 
@@ -38,6 +40,8 @@ def to_tree(record: Record) -> xr.DataTree:
     if record.totals is not None:
         pairs = pairs.assign({f"{x}_total": (x, record.counts(x)) for x in record.totals})
     groups = record.groups | record.predictor.groups()
+    if record.choices is not None:
+        groups["choices"] = record.choices.group()
     groups["observed_data"] = xr.Dataset({"rating": ("obs", train.values)}, obs)
     groups["constant_data"] = groups.get("constant_data", xr.Dataset()).assign(pairs)
     groups["constant_data"] = groups["constant_data"].assign_coords(pairs.coords)
@@ -90,10 +94,10 @@ def from_tree(tree: xr.DataTree, history: pd.DataFrame) -> Record:
             raise ValueError(f"{name} is out of range")
     predictor = Predictor.of(tree, train)
     # A missing array should show now, and not at the first prediction.
-    first = Pairs.of(train, predictor.columns)[:1]
-    predictor.mean(
-        replace(first, columns=dict.fromkeys(predictor.columns, np.zeros(1)) | dict(first.columns))
-    )
+    if has_values(train):
+        first = Pairs.of(train, predictor.columns)[:1]
+        zeros = dict.fromkeys(predictor.columns, np.zeros(1))
+        predictor.mean(replace(first, columns=zeros | dict(first.columns)))
     groups = {node.path.strip("/"): node.to_dataset() for node in tree.descendants}
     error_sd = tree.attrs.get("error_sd")
     levels = constant["rating_levels"].to_numpy()
@@ -110,6 +114,7 @@ def from_tree(tree: xr.DataTree, history: pd.DataFrame) -> Record:
         history=history,
         groups=groups,
         totals=totals,
+        choices=restore_choices(tree, train),
         levels=levels if len(levels) else None,
         **{name: tree.attrs[name] for name in _TEXT},
     )

@@ -1,0 +1,67 @@
+"""Ratings, or pairs alone, such as clicks and purchases.
+
+Pairs alone are held as `Ratings` of 1 on a scale from 1 to 1, so that they are split, counted
+and saved as ratings are.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import pandas as pd
+
+from bayesmf.data.ratings import Ratings, as_new_ratings, as_ratings
+from bayesmf.data.tables import columns
+from bayesmf.data.tables.table import select, to_pandas
+from bayesmf.data.training import check_varied
+from bayesmf.errors import DataError
+
+_PAIR = {"user": None, "item": None}
+
+
+def has_values(ratings: Ratings) -> bool:
+    """Return whether these are ratings, and not pairs alone."""
+    return ratings.scale[0] < ratings.scale[1]
+
+
+def as_feedback(data: Any, *, new: bool = False) -> Ratings:
+    """Like `as_ratings`, or `as_new_ratings` if ``new``, but also take a table of pairs."""
+    if not isinstance(data, Ratings):
+        data = to_pandas(data, "(user, item, rating)")
+        if _holds_only_pairs(data):
+            pairs = pd.DataFrame(select(data, _PAIR | {"time": None}).columns).assign(rating=1)
+            ones = Ratings.from_frame(pairs, scale=(0, 1), duplicates="last")
+            return replace(ones, scale=(1.0, 1.0), source_columns={})
+    return as_new_ratings(data) if new else as_ratings(data)
+
+
+def as_new_pairs(data: Any) -> Ratings:
+    """Return more pairs for a fit to pairs alone, which would have to ignore any ratings."""
+    if has_values(pairs := as_feedback(data, new=True)):
+        raise DataError("This model was fitted to pairs alone. Give it pairs, without ratings.")
+    return pairs
+
+
+def training_feedback(train: Any) -> Ratings:
+    """Return ``train`` as ratings that vary, or as pairs alone."""
+    train = as_feedback(train)
+    if has_values(train):
+        check_varied(train.values)
+    return train
+
+
+def default_threshold(scale: tuple[float, float]) -> float:
+    """Return the lowest rating that counts as liked: three quarters of the way up the scale."""
+    return scale[0] + 0.75 * (scale[1] - scale[0])
+
+
+def refuse_threshold(threshold: float | None) -> None:
+    """Refuse a threshold that was given for pairs alone."""
+    if threshold is not None:
+        raise DataError("Pairs alone have no rating to reach.", "Leave out {threshold}.")
+
+
+def _holds_only_pairs(frame: pd.DataFrame) -> bool:
+    """Any other column than a time may be meant as a rating, and must not be dropped unasked."""
+    names = list(frame.columns)
+    others = len(names) - len(columns.candidates(names, "time"))
+    return names == [0, 1] or (others == 2 and columns.has_ids(names, _PAIR))

@@ -1,0 +1,99 @@
+"""What each user chose, as rows of sparse matrices."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from scipy import sparse
+
+from bayesmf.data import Ratings
+
+RECENCY_SCALE = 8
+"""A pair's recency falls by a factor of e with every so many that the user chooses after it."""
+
+
+@dataclass(frozen=True)
+class Interactions:
+    """A row for each user, with an entry for each of their pairs: its rating, or NaN if withheld.
+
+    The matrix of `of` has a last, empty row, which serves the unknown user's -1. ``times`` has
+    the same entries, where ratings have times.
+    """
+
+    entries: sparse.csr_array
+    times: sparse.csr_array | None = None
+
+    @classmethod
+    def of(cls, ratings: Ratings) -> Self:
+        users = np.r_[ratings.user_index, ratings.withheld_user_index]
+        items = np.r_[ratings.item_index, ratings.withheld_item_index]
+
+        def matrix(values: np.ndarray) -> sparse.csr_array:
+            padded = np.r_[values.astype(float), np.full(len(users) - len(ratings), np.nan)]
+            return sparse.csr_array((padded, (users, items)), shape_of(ratings))
+
+        return cls(matrix(ratings.values), None if ratings.times is None else matrix(ratings.times))
+
+    def __getitem__(self, users: np.ndarray) -> Self:
+        return type(self)(self.entries[users], None if self.times is None else self.times[users])
+
+    @property
+    def sizes(self) -> np.ndarray:
+        """Each user's number of pairs."""
+        return np.diff(self.entries.indptr)
+
+    @property
+    def counts(self) -> np.ndarray:
+        """Each item's number of pairs."""
+        return np.bincount(self.entries.indices, minlength=self.entries.shape[1])
+
+    @property
+    def popularity(self) -> np.ndarray:
+        """The share of the users who chose each item."""
+        return (self.counts / max(np.count_nonzero(self.sizes), 1)).astype(np.float32)
+
+    @property
+    def chosen(self) -> sparse.csr_array:
+        """A 1 for each pair."""
+        return self.holding(np.ones(self.entries.nnz))
+
+    def liked(self, threshold: float) -> sparse.csr_array:
+        """Return a 1 for each pair, unless its rating is known to be below the threshold."""
+        liked = self.holding(~(self.entries.data < threshold)).copy()
+        liked.eliminate_zeros()
+        return liked
+
+    def deviations(self, unit: float) -> sparse.csr_array:
+        """Return how many units each rating is above its user's mean, and 0 if it is withheld."""
+        rated = ~np.isnan(self.entries.data)
+        rows = np.repeat(np.arange(len(self.sizes)), self.sizes)
+        values = np.where(rated, self.entries.data, 0)
+        means = np.bincount(rows, values) / np.maximum(np.bincount(rows, rated), 1)
+        return self.holding(rated * (values - means[rows]) / unit)
+
+    def recency(self) -> sparse.csr_array:
+        """Return ``exp(-later / RECENCY_SCALE)`` for each pair, and 0 if it has no time.
+
+        ``later`` counts the user's pairs that came after, and half of those at the same time.
+        """
+        if self.times is None:
+            return self.holding(np.zeros(self.entries.nnz))
+        timed = ~np.isnan(self.times.data)
+        age = np.unique(np.where(timed, -self.times.data, np.inf), return_inverse=True)[1]
+        starts = np.repeat(self.entries.indptr[:-1].astype(np.int64), self.sizes)
+        keys = starts * len(age) + age  # in order of user, and then from the latest pair
+        first, last = (np.searchsorted(np.sort(keys), keys, side) for side in ("left", "right"))
+        later = (first + last - 1) / 2 - starts
+        return self.holding(timed * np.exp(-np.minimum(later / RECENCY_SCALE, 30)))
+
+    def holding(self, values: np.ndarray) -> sparse.csr_array:
+        """Return a matrix with these values in the places of the pairs."""
+        pairs = self.entries
+        return sparse.csr_array(
+            (values.astype(np.float32), pairs.indices, pairs.indptr), pairs.shape
+        )
+
+
+def shape_of(ratings: Ratings) -> tuple[int, int]:
+    """Return the shape of a matrix with a row for each user and one for the unknown user."""
+    return len(ratings.users) + 1, len(ratings.items)

@@ -1,0 +1,69 @@
+"""The chance that an item is the next that a user chooses."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+from scipy.special import softmax
+
+from bayesmf.fit.choices.base import Choices
+from bayesmf.fit.choices.interactions import Interactions
+from bayesmf.fit.choices.signals import Associations
+from bayesmf.runtime.threads import blocks
+
+_CACHE_ENTRIES = 1 << 14
+
+
+class Layers(NamedTuple):
+    """``utility = direct . z + output . tanh(hidden z + hidden_bias)``, for signals ``z``."""
+
+    direct: np.ndarray
+    hidden: np.ndarray
+    hidden_bias: np.ndarray
+    output: np.ndarray
+
+    @classmethod
+    def unpack(cls, vector: np.ndarray, signals: int) -> Self:
+        """Cut up a vector of all the weights, in the order of the fields."""
+        units = (len(vector) - signals) // (signals + 2)
+        direct, hidden, *others = np.split(vector.astype(np.float32), [signals, -2 * units, -units])
+        return cls(direct, hidden.reshape(units, signals), *others)
+
+    def apply(self, signals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return each column's utility, and its hidden units."""
+        units = np.tanh(self.hidden @ signals + self.hidden_bias[:, None])
+        return self.direct @ signals + self.output @ units, units
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class LogitChoices(Associations, Choices):
+    """A multinomial logit over the items that a user has not chosen yet.
+
+    An item's chance is in proportion to the exponential of its utility under the `Layers`. For a
+    user with no history it is in proportion to its popularity.
+    """
+
+    kind = "logit"
+
+    direct: np.ndarray
+    hidden: np.ndarray
+    hidden_bias: np.ndarray
+    output: np.ndarray
+    threshold: float | None = None
+
+    @property
+    def liked_from(self) -> float | None:
+        return self.threshold
+
+    def scores(self, interactions: Interactions, users: np.ndarray) -> np.ndarray:
+        signals = np.stack(np.broadcast_arrays(*self.signals(interactions, users).values()))
+        flat = signals.reshape(len(signals), -1)
+        layers = Layers(self.direct, self.hidden, self.hidden_bias, self.output)
+        parts = [layers.apply(flat[:, at])[0] for at in blocks(flat.shape[1], _CACHE_ENTRIES)]
+        utilities, own = np.concatenate(parts).reshape(signals.shape[1:]), interactions[users]
+        taken = own.chosen.nonzero()
+        utilities[taken] = np.finfo(np.float32).min / 2  # finite, in case all are taken
+        chances = softmax(utilities, axis=1)
+        chances[taken] = 1
+        chances[own.sizes == 0] = self.popularity / self.popularity.sum()
+        return chances

@@ -1,0 +1,1 @@
+"""Fitting the models of which items a user picks."""

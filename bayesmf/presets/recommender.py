@@ -1,0 +1,165 @@
+"""The model for lists."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+
+from bayesmf.data import Ratings
+from bayesmf.data.feedback import default_threshold, has_values, refuse_threshold, training_feedback
+from bayesmf.errors import DataError
+from bayesmf.fit.fit import Fit
+from bayesmf.fit.predictors.impersonal import NoRatings
+from bayesmf.fit.record import Record
+from bayesmf.inference.choices.logit import Learned, fit_choices
+from bayesmf.runtime import options
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recommender:
+    """Lists the items that a user is likely both to choose and to like.
+
+    It ranks by ``P(the user chooses the item next) * P(rating >= threshold | chosen)``. The first
+    factor is a multinomial logit on how the item goes with the user's history, weighed on
+    validation slices of the training pairs. The second comes from a rating model, which also
+    makes the fit's predictions.
+
+    It learns from withheld pairs and from any times. Given pairs alone, such as clicks or
+    purchases, it ranks by the first factor and has no ratings to predict.
+
+    Parameters
+    ----------
+    rating_model : model, optional
+        Any model of ratings; by default ``HierarchicalPMF()``.
+    threshold : float, optional
+        The lowest rating that counts as liked. By default it is three quarters of the way up the
+        scale, or lower if fewer than a fifth of the ratings reach that.
+
+    Examples
+    --------
+    >>> import bayesmf as bmf
+    >>> clicks = bmf.datasets.simulate().to_frame()[["user", "item"]]
+    >>> list(bmf.Recommender().fit(clicks).recommend(7))
+    ['user', 'rank', 'item', 'score', 'known_user']
+    """
+
+    rating_model: Any = None
+    threshold: float | None = None
+
+    def __post_init__(self) -> None:
+        model = self.rating_model
+        if model is not None and (
+            isinstance(model, type | Recommender) or not hasattr(model, "fit")
+        ):
+            raise DataError(
+                "rating_model must be a model of ratings that is not yet fitted, such as "
+                "bmf.AdaptivePMF()."
+            )
+        if self.threshold is not None:
+            options.number("threshold", self.threshold, -np.inf)
+
+    def fit(
+        self,
+        train: Any,
+        *,
+        seed: int | None = 0,
+        validation: Any = None,
+        progress: bool | None = None,
+        **rating_options: Any,
+    ) -> Fit:
+        """Fit the model of choices, and a point estimate of the rating model.
+
+        Parameters
+        ----------
+        train : Ratings or DataFrame
+            A table with only a user, an item and perhaps a time, such as from `read_pairs`, is
+            pairs alone. A pair that is repeated counts once.
+        seed : int or None
+            The same seed gives the same fit.
+        validation, progress, **rating_options
+            For the rating model's ``fit``.
+
+        Returns
+        -------
+        Fit
+        """
+        train = training_feedback(train)
+        if validation is not None:
+            rating_options["validation"] = validation
+        if has_values(train):
+            return self._joined("fit", train, seed, progress=progress, **rating_options)
+        refuse_threshold(self.threshold)
+        if unused := [*rating_options, *["rating_model"] * (self.rating_model is not None)]:
+            raise DataError(f"Pairs alone have no rating model, so {unused[0]} has no use.")
+        learned = fit_choices(train, None, options.generator(seed))
+        return Fit(
+            Record(
+                predictor=NoRatings(),
+                choices=learned.choices,
+                train=train,
+                model=repr(self),
+                method="multinomial logit",
+                status="completed",
+                message=f"it has no ratings to predict. {_remark(learned)}",
+                error_sd=np.nan,
+                levels=np.ones(1),
+                history=learned.history,
+            )
+        )
+
+    def sample(
+        self,
+        train: Any,
+        *,
+        seed: int | None = 0,
+        draws: int | None = None,
+        tune: int | None = None,
+        chains: int = 2,
+        thin: int | None = None,
+        sampler: Literal["gibbs", "nuts"] = "gibbs",
+        progress: bool | None = None,
+        client: Any = None,
+    ) -> Fit:
+        """Fit the model of choices, and sample the rating model's posterior.
+
+        Parameters
+        ----------
+        train : Ratings or DataFrame
+        seed, draws, tune, chains, thin, sampler, progress, client
+            As in `HierarchicalPMF.sample`.
+
+        Returns
+        -------
+        Fit
+            Its ratings have intervals. Its chances of being chosen are point estimates.
+        """
+        if not has_values(train := training_feedback(train)):
+            raise DataError("Pairs alone have no ratings, and so no posterior. Fit them instead.")
+        if self.rating_model is not None and not hasattr(self.rating_model, "sample"):
+            raise DataError(f"{self.rating_model!r} has no posterior to sample. Fit it instead.")
+        plan = {"draws": draws, "tune": tune, "chains": chains, "thin": thin, "sampler": sampler}
+        return self._joined("sample", train, seed, progress=progress, client=client, **plan)
+
+    def _joined(self, method: str, train: Ratings, seed: int | None, **rating_options: Any) -> Fit:
+        # Here, so that pairs alone do not wait for PyMC to load.
+        from bayesmf.presets.hierarchical import HierarchicalPMF
+
+        threshold, model = self._threshold(train), self.rating_model or HierarchicalPMF()
+        record = getattr(model, method)(train, seed=seed, **rating_options)._record
+        learned = fit_choices(train, threshold, options.generator(seed))
+        message = f"{record.message} {_remark(learned)}"
+        return Fit(replace(record, choices=learned.choices, model=repr(self), message=message))
+
+    def _threshold(self, train: Ratings) -> float:
+        if self.threshold is not None:
+            options.number("threshold", self.threshold, *train.scale)
+            return float(self.threshold)
+        top_fifth = np.quantile(train.values, 0.8, method="lower")
+        above_the_least = train.values[train.values > train.values.min()].min()
+        return float(min(default_threshold(train.scale), max(top_fifth, above_the_least)))
+
+
+def _remark(learned: Learned) -> str:
+    if not learned.hidden:
+        return "Too few users have several pairs to tune the model of choices, so it has defaults."
+    return f"The model of choices was tuned on {learned.hidden:,} validation pairs."
