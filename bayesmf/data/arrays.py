@@ -22,6 +22,9 @@ class RatingArrays:
     times: np.ndarray | None = None
     withheld_user_index: np.ndarray = field(default_factory=lambda: np.empty(0, np.int32))
     withheld_item_index: np.ndarray = field(default_factory=lambda: np.empty(0, np.int32))
+    context: dict[str, np.ndarray] = field(default_factory=dict)
+    user_features: pd.DataFrame | None = None
+    item_features: pd.DataFrame | None = None
     source_columns: dict[str, Hashable] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -37,6 +40,9 @@ class RatingArrays:
 
     def __len__(self) -> int:
         return len(self.values)
+
+    def _features(self, side: str) -> pd.DataFrame | None:
+        return self.user_features if side == "user" else self.item_features
 
     @cached_property
     def _mean(self) -> float:

@@ -27,7 +27,8 @@ class Pairs:
     @classmethod
     def of(cls, ratings: Ratings, columns: Collection[str] = ()) -> Self:
         """Return the pairs that are rated, with those of the columns that the ratings have."""
-        found = {"time": ratings.times} if "time" in columns else {}
+        own = {"time": ratings.times, **ratings.context}
+        found = {name: x for name, x in own.items() if name in columns}
         for side in {"user", "item"}.intersection(columns):
             found[side] = getattr(ratings, f"{side}s").to_numpy()[getattr(ratings, f"{side}_index")]
         kept = {name: x for name, x in found.items() if x is not None}

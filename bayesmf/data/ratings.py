@@ -9,7 +9,7 @@ from typing import Any, Literal, NoReturn, Self
 import numpy as np
 import pandas as pd
 
-from bayesmf.data import ids, splits
+from bayesmf.data import features, ids, splits
 from bayesmf.data.arrays import RatingArrays
 from bayesmf.data.distributed.parts import of_users, refuse
 from bayesmf.data.tables import checks, matrices, numbers
@@ -42,6 +42,10 @@ class Ratings(RatingArrays):
         When each rating was given, as numbers or as ``datetime64``.
     withheld_user_index, withheld_item_index : ndarray of int32
         Pairs known to be rated, whose values are unknown.
+    context : dict of ndarray
+        Covariates of each rating, by name: floats, or text for a category.
+    user_features, item_features : DataFrame or None
+        The tables that `with_features` was given.
     source_columns : dict
         The name or position of the column that each of user, item, rating and time came from.
 
@@ -317,6 +321,44 @@ class Ratings(RatingArrays):
         return replace(
             wider, withheld_user_index=user_index[new], withheld_item_index=item_index[new]
         )
+
+    def with_features(self, *, users: Any = None, items: Any = None) -> Ratings:
+        """Return these ratings with what is known about their users or items.
+
+        The four PMF models learn from every column. Ids that are only in a table can be predicted
+        and recommended too.
+
+        Parameters
+        ----------
+        users, items : DataFrame, optional
+            Indexed by id, as from `read_features`. A column of numbers or dates is a number, one
+            of text is a category, one of lists of labels is tags or a bag of words, and one of
+            equally long arrays is an embedding. Gaps are allowed. It replaces any earlier table.
+
+        Returns
+        -------
+        Ratings
+
+        Warns
+        -----
+        DataWarning
+            If none of a table's ids is in the ratings.
+
+        Examples
+        --------
+        >>> films = pd.DataFrame({"year": [2009, 1975]}, index=["up", "jaws"])
+        >>> ratings = Ratings.from_frame([("ann", "up", 5), ("ann", "jaws", 2)])
+        >>> ratings.with_features(items=films).item_features["year"].to_dict()
+        {'up': 2009.0, 'jaws': 1975.0}
+        """
+        if self._local is not self:
+            refuse("Adding features", "Use ratings that are in memory.")
+        tables: dict[str, Any] = {}
+        for side, given, known in (("user", users, self.users), ("item", items, self.items)):
+            if given is not None:
+                tables[f"{side}_features"] = table = features.checked(given, side, known)
+                features.warn_if_unmatched(table, side, known)
+        return replace(self, **tables)
 
     @property
     def _local(self) -> Ratings:

@@ -25,6 +25,7 @@ def take[R: RatingArrays](ratings: R, rows: np.ndarray | slice, *, compact: bool
         item_index=ratings.item_index[rows],
         values=ratings.values[rows],
         times=None if ratings.times is None else ratings.times[rows],
+        context={name: x[rows] for name, x in ratings.context.items()},
     )
     if not compact:
         return part

@@ -1,0 +1,144 @@
+"""Tables of what is known about users or items, checked and in one form."""
+
+from collections.abc import Hashable
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+
+from bayesmf.data import ids
+from bayesmf.data.tables.table import show, to_pandas
+from bayesmf.errors import DataError, DataWarning, warn
+
+type Kind = Literal["number", "category", "tags", "embedding"]
+
+
+def checked(given: Any, side: str, known: pd.Index) -> pd.DataFrame:
+    """Return a table indexed by id, each of whose columns has a `kind`.
+
+    Numbers are floats, categories are text, tags are lists of text, and embeddings are arrays of
+    floats. ``known`` holds the ids that it is expected to describe.
+    """
+    if isinstance(given, pd.Series):
+        given = given.to_frame("feature" if given.name is None else given.name)
+    if not isinstance(given, pd.DataFrame | dict) and not hasattr(given, "__arrow_c_stream__"):
+        raise DataError(
+            f"The {side}s' features must be a DataFrame indexed by id, not {show(given)}. "
+            "For a file, use read_features."
+        )
+    frame = to_pandas(given, side)
+    if side in frame.columns:
+        frame = frame.set_index(side)
+    elif isinstance(frame.index, pd.RangeIndex) and frame.index.name is None:
+        _check_no_id_column(frame, side, known)
+    names = frame.columns.map(str)
+    if names.has_duplicates:
+        raise DataError(f"Two {side} features are named {show(names[names.duplicated()][0])}.")
+    index = _index(frame.index, side)
+    columns = {name: _column(frame.iloc[:, k], name, side) for k, name in enumerate(names)}
+    return pd.DataFrame({name: x.set_axis(index) for name, x in columns.items()}, index)
+
+
+def warn_if_unmatched(table: pd.DataFrame, side: str, known: pd.Index) -> None:
+    if len(table) and len(known) and (ids.locate(known, table.index) < 0).all():
+        warn(
+            f"No id of the {side}s' features, such as {show(table.index[0])}, is among the "
+            f"ratings' {side}s, such as {show(known[0])}. Are the ids written another way?",
+            DataWarning,
+        )
+
+
+def kind(column: pd.Series) -> Kind:
+    """Return what a column of a `checked` table holds."""
+    if column.dtype != object:
+        return "number" if column.dtype.kind == "f" else "category"
+    return "embedding" if isinstance(column.dropna().iloc[0], np.ndarray) else "tags"
+
+
+def rows_for(table: pd.DataFrame, wanted: pd.Index) -> pd.DataFrame:
+    """Return a row for each of these ids, numbered from 0, with gaps where the table has none."""
+    rows = table.reset_index(drop=True).reindex(ids.locate(table.index, wanted))
+    return rows.reset_index(drop=True)
+
+
+def joined(table: pd.DataFrame | None, more: pd.DataFrame) -> pd.DataFrame:
+    """Return ``table`` with more rows, which replace those of the same ids."""
+    if table is None:
+        return more
+    both = pd.concat(
+        [table[ids.locate(more.index, table.index) < 0], more.dropna(axis=1, how="all")]
+    )
+    positions, index = ids.encode(both.index)
+    return both.set_axis(index[positions].rename(table.index.name))
+
+
+def _check_no_id_column(frame: pd.DataFrame, side: str, known: pd.Index) -> None:
+    """Row numbers would pass for ids, and give every row the features of its neighbour."""
+
+    def matches(values: Any) -> int:
+        return int((ids.locate(known, values) >= 0).sum())
+
+    least = max(matches(frame.index), 1)
+    for name, column in frame.items():
+        could_be = column.dtype.kind in "iu" or column.dtype == "str"
+        if could_be and column.is_unique and matches(column) >= least:
+            raise DataError(
+                f"The {side}s' features are indexed by row number, and their column {show(name)} "
+                f"seems to hold the ids. Pass table.set_index({show(name)})."
+            )
+
+
+def _index(index: pd.Index, side: str) -> pd.Index:
+    if index.nlevels > 1 or index.hasnans:
+        raise DataError(f"Each row of the {side}s' features needs one id, in the index.")
+    positions, distinct = ids.encode(index)
+    if len(distinct) < len(index):
+        twice = distinct[np.bincount(positions).argmax()]
+        raise DataError(f"The {side} {show(twice)} has more than one row of features. Keep one.")
+    return distinct[positions].rename(side)
+
+
+def _column(column: pd.Series, name: Hashable, side: str) -> pd.Series:
+    what = f"The {side} feature {show(name)}"
+    if column.dtype == object:
+        lists = column.map(pd.api.types.is_list_like).to_numpy(bool)
+        if lists.any():
+            return _lists(column, lists, what)
+        column = column.convert_dtypes()
+    if column.dtype.kind in "Mm":
+        since = column - pd.Timestamp(0, tz=column.dt.tz) if column.dtype.kind == "M" else column
+        return since / pd.Timedelta(days=1)
+    if column.dtype.kind not in "biuf" or isinstance(column.dtype, pd.CategoricalDtype):
+        return labels(column)
+    if np.isinf(numbers := column.astype(float)).any():
+        raise DataError(f"{what} has an infinite value. Leave a gap in its place.")
+    return numbers
+
+
+def labels(column: Any) -> pd.Series:
+    """Return values as text, written as ids are, so that 1, 1.0 and "1" are one label."""
+    positions, distinct = ids.encode(column)
+    return pd.Series(distinct.astype(str)).reindex(positions).reset_index(drop=True).astype("str")
+
+
+def _lists(column: pd.Series, lists: np.ndarray, what: str) -> pd.Series:
+    present = column.notna().to_numpy()
+    cells = [
+        x if is_list else [x] for x, is_list in zip(column[present], lists[present], strict=True)
+    ]
+    result = np.full(len(column), None)
+    lengths = {len(cell) for cell in cells} - {0}
+    first = next((cell for cell in cells if len(cell)), [])
+    of_floats = all(isinstance(x, float | np.floating) for x in first) and len(first)
+    of_arrays = isinstance(first, np.ndarray) and first.dtype.kind in "biuf" and len(lengths) == 1
+    if of_floats or of_arrays:
+        if len(lengths) > 1:
+            raise DataError(f"{what} holds embeddings of different lengths: {sorted(lengths)[:3]}.")
+        vectors = (np.asarray(cell, np.float32).ravel() for cell in cells)
+        cells = [x if len(x) and np.isfinite(x).all() else None for x in vectors]
+    else:
+        cells = [[str(x) for x in cell if x is not None and x == x] for cell in cells]
+    result[present] = pd.Series(cells, dtype=object).to_numpy()
+    return (
+        pd.Series(result) if any(x is not None for x in cells) else pd.Series(result, dtype=float)
+    )
