@@ -3,6 +3,7 @@ from . import datasets as datasets
 from . import plots as plots
 from .completion.wsnm import WSNM as WSNM
 from .data import Ratings as Ratings
+from .data import read_features as read_features
 from .data import read_pairs as read_pairs
 from .data import read_ratings as read_ratings
 from .errors import DataError as DataError

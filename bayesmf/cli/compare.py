@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import bayesmf as bmf
-from bayesmf.cli import feedback, inputs, models, output
+from bayesmf.cli import features, feedback, inputs, models, output
 from bayesmf.cli.recommend import LIST_OPTIONS, add_list_flags
 from bayesmf.errors import DataError
 from bayesmf.runtime.atomic import replacing
@@ -49,12 +49,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("-k", type=int, help="add NDCG, recall and variety for lists of this length")
     add("--threshold", type=float, metavar="RATING", help="the lowest rating that is a hit")
     add_list_flags(add)
+    features.add_flags(parser)
     inputs.add_flags(parser)
     output.add_flags(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    sources = args.ratings, args.test, args.validation, args.withheld
+    sources = args.ratings, args.test, args.validation, args.withheld, *features.files(args)
     output.check_out(args.out, *sources)
     for_lists = inputs.given(args, ("k", "threshold", *LIST_OPTIONS))
     usual = models.FOR_LISTS if for_lists or args.pairs else _USUAL
@@ -113,10 +114,10 @@ def _split(args: argparse.Namespace) -> tuple[bmf.Ratings, bmf.Ratings]:
         raise DataError(f"--test must be a file, or a share between 0 and 1, not {args.test}.")
     if args.by and not isinstance(share, float):
         raise DataError("--by says how to hold out a share, and --test is a file.")
-    ratings = feedback.read(args.ratings, args, pairs=args.pairs)
+    ratings = features.added(feedback.read(args.ratings, args, pairs=args.pairs), args)
     if isinstance(share, float):
         return ratings.split(share, **inputs.given(args, ("seed", "by")))
-    return ratings, feedback.read(args.test, args, pairs=args.pairs, new=True)
+    return ratings, feedback.read(args.test, args, pairs=args.pairs, like=ratings)
 
 
 def _draw(table: pd.DataFrame, fits: dict[str, bmf.Fit], test: bmf.Ratings, folder: Path) -> None:

@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> None:
     output.check_out(args.out, args.model, args.test)
     fit = bmf.load(args.model)
     pairs = args.pairs or feedback.is_of_pairs(fit)
-    test = feedback.read(args.test, args, pairs=pairs, new=True)
+    test = feedback.read(args.test, args, pairs=pairs, like=fit._record.train)
     if pairs and args.ci_prob is not None:
         raise DataError("Pairs alone have no ratings to put intervals on. Leave out --ci-prob.")
     scores = {} if pairs else fit.score(test, ci_prob=args.ci_prob).to_dict()

@@ -9,7 +9,10 @@ import bayesmf as bmf
 from bayesmf.cli import inputs, models
 from bayesmf.errors import DataError
 
-_OF_RATINGS = ("rating", "time", "scale", "duplicates", "missing", "layout", "decimal")
+_OF_RATINGS = (
+    *("rating", "time", "scale", "duplicates", "missing", "layout", "decimal"),
+    *("unrated", "as_user", "bad_rows", "context"),
+)
 
 
 def add_flag(parser: argparse.ArgumentParser) -> None:
@@ -28,10 +31,12 @@ def is_of_pairs(fit: bmf.Fit) -> bool:
     return fit.scale[0] == fit.scale[1]
 
 
-def read(path: str, args: argparse.Namespace, *, pairs: bool, new: bool = False) -> bmf.Ratings:
-    """Read ratings as `inputs.ratings` does, or else ``pairs`` alone."""
+def read(
+    path: str, args: argparse.Namespace, *, pairs: bool, like: bmf.Ratings | None = None
+) -> bmf.Ratings:
+    """Read ratings, or else ``pairs`` alone: to train on, or new ones ``like`` those."""
     if not pairs:
-        return inputs.ratings(path, args, new=new)
+        return inputs.ratings(path, args, new=like is not None, like=like)
     from bayesmf.data.feedback import as_feedback  # here, so that --help does not wait for pandas
 
     for option in inputs.given(args, _OF_RATINGS):
@@ -52,4 +57,4 @@ def with_validation(
     if isinstance(share := models.parse_value(text), int | float):
         return options | {"validation": share}
     on_the_scale = argparse.Namespace(**vars(args) | {"scale": train.scale})
-    return options | {"validation": inputs.ratings(text, on_the_scale)}
+    return options | {"validation": inputs.ratings(text, on_the_scale, like=train)}

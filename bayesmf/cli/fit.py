@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from bayesmf.cli import feedback, inputs, models, output
+from bayesmf.cli import features, feedback, inputs, models, output
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -23,14 +23,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
         set_help="any other option of the model or of its fit, such as link=logistic; may be "
         "repeated",
     )
+    features.add_flags(parser)
     inputs.add_flags(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    output.check_model_out(args.out, args.ratings, args.validation, args.withheld)
+    sources = args.ratings, args.validation, args.withheld, *features.files(args)
+    output.check_model_out(args.out, *sources)
     name = args.model or ("recommender" if args.pairs else "adaptive")
     feedback.check_models([name], args)
-    train = feedback.with_withheld(feedback.read(args.ratings, args, pairs=args.pairs), args)
+    train = features.added(feedback.read(args.ratings, args, pairs=args.pairs), args)
+    train = feedback.with_withheld(train, args)
     options = feedback.with_validation(models.flagged(args), train, args)
     fit = models.prepare(name, options, sample=args.sample)(train)
     fit.save(args.out)

@@ -23,9 +23,9 @@ def run(args: argparse.Namespace) -> None:
         raise DataError("Give a file of ratings, or --withheld FILE, or both.")
     output.check_model_out(args.out, args.ratings, args.withheld)
     fit = bmf.load(args.model)
-    pairs = feedback.is_of_pairs(fit)
+    pairs, train = feedback.is_of_pairs(fit), fit._record.train
     fit = fit.fold_in(
-        feedback.read(args.ratings, args, pairs=pairs, new=True) if args.ratings else None,
+        feedback.read(args.ratings, args, pairs=pairs, like=train) if args.ratings else None,
         withheld=inputs.pairs(args.withheld, args) if args.withheld else None,
         seed=args.seed,
     )

@@ -4,17 +4,25 @@ from __future__ import annotations
 
 import argparse
 import re
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import bayesmf as bmf
+from bayesmf.errors import DataError
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_FOR_PAIRS = ("user", "item", "header", "separator", "encoding", "sheet")
-_FOR_RATINGS = ("rating", "time", "scale", "duplicates", "layout", "decimal")
+_FOR_CELLS = ("header", "separator", "encoding", "sheet")
+_FOR_PAIRS = ("user", "item", "decimal", *_FOR_CELLS)
+_FOR_RATINGS = ("rating", "time", "scale", "duplicates", "layout")
 _FOR_ROWS = ("missing", "unrated", "as_user", "bad_rows")
 _ROLES = ("user", "item", "rating", "time")
+_SPELLINGS = {role: f"{role}-column" for role in _ROLES} | {
+    "id": "feature-id",
+    "columns": "feature-columns",
+    "names": "user-feature-names or --item-feature-names",
+}
 
 
 class _OneOrMore(argparse.Action):
@@ -29,7 +37,7 @@ class _OneOrMore(argparse.Action):
 def add_flags(parser: argparse.ArgumentParser, *, ratings: bool = True) -> None:
     """Add the options of `read_ratings`, or only those that bear on pairs."""
     add = parser.add_argument_group("reading files").add_argument
-    for role in _ROLES if ratings else _ROLES[:2]:
+    for role in _ROLES if ratings else ("user", "item", "time"):
         about = f"the {role} column's name, or its position from 0"
         action: Any = "store"
         if ratings and role == "item":
@@ -49,15 +57,28 @@ def add_flags(parser: argparse.ArgumentParser, *, ratings: bool = True) -> None:
         add("--as-user", metavar="ID", help="whose ratings these are, if no column says")
         add("--bad-rows", choices=("error", "skip"), help="for damaged rows (default: error)")
         add("--layout", choices=("long", "wide"), help="wide has a column for each item")
-        add("--decimal", choices=(".", ","), metavar="MARK", help="the decimal mark, . or ,")
+    add("--decimal", choices=(".", ","), metavar="MARK", help="the decimal mark, . or ,")
 
 
-def ratings(path: str, args: argparse.Namespace, *, new: bool = False) -> bmf.Ratings:
-    """Read ratings. ``new`` ones are for a fit, which judges their range, and need not vary."""
+def ratings(
+    path: str, args: argparse.Namespace, *, new: bool = False, like: bmf.Ratings | None = None
+) -> bmf.Ratings:
+    """Read ratings. ``new`` ones are for a fit, which judges their range, and need not vary.
+
+    The context is what the flags name or, of the columns of ``like``, those that the file has.
+    """
     from bayesmf.data.tables.checks import ANY_SCALE
 
-    scale: dict[str, Any] = {"scale": ANY_SCALE} if new else {}
-    return bmf.read_ratings(path, **scale | given(args, _FOR_PAIRS + _FOR_RATINGS + _FOR_ROWS))
+    options: dict[str, Any] = {"scale": ANY_SCALE} if new else {}
+    options |= given(args, _FOR_PAIRS + _FOR_RATINGS + _FOR_ROWS)
+    if like is not None and like.context:
+        context = _context_like(like, _names(path, args, like))
+        found = bmf.read_ratings(path, **options, **context)
+        names = dict(zip(context["context"], found.context.values(), strict=True))
+        return replace(found, context=names)
+    named = getattr(args, "context", None) or []
+    coded = [_column(x) for x in named if x in (args.categories or ())]
+    return bmf.read_ratings(path, **options, context=list(map(_column, named)), categories=coded)
 
 
 def pairs(path: str, args: argparse.Namespace) -> pd.DataFrame:
@@ -67,15 +88,48 @@ def pairs(path: str, args: argparse.Namespace) -> pd.DataFrame:
     return bmf.read_pairs(path, **options)
 
 
+def queries(path: str, args: argparse.Namespace, fit: bmf.Fit) -> pd.DataFrame:
+    """Read pairs to predict, with whichever of the model's time and context the file has."""
+    from bayesmf.data.tables.columns import candidates
+
+    train, timed = fit._record.train, "time" in fit._record.predictor.columns
+    if args.time is not None and not timed:
+        raise DataError("This model does not use times.", "Leave out {time}.")
+    names = _names(path, args, train) if timed or train.context else []
+    times = [str(train.source_columns.get("time", "time")), None] if timed else []
+    found = next(filter(None, (candidates(names, "time", x) for x in times)), None)
+    time = names[found[0]] if found and args.time is None else args.time
+    context = _context_like(train, names)
+    frame = bmf.read_pairs(path, **given(args, _FOR_PAIRS), time=time, **context)
+    return frame.set_axis(
+        ["user", "item", *["time"] * (time is not None), *context["context"]], axis=1
+    )
+
+
 def given(args: argparse.Namespace, names: tuple[str, ...]) -> dict[str, Any]:
     """Return those of the flags that were given, so that the defaults are the API's own."""
-    return {name: value for name in names if (value := getattr(args, name)) is not None}
+    return {name: value for name in names if (value := getattr(args, name, None)) is not None}
 
 
 def flag(option: str, value: str) -> str:
     """Spell an option that some advice names, and any value of it, as a flag."""
-    name = f"{option}-column" if option in _ROLES else option.replace("_", "-")
+    name = _SPELLINGS.get(option, option.replace("_", "-"))
     return f"--{name} {'LOW HIGH' if option == 'scale' and value else value}".rstrip()
+
+
+def _names(path: str, args: argparse.Namespace, train: bmf.Ratings) -> list[Any]:
+    from bayesmf.data.files.reading import column_names
+
+    wanted = {"user": args.user, "item": args.item}
+    return column_names(path, wanted, context=[*train.context, "time"], **given(args, _FOR_CELLS))
+
+
+def _context_like(train: bmf.Ratings, names: list[Any]) -> dict[str, Any]:
+    from bayesmf.data.tables.columns import candidates
+
+    context = [name for name in train.context if candidates(names, "context", name)]
+    coded = [name for name in context if train.context[name].dtype == object]
+    return {"context": context, "categories": coded}
 
 
 def _column(text: str) -> str | int:

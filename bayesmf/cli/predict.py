@@ -22,5 +22,6 @@ def add_interval_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     output.check_out(args.out, args.model, args.pairs)
-    fit, pairs = bmf.load(args.model), inputs.pairs(args.pairs, args)
+    fit = bmf.load(args.model)
+    pairs = inputs.queries(args.pairs, args, fit)
     output.emit(fit.predict(pairs, ci_prob=args.ci_prob, include_noise=not args.no_noise), args)

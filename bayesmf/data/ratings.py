@@ -14,7 +14,7 @@ from bayesmf.data.arrays import RatingArrays
 from bayesmf.data.distributed.parts import of_users, refuse
 from bayesmf.data.tables import checks, matrices, numbers
 from bayesmf.data.tables.checks import Duplicates, Scale
-from bayesmf.data.tables.columns import Column
+from bayesmf.data.tables.columns import Column, Columns
 from bayesmf.data.tables.numbers import DecimalMark, Marker
 from bayesmf.data.tables.table import Table, is_dask, select, to_pandas
 from bayesmf.errors import DataError
@@ -69,6 +69,7 @@ class Ratings(RatingArrays):
         item: Column = None,
         rating: Column = None,
         time: Column = None,
+        context: Columns = (),
         scale: Scale | None = None,
         duplicates: Duplicates = "error",
         missing: Marker = None,
@@ -82,6 +83,9 @@ class Ratings(RatingArrays):
             A pandas, Polars or Arrow table, or a list of ``(user, item, rating)``.
         user, item, rating, time : str or int, optional
             A column's name, or its position from 0. Usual names are found without these.
+        context : list of str or int
+            Columns that describe each rating, such as a device or a price. A numeric one is a
+            number, and a text or categorical one is a category. Gaps are allowed.
         scale : tuple of float, optional
             The lowest and highest possible rating; by default, those in the data.
         duplicates : {"error", "first", "last", "mean"}
@@ -102,7 +106,7 @@ class Ratings(RatingArrays):
             repeated pair, or ratings that do not vary when no ``scale`` is given.
         """
         wanted = {"user": user, "item": item, "rating": rating, "time": time}
-        table = select(to_pandas(frame, "(user, item, rating)"), wanted)
+        table = select(to_pandas(frame, "(user, item, rating)"), wanted, context=context)
         return cls._checked(numbers.without(table, missing), scale, duplicates, unrated)
 
     @classmethod
@@ -224,9 +228,10 @@ class Ratings(RatingArrays):
         return ShardedRatings(Ratings(**sample), **facts)
 
     def to_frame(self) -> pd.DataFrame:
-        """Return a row for each rating, with columns user, item, rating and any time."""
-        frame = as_pairs(self).assign(rating=self.values.copy())
-        return frame if self.times is None else frame.assign(time=self.times.copy())
+        """Return a row for each rating, with columns user, item, rating, any time and context."""
+        when = {} if self.times is None else {"time": self.times}
+        others = pd.DataFrame({"rating": self.values} | when | self.context)
+        return pd.concat([as_pairs(self), others], axis=1)
 
     def describe(self) -> pd.Series:
         """Return what was understood: counts, the scale, the spread, the times and the columns."""
@@ -246,6 +251,11 @@ class Ratings(RatingArrays):
         facts["distinct_values"] = len(self._distinct_values)
         if self.times is not None:
             facts |= {"first_time": self.times.min(), "last_time": self.times.max()}
+        if self.context:
+            facts["context"] = {name: _kind(x) for name, x in self.context.items()}
+        for side in ("user", "item"):
+            if (table := self._features(side)) is not None:
+                facts[f"{side}_features"] = {name: features.kind(x) for name, x in table.items()}
         facts |= {f"{role}_column": name for role, name in self.source_columns.items()}
         return pd.Series(facts, dtype=object)
 
@@ -454,6 +464,10 @@ class ShardedRatings(Ratings):
 
     def _headline(self) -> str:
         return f"{super()._headline()}, in {len(self.runs):,} shard{'s' * (len(self.runs) > 1)}"
+
+
+def _kind(covariate: np.ndarray) -> features.Kind:
+    return "category" if covariate.dtype == object else "number"
 
 
 def as_ratings(data: Any, *, scale: Scale | None = None) -> Ratings:

@@ -1,7 +1,7 @@
 """Whether a request fits in memory."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from functools import wraps
 
 import psutil
 
@@ -21,15 +21,20 @@ def free_memory() -> int:
     return max(int(min(free)), 0)
 
 
-@contextmanager
-def refusing_overflow(what: str) -> Iterator[None]:
-    """Explain a `MemoryError` in work whose size cannot be told beforehand."""
-    free = free_memory()
-    try:
-        yield
-    except MemoryError:
-        cause = f"{what} needs more than the {free / 1e9:,.1f} GB of memory that is free."
-        raise DataError(cause) from None
+def refusing_overflow[**P, R](read: Callable[P, R]) -> Callable[P, R]:
+    """Explain a `MemoryError` in a reader, whose needs cannot be told beforehand."""
+
+    @wraps(read)
+    def guarded(*args: P.args, **options: P.kwargs) -> R:
+        free = f"{free_memory() / 1e9:,.1f} GB"
+        try:
+            return read(*args, **options)
+        except MemoryError:
+            raise DataError(
+                f"The file needs more than the {free} of memory that is free."
+            ) from None
+
+    return guarded
 
 
 def room_for(size: float, what: str, cure: str) -> None:

@@ -70,6 +70,8 @@ def archive(tmp_path, monkeypatch):
     with zipfile.ZipFile(path, "w") as file:
         file.writestr("ml-100k/README", "Made up.")
         file.writestr("ml-100k/u.data", "1\t2\t3\t10\n4\t2\t5\t20\n")
+        file.writestr("ml-100k/u.user", "1|20|M|cook|01234\n4|30|F|poet|A1B2C\n")
+        file.writestr("ml-100k/u.item", f"2|Café (1950)||||0|1{'|0' * 16}|1\n".encode("latin-1"))
     checksum = hashlib.md5(path.read_bytes()).hexdigest()
     handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
     with HTTPServer(("127.0.0.1", 0), handler) as server:
@@ -120,3 +122,23 @@ def test_real_data_sets_have_their_published_sizes(name, size, scale):
     assert (len(ratings), len(ratings.users), len(ratings.items)) == size
     assert ratings.scale == scale
     assert len(ratings.split()[0]) == int(0.8 * size[0])
+
+
+def test_features_come_from_the_same_download(archive):
+    ratings = datasets.load("ml-100k", features=True)
+    assert ratings.user_features.loc[4].tolist() == [30, "F", "poet"]
+    assert ratings.item_features.loc[2].tolist() == [["Action", "Western"], 1950]
+
+
+@pytest.mark.parametrize(
+    ("name", "genres", "jobs"),
+    [("ml-100k", 18, 21), ("ml-1m", 18, 21), ("movietweetings-100k", 25, None)],
+)
+@pytest.mark.usefixtures("data_folder")
+def test_real_features_cover_every_rated_id(name, genres, jobs):
+    ratings = datasets.load(name, features=True)
+    users, films = ratings.user_features, ratings.item_features
+    assert ratings.items.isin(films.index).all()
+    assert films["genres"].explode().nunique() == genres
+    assert films["year"].between(1880, 2014).sum() >= len(films) - 1
+    assert jobs is None or (users.index.equals(ratings.users) and users["job"].nunique() == jobs)

@@ -24,7 +24,8 @@ MAX_LINE = 16 * 2**20
 _SEPARATORS = ("::", "\t", ";", "|", ",")  # the likelier a mark is inside a field, the later
 _STAND_IN = "\x1f"  # for a separator of several characters, which neither parser takes
 _PREAMBLE = re.compile(rb"(?:(?:sep=.|# .*|#)\n)+")
-_STRAY_QUOTE = re.compile(rb'"(?<![^\t\n]")(?!(?:[^"\t\n]|"")*+" *(?![^\t\n]))[^\t\n]*')
+_UNQUOTED = ("::", "\t", "|")
+_STRAY_QUOTE = r'(?m)"(?:(?<=^")|(?<={0}"))(?!(?:(?!{0})[^"\n]|"")*+" *(?={0}|$))(?:(?!{0}).)*'
 
 
 def read(text: bytes, options: Options, source: str) -> Cells:
@@ -37,13 +38,13 @@ def read(text: bytes, options: Options, source: str) -> Cells:
     separator = options.separator or _separator(text, options)
     if set(separator) & set('"\n\r\0'):
         raise DataError(f"{separator!r} cannot separate fields.", "Pass another {separator}.")
-    if separator == "\t" and b'"' in text:
-        text = _with_stray_quotes_escaped(text)
-    head = [row for row in islice(_rows(text, separator, source), grid.HEAD) if row[1]]
+    if separator in _UNQUOTED and b'"' in text:
+        text = _with_stray_quotes_escaped(text, separator, options)
+    head = [row for row in islice(_rows(text, separator, options, source), grid.HEAD) if row[1]]
     if {len(row) for _, row in head} == {1} and grid.filled(head[-1][1]):
         raise DataError(
             f"{source}, line {head[0][0]} has only one field.",
-            "Pass {separator} with what stands between the user and the item.",
+            "Pass {separator} with what stands between the columns.",
         )
     return Cells(cells(text, separator, options, source), source)
 
@@ -52,7 +53,8 @@ def cells(text: bytes, separator: str, options: Options, source: str) -> pd.Data
     """Like `read`, for a known separator."""
     shortcut = partial(_plain_cells, text, separator)
     quoted = bool(re.match(rb'".*\n"', text))
-    return grid.below_header(_rows(text, separator, source), options, source, shortcut, quoted)
+    rows = _rows(text, separator, options, source)
+    return grid.below_header(rows, options, source, shortcut, quoted)
 
 
 def lines(text: bytes) -> Iterator[str]:
@@ -78,16 +80,17 @@ def _without_comments(text: bytes, options: Options) -> bytes:
     return ("\n" * len(notes) + (last if named else "\n")).encode() + text[top.end() :]
 
 
-def _with_stray_quotes_escaped(text: bytes) -> bytes:
+def _with_stray_quotes_escaped(text: bytes, mark: str, options: Options) -> bytes:
     """TSV has no quoting, but R and pandas quote. If every line is a row, a lone quote is text."""
-    width = next((line.count("\t") + 1 for line in lines(text) if "\t" in line), 0)
-    if not all(_is_row(line, width) for line in lines(text) if '"' in line):
+    width = next((line.count(mark) + 1 for line in lines(text) if mark in line), 0)
+    if not all(_is_row(line, mark, width, options) for line in lines(text) if '"' in line):
         return text
-    return _STRAY_QUOTE.sub(lambda field: b'"%b"' % field[0].replace(b'"', b'""'), text)
+    stray = _STRAY_QUOTE.format(re.escape(mark)).encode()
+    return re.sub(stray, lambda field: b'"%b"' % field[0].replace(b'"', b'""'), text)
 
 
-def _is_row(line: str, width: int) -> bool:
-    return line.count("\t") + 1 == width and grid.filled(line.split("\t")) > 1
+def _is_row(line: str, mark: str, width: int, options: Options) -> bool:
+    return line.count(mark) + 1 == width and grid.filled(line.split(mark)) >= options.needed
 
 
 def _plain_cells(text: bytes, separator: str, start: int, width: int) -> pd.DataFrame | None:
@@ -147,7 +150,7 @@ def _starts_plainly(cells: pa.StringArray) -> bool:
     return not low.any() or cells.filter(low).unique().to_pylist() == ["0"]
 
 
-def _rows(text: bytes, separator: str, source: str) -> Iterator[Row]:
+def _rows(text: bytes, separator: str, options: Options, source: str) -> Iterator[Row]:
     """Yield each row, with the line on which it starts."""
     mark = _STAND_IN if _is_long(separator) else separator
     pending: list[str] = []
@@ -163,7 +166,8 @@ def _rows(text: bytes, separator: str, source: str) -> Iterator[Row]:
         for row in csv.reader(feed(), delimiter=mark, skipinitialspace=True):
             if len(pending) > 1:  # a stray quote must not swallow the rows after it
                 next(csv.reader(pending, delimiter=mark, skipinitialspace=True, strict=True))
-                if mark == "\t" and all(_is_row(pending[n], len(row)) for n in (0, -1)):
+                whole = (_is_row(pending[n], mark, len(row), options) for n in (0, -1))
+                if separator in _UNQUOTED and all(whole):
                     raise csv.Error("it holds whole rows")
             if mark != separator:
                 row = [cell.replace(mark, separator) for cell in row]
@@ -182,23 +186,23 @@ def _is_long(separator: str) -> bool:
 
 def _separator(text: bytes, options: Options) -> str:
     """Choose the separator under which the first lines look most like ratings."""
-    needed = 3 if {"user", "rating"} <= options.wanted.keys() and not options.wide else 2
     sample = [line[:10_000] for line in islice(filter(str.strip, lines(text)), grid.HEAD)]
 
-    def fit(separator: str) -> tuple[int, int, int]:
+    def fit(separator: str) -> tuple[int, ...]:
         split = [line.replace(separator, _STAND_IN) for line in sample]
         rows = [next(csv.reader([line], delimiter=_STAND_IN)) for line in split]
-        rows = [row for row in rows if len(row) >= needed]
+        rows = [row for row in rows if len(row) >= options.needed]
         named = max((grid.named_roles(row, options) for row in rows), default=0)
         rated = sum(numbers.is_number(row[2]) for row in rows if len(row) > 2)
-        return named if named > 1 else 0, len(rows), rated
+        widths = len(set(map(len, rows)))
+        return named if named > 1 or options.features else 0, len(rows), rated, -widths
 
     fits = {separator: fit(separator) for separator in _SEPARATORS}
     best = max(fits, key=fits.__getitem__)
     words, tabs = ({len(line.strip().split(mark)) for line in sample} for mark in (None, "\t"))
     if best == "\t" and len(words) == 1 and words != tabs:
         numeric = all(numbers.is_number(word) for line in sample[1:] for word in line.split())
-        if min(words) > min(tabs) and (numeric or min(tabs) < needed):
+        if min(words) > min(tabs) and (numeric or min(tabs) < options.needed):
             return " "  # spaces here and tabs there
     if fits[best][1]:
         return best

@@ -1,7 +1,7 @@
 """Which reader a file goes to, and several files as one."""
 
-from collections.abc import Sequence
 from dataclasses import replace
+from os import PathLike
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -9,12 +9,18 @@ import pandas as pd
 
 from bayesmf.data.files import delimited, netflix, opening, records, typed, workbook
 from bayesmf.data.files.grid import Cells
-from bayesmf.data.files.options import Options
+from bayesmf.data.files.options import Options, Paths
 from bayesmf.errors import DataError
 
 
-def load(paths: Sequence[Path], options: Options) -> Cells:
+def load(given: Paths, options: Options) -> Cells:
     """Read the cells of files and folders as one table."""
+    paths: list = list(given) if isinstance(given, list | tuple) and given else [given]
+    if not all(isinstance(one, str | PathLike) for one in paths):
+        cause = f"Expected a path or a list of paths, not this {type(given).__name__}."
+        method = "with_features" if options.features else "from_frame"
+        raise DataError(cause, f"For a table use Ratings.{method}.")
+    paths = [Path(one).expanduser() for one in paths]
     if len(paths) == 1 and not paths[0].is_dir():
         return _load_file(paths[0], options)
     parts = [

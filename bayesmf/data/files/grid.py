@@ -86,6 +86,8 @@ def to_frame(rows: Iterable[Row], width: int) -> pd.DataFrame:
 
 
 def _find_header(head: list[Row], options: Options, source: str) -> int | None:
+    if options.features:
+        return _features_header(head, options, source)
     if not options.wide:
         best = max(range(len(head)), key=lambda n: named_roles(head[n][1], options))
         if named_roles(head[best][1], options) >= 2:
@@ -106,6 +108,19 @@ def _find_header(head: list[Row], options: Options, source: str) -> int | None:
         return first
     cure = "Pass {header:True} or {header:False}."
     raise DataError(f"{source}, line {line} could be a header or data.", cure)
+
+
+def _features_header(head: list[Row], options: Options, source: str) -> int:
+    """Return the first row that is too full for a title, if it is plainly no data."""
+    counts = [1 + filled(cells[1:]) for _, cells in head]  # an index may have no name
+    first = next(n for n, count in enumerate(counts) if 2 * count > max(counts))
+    line, cells = head[first]
+    words = not _numbers(cells) and any(_numbers(row) for _, row in head)
+    named = named_roles(cells, options) or columns.candidates(cells[:1], "item") or not cells[0]
+    if options.header or words or (named and not _numbers(cells[:1])):
+        return first
+    cure = "Pass {names} with a name for each column, or {header:True} if these are the names."
+    raise DataError(f"{source}, line {line} does not look like a header.", cure)
 
 
 def _has_row_names(width: int, below: list[Row], likely: bool) -> bool:

@@ -22,16 +22,21 @@ def long_table(cells: Cells, options: Options) -> Table:
     frame, wanted = cells.frame, dict(options.wanted)
     if list(frame.columns) == list(range(frame.shape[1])) and "rating" in wanted:
         _check_order(cells, options)
-        if frame.shape[1] > 3 and wanted["time"] is None and 3 not in wanted.values():
+        taken = map(str, [*wanted.values(), *options.covariates])
+        if frame.shape[1] > 3 and wanted["time"] is None and "3" not in taken:
             wanted["time"] = 3
     try:
-        table = select(frame, wanted, cells.source, cells.place)
+        table = select(
+            frame, wanted, cells.source, cells.place, options.context, options.categories
+        )
     except DataError as error:
         alone = " If the ratings are one user's, name that user with {as_user}."
         lacks_user = error.options[:1] == ["user"] and "layout" in error.options
         raise DataError(error.cause, error.cure + alone * lacks_user) from None
     needs_time = options.wanted.get("time") is not None
-    return replace(table, needs_time=needs_time, borrowed=False, whole=cells.whole)
+    return replace(
+        table, needs_time=needs_time, borrowed=False, whole=cells.whole, typed=cells.typed
+    )
 
 
 def wide_table(cells: Cells, options: Options) -> Table:
@@ -49,6 +54,7 @@ def wide_table(cells: Cells, options: Options) -> Table:
     return replace(
         table,
         source=cells.source,
+        typed=cells.typed,
         place=lambda n: f"{cells.place(rows[n])}, column {show(table.columns['item'].iloc[n])}",
         wrong_column="pass {item} with the items' columns, or the first of them",
     )
@@ -56,7 +62,8 @@ def wide_table(cells: Cells, options: Options) -> Table:
 
 def with_tidy_ids(table: Table) -> Table:
     """Undo what saving does to ids: stray spaces, split accents, and 12 as 12.0 or 1.2e+01."""
-    roles = [role for role in ("user", "item") if table.columns[role].dtype.kind != "i"]
+    roles = [x for x in ("user", "item", "id") if x in table.columns and not table.typed]
+    roles = [role for role in roles if table.columns[role].dtype.kind != "i"]
     return replace(table, columns={**table.columns, **{x: _tidy_ids(table, x) for x in roles}})
 
 
@@ -104,7 +111,7 @@ def _check_order(cells: Cells, options: Options) -> None:
         np.flatnonzero((np.strings.strip(head.astype("T")) != "").any(axis=0)).max(initial=0) + 1
     )
     cure = "Pass {user}, {item} and {rating} with positions counted from 0"
-    if width > 4 and options.wanted["rating"] is None:
+    if width > 4 + len(options.covariates) and options.wanted["rating"] is None:
         cause = f"{cells.source} has {width} columns, and none has a usual name."
         raise DataError(cause, cure + ", or {layout:'wide'} if each column is an item.")
     numbers = [str(n) for n in range(len(head) + 1)]

@@ -1,29 +1,25 @@
 """Ratings and pairs from files."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from os import PathLike
-from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 
-from bayesmf.data.files.options import Options
+from bayesmf.data.files.options import Options, Paths
 from bayesmf.data.ratings import Ratings
-from bayesmf.data.tables import checks, numbers
+from bayesmf.data.tables import checks, covariates, numbers, times
 from bayesmf.data.tables.checks import Duplicates, Scale
-from bayesmf.data.tables.columns import Column
+from bayesmf.data.tables.columns import Column, Columns, listed
 from bayesmf.data.tables.numbers import DecimalMark, Marker
 from bayesmf.data.tables.table import RowError
 from bayesmf.errors import DataError, DataWarning, warn
 from bayesmf.runtime.memory import refusing_overflow
 from bayesmf.runtime.options import choice
 
-type Paths = str | PathLike[str] | Sequence[str | PathLike[str]]
 
-
-@refusing_overflow("Reading the file")
+@refusing_overflow
 def read_ratings(
     path: Paths,
     *,
@@ -31,6 +27,8 @@ def read_ratings(
     item: Column | Sequence[Column] = None,
     rating: Column = None,
     time: Column = None,
+    context: Columns = (),
+    categories: Columns = (),
     scale: Scale | None = None,
     duplicates: Duplicates = "error",
     missing: Marker = None,
@@ -55,6 +53,11 @@ def read_ratings(
         A column's name, or its position from 0. Usual names are found without these, and a file
         with no header is read in this order. In a wide file, ``item`` is a list of the items'
         columns, or the first of them.
+    context : list of str or int
+        Columns that describe each rating, such as a device or a price. One that holds only
+        numbers is read as numbers, and any other as a category. Cells may be empty.
+    categories : list of str or int
+        Context columns whose numbers are codes, and no amounts.
     scale, duplicates, missing, unrated
         As in `Ratings.from_frame`.
     as_user : str or int, optional
@@ -92,15 +95,17 @@ def read_ratings(
     choice("layout", layout, ("long", "wide"))
     choice("bad_rows", bad_rows, ("error", "skip"))
     first, items = (item, None) if isinstance(item, str | int | None) else (None, list(item))
-    if (wide := layout == "wide") and (rating, time) != (None, None):
-        raise DataError("A wide file has no rating or time column.", "Omit {rating} and {time}.")
+    if (wide := layout == "wide") and any(map(listed, (rating, time, context, categories))):
+        cause = "A wide file has no rating, time or context column."
+        raise DataError(cause, "Omit {rating}, {time} and {context}.")
     if items is not None and not wide:
         raise DataError("Only a wide file has several item columns.", "Pass {layout:'wide'}.")
     wanted = {"user": user, "item": first, "rating": rating, "time": time}
     if as_user is not None and wanted.pop("user") is not None:
         raise DataError("The user is given twice.", "Omit {user} or {as_user}.")
-    options = Options(wanted, header, separator, encoding, sheet, items, wide, bad_rows == "skip")
-    cells = formats.load(_paths(path), options)
+    options = Options(wanted, header, separator, encoding, sheet, context, categories)
+    options = replace(options, items=items, wide=wide, skip=bad_rows == "skip")
+    cells = formats.load(path, options)
     table = (layouts.wide_table if wide else layouts.long_table)(cells, options)
     rows = len(table.columns["rating"])
     if as_user is not None:
@@ -108,7 +113,7 @@ def read_ratings(
     table = numbers.without(table, missing, decimal)
     while True:
         try:
-            tidy = table if cells.typed else layouts.with_tidy_ids(table)
+            tidy = layouts.with_tidy_ids(table)
             ratings = Ratings._checked(tidy, scale, duplicates, unrated, decimal)
             break
         except RowError as error:
@@ -122,41 +127,47 @@ def read_ratings(
     return ratings
 
 
-@refusing_overflow("Reading the file")
+@refusing_overflow
 def read_pairs(
     path: Paths,
     *,
     user: Column = None,
     item: Column = None,
+    time: Column = None,
+    context: Columns = (),
+    categories: Columns = (),
     header: bool | None = None,
     separator: str | None = None,
+    decimal: DecimalMark = None,
     encoding: str = "utf-8",
     sheet: str | None = None,
 ) -> pd.DataFrame:
-    """Read pairs of a user and an item from a file, ignoring any other columns.
+    """Read pairs of a user and an item from a file, and only such other columns as are named.
 
     Parameters
     ----------
     path : str or path, or a list of them
         Any format of `read_ratings`, or the Netflix Prize's probe or qualifying file.
-    user, item, header, separator, encoding, sheet
+    user, item, time, context, categories, header, separator, decimal, encoding, sheet
         As in `read_ratings`.
 
     Returns
     -------
     pandas.DataFrame
-        Columns user and item, in the order of the file, repeats included.
+        Columns user, item and any time and context, in the order of the file, repeats included.
     """
     from bayesmf.data.files import formats, layouts
 
-    options = Options({"user": user, "item": item}, header, separator, encoding, sheet)
-    table = layouts.long_table(cells := formats.load(_paths(path), options), options)
-    return checks.pairs(table if cells.typed else layouts.with_tidy_ids(table))
+    wanted = {"user": user, "item": item} | ({} if time is None else {"time": time})
+    options = Options(wanted, header, separator, encoding, sheet, context, categories)
+    table = layouts.long_table(formats.load(path, options), options)
+    when = {} if time is None else {"time": times.parse(table)}
+    pairs = checks.pairs(layouts.with_tidy_ids(table))
+    return pairs.join(pd.DataFrame(when | covariates.context(table, decimal), pairs.index))
 
 
-def _paths(path: Paths) -> list[Path]:
-    paths: list = list(path) if isinstance(path, list | tuple) and path else [path]
-    if not all(isinstance(one, str | PathLike) for one in paths):
-        cause = f"Expected a path or a list of paths, not this {type(path).__name__}."
-        raise DataError(cause, "For a table use Ratings.from_frame.")
-    return [Path(one).expanduser() for one in paths]
+def column_names(path: Paths, wanted: Mapping[str, Column], **given: Any) -> list[Any]:
+    """Return the names of a file's columns, as a reader with these options finds them."""
+    from bayesmf.data.files import formats
+
+    return list(formats.load(path, Options(wanted, **given)).frame.columns)

@@ -25,10 +25,11 @@ def read(text: bytes, options: Options, source: str) -> Cells:
     """Return the cells as text."""
     unit = "record" if text[:1000].lstrip().startswith(b"[") else "line"
     objects = _objects(text, unit, options, source)
-    if not (head := list(islice(objects, grid.HEAD))):
+    whole = options.wide or options.features  # any record may add a column
+    if not (head := list(islice(objects, None if whole else grid.HEAD))):
         raise DataError(f"{source} is empty.")
     keys = list(dict.fromkeys(key for _, record in head for key in record))
-    if not options.wide and not any(isinstance(c, int) for c in options.wanted.values()):
+    if not (whole or options.covariates or any(type(c) is int for c in options.wanted.values())):
         # Long fields that nobody asked for, such as reviews, are not kept.
         keys = [keys[n] for n in columns.find(keys, options.wanted, source).values()]
     rows = ((n, [_text(record.get(key)) for key in keys]) for n, record in chain(head, objects))
@@ -52,6 +53,6 @@ def _objects(text: bytes, unit: str, options: Options, source: str) -> Iterator[
 
 
 def _text(value: Any) -> str:
-    if isinstance(value, str):
-        return value.encode(errors="backslashreplace").decode()  # JSON allows lone surrogates
-    return "" if value is None else json.dumps(value)
+    if not isinstance(value, str):
+        value = "" if value is None else json.dumps(value, ensure_ascii=False)
+    return value.encode(errors="backslashreplace").decode()  # JSON allows lone surrogates

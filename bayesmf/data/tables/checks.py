@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from bayesmf.data import ids
-from bayesmf.data.tables import numbers, outliers, times
+from bayesmf.data.tables import covariates, numbers, outliers, times
 from bayesmf.data.tables.numbers import DecimalMark
 from bayesmf.data.tables.table import Table, show
 from bayesmf.errors import DataError
@@ -55,10 +55,13 @@ def check(
         "values": settled,
         "scale": scale,
         "times": None if when is None else when[rows],
+        "context": {name: x[rows] for name, x in covariates.context(table, decimal).items()},
         "source_columns": {
             role: column.name
             for role, column in table.columns.items()
-            if column.name is not None and (role != "time" or when is not None)
+            if column.name is not None
+            and role not in table.context
+            and (role != "time" or when is not None)
         },
     }
 

@@ -1,12 +1,14 @@
 """Which column of a table holds the users, the items, the ratings and the times."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
+from typing import Any
 
 from bayesmf.errors import DataError
 
 type Column = str | int | None
+type Columns = str | int | Sequence[str | int]
 
 _USERS = "user customer cust reviewer member rater person visitor account reader client"
 _ITEMS = "item movie film product book anime song track artist business joke game recipe article"
@@ -34,6 +36,10 @@ _NAMES: dict[str, tuple[set[str], ...]] = {
         {"date", "datetime", "ts", "createdat", "reviewdate", "ratingdate"},
     ),
 }
+_NAMES["id"] = (
+    {noun + "id" for noun in ["", "u", "i", *_USERS.split(), *_ITEMS.split()]},
+    {"user", "customer", "item", "movie", "film", "product", "isbn", "asin", "sku"},
+)
 _WIDE = " If each column is an item, read the file with {layout:'wide'} or use Ratings.from_dense."
 
 
@@ -49,7 +55,7 @@ def candidates(names: Sequence[object], role: str, given: Column = None) -> list
         return [given] if 0 <= given < len(names) else []
     if given is not None and given in names:
         return [i for i, name in enumerate(names) if name == given]
-    for accepted in _NAMES[role] if given is None else [{simplify(given)}]:
+    for accepted in _NAMES.get(role, ()) if given is None else [{simplify(given)}]:
         if found := [i for i, name in enumerate(names) if simplify(name) in accepted]:
             return found
     return []
@@ -92,6 +98,13 @@ def find_all(
     """Return the position of each of several columns that share a role."""
     known: dict[object, int] = {name: n for n, name in enumerate(names) if isinstance(name, str)}
     return [known.get(x) or find(names, {role: x}, source)[role] for x in wanted]
+
+
+def listed(given: Any) -> list[Any]:
+    """Return none, one or several columns as a list."""
+    if isinstance(given, Iterable) and not isinstance(given, str):
+        return list(given)
+    return [] if given is None else [given]
 
 
 def has_ids(names: Sequence[object], wanted: Mapping[str, Column]) -> bool:

@@ -20,16 +20,22 @@ def is_number(text: str) -> bool:
     return bool(np.isfinite(_float(text.replace(",", "."))))
 
 
+def is_numeral(text: str) -> bool:
+    """Like `is_number`, but it may be infinite, or have marks between its thousands."""
+    plain = _float(text.replace(",", "."))
+    return not np.isnan(plain) or _grouped(text, ",") or _grouped(text, ".")
+
+
 def is_gap(text: str) -> bool:
     """Tell whether this is how a program writes an empty cell of a matrix."""
     return text.strip().lower() in {"", "nan", "na", "n/a", "#n/a", "<na>", "null"}
 
 
-def parse(table: Table, decimal: DecimalMark) -> np.ndarray:
-    """Return the ratings as floats, with NaN for what is not a number."""
+def parse(table: Table, decimal: DecimalMark, role: str = "rating") -> np.ndarray:
+    """Return a column as floats, with NaN for what is not a number."""
     options.choice("decimal", decimal, (None, ".", ","))
-    column = table.columns["rating"]
-    if column.dtype.kind in "biuf":
+    column = table.columns[role]
+    if column.dtype.kind in "biuf" or pd.api.types.infer_dtype(column) == "boolean":
         return column.to_numpy(np.float64, na_value=np.nan, copy=table.borrowed)
     if column.dtype == "category":
         codes, distinct = column.array.codes, column.array.categories
@@ -45,7 +51,7 @@ def parse(table: Table, decimal: DecimalMark) -> np.ndarray:
         unclear = np.array([_grouped(text, mark) for text in texts])
         if unclear.any() and unclear[codes].any():
             problem = f"the {mark!r} in {{}} could mark decimals or thousands"
-            cause = table.locate("rating", unclear[codes], problem)
+            cause = table.locate(role, unclear[codes], problem)
             raise DataError(cause, "Pass {decimal:'.'} or {decimal:','}.")
     return np.array([_float(text.replace(",", ".")) for text in texts])[codes]
 

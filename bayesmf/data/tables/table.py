@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from os import PathLike
 from typing import Any, NoReturn, Self
@@ -32,6 +32,10 @@ class Table:
     """Whether the caller holds the columns too, and could change them later."""
     whole: bool = False
     """Whether the ids are categories that count even with no rating, as in a matrix."""
+    typed: bool = True
+    """Whether the values have their own types, or else are a file's text."""
+    context: Mapping[str, bool] = field(default_factory=dict)
+    """The columns that are covariates, and whether each was declared to be a category."""
     wrong_column: str = "pass {rating} if this is the wrong column"
     kept: np.ndarray | None = None
     """The rows that are left after `take`, as `place` counts them."""
@@ -83,6 +87,8 @@ def select(
     wanted: Mapping[str, columns.Column],
     source: str = "The table",
     place: Callable[[int], str] | None = None,
+    context: columns.Columns = (),
+    categories: columns.Columns = (),
 ) -> Table:
     """Pick the wanted columns out of a frame."""
     labels = frame.index
@@ -91,12 +97,25 @@ def select(
         frame = frame.assign(
             **{n: labels.get_level_values(n) for n in labels.names if isinstance(n, str)}
         )
-    found = columns.find(list(frame.columns), wanted, source)
+    names = list(frame.columns)
+    found = columns.find(names, wanted, source)
+    coded = columns.find_all(names, columns.listed(categories), "categories", source)
+    extra = columns.find_all(names, columns.listed(context), "context", source) + coded
+    if wanted.get("time") is None and found.get("time") in extra:
+        del found["time"]
+    for n in extra:
+        if n in found.values() or names[n] in ("user", "item", "rating", "time"):
+            cause = (
+                f"{source}: column {names[n]!r} is, or is named as, the user, item, rating or time."
+            )
+            raise DataError(cause, "Leave it out of {context}, or copy it under another name.")
+    found |= {str(names[n]): n for n in extra}
     return Table(
         {role: frame.iloc[:, position] for role, position in found.items()},
         source,
         place or (lambda row: f"row {show(labels[row])}"),
         needs_time=wanted.get("time") is not None,
+        context={str(names[n]): n in coded for n in extra},
     )
 
 

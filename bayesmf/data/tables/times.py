@@ -27,7 +27,7 @@ def parse(table: Table) -> np.ndarray:
 
 
 def _from_text(table: Table, text: pd.Series) -> np.ndarray:
-    first = text.iloc[0].strip()
+    first = next(iter(text), "").strip()
     codes, distinct = pd.factorize(text)
     distinct = pd.Series(distinct).str.strip()
     if pd.notna(pd.to_numeric(first or None, errors="coerce")):

@@ -1,0 +1,58 @@
+"""Columns that describe a rating, a user or an item, as numbers or as labels."""
+
+import numpy as np
+import pandas as pd
+
+from bayesmf.data import ids
+from bayesmf.data.tables import numbers
+from bayesmf.data.tables.numbers import DecimalMark
+from bayesmf.data.tables.table import Table
+from bayesmf.errors import DataError, DataWarning, warn
+
+_UNKNOWN = {"?", "-", ".", "none", "unknown", r"\n"}  # gaps, where all else is numbers
+
+
+def context(table: Table, decimal: DecimalMark = None) -> dict[str, np.ndarray]:
+    """Return the covariates of each rating or pair."""
+    for name, category in table.context.items():
+        if table.columns[name].dtype.kind in "Mm" and not category:
+            cause = f"{table.source}: the context {name!r} holds times, and not numbers or labels."
+            raise DataError(cause, "Pass it as {time}, or derive a column such as the weekday.")
+    return {x: parse(table, x, category=y, decimal=decimal) for x, y in table.context.items()}
+
+
+def parse(table: Table, role: str, *, category: bool, decimal: DecimalMark = None) -> np.ndarray:
+    """Return floats with NaN for a gap, or else text with None for a gap."""
+    column = table.columns[role]
+    if not category and _holds_numbers(table, role):
+        values = np.array(numbers.parse(table, decimal, role))
+        if np.isinf(values).any():
+            table.refuse(role, np.isinf(values), "{} is not finite", "Correct or empty the cell.")
+        return values
+    try:
+        codes, labels = ids.encode(column)
+    except (TypeError, NotImplementedError, DataError):
+        cause = f"{table.source}: column {column.name!r} must hold one number or label in a cell."
+        raise DataError(cause) from None
+    if not table.typed:
+        labels = labels.astype(str).str.strip().str.normalize("NFC")
+        labels = labels.str.replace(r"^(-?\d+)\.0$", r"\1", regex=True)  # pandas, beside a gap
+    return np.array([str(x) if str(x).strip() else None for x in labels] + [None], object)[codes]
+
+
+def _holds_numbers(table: Table, role: str) -> bool:
+    column = table.columns[role]
+    if column.dtype.kind in "biuf" or table.typed:
+        kinds = {"integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty"}
+        return pd.api.types.infer_dtype(column) in kinds
+    codes, distinct = pd.factorize(column)
+    text = pd.Index(distinct).astype(str).str.strip()
+    gap = np.array([numbers.is_gap(x) or x.lower() in _UNKNOWN for x in text], bool)
+    word = ~gap & ~np.array([numbers.is_numeral(x) for x in text], bool)
+    if text.str.fullmatch(r"0\d+").any():  # a code, such as a postcode
+        return False
+    if word.any() and 2 * word.sum() < (~gap).sum():
+        problem = "{} is not a number, so the whole column is read as labels"
+        cause = table.locate(role, np.append(word, False)[codes], problem)
+        warn(cause, DataWarning, "Correct it, or name the column in {categories}.")
+    return not word.any()

@@ -1,0 +1,214 @@
+"""Files of features, and the context of ratings."""
+
+import io
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+
+from bayesmf import DataError, DataWarning, Ratings, read_features, read_pairs, read_ratings
+
+pytestmark = pytest.mark.filterwarnings("error::bayesmf.DataWarning")
+
+FILMS = pd.DataFrame(
+    {
+        "movieId": [3, 1, 2],
+        "year": [1995.5, None, 2009],
+        "studio": ["Fox, Inc", "MGM", None],
+        "job": [7, None, 12],
+        "genres": ["Crime|Sci-Fi", None, "Comedy"],
+        "plot": ['A "big" shark; a BOAT.', "Été à Paris", None],
+    }
+)
+KINDS = {"tags": ["genres"], "text": ["plot"], "categories": ["job"]}
+EXPECTED = {
+    3: [1995.5, "Fox, Inc", "7", ["Crime", "Sci-Fi"], ["a", "big", "shark", "a", "boat"]],
+    1: [None, "MGM", None, None, ["été", "à", "paris"]],
+    2: [2009, None, "12", ["Comedy"], None],
+}
+CSV = FILMS.to_csv(index=False)
+
+
+def cells(frame):
+    plain = frame.astype(object).where(frame.notna(), None)
+    return dict(zip(frame.index, plain.to_numpy().tolist(), strict=True))
+
+
+def workbook(frame):
+    frame.to_excel(file := io.BytesIO(), index=False, startrow=2)
+    return file.getvalue()
+
+
+FORMS = {
+    "csv": CSV,
+    "row numbers": FILMS.to_csv(),
+    "title": "\ufeffFilms,2024,,,,\r\n\r\n" + CSV.replace("\n", "\r\n"),
+    "tsv": FILMS.to_csv(sep="\t", index=False),
+    "european": FILMS.to_csv(sep=";", decimal=",", index=False)
+    .replace("7,0", "7")
+    .replace("2,0", "2"),
+    "id last": FILMS.iloc[:, [1, 2, 3, 4, 5, 0]].to_csv(index=False),
+    "unnamed index": FILMS.set_index("movieId").rename_axis(None).to_csv(),
+    "jsonl": FILMS.to_json(orient="records", lines=True),
+    "parquet": FILMS.set_axis([5, 9, 7]).to_parquet(),
+    "parquet index": FILMS.set_index("movieId").rename_axis(None).to_parquet(),
+    "xlsx": workbook(FILMS),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_gives_the_same_features(write, form):
+    films = read_features(write(FORMS[form]), **KINDS)
+    assert (list(films), cells(films)) == (list(FILMS)[1:], EXPECTED)
+
+
+@pytest.mark.parametrize("mark", ["::", "|", "\t"])
+def test_a_file_with_no_header_or_quoting_has_the_ids_of_its_ratings(write, mark):
+    lines = [["0012", '"Up (2009)', "Comedy, Drama"], ["3400", 'Jaws 12"', ""]]
+    path = write("".join(mark.join(line) + "\n" for line in lines), "movies.dat")
+    with pytest.raises(DataError, match=r"line 1 does not look like a header.*names="):
+        read_features(path)
+    films = read_features(path, names=["film", "title", "genres"], tags="genres")
+    assert cells(films) == {"0012": ['"Up (2009)', ["Comedy", "Drama"]], "3400": ['Jaws 12"', None]}
+    assert films.index.equals(read_ratings(write("1::0012::5\n1::3400::2\n")).items)
+
+
+@pytest.mark.parametrize(
+    ("written", "expected"),
+    [
+        (["1", "NA", "?", r"\N", "-2.5"], [1, None, None, None, -2.5]),
+        (["1,5", "2"], [1.5, 2]),
+        (["81 minutes", "", "104 minutes"], [81, None, 104]),
+        (["$3.50", "$12"], [3.5, 12]),
+        (["2D", "3D"], ["2D", "3D"]),
+        (["02460", "55117"], ["02460", "55117"]),
+        (["NA", "EU", " EU "], ["NA", "EU", "EU"]),
+        (["2024-01-31", ""], [pd.Timestamp("2024-01-31"), None]),
+        (["['a', \"b's\"]", "[]", ""], [["a", "b's"], [], None]),
+    ],
+)
+def test_a_column_is_typed_by_its_cells(write, written, expected):
+    path = write(pd.DataFrame({"id": range(len(written)), "x": written}).to_csv(index=False))
+    assert [row[0] for row in cells(read_features(path)).values()] == expected
+
+
+@pytest.mark.parametrize("form", ["parquet", "ndjson", "csv"])
+def test_lists_are_tags_or_embeddings(tmp_path, form):
+    columns = {"item": [1, 2, 3], "words": [["é", "b c"], None, ["a"]], "codes": [[4], [4, 5], []]}
+    columns["vector"] = [[0.5, -1.0], [1e-3, 2.0], None]
+    if form == "csv":
+        pd.DataFrame(columns).to_csv(tmp_path / "f", index=False)
+    else:
+        getattr(pl.DataFrame(columns), f"write_{form}")(tmp_path / "f")
+    table = read_features(tmp_path / "f")
+    assert table["words"].tolist() == columns["words"]
+    assert table["codes"].tolist() == [["4"], ["4", "5"], []]
+    assert np.stack(table["vector"].dropna()).tolist() == columns["vector"][:2]
+    ratings = Ratings.from_frame([(1, 1, 5), (1, 2, 3)]).with_features(items=table)
+    assert list(ratings.describe()["item_features"].values()) == ["tags", "tags", "embedding"]
+
+
+def test_words_keep_their_vowel_marks(write):
+    assert cells(read_features(write("id,t\n1,हिंदी फ़िल्म\n"), text="t")) == {1: [["हिंदी", "फ़िल्म"]]}
+
+
+def test_columns_chooses_beside_the_named_kinds(write):
+    assert list(read_features(write(CSV), columns=["Year"], tags=[4])) == ["year", "genres"]
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        ("id,x\n7,a\n8,b\n7.0,c\n", {}, "the id 7 is at line 2 and again at line 4.*id="),
+        ("id,x\n7,a\n,b\n", {}, "line 3.*the id is empty"),
+        ("id,x\n9.78E+12,a\n", {}, "rounded by a spreadsheet"),
+        ("id,x\n1,inf\n2,3\n", {}, "line 2, column 'x'.*not finite"),
+        ('id,x\n1,"1,234"\n2,3\n', {}, "line 2, column 'x'.*decimal="),
+        ("id,x,x\n1,2,3\n", {}, "two columns named 'x'"),
+        ("id,x,\n1,2,3\n", {}, "column 2 .* has no name.*columns="),
+        ("id,x\n", {}, "no features"),
+        (",code,x\n0,b7,1\n1,c2,2\n", {}, "ids or row numbers.*id="),
+        ("B01,Up\nB02,Jaws\n", {}, "names=.*header=True"),
+        (CSV, {"tags": "kind"}, "no column 'kind'.*tags="),
+        (CSV, {"tags": "plot", "text": "plot"}, "two kinds"),
+        ("1,a,b\n", {"names": ["id", "x"]}, "3 columns, but 2 names"),
+    ],
+)
+def test_what_is_unusable_or_unclear_is_refused(write, text, options, message):
+    with pytest.raises(DataError, match=message):
+        read_features(write(text), **options)
+
+
+@pytest.mark.parametrize(
+    ("written", "message"),
+    [(["a|b", "c"], "line 2.*one label.*tags="), (["1", "2", "3", "l2"], "line 5.*categories=")],
+)
+def test_an_unlikely_category_draws_a_warning(write, written, message):
+    path = write(pd.DataFrame({"id": range(len(written)), "x": written}).to_csv(index=False))
+    with pytest.warns(DataWarning, match=message) as caught:
+        assert read_features(path)["x"].tolist() == written
+    assert caught[0].filename == __file__
+    assert read_features(path, categories="x")["x"].tolist() == written
+
+
+VISITS = pd.DataFrame(
+    [
+        (1, 1, 0, "tv", 1.0, 7),
+        (1, 2, 5, "tv", 2.5, 7),
+        (1, 3, -1, "tv", 3.0, 7),
+        (2, 1, 4, None, None, 8),
+        (1, 2, 2, "phone", 5.0, 9),
+    ],
+    columns=["user", "item", "rating", "Device", "price", "shop"],
+)
+
+
+@pytest.mark.parametrize("form", ["frame", "csv", "json", "parquet"])
+def test_context_stays_with_its_rating_when_rows_are_left_out(tmp_path, form):
+    options = {"context": ["device", 4, "shop"], "missing": 0, "unrated": -1, "duplicates": "last"}
+    if form == "frame":
+        ratings = Ratings.from_frame(VISITS.astype({"shop": "category"}), **options)
+    else:
+        more = {"orient": "records"} if form == "json" else {"index": False}
+        getattr(VISITS, f"to_{form}")(tmp_path / "r", **more)
+        ratings = read_ratings(tmp_path / "r", categories="shop", **options)
+    assert list(cells(ratings.to_frame()).values()) == [
+        [2, 1, 4, None, None, "8"],
+        [1, 2, 2, "phone", 5, "9"],
+    ]
+    assert ratings.context["Device"][0] is None
+    kinds = {"Device": "category", "price": "number", "shop": "category"}
+    assert ratings.describe()["context"] == kinds
+
+
+def test_context_is_not_also_taken_for_the_time(write):
+    named = read_ratings(write("user,item,rating,Date\n1,1,5,3\n1,2,2,4\n"), context="Date")
+    unnamed = read_ratings(write("1,1,5,3\n1,2,2,4\n"), context=3)
+    assert (named.times, named.context["Date"].tolist()) == (None, [3, 4])
+    assert (unnamed.times, unnamed.context["3"].tolist()) == (None, [3, 4])
+
+
+@pytest.mark.parametrize(
+    ("name", "column", "message"),
+    [
+        ("x", [1, np.inf], "row 1, column 'x'.*not finite"),
+        ("x", [[1], [2]], "one number or label"),
+        ("x", pd.to_datetime(["2024-01-01"] * 2), "holds times.*time="),
+        ("time", ["day", "night"], "another name"),
+    ],
+)
+def test_unusable_context_is_refused(name, column, message):
+    frame = pd.DataFrame({"user": [1, 2], "item": 1, "rating": [1, 5], name: column})
+    with pytest.raises(DataError, match=message):
+        Ratings.from_frame(frame, context=[name])
+    with pytest.raises(DataError, match=r"no column 'other'.*context="):
+        Ratings.from_frame(frame, context=["other"])
+
+
+def test_pairs_come_with_the_time_and_context_that_are_asked_for(write):
+    path = write("user,item,when,shop,price\n1,2,2024-01-31,7,\n")
+    assert list(read_pairs(path)) == ["user", "item"]
+    pairs = read_pairs(path, time="when", context="price", categories="shop")
+    assert list(pairs) == ["user", "item", "time", "price", "shop"]
+    assert cells(pairs) == {0: [1, 2, pd.Timestamp("2024-01-31"), None, "7"]}
