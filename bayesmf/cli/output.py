@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import re
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _SUFFIXES = (".csv", ".json", ".parquet")
+_WIDEST = 80
 _HDF5 = b"\x89HDF"
 _FORMULA = r"\s*[=+\-@]|[\t\r\n]"
 _NUMBER = r"[+-]?[0-9.]+"
@@ -78,7 +80,12 @@ def _table(frame: pd.DataFrame) -> str:
     if frame.empty:
         return " ".join(frame.columns)
     text = {name: column.map(_visible) for name, column in _text_columns(frame).items()}
-    return frame.assign(**text).to_string(index=False, float_format=_number)
+    # A long id overflows its own row, where pandas would widen every row to match.
+    long = [x for column in text.values() for x in column.unique() if len(x) > _WIDEST]
+    marks = {x: f"\0{n}\0" for n, x in enumerate(long)}
+    text = {name: column.map(lambda x: marks.get(x, x)) for name, column in text.items()}
+    table = frame.assign(**text).to_string(index=False, float_format=_number)
+    return re.sub(r"\0(\d+)\0", lambda mark: long[int(mark[1])], table)
 
 
 def _number(value: float) -> str:

@@ -3,10 +3,11 @@
 import io
 import os
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
+import h5netcdf
 import pandas as pd
 import xarray as xr
 
@@ -62,7 +63,8 @@ def read(path: Path) -> Record:
         if _seal_is_broken(file):
             raise damaged
         try:
-            with xr.open_datatree(file, engine="h5netcdf") as tree:
+            with h5netcdf.File(file, "r", decode_vlen_strings=True) as opened:
+                tree = xr.DataTree.from_dict(dict(_groups(opened)))
                 _check_format(tree, path)
                 memory.room_for(tree.nbytes, f"Loading {path}", "Free some memory.")
                 tree.load()
@@ -74,6 +76,24 @@ def read(path: Path) -> Record:
             raise
         except _FAULTS as error:
             raise damaged from error
+
+
+class _Store(xr.backends.H5NetCDFStore):
+    """Leaves text as objects. xarray would pad every id to the length of the longest."""
+
+    __slots__ = ()
+
+    def open_store_variable(self, name: Any, var: Any) -> xr.Variable:
+        variable = super().open_store_variable(name, var)
+        if variable.encoding.get("dtype") is str:
+            del variable.encoding["dtype"]
+        return variable
+
+
+def _groups(group: h5netcdf.Group) -> Iterator[tuple[str, xr.Dataset]]:
+    yield group.name, xr.open_dataset(_Store(group, mode="r"), engine="store")
+    for child in group.groups.values():
+        yield from _groups(child)
 
 
 def _check_format(tree: xr.DataTree, path: Path) -> None:
