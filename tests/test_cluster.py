@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
-from distributed import Client
+from distributed import Client, Event, LocalCluster
 
 import bayesmf as bmf
 from bayesmf.data.distributed import shuffle
@@ -321,6 +321,25 @@ def test_a_closed_client_is_named(client, table):
         bmf.PMF().fit(ratings)
     with pytest.raises(bmf.DataError, match="closed"):
         bmf.PMF().sample(TRAIN, client=other)
+
+
+def test_shared_data_outlives_the_only_worker_that_held_it():
+    options = {"n_workers": 0, "processes": False, "threads_per_worker": 1, "protocol": "tcp"}
+    with LocalCluster(**options, **LOOPBACK) as pool, Client(pool, set_as_default=False) as own:
+        begun, gate = Event("begun", own), Event("gate", own)
+
+        def task(shared, piece):
+            begun.set()
+            return gate.wait(60) and len(shared) + piece
+
+        futures = cluster.start(own, task, TRAIN, range(3))  # with no worker yet
+        pool.scale(1)
+        assert begun.wait(60)
+        (worker,) = pool.workers.values()
+        pool.sync(worker.close, executor_wait=False)
+        gate.set()
+        pool.scale(2)
+        assert cluster.gather(futures) == [len(TRAIN) + piece for piece in range(3)]
 
 
 def test_a_killed_worker_costs_only_time(client, sharded, fit, monkeypatch):

@@ -14,6 +14,7 @@ from bayesmf.model.listing import listing
 from bayesmf.model.part import Data
 from bayesmf.model.spec import Spec
 from bayesmf.ops.graph import sampled_dot
+from bayesmf.runtime.progress import double_precision
 
 CHECKSUM = "structure_checksum"
 """Data that no variable reads. It reaches any trace, and tells which model that is of."""
@@ -68,7 +69,7 @@ def location(spec: Spec, model: pm.Model) -> Any:
 
 
 def _declare(spec: Spec, data: Data, extra: Callable[[], Any] | None = None) -> pm.Model:
-    with _Model(coords=spec.coords, model=None) as model:
+    with double_precision, _Model(coords=spec.coords, model=None) as model:
         for name, (dims, value) in data.items():
             pm.Data(name, np.asarray(value), dims=dims or None)
         sd = spec.noise.declare(model)

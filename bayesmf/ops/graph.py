@@ -10,10 +10,10 @@ from pytensor.gradient import disconnected_type
 from pytensor.graph import Apply, Op, Variable
 from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_default_op_cache_key
 
-from bayesmf.ops import jax_forms, kernels
+from bayesmf.ops import jax_forms, kernels, simd
 
 # PyTensor's disk cache does not look inside a kernel, so an edited one would be ignored.
-_KERNEL_VERSION = zlib.crc32(inspect.getsource(kernels).encode())
+_KERNEL_VERSION = zlib.crc32(inspect.getsource(kernels).encode(), simd.VERSION)
 
 
 def _floats(value: Any, ndim: int) -> Variable:

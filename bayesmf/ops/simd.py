@@ -5,6 +5,9 @@ and remainders around such a loop than on the arithmetic. These operations are p
 a processor with narrower registers uses several for one vector. No index is checked.
 """
 
+import inspect
+import sys
+import zlib
 from typing import Any
 
 import numba
@@ -14,11 +17,16 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic, models, register_model
 
 BYTES = 64
+VERSION = zlib.crc32(inspect.getsource(sys.modules[__name__]).encode())
 
-# Reordering sums lets them vectorise. The flags that assume away NaN and infinity stay off.
-kernel = numba.njit(
-    fastmath={"reassoc", "contract", "nsz", "arcp"}, error_model="numpy", nogil=True, cache=True
-)
+
+def kernel(function: Any) -> Any:
+    """Compile a function on first use, and keep the result on disk."""
+    # numba watches only a kernel's own file, and names its cache after this.
+    function.__qualname__ += f"_{VERSION:x}"
+    # Reordering sums lets them vectorise. The flags that assume away NaN and infinity stay off.
+    fast = {"reassoc", "contract", "nsz", "arcp"}
+    return numba.njit(function, fastmath=fast, error_model="numpy", nogil=True, cache=True)
 
 
 class Vector(types.Type):

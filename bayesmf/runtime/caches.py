@@ -1,7 +1,6 @@
 """Somewhere for compiled code when the home folder is read-only, as in many containers."""
 
 import atexit
-import logging
 import os
 import shutil
 import sys
@@ -40,14 +39,12 @@ def prepare() -> list[str]:
     return needed
 
 
-def announce() -> None:
-    """Say, if it is so, that what is about to be compiled will not be kept."""
+def outlook() -> str:
+    """Say whether what is being compiled will be kept."""
     forms = {"NUMBA_CACHE_DIR": "=FOLDER", "PYTENSOR_FLAGS": "=base_compiledir=FOLDER"}
     if settings := " and ".join(name + forms[name] for name in prepare()):
-        logging.getLogger("bayesmf").warning(
-            "bayesmf: the home folder is read-only, so compiled code goes to a temporary one. "
-            f"To keep it between runs, set {settings}."
-        )
+        return f"The home folder is read-only, so to keep it for later runs, set {settings}."
+    return "Later runs reuse it."
 
 
 def _is_writable(folder: Path) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 from numba.core import event
 from tqdm import tqdm
 
+from bayesmf.runtime import caches
 from bayesmf.runtime.threads import Shared, one_blas_thread
 
 _log = logging.getLogger("bayesmf")
@@ -54,17 +55,31 @@ class _CompileNotice(event.Listener):
         lookup = compiling.data["dispatcher"].py_func.__name__.endswith("_pointer")
         if not _CompileNotice.said and not lookup:
             _CompileNotice.said = True
-            _log.warning("bayesmf is compiling code for this model. Later runs reuse it.")
+            _log.warning(f"bayesmf is compiling code for this model. {caches.outlook()}")
 
     def on_end(self, _: Any) -> None:
         pass
 
 
+def _in_doubles() -> Any:
+    import pytensor
+
+    return pytensor.config.change_flags(floatX="float64")
+
+
+double_precision = Shared(_in_doubles)
+"""Enter this to make or compile a graph, whatever ``floatX`` the user has set for other work."""
+
+
 @contextmanager
 def _fitting() -> Iterator[None]:
-    with one_blas_thread, event.install_listener("numba:compile", _CompileNotice()):
+    with (
+        one_blas_thread,
+        double_precision,
+        event.install_listener("numba:compile", _CompileNotice()),
+    ):
         yield
 
 
 fitting = Shared(_fitting)
-"""Enter this around a fit: it holds BLAS to one thread and says when numba has to compile."""
+"""Enter this around a fit, for one BLAS thread, double precision and a notice of compiling."""
