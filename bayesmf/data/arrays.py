@@ -41,6 +41,11 @@ class RatingArrays:
     def __len__(self) -> int:
         return len(self.values)
 
+    @property
+    def _columns(self) -> dict[str, np.ndarray]:
+        """What is known of each rating besides its user, its item and its value."""
+        return self.context if self.times is None else {"time": self.times, **self.context}
+
     def _features(self, side: str) -> pd.DataFrame | None:
         return self.user_features if side == "user" else self.item_features
 

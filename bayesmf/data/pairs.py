@@ -27,12 +27,10 @@ class Pairs:
     @classmethod
     def of(cls, ratings: Ratings, columns: Collection[str] = ()) -> Self:
         """Return the pairs that are rated, with those of the columns that the ratings have."""
-        own = {"time": ratings.times, **ratings.context}
-        found = {name: x for name, x in own.items() if name in columns}
+        found = {name: x for name, x in ratings._columns.items() if name in columns}
         for side in {"user", "item"}.intersection(columns):
             found[side] = getattr(ratings, f"{side}s").to_numpy()[getattr(ratings, f"{side}_index")]
-        kept = {name: x for name, x in found.items() if x is not None}
-        return cls(ratings.user_index, ratings.item_index, kept)
+        return cls(ratings.user_index, ratings.item_index, found)
 
     @classmethod
     def locate(cls, train: Ratings, asked: Any, columns: Collection[str] = ()) -> Self:

@@ -12,6 +12,7 @@ import xarray as xr
 
 from bayesmf.data import Ratings
 from bayesmf.errors import DataError, FitWarning, warn
+from bayesmf.fit.fold_in.unrated import add_unrated
 from bayesmf.fit.fold_in.users import fold_in
 from bayesmf.fit.predict import estimates, scoring
 from bayesmf.fit.recipe import model_from
@@ -20,6 +21,7 @@ from bayesmf.fit.record import Record, Status
 from bayesmf.fit.report import export, summary
 from bayesmf.fit.report.diagnosis import Diagnosis, diagnose
 from bayesmf.fit.storage import netcdf, tree
+from bayesmf.runtime import options
 
 
 def announce(record: Record) -> Fit:
@@ -71,7 +73,7 @@ class Fit:
 
     @property
     def items(self) -> pd.Index:
-        """The ids of the items that the fit knows, sorted."""
+        """The ids of the items that the fit knows: sorted, except that unrated ones come last."""
         return self._record.train.items.copy(deep=True)
 
     @property
@@ -135,6 +137,8 @@ class Fit:
         Parameters
         ----------
         pairs : DataFrame, Ratings or list of (user, item)
+            A model with time or context reads those columns too. Where one is not given, it
+            assumes an average occasion, and a `DataWarning` says so.
         ci_prob : float, optional
             The probability inside a posterior's equal-tailed interval; by default ArviZ's, 0.89.
             A point fit has no interval, and warns if given one.
@@ -323,8 +327,16 @@ class Fit:
         """
         return similarity.similar_items(self._record, item, n)
 
-    def fold_in(self, ratings: Any = None, *, withheld: Any = None, seed: int | None = 0) -> Fit:
-        """Return a new fit that also knows these ratings, without a refit.
+    def fold_in(
+        self,
+        ratings: Any = None,
+        *,
+        withheld: Any = None,
+        user_features: Any = None,
+        item_features: Any = None,
+        seed: int | None = 0,
+    ) -> Fit:
+        """Return a new fit that also knows these ratings, users or items, without a refit.
 
         Each user in them is solved for again from all of their ratings, old and new, with the
         items held fixed: at the optimum for a point fit, and once a draw for a posterior.
@@ -337,6 +349,9 @@ class Fit:
         withheld : DataFrame or list of (user, item), optional
             Pairs known to be rated. `Recommender`, `ConstrainedPMF` and `HierarchicalPMF` learn
             from these alone.
+        user_features, item_features : DataFrame, optional
+            New users or items, indexed by id, with the columns that the model was trained on, or
+            with none. They need no ratings, and are added before any that are given.
         seed : int or None
             For a posterior's draws.
 
@@ -355,7 +370,15 @@ class Fit:
         DataWarning
             If pairs are left out because the model does not know their items.
         """
-        return Fit(fold_in(self._record, ratings, withheld, seed))
+        if all(x is None for x in (ratings, withheld, user_features, item_features)):
+            raise DataError("Give ratings to fold in, or withheld pairs, or new ids' features.")
+        record, rng = self._record, options.generator(seed)
+        for side, table in (("user", user_features), ("item", item_features)):
+            if table is not None:
+                record = add_unrated(record, side, table, rng)
+        if ratings is not None or withheld is not None:
+            record = fold_in(record, ratings, withheld, rng)
+        return Fit(record)
 
     def to_dense(self) -> xr.DataArray:
         """Return the predicted rating of every item by every user, with dims user and item.

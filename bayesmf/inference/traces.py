@@ -78,7 +78,7 @@ def draws_in(spec: Spec, trace: xr.DataTree) -> Draws:
     description = replace(spec.description, reported=spec.description.reported + scalars)
     predictor = FactorPredictor(
         built_in.posterior.assign(added.data_vars),
-        built_in.population.assign_attrs(description=description.to_json()),
+        built_in.population.assign_attrs(description.to_dataset().attrs),
     )
     stats = (
         trace["sample_stats"].to_dataset().drop_attrs() if "sample_stats" in trace else xr.Dataset()

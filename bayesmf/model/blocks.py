@@ -15,10 +15,11 @@ FACING = {"user": "item", "item": "user"}
 
 
 class Axis:
-    """A dimension of the model."""
+    """A dimension of the model. Its members are numbered, unless they have ``labels``."""
 
-    def __init__(self, name: str, size: int) -> None:
+    def __init__(self, name: str, size: int, labels: Any = None) -> None:
         self.name, self.size = name, size
+        self.labels = np.arange(size) if labels is None else labels
 
     @cached_property
     def counts(self) -> np.ndarray:
@@ -32,7 +33,7 @@ class Side(Axis):
     def __init__(self, name: str, ratings: Ratings) -> None:
         self.other, self.ratings, self.ids = FACING[name], ratings, getattr(ratings, f"{name}s")
         self.index = getattr(ratings, f"{name}_index")
-        super().__init__(name, len(self.ids))
+        super().__init__(name, len(self.ids), self.ids)
 
     @cached_property
     def facing(self) -> "Side":

@@ -30,7 +30,7 @@ class _Model(pm.Model):
 
 def checksum(spec: Spec, *, extra: bool) -> int:
     spreads = [type(spread).__name__ for prior in spec.priors for spread in prior.spreads]
-    return zlib.crc32(f"{spec.description.to_json()}{spreads}{extra}".encode()) >> 1
+    return zlib.crc32(f"{spec.description.to_dataset().attrs}{spreads}{extra}".encode()) >> 1
 
 
 def build(spec: Spec, extra: Callable[[], Any] | None = None) -> pm.Model:

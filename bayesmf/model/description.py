@@ -1,10 +1,15 @@
 """What a fit knows of its model, and the names under which each kind of part is saved."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
+from functools import partial
 from typing import Any, Self
 
+import numpy as np
+import xarray as xr
+
 from bayesmf.errors import DataError
+from bayesmf.model.encodings import Labels, Numbers
 from bayesmf.model.likelihoods.base import Likelihood
 from bayesmf.model.likelihoods.censored import Censored
 from bayesmf.model.likelihoods.normal import Normal
@@ -13,17 +18,26 @@ from bayesmf.model.likelihoods.student import Student
 from bayesmf.model.links import Link
 from bayesmf.model.part import Part
 from bayesmf.model.priors.means.base import PriorMean
+from bayesmf.model.priors.means.features import Features
 from bayesmf.model.priors.means.history import History
 from bayesmf.model.score import Score
+from bayesmf.model.terms.context import Category, Covariate
 from bayesmf.model.terms.extra import ExtraScore
 from bayesmf.model.terms.rows import Bias, Interaction, Offset
+from bayesmf.model.terms.time import Periods
 
 PARTS: list[type[Part]] = [
     Offset,
     Bias,
     Interaction,
     ExtraScore,
+    Periods,
+    Covariate,
+    Category,
     History,
+    Features,
+    Labels,
+    Numbers,
     Normal,
     Student,
     Censored,
@@ -49,28 +63,43 @@ class Description:
     means: dict[str, list[PriorMean]] = field(default_factory=dict)
     reported: tuple[str, ...] = ()
 
-    def to_json(self) -> str:
+    def features(self, side: str) -> Features:
+        """Return the features of a side that the model reads, which may be none."""
+        means = self.means.get(f"{side}_factors", [])
+        return next((mean for mean in means if isinstance(mean, Features)), Features(()))
+
+    def to_dataset(self) -> xr.Dataset:
+        """Return a group with the JSON attribute ``description``, and any arrays as coordinates."""
+        arrays: dict[int, tuple[str, np.ndarray]] = {}
+
         def written(part: Any) -> Any:
-            if not isinstance(part, Part):
+            if isinstance(part, Part):
+                return {"kind": part.kind} | {x.name: getattr(part, x.name) for x in fields(part)}
+            if not np.ndim(part):
                 return part.item()  # a NumPy number
-            return {"kind": part.kind} | asdict(part)
+            name, _ = arrays.setdefault(id(part), (f"description_{len(arrays)}", part))
+            return {"kind": "array", "name": name}
 
         parts = {"terms": self.score.terms, "likelihood": self.likelihood, "means": self.means}
-        return json.dumps(
+        text = json.dumps(
             parts | {"link": asdict(self.link), "reported": self.reported}, default=written
         )
+        coords = {name: ([f"{name}_{k}" for k in range(x.ndim)], x) for name, x in arrays.values()}
+        return xr.Dataset(coords=coords, attrs={"description": text})
 
     @classmethod
-    def from_json(cls, text: str) -> Self:
-        parts = json.loads(text, object_hook=_part)
+    def from_dataset(cls, group: xr.Dataset) -> Self:
+        parts = json.loads(group.attrs["description"], object_hook=partial(_part, group))
         score, link = Score(tuple(parts["terms"])), Link(**parts["link"])
         return cls(score, link, parts["likelihood"], parts["means"], tuple(parts["reported"]))
 
 
-def _part(fields: dict[str, Any]) -> Any:
-    if (kind := fields.pop("kind", None)) is None:
-        return fields
+def _part(group: xr.Dataset, given: dict[str, Any]) -> Any:
+    if (kind := given.pop("kind", None)) is None:
+        return given
+    if kind == "array":
+        return group[given["name"]].to_numpy()
     for part in PARTS:
         if part.kind == kind:
-            return part(**{name: tuple(x) if type(x) is list else x for name, x in fields.items()})
+            return part(**{name: tuple(x) if type(x) is list else x for name, x in given.items()})
     raise DataError(f"This bayesmf cannot use a model with a {kind!r} part. Upgrade bayesmf.")

@@ -29,10 +29,10 @@ class Score:
     def _products(self) -> list[Term]:
         return [term for term in self.terms if all(map(term.block, SIDES))]
 
-    @property
-    def is_bilinear(self) -> bool:
-        """Whether `packed` gives the whole score."""
-        return all(term.has_level or term in self._products for term in self.terms)
+    @cached_property
+    def others(self) -> list[Term]:
+        """The terms that `packed` leaves out."""
+        return [term for term in self.terms if not (term.has_level or term in self._products)]
 
     @property
     def columns(self) -> frozenset[str]:

@@ -16,8 +16,10 @@ from bayesmf.model.likelihoods.base import Likelihood
 from bayesmf.model.noise import Noise, noise_weight
 from bayesmf.model.part import Data, Dims, State, Symbols
 from bayesmf.model.precision import PrecisionPrior
+from bayesmf.model.priors.means.features import Features
 from bayesmf.model.priors.prior import Prior
 from bayesmf.model.priors.spreads.diagonal import DiagonalSpread
+from bayesmf.model.priors.spreads.grouped import GroupedSpread
 from bayesmf.model.score import Score
 from bayesmf.model.terms.base import Effect
 from bayesmf.model.terms.rows import Bias, Interaction, Offset
@@ -28,7 +30,8 @@ from bayesmf.ops.shards import ByUser, Shard
 class Spec:
     """``rating ~ likelihood(link(score), noise)``, with a prior for each block in the score.
 
-    ``offset`` is the mean and the sd of the offset's Gaussian prior.
+    ``offset`` is the mean and the sd of the offset's Gaussian prior. ``integrated`` names the
+    blocks whose variances are learned in any point fit, with the blocks themselves integrated out.
     """
 
     layout: Layout
@@ -37,6 +40,7 @@ class Spec:
     noise: Noise
     likelihood: Likelihood
     offset: tuple[float, float]
+    integrated: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, layout: Layout, priors: list[Prior], noise: Noise, likelihood: Likelihood) -> Self:
@@ -53,7 +57,24 @@ class Spec:
         expected = PrecisionPrior(effect.name, sd / self.layout.unit)
         block = Block(expected, Axis(f"{effect.name}_group", effect.groups))
         priors = *self.priors, Prior(DiagonalSpread(block, has_mean=False))
-        return replace(self, score=Score((*self.score.terms, effect)), priors=priors)
+        score, integrated = Score((*self.score.terms, effect)), self.integrated | {effect.name}
+        return replace(self, score=score, priors=priors, integrated=integrated)
+
+    def with_features(self, side: Side, share: float) -> Self:
+        """Add a side's features to its priors. A column is expected to give this share of an sd."""
+        if (mean := Features.of(side)) is None:
+            return self
+        columns = [encoding.column for encoding in mean.encodings]
+        axis, design = Axis(f"{side.name}_column", len(columns), columns), mean.design(side)
+
+        def spread(block: Block) -> GroupedSpread:
+            expected = PrecisionPrior(block.name, share * block.expected.sd)
+            return GroupedSpread(replace(block, expected=expected), axis, mean.groups)
+
+        new = {x: x.with_mean(mean, spread, design) for x in self.priors_of(side)}
+        weights = {x.shifts[-1].spread.block.name for x in new.values()}
+        priors = tuple(new.get(prior, prior) for prior in self.priors)
+        return replace(self, priors=priors, integrated=self.integrated | weights)
 
     def with_data(self, data: Symbols) -> Self:
         """Return the spec whose hyperpriors are those of the PyMC model after ``pm.set_data``."""
@@ -97,8 +118,8 @@ class Spec:
     @cached_property
     def coords(self) -> dict[str, Any]:
         factors = np.arange(self.layout.rank)
-        axes = {block.axis.name: np.arange(block.axis.size) for block in self.blocks}
-        axes |= {side.name: side.ids for side in self.layout.sides}
+        spreads = (spread for prior in self.priors for spread in prior.spreads)
+        axes = {axis.name: axis.labels for spread in spreads for axis in spread.axes}
         return axes | {"factor": factors, "other_factor": factors} | self.likelihood.coords()
 
     @cached_property
@@ -134,11 +155,10 @@ class Spec:
         """Return what the effects add to the score of each training rating."""
         return sum(state[name][index] * value for name, (index, value) in self.effects.items())
 
-    def scores(self, state: State, dtype: type = float) -> np.ndarray:
-        """Return the score of each training rating."""
+    def products(self, state: State, dtype: type = float) -> np.ndarray:
+        """Return the score of each training rating, less `by_pair`."""
         users, items = (self.score.packed(x.name, state).astype(dtype) for x in self.layout.sides)
-        scores = self.layout.shards.fill(Shard.sampled, dtype, users=ByUser(users), items=items)
-        return scores + self.by_pair(state) if self.effects else scores
+        return self.layout.shards.fill(Shard.sampled, dtype, users=ByUser(users), items=items)
 
     def noise_sd(self, state: State) -> Any:
         """Return the noise sd of each training rating, or one for all."""

@@ -116,3 +116,30 @@ def weighted_sums(
     for k in range(rows.size):
         sums[np.uintp(rows[k])] += values[k] * weights[np.uintp(columns[k])]
     return sums
+
+
+@kernel
+def regression_sums(
+    groups: np.ndarray,
+    values: np.ndarray | None,
+    weights: np.ndarray,
+    targets: np.ndarray,
+    scores: np.ndarray,
+    size: int,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return each group's sums of ``weight value^2`` and of ``weight value (target - score)``."""
+    bend, slope = np.zeros(size), np.zeros(size)
+    for k in range(groups.size):
+        group, weighted = np.uintp(groups[k]), weights[k] * _entry(values, k)
+        bend[group] += weighted * _entry(values, k)
+        slope[group] += weighted * (targets[k] - scores[k])
+    return bend, slope
+
+
+@kernel
+def add_by_group(
+    total: np.ndarray, groups: np.ndarray, values: np.ndarray | None, amounts: np.ndarray
+) -> None:
+    """Add ``amounts[groups] * values`` to ``total``."""
+    for k in range(groups.size):
+        total[k] += amounts[np.uintp(groups[k])] * _entry(values, k)

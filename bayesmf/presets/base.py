@@ -1,5 +1,6 @@
 """What the probabilistic factor models can all do."""
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,14 +8,16 @@ from inspect import signature
 from numbers import Real
 from typing import Any, ClassVar, Literal
 
+import numpy as np
 import pymc as pm
 import xarray as xr
 
-from bayesmf.data import Ratings, ShardedRatings
+from bayesmf.data import Ratings, ShardedRatings, splits
 from bayesmf.data.distributed.parts import refuse
 from bayesmf.data.training import check_varied, training_ratings
 from bayesmf.errors import DataError, DataWarning, warn
 from bayesmf.fit.fit import Fit, announce
+from bayesmf.fit.fold_in import unrated
 from bayesmf.fit.record import Record
 from bayesmf.inference import labelling, traces
 from bayesmf.inference.gibbs import sweeps
@@ -50,6 +53,11 @@ class FactorModel(ABC):
     @abstractmethod
     def _spec(self, train: Ratings) -> Spec:
         """Compose the model's parts for these ratings."""
+
+    def _working_spec(self, train: Ratings) -> Spec:
+        """Return the spec that the engines run on. Any warning has been given for the whole."""
+        with warnings.catch_warnings(action="ignore", category=DataWarning):
+            return self._spec(by_user(train))
 
     @property
     def _adapt(self) -> Adapt:
@@ -161,11 +169,12 @@ class FactorModel(ABC):
         train, rng = train if sharded else training_ratings(train), options.generator(seed)
         whole = self._spec(train)
         fitted, held_out = hold_out(train, validation, rng, whole.score.columns)
-        spec = self._spec(by_user(fitted))
+        spec = self._working_spec(fitted)
+        unrated.check_room(train, self.rank + 2)
         with fitting:
             label = type(self).__name__
             outcome, error_sd = fit_point(spec, self._adapt, held_out, settings, rng, label)
-        return announce(
+        return _finished(
             Record(
                 predictor=outcome.value,
                 train=train,
@@ -257,10 +266,11 @@ class FactorModel(ABC):
                 "Only the Gibbs sampler runs on a cluster. Leave sampler= or client= out."
             )
         train = training_ratings(train)
-        spec = self._spec(by_user(train))
+        whole, spec = self._spec(train), self._working_spec(train)
+        unrated.check_room(train, (self.rank + 2) * plan.chains * plan.kept)
         with fitting:
             result = run(spec, plan, options.generator(seed), type(self).__name__)
-        return self._posterior(self._spec(train), result, sampler)
+        return self._posterior(whole, result, sampler)
 
     def from_trace(self, train: Any, trace: xr.DataTree) -> Fit:
         """Make a fit from your own ``pm.sample`` run on ``build(train)``.
@@ -298,7 +308,7 @@ class FactorModel(ABC):
     def _posterior(self, spec: Spec, draws: Draws, method: str, **groups: xr.Dataset) -> Fit:
         kept = f"{draws.stats.sizes['chain']} x {draws.stats.sizes['draw']:,} draws"
         groups |= {"constant_data": labelling.constant_data(spec), "sample_stats": draws.stats}
-        return announce(
+        return _finished(
             Record(
                 predictor=draws.predictor,
                 train=spec.layout.ratings,
@@ -313,6 +323,9 @@ class FactorModel(ABC):
         )
 
     def _log_prior(self, train: Ratings, posterior: xr.Dataset, data: xr.Dataset) -> xr.Dataset:
+        if train.user_features is not None or train.item_features is not None:
+            train = splits.take(train, slice(None))  # rows from features alone were not sampled
+            posterior = posterior.sel(user=train.users, item=train.items)
         spec = self._spec(train)
         given = {
             x: data[x].to_numpy()[()] if x in data else own for x, (_, own) in spec.data.items()
@@ -341,6 +354,11 @@ class FactorModel(ABC):
         memory.room_for(16 * draws * entries, f"{draws:,} prior draws", "Ask for fewer draws.")
         with fitting, declaration.build(spec):
             return pm.sample_prior_predictive(draws, random_seed=options.generator(seed))
+
+
+def _finished(record: Record) -> Fit:
+    with fitting:
+        return announce(unrated.with_catalogues(record, np.random.default_rng(0)))
 
 
 def _warn_of_unused(settings: Settings, validation: Any) -> None:

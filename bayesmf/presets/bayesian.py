@@ -1,4 +1,4 @@
-"""The options that all four PMF models share: their likelihood and their priors."""
+"""The options that all four PMF models share: their likelihood, their priors and time."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -14,11 +14,19 @@ from bayesmf.model.noise import Noise, RowNoise
 from bayesmf.model.priors.prior import Prior
 from bayesmf.model.priors.sizes import Priors
 from bayesmf.model.spec import Spec
+from bayesmf.model.terms.context import context_effects
+from bayesmf.model.terms.time import time_effects
 from bayesmf.presets.base import FactorModel
 from bayesmf.runtime import options
 
 BLUR = 0.15
 """The `Likelihood.blur` of a model with a noise level for each row, in steps between levels."""
+
+FEATURE_SD = 0.2
+"""What a column of features is expected to add to a row, as a share of the row's own sd."""
+
+EFFECT_SD = 0.08
+"""The sd expected of an effect of time or context, as a share of the ratings'."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,10 +35,12 @@ class BayesianModel(FactorModel):
 
     likelihood: Literal["normal", "student", "censored", "ordinal"] = "normal"
     priors: Priors | None = None
+    time: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
         options.choice("likelihood", self.likelihood, likelihoods())
+        options.choice("time", self.time, (True, False))
         if self.priors is not None and not isinstance(self.priors, Priors):
             raise DataError(f"priors must be like bmf.Priors(noise_sd=0.5), not {self.priors!r}.")
         for size in ("user_sd", "item_sd"):
@@ -52,4 +62,10 @@ class BayesianModel(FactorModel):
             layout.ratings.scale, levels, BLUR * step * row_noise
         )
         noise = Noise(layout.noise(), tuple(map(RowNoise, layout.sides)) * row_noise)
-        return Spec.of(layout, priors, noise, likelihood)
+        spec = Spec.of(layout, priors, noise, likelihood)
+        for side in layout.sides:
+            spec = spec.with_features(side, FEATURE_SD)
+        effects = time_effects(layout.local) if self.time else []
+        for effect in effects + context_effects(layout.local):
+            spec = spec.with_effect(effect, EFFECT_SD * layout.sd)
+        return spec

@@ -34,9 +34,9 @@ def against_logp(name):
     moves = sweeps.moves(target.spec)
     assert set().union(*(move.names for move in moves)) == {rv.name for rv in target.model.free_RVs}
     for move in moves:
-        # The offset moves along one line only, so it needs the draw of its biases beside it.
-        chosen = [m for m in moves if m.names & move.names and "offset" not in m.names]
-        chosen += [move] * ("offset" in move.names)
+        # A trade moves along one line only, so it needs the draws of its terms beside it.
+        chosen = [m for m in moves if m.names & move.names and not m.is_extra]
+        chosen += [move] * move.is_extra
         names, seen = set().union(*(m.names for m in chosen)), []
         at = Position(prior_draws(name)[0])
         for _ in range(1100):
@@ -57,7 +57,7 @@ def geweke(name):
 
     def features(state):
         own = [np.ravel(state[rv.name]) for rv in density(name).model.free_RVs]
-        errors = values - spec.layout.link(spec.scores(state))
+        errors = values - spec.layout.link(spec.products(state) + spec.by_pair(state))
         sizes = [np.abs(x).mean() for x in own] + [np.mean((errors / spec.noise_sd(state)) ** 2)]
         return np.concatenate([*own, np.abs(np.concatenate(own)), sizes])
 

@@ -150,7 +150,7 @@ def test_repeated_updates_reach_a_mode_of_that_logp(name):
     certain = {block.name: np.zeros((block.axis.size, block.width)) for block in spec.blocks}
     for prior in spec.priors * 300:
         state |= prior.update(state, certain)
-    errors = RATINGS.values - spec.layout.link(spec.scores(state))
+    errors = RATINGS.values - spec.layout.link(spec.products(state) + spec.by_pair(state))
     state |= spec.noise.update(state, errors**2)
     best = density(name).without_jacobian(state)
     for key in [key for key in state if key.endswith(("mean", "precision"))]:

@@ -1,6 +1,6 @@
 """Predictions and scores for pairs of the user's own ids, worked out in blocks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,7 @@ import pandas as pd
 
 from bayesmf.data import Ratings
 from bayesmf.data.pairs import Pairs, pair_table
+from bayesmf.data.tables.table import show
 from bayesmf.errors import DataError, DataWarning, warn
 from bayesmf.fit.predictors.base import BLOCK_ENTRIES
 from bayesmf.fit.record import Record
@@ -69,7 +70,22 @@ def locate(record: Record, asked: Ratings | pd.DataFrame) -> Pairs:
             "prior's. Are the columns swapped, or the ids written another way?",
             DataWarning,
         )
+    warn_of_averaged(record, pairs.columns.keys())
     return pairs
+
+
+def warn_of_averaged(record: Record, given: Set[str]) -> None:
+    """Say what is assumed of a time or a context that the model reads, and is not given."""
+    if (model := record.factor_model) is None:
+        return
+    read = {name for x in model.score.effects if x.name in model.averages for name in x.columns}
+    if missing := ", ".join(map(show, sorted(read - given))):
+        warn(
+            f"This model uses each rating's {missing}. None is given, so it assumes an occasion "
+            "like an average training rating's.",
+            DataWarning,
+            "Give it a table that has such a column.",
+        )
 
 
 def means(record: Record, pairs: Pairs) -> np.ndarray:

@@ -34,7 +34,7 @@ class FactorPredictor(Predictor):
 
     def __init__(self, posterior: xr.Dataset, population: xr.Dataset) -> None:
         self._posterior, self.population = posterior, population
-        self.description = parts = Description.from_json(population.attrs["description"])
+        self.description = parts = Description.from_dataset(population)
         self.score, self.link, self.likelihood = parts.score, parts.link, parts.likelihood
         self.draws = posterior.sizes["chain"] * posterior.sizes["draw"]
         self.rank, self.columns = self.score.rank, self.score.columns
@@ -91,8 +91,11 @@ class FactorPredictor(Predictor):
         noise = self._arrays["sigma"][draws, None] / np.sqrt(weight)
         return self.likelihood.predictive(self.shared(draws), self.link(scores), noise)
 
-    def scores(self, pairs: Pairs) -> np.ndarray:
-        """Return each pair's score under each draw, with shape (draw, pair)."""
+    def scores(self, pairs: Pairs, *, spread: bool = True) -> np.ndarray:
+        """Return each pair's score under each draw, with shape (draw, pair).
+
+        Without ``spread``, whatever is unknown of a pair stays at its mean.
+        """
         scores, width = np.empty((self.draws, len(pairs)), self._dtype), self.rank + 2
         for at in blocks(len(pairs), _CACHE_ENTRIES // width):
             for draws in blocks(self.draws, _CACHE_ENTRIES // width // max(len(pairs), 1)):
@@ -101,22 +104,28 @@ class FactorPredictor(Predictor):
                 scores[draws, at] = np.einsum("spt,spt->sp", users, items)
         effects, variance = self.effects(pairs)
         scores += effects
-        if self.draws > 1 and len(cold := np.flatnonzero(pairs.cold | np.any(variance, axis=0))):
-            variance = np.broadcast_to(variance, scores.shape)
+        if spread and self.draws > 1 and (pairs.cold.any() or variance.any()):
+            variance, cold = np.full_like(scores, variance), np.flatnonzero(pairs.cold)
             for some in (cold[at] for at in blocks(len(cold), 256)):
-                sd = np.sqrt(self._cold_variance(pairs[some]) + variance[:, some])
-                scores[:, some] += sd * self._normal_quantiles[:, None]
+                variance[:, some] += self._cold_variance(pairs[some])
+            scores += np.sqrt(variance) * self._normal_quantiles[:, None]
         return scores
 
     def effects(self, pairs: Pairs, draws: slice = _ALL) -> tuple[Any, Any]:
         """Return what the terms outside `Score.packed` add, and the variance of unknown groups."""
-        if self.score.is_bilinear:
+        if not self.score.others:
             return 0.0, np.zeros((1, 1))
         total = sum(term.by_pair(self.shared(draws), pairs) for term in self.score.terms)
         variance = np.zeros((1, 1))
         for effect in self.score.effects:
             if missing := set(effect.columns) - pairs.columns.keys():
-                effect.warn_left_out(f"Give predict() a table with the column {min(missing)!r}.")
+                if effect.name in self.averages:
+                    mean, spread = self.averages[effect.name]
+                    total, variance = total + mean[draws], variance + spread[draws]
+                else:
+                    effect.warn_left_out(
+                        f"Give predict() a table with the column {min(missing)!r}."
+                    )
                 continue
             index, value = effect.design(pairs)
             total = total + self.rows(effect.name, index, draws) * value
@@ -126,9 +135,20 @@ class FactorPredictor(Predictor):
                 )
         return total, variance
 
+    @cached_property
+    def averages(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+        """`Effect.on_average` under each draw, for the effects that have one."""
+        each = {x.name: x.on_average(self._arrays[x.name]) for x in self.score.effects}
+        return {name: moments for name, moments in each.items() if moments is not None}
+
     def matrix(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
-        linear = self.link.is_linear and self.score.is_bilinear and not self.likelihood.is_bounded
-        if linear and len(users) > _FEW_USERS:
+        steady = len(self.averages) == len(self.score.others)
+        if (
+            self.link.is_linear
+            and steady
+            and not self.likelihood.is_bounded
+            and len(users) > _FEW_USERS
+        ):
             expected = self._stacked_matrix(users, items)
         else:
             expected = self._matrix_by_draw(users, items, range(self.draws))
@@ -154,6 +174,8 @@ class FactorPredictor(Predictor):
         total = product(first)
         for draws in others:
             total += product(draws)
+        for mean, _ in self.averages.values():
+            total += mean.mean()
         return self.link(total)
 
     def _matrix_by_draw(self, users: np.ndarray, items: np.ndarray, draws: range) -> np.ndarray:
@@ -163,7 +185,7 @@ class FactorPredictor(Predictor):
             some = slice(draws.start + part.start, draws.start + part.stop)
             scores = self._packed("user", users, some) @ self._packed("item", items, some).mT
             shape, scores = scores.shape, scores.reshape(len(scores), -1)
-            if not self.score.is_bilinear:
+            if self.score.others:
                 scores += self.effects(
                     Pairs(users.repeat(len(items)), np.tile(items, len(users))), some
                 )[0]

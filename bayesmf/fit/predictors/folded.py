@@ -38,21 +38,7 @@ class FoldedPredictor(FactorPredictor):
 
     @cached_property
     def posterior(self) -> xr.Dataset:
-        old = self._posterior
-        by_user = {str(name): x for name, x in old.data_vars.items() if "user" in x.dims}
-        size = sum(x.nbytes for x in by_user.values()) * len(self._users) / old.sizes["user"]
-        memory.room_for(size, "A copy of every user's draws", "Free some memory.")
-        merged = old.drop_dims("user").assign_coords(user=self._users)
-        for name, variable in by_user.items():
-            # Zero is right for the rest: a newcomer has no weight in any item's history.
-            widths = [(0, 0)] * variable.ndim
-            widths[2] = 0, len(self._users) - old.sizes["user"]
-            whole = np.pad(variable.to_numpy(), widths)
-            if name in self._rows:
-                rows = self._rows[name]
-                whole[:, :, self._positions] = rows.reshape(*whole.shape[:2], *rows.shape[1:])
-            merged[name] = variable.dims, whole
-        return merged
+        return widened(self._posterior, "user", self._users, self._positions, self._rows)
 
     @cached_property
     def values(self) -> dict[str, np.ndarray]:
@@ -66,3 +52,22 @@ class FoldedPredictor(FactorPredictor):
         rows = super()._take(name, np.where(folded, 0, index), draws)
         rows[:, folded] = self._rows[name][draws, slot[folded]]
         return rows
+
+
+def widened(
+    old: xr.Dataset, side: str, ids: pd.Index, positions: np.ndarray, rows: dict[str, np.ndarray]
+) -> xr.Dataset:
+    """Return a posterior with these ids for a side, and the draws of ``rows`` at ``positions``."""
+    by_row = {str(name): x for name, x in old.data_vars.items() if side in x.dims}
+    size = sum(x.nbytes for x in by_row.values()) * len(ids) / old.sizes[side]
+    memory.room_for(size, f"A copy of every {side}'s draws", "Free some memory.")
+    merged = old.drop_dims(side).assign_coords({side: ids})
+    for name, variable in by_row.items():
+        # Zero is right for the rest: a newcomer has no weight in the other side's history.
+        widths = [(0, 0)] * variable.ndim
+        widths[2] = 0, len(ids) - old.sizes[side]
+        whole = np.pad(variable.to_numpy(), widths)
+        if name in rows:
+            whole[:, :, positions] = rows[name].reshape(*whole.shape[:2], -1, *whole.shape[3:])
+        merged[name] = variable.dims, whole
+    return merged

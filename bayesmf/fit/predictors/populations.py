@@ -22,7 +22,7 @@ _AXES = {
 
 
 def population_group(chains: list[list[Populations]], description: Description) -> xr.Dataset:
-    group = xr.Dataset(attrs={"description": description.to_json()})
+    group = description.to_dataset()
     for name, first in chains[0][0].items():
         for field, axes in _AXES.items():
             if getattr(first, field) is not None:

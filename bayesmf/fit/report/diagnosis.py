@@ -80,9 +80,8 @@ def _identified(record: Record, predictor: FactorPredictor) -> xr.Dataset:
     train, rng = record.train, np.random.default_rng(0)
     first, second = rng.integers(len(train), size=(2, PAIRS))
     second[::2] = first[::2]
-    expected = predictor.link(
-        predictor.scores(replace(record.training_pairs[first], items=train.item_index[second]))
-    )
+    pairs = replace(record.training_pairs[first], items=train.item_index[second])
+    expected = predictor.link(predictor.scores(pairs, spread=False))
     shape = predictor.posterior.sizes["chain"], predictor.posterior.sizes["draw"]
     draws = xr.Dataset({"predictions": (("chain", "draw", "pair"), expected.reshape(*shape, -1))})
     draws["noise"] = ("chain", "draw"), predictor.values["sigma"].reshape(shape)

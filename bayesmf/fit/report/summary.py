@@ -9,6 +9,7 @@ import xarray as xr
 from bayesmf.data.feedback import has_values
 from bayesmf.fit.predictors.factors import FactorPredictor
 from bayesmf.fit.record import Record
+from bayesmf.fit.report.contributions import contributions
 
 
 def describe(record: Record) -> str:
@@ -61,10 +62,13 @@ def identified(record: Record) -> xr.Dataset:
         if len(train) > 2000
         else slice(None)
     )
-    expected = predictor.link(predictor.scores(record.training_pairs[at]))
+    pairs = record.training_pairs[at]
+    expected = predictor.link(predictor.scores(pairs))
     quantities = {"mean_rating": expected.mean(1), "prediction_sd": expected.std(1)}
     slope = np.mean(predictor.link.slope(expected))
-    for name, effect in _effects(predictor, record).items():
+    for name, effect in (
+        _effects(predictor, record) | contributions(predictor, train, pairs)
+    ).items():
         quantities[name] = slope * effect
     quantities |= {
         name: values[name]

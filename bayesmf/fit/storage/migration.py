@@ -19,7 +19,7 @@ def from_format_1(tree: xr.DataTree) -> None:
     for node in tree.subtree:
         if "population" in node.children:
             description = implied(node["posterior"].to_dataset(), node["population"].attrs)
-            node["population"].attrs["description"] = description.to_json()
+            node["population"].attrs |= description.to_dataset().attrs
 
 
 def implied(posterior: xr.Dataset, attrs: dict) -> Description:

@@ -15,6 +15,7 @@ from bayesmf.fit.choices.kinds import restore_choices
 from bayesmf.fit.predictors import blend, impersonal, rbm  # noqa: F401  (to list their kinds)
 from bayesmf.fit.predictors.base import Predictor
 from bayesmf.fit.record import Record
+from bayesmf.fit.storage.tables import tables_group, tables_in
 
 _TEXT = ("model", "method", "status", "message")
 
@@ -42,6 +43,8 @@ def to_tree(record: Record) -> xr.DataTree:
     groups = record.groups | record.predictor.groups()
     if record.choices is not None:
         groups["choices"] = record.choices.group()
+    if tables := tables_group(train):
+        groups["tables"] = tables
     groups["observed_data"] = xr.Dataset({"rating": ("obs", train.values)}, obs)
     groups["constant_data"] = groups.get("constant_data", xr.Dataset()).assign(pairs)
     groups["constant_data"] = groups["constant_data"].assign_coords(pairs.coords)
@@ -87,6 +90,7 @@ def from_tree(tree: xr.DataTree, history: pd.DataFrame) -> Record:
         scale=(low, high),
         times=_times(constant),
         **indexes,
+        **(tables_in(tree["tables"].to_dataset()) if "tables" in tree.children else {}),
     )
     for name, index in indexes.items():
         known = train.users if "user" in name else train.items

@@ -9,13 +9,14 @@ from bayesmf.model.likelihoods.base import Working
 from bayesmf.model.part import State
 from bayesmf.model.priors.prior import Prior
 from bayesmf.model.spec import Spec
+from bayesmf.ops.groups import add_by_group
 
 
 @dataclass
 class Position:
     """A draw of every variable, in ``values``, and what follows from them.
 
-    A move that changes the values keeps ``shifts`` and ``scores`` true, or drops them.
+    A move that changes the values keeps ``shifts``, ``scores`` and ``effects`` true, or drops them.
 
     Attributes
     ----------
@@ -25,6 +26,8 @@ class Position:
         The sum of each block's prior means.
     scores
         The score of each rating.
+    effects, weights
+        What the effects add to each score, and each rating's precision until the noise is drawn.
     working
         The latent ratings of this sweep, with targets on a scale of 0 to 1.
     stats
@@ -35,6 +38,8 @@ class Position:
     extra: Any = 0
     shifts: State = field(default_factory=dict)
     scores: np.ndarray | None = None
+    effects: np.ndarray | None = None
+    weights: np.ndarray | None = None
     working: Working = field(init=False)
     stats: dict[str, float] = field(default_factory=dict)
 
@@ -45,6 +50,34 @@ class Position:
 
     def scores_of(self, spec: Spec) -> np.ndarray:
         if self.scores is None:
-            scores = spec.scores(self.values, np.float32)
-            self.scores = scores + self.extra if np.ndim(self.extra) else scores
+            self.scores = spec.products(self.values, np.float32)
+            if np.ndim(others := self.others(spec)):
+                self.scores += others
         return self.scores
+
+    def others(self, spec: Spec) -> Any:
+        """Return what the effects and the user's own term add to each score."""
+        if not spec.effects:
+            return self.extra
+        if self.effects is None:
+            self.effects = spec.by_pair(self.values).astype(np.float32)
+        return self.effects + self.extra if np.ndim(self.extra) else self.effects
+
+    def weights_of(self, spec: Spec) -> np.ndarray:
+        if self.weights is None:
+            overall = (
+                self.values["noise_precision"] * spec.layout.link.span**2 * self.working.weight
+            )
+            self.weights = np.full(len(spec.layout.ratings), overall, np.float32)
+            for noise in spec.noise.by_row:
+                self.weights *= self.values[noise.weight].astype(np.float32).take(noise.side.index)
+        return self.weights
+
+    def add_to_effect(
+        self, spec: Spec, name: str, step: np.ndarray, *, traded: bool = False
+    ) -> None:
+        """Move an effect's coefficients. If that is ``traded``, another term makes up for it."""
+        self.values[name] = self.values[name] + step
+        for total in (self.effects, None if traded else self.scores):
+            if total is not None:
+                add_by_group(total, *spec.effects[name], step)

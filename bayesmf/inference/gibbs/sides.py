@@ -65,7 +65,7 @@ def _evidence(spec: Spec, side: Side, at: Position) -> row_draws.Evidence:
         own=(precision * spec.noise.weights(state, side)).astype(SINGLE),
         other=spec.noise.weights(state, facing).astype(SINGLE),
         target=at.working.target,
-        extra=by_pair(spec.by_pair(state) + at.extra),
+        extra=by_pair(at.others(spec)),
         weight=by_pair(at.working.weight),
     )
 

@@ -138,8 +138,7 @@ def _unwanted(model: pm.Model, wanted: Any) -> set[str]:
 
 def _drawable(spec: Spec, taken: set[str]) -> set[str]:
     moves = sweeps.moves(spec)
-    # The offset's move cannot stand in for the draw of a side's rows.
-    taken = taken.union(*(x.names for x in moves if x.names & taken and "offset" not in x.names))
+    taken = taken.union(*(x.names for x in moves if x.names & taken and not x.is_extra))
     return set().union(*(move.names for move in moves if move.names.isdisjoint(taken)))
 
 

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bayesmf.inference.gibbs.effects import draw_effect
+from bayesmf.inference.gibbs.effects import FEW_GROUPS, draw_effect, draw_with_biases
 from bayesmf.inference.gibbs.position import Position
 from bayesmf.inference.gibbs.sides import draw_side
+from bayesmf.inference.gibbs.trades import draw_trade, trades
 from bayesmf.model.likelihoods.base import Working
 from bayesmf.model.priors.prior import Prior, Shift
 from bayesmf.model.spec import Spec
@@ -27,10 +28,14 @@ STATS = ("data_log_density", "train_rmse", "row_acceptance_rate")
 
 
 class Move(NamedTuple):
-    """A draw of some variables given the rest: ``draw(position, rng, settled)``, in place."""
+    """A draw of some variables given the rest: ``draw(position, rng, settled)``, in place.
+
+    An extra move only speeds the chain up, and cannot stand in for the draw of a side's rows.
+    """
 
     names: set[str]
     draw: Callable[[Position, np.random.Generator, bool], None]
+    is_extra: bool = False
 
 
 def moves(spec: Spec) -> list[Move]:
@@ -42,11 +47,8 @@ def moves(spec: Spec) -> list[Move]:
             Move({x.block.name for x in priors}, partial(draw_side, spec, side, OVERSHOOT))
         )
         sweep += [move for prior in priors for move in _moves_of(prior)]
-        sweep += [
-            Move({"offset", x.block.name}, partial(_trade_offset, spec, x)) for x in priors[1:]
-        ]
-    for name, prior in ((name, spec.prior_of(name)) for name in spec.effects):
-        sweep += [Move({name}, partial(draw_effect, spec, prior)), *_moves_of(prior)]
+    sweep += [move for name in spec.effects for move in _effect_moves(spec, spec.prior_of(name))]
+    sweep += [Move({x.coarse, x.fine}, partial(draw_trade, spec, x), True) for x in trades(spec)]
     sweep.append(Move(set(spec.noise.start()), partial(_draw_noise, spec)))
     # This comes last, since it leaves the latent ratings out of date.
     sweep.append(Move(set(spec.likelihood.start()), partial(_draw_likelihood, spec)))
@@ -62,7 +64,7 @@ def sweep(
     spec: Spec, moves: list[Move], start: Position, rng: Any, *, settled: bool = True
 ) -> Position:
     """Draw the latent ratings, and make each move once. A full sweep leaves each of `STATS`."""
-    at = Position(dict(start.values), start.extra, dict(start.shifts), start.scores)
+    at = Position(dict(start.values), start.extra, dict(start.shifts), start.scores, start.effects)
     layout, at.stats = spec.layout, {"row_acceptance_rate": 0.0}
     location, sd = (None, None) if spec.likelihood.is_gaussian else _location_and_sd(spec, at)
     ratings = layout.ratings.values
@@ -87,6 +89,18 @@ def _moves_of(prior: Prior) -> list[Move]:
     return weights + [Move(set(x.spread.start(rng)), partial(_draw_spread, x)) for x in owners]
 
 
+def _effect_moves(spec: Spec, prior: Prior) -> list[Move]:
+    name = prior.block.name
+    own = [Move({name, f"{name}_precision"}, partial(draw_effect, spec, prior))]
+    if prior.block.axis.size > FEW_GROUPS or not spec.layout.link.is_linear:
+        return own
+    return own + [
+        Move({name, bias.block.name}, partial(draw_with_biases, spec, name, side, bias), True)
+        for side in spec.layout.sides
+        for bias in spec.priors_of(side)[1:]
+    ]
+
+
 def _draw_weights(prior: Prior, own: Shift, at: Position, rng: Any, settled: bool) -> None:
     weights, shift = prior.draw_weights(own, at.values, at.shift(prior), rng, OVERSHOOT * settled)
     at.values[own.spread.block.name], at.shifts[prior.block.name] = (
@@ -97,21 +111,6 @@ def _draw_weights(prior: Prior, own: Shift, at: Position, rng: Any, settled: boo
 
 def _draw_spread(prior: Prior, at: Position, rng: Any, settled: bool) -> None:
     at.values |= prior.spread.draw(at.values, prior.rows(at.values) - at.shift(prior), rng)
-
-
-def _trade_offset(spec: Spec, bias: Prior, at: Position, rng: Any, settled: bool) -> None:
-    """Add to the offset what is taken from every bias of a side.
-
-    No score changes, so only the priors have a say, under any link. Given the biases the offset
-    could hardly move at all.
-    """
-    state, name, (centre, sd) = at.values, bias.block.name, spec.offset
-    prior = bias.spread.conditional(state, at.shift(bias), rng)
-    each = prior.diagonal()[:, 0]
-    linear = each @ (state[name] - prior.mean[:, 0]) + (centre - state["offset"]) / sd**2
-    precision = each.sum() + sd**-2
-    amount = rng.normal(linear / precision, precision**-0.5)
-    state |= {"offset": np.array(state["offset"] + amount), name: state[name] - amount}
 
 
 def _draw_noise(spec: Spec, at: Position, rng: Any, settled: bool) -> None:

@@ -28,7 +28,7 @@ class Geometry(NamedTuple):
         Half of this times an entry's square is added to the loss: the expected error that comes
         from the variance of the factors facing that entry. Empty unless marginal.
     variances
-        Each entry's posterior variance if marginal, and otherwise zero.
+        Each entry's posterior variance if it is integrated out, and otherwise zero.
     effective_parameters
         The trace of the hat matrix.
     """
@@ -69,9 +69,8 @@ def measure(spec: Spec, state: State, previous: Geometry, adapt: Adapt) -> Geome
             from_rows = x.design.transposed_times(own, 2)
             curvature[x.spread.block.name] = from_rows + x.spread.conditional(state).diagonal()
     effective = sum(float(np.sum(x / curvature[name])) for name, x in from_ratings.items())
-    variances = previous.variances
-    if adapt == "marginal":
-        variances = {name: 1 / values for name, values in curvature.items()}
+    integrated = curvature if adapt == "marginal" else spec.integrated
+    variances = previous.variances | {name: 1 / curvature[name] for name in integrated}
     curvature["offset"] = np.array(weights.sum(dtype=float) + spec.offset[1] ** -2)
     return Geometry(curvature, penalty, variances, effective)
 
@@ -84,7 +83,9 @@ def update_priors(spec: Spec, state: State, geometry: Geometry) -> State:
 
 def update_noise(spec: Spec, state: State, geometry: Geometry, adapt: Adapt) -> State:
     """Return the most probable noise, and a step of the likelihood's own variables."""
-    squares = passes.squares(spec, state, geometry.variances if geometry.penalty else None)
+    squares = passes.squares(
+        spec, state, geometry.variances if geometry.penalty or spec.effects else None
+    )
     tied = 0.0
     if adapt:
         new = spec.noise.update(state, squares)

@@ -17,7 +17,7 @@ class Problem:
     def __init__(self, spec: Spec, adapt: Adapt, rng: np.random.Generator) -> None:
         self.spec, self.adapt = spec, adapt
         # Under fixed priors and Gaussian noise, the noise has no say in the optimum.
-        self.adapts = bool(adapt) or not spec.likelihood.is_gaussian
+        self.adapts = bool(adapt or spec.integrated) or not spec.likelihood.is_gaussian
         self.objective = Objective(spec)
         self._held = start(spec, rng, tapered=True)
         self.start = self.objective.flatten(self._held)
@@ -36,7 +36,7 @@ class Problem:
     def refresh(self, vector: np.ndarray, *, priors: bool = True, noise: bool = True) -> None:
         """Adapt what the model lets adapt, and measure the curvature at ``vector``."""
         state = self.state(vector)
-        if self.adapt and priors:
+        if (self.adapt or self.spec.integrated) and priors:
             state |= adaptation.update_priors(self.spec, state, self.geometry)
         if self.adapts and noise:
             state |= adaptation.update_noise(self.spec, state, self.geometry, self.adapt)

@@ -32,9 +32,11 @@ class Prior:
     spread: Spread
     shifts: tuple[Shift, ...] = ()
 
-    def with_mean(self, mean: PriorMean, spread_of: Callable[[Block], Spread]) -> Self:
+    def with_mean(
+        self, mean: PriorMean, spread_of: Callable[[Block], Spread], design: Design | None = None
+    ) -> Self:
         """Return this prior with one more mean. ``spread_of`` is given its block of weights."""
-        design = mean.design(cast(Side, self.block.axis))
+        design = design or mean.design(cast(Side, self.block.axis))
         expected = replace(self.block.expected, name=self.spread.key(mean.kind))
         spread = spread_of(replace(self.block, expected=expected, axis=design.axis))
         return replace(self, shifts=(*self.shifts, Shift(mean, design, spread)))

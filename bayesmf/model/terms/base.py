@@ -15,10 +15,12 @@ from bayesmf.model.part import Part, Symbols
 class Term(Part):
     """A share of the score: the product of a user's row and an item's, where no row counts as 1."""
 
-    columns: ClassVar[tuple[str, ...]] = ()
-    """Those of `Pairs.columns` that it reads."""
-
     has_level: ClassVar[bool] = False
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """Those of `Pairs.columns` that it reads."""
+        return ()
 
     @property
     def width(self) -> int:
@@ -57,3 +59,34 @@ class Effect(Term, ABC):
     @abstractmethod
     def design(self, pairs: Pairs) -> tuple[np.ndarray, np.ndarray]:
         """Return each pair's group, or -1 for one that was not trained, and its value."""
+
+    @property
+    def title(self) -> str:
+        """What a summary calls it."""
+        return self.name
+
+    def on_average(self, coefficients: np.ndarray) -> tuple[Any, Any] | None:
+        """Return its mean and variance over the training ratings, for a row of each draw.
+
+        They stand in for a pair whose columns are not given. None says that nothing can.
+        """
+        return None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class GroupedEffect(Effect):
+    """A number for each group, which holds one of ``shares`` of the training ratings."""
+
+    shares: np.ndarray
+
+    @abstractmethod
+    def locate(self, pairs: Pairs) -> np.ndarray:
+        """Return each pair's group, or -1."""
+
+    def design(self, pairs: Pairs) -> tuple[np.ndarray, np.ndarray]:
+        return self.locate(pairs), np.ones(len(pairs))
+
+    def on_average(self, coefficients: np.ndarray) -> tuple[Any, Any]:
+        shares = self.shares.astype(coefficients.dtype)[:, None]
+        mean = coefficients @ shares
+        return mean, np.maximum(coefficients**2 @ shares - mean**2, 0)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from bayesmf.model.blocks import Block
+from bayesmf.model.blocks import Axis, Block
 from bayesmf.model.part import Data, Dims, State, Symbols
 from bayesmf.model.priors.population import Population
 
@@ -63,6 +63,10 @@ class Spread(ABC):
     def dims(self) -> Dims:
         """Return the dims of its own variables."""
         return {}
+
+    @property
+    def axes(self) -> list[Axis]:
+        return [self.block.axis]
 
     def start(self, rng: np.random.Generator, *, tapered: bool = False) -> State:
         """Return starting values for its own variables. See `Block.start_precision`."""

@@ -1,0 +1,91 @@
+"""The ratings and pairs that a user gives to a fit that exists, checked against it."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bayesmf.data import Ratings, as_new_ratings, as_pairs, features, ids
+from bayesmf.data.feedback import as_new_pairs, has_values
+from bayesmf.data.pairs import pair_table
+from bayesmf.data.tables.table import show
+from bayesmf.errors import DataError, DataWarning, warn
+from bayesmf.fit.fold_in.merging import Entries
+from bayesmf.fit.record import Record
+from bayesmf.model.terms.context import numbers
+
+
+def arrivals(record: Record, given: Any, withheld: Any) -> tuple[pd.Index, Entries]:
+    """Return the fit's users with any new ones after them, and the entries on known items."""
+    train, parts, columns = record.train, [], record.train._columns
+    if given is not None:
+        ratings = as_new_ratings(given) if has_values(train) else as_new_pairs(given)
+        _check_values(record, ratings.values)
+        users, items = (
+            ratings.users[np.r_[ratings.user_index, ratings.withheld_user_index]],
+            ratings.items[np.r_[ratings.item_index, ratings.withheld_item_index]],
+        )
+        values = np.r_[ratings.values, np.full(len(users) - len(ratings), np.nan)]
+        parts.append(pd.DataFrame({"user": users, "item": items, "rating": values}))
+        columns = _context(train, given) | _times(record, ratings)
+    if withheld is not None:
+        parts.append(as_pairs(withheld).assign(rating=np.nan))
+    new = parts[0]
+    if len(parts) > 1:  # as objects, since pandas would round a long integer joined to floats
+        new = pd.concat([part.astype({"user": object, "item": object}) for part in parts])
+    items = ids.locate(train.items, new["item"])
+    if (unknown := items < 0).any():
+        warn(
+            f"{unknown.sum():,} of the {len(new):,} pairs were left out, since the model does not "
+            f"know their items, such as {show(new['item'][unknown].iloc[0])}. A user with no other "
+            "pair stays unknown.",
+            DataWarning,
+            "Add the items with {item_features}, or refit.",
+        )
+    # A withheld pair's time and context are not kept, so any will do.
+    columns = {name: np.resize(x[: len(new)], len(new))[~unknown] for name, x in columns.items()}
+    users = ids.extend(train.users, (new := new[~unknown])["user"])
+    positions = ids.locate(users, new["user"])
+    return users, Entries(positions, items[~unknown], new["rating"].to_numpy(), columns)
+
+
+def _times(record: Record, ratings: Ratings) -> dict[str, np.ndarray]:
+    """Return the ratings' times or, if they have none like the training ratings', the latest."""
+    if (old := record.train.times) is None:
+        return {}
+    if ratings.times is not None and (ratings.times.dtype.kind == "M") == (old.dtype.kind == "M"):
+        return {"time": ratings.times}
+    if "time" in record.predictor.columns:
+        raise DataError("This model needs each rating's time, written like its training ratings'.")
+    return {"time": np.full(len(ratings), old.max())}
+
+
+def _context(train: Ratings, given: Any) -> dict[str, np.ndarray]:
+    if not train.context:
+        return {}
+    table = pair_table(given, train.context)
+    if missing := ", ".join(show(name) for name in train.context if name not in table):
+        warn(f"The new ratings have no context {missing}, so it is left as a gap.", DataWarning)
+    table = table.reindex(columns=list(train.context))
+    return {
+        name: numbers(table[name].to_numpy(), name)
+        if old.dtype.kind == "f"
+        else features.labels(table[name]).to_numpy(object, na_value=None)
+        for name, old in train.context.items()
+    }
+
+
+def _check_values(record: Record, values: np.ndarray) -> None:
+    low, high = record.train.scale
+    if len(outside := values[(values < low) | (values > high)]):
+        raise DataError(
+            f"The rating {outside[0]:.15g} is outside the model's scale, "
+            f"{low:.15g} to {high:.15g}.",
+            "Correct it, or refit with {scale:(low, high)} wide enough for it.",
+        )
+    levels = None if (model := record.factor_model) is None else model.likelihood.support
+    if levels is not None and len(between := values[~np.isin(values, levels)]):
+        raise DataError(
+            f"The rating {between[0]:g} is not one of this ordinal model's levels: "
+            f"{', '.join(f'{level:g}' for level in levels)}."
+        )

@@ -1,0 +1,194 @@
+"""Rows for users and items that have no ratings yet, from their features alone.
+
+The prior at no ratings would be the wrong guess. It describes a row that stays unrated, and in a
+model with history it has handed most of what the features say over to that history. So the fitted
+rows are regressed on the features, each weighted by the ratings that newcomers like it will get.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from scipy.sparse import csr_array, hstack
+
+from bayesmf.data import Ratings, features, ids
+from bayesmf.data.tables.table import show
+from bayesmf.errors import DataError, DataWarning, warn
+from bayesmf.fit.fold_in.ridge import Ridge
+from bayesmf.fit.predictors.factors import FactorPredictor
+from bayesmf.fit.predictors.folded import widened
+from bayesmf.fit.record import Record
+from bayesmf.model.blocks import FACING, SIDES, Side
+from bayesmf.model.part import State
+from bayesmf.model.priors.means.features import Features
+from bayesmf.runtime import memory
+from bayesmf.runtime.threads import blocks
+
+EXAMPLES = 6000
+"""The most fitted rows that are regressed on: those with the greatest weights."""
+
+_BLOCK_ENTRIES = 1 << 22
+
+
+def add_unrated(record: Record, side: str, given: Any, rng: np.random.Generator) -> Record:
+    """Add the ids of a table of features that the user gives, as new arrivals."""
+    if (predictor := record.factor_model) is None:
+        raise DataError(f"{record.model} has no row for each {side}, so it cannot add new ones.")
+    known = getattr(record.train, f"{side}s")
+    table, mean = features.checked(given, side, known), predictor.description.features(side)
+    used = [encoding.column for encoding in mean.encodings]
+    if unused := ", ".join(show(name) for name in table if name not in used):
+        cause = f"The model learned nothing from the {side} features {unused}, so they are ignored."
+        warn(cause, DataWarning)
+    if len(table.columns) and (lacking := ", ".join(show(x) for x in used if x not in table)):
+        warn(f"The new {side}s lack the features {lacking}, so they go without.", DataWarning)
+    at = ids.locate(known, table.index)
+    if (rated := np.append(Side(side, record.train).history_counts > 0, False)[at]).any():
+        warn(
+            f"{rated.sum():,} of the {len(table):,} {side}s have ratings already, such as "
+            f"{show(table.index[rated][0])}, and stay as they are.",
+            DataWarning,
+            "Only a refit changes their features.",
+        )
+    table = table.loc[~rated, [name for name in used if name in table]]
+    grown = _grown(record, side, table, record.counts(side), rng)
+    if not used:
+        return grown
+    whole = features.joined(record.train._features(side), table)
+    return replace(grown, train=replace(grown.train, **{f"{side}_features": whole}))
+
+
+def with_catalogues(record: Record, rng: np.random.Generator) -> Record:
+    """Add the ids that are only in the training ratings' tables of features."""
+    for side in SIDES:
+        if len(table := _catalogue(record.train, side)):
+            record = _grown(record, side, table, _weights(record.counts(side), len(table)), rng)
+    return record
+
+
+def check_room(train: Ratings, entries_a_row: int) -> None:
+    """Refuse before a fit, and not after it, catalogues whose rows would not fit in memory."""
+    if count := sum(len(_catalogue(train, side)) for side in SIDES):
+        cure = "Keep fewer in the table, and give the others to fold_in as you need them."
+        memory.room_for(8 * count * entries_a_row, f"{count:,} ids that only have features", cure)
+
+
+def _catalogue(train: Ratings, side: str) -> pd.DataFrame:
+    if (table := train._features(side)) is None:
+        return pd.DataFrame()
+    rows = Side(side, train)
+    rated = ids.locate(rows.ids[rows.history_counts > 0], table.index) >= 0
+    return table[~rated] if rated.any() else pd.DataFrame()  # ids that match nothing are a slip
+
+
+def _weights(counts: np.ndarray, unrated: int) -> np.ndarray:
+    """Return the future ratings of so many unrated rows that each fitted row stands for.
+
+    Some were on offer and went unrated by chance. Chao's estimate says how many, and by Good and
+    Turing's they resemble the rows with one rating. Any beyond those are new, like any row.
+    """
+    once, twice = np.sum(counts == 1), np.sum(counts == 2)
+    missed = once * (once - 1) / (2 * twice + 2)
+    obscure = min(unrated, missed)
+    return obscure / max(missed, 1) * (counts == 1) + (unrated - obscure) / len(counts) * counts
+
+
+def _grown(
+    record: Record, side: str, table: pd.DataFrame, weights: np.ndarray, rng: np.random.Generator
+) -> Record:
+    predictor, train = record.factor_model, record.train
+    assert predictor is not None
+    if not len(table):
+        return record
+    known = getattr(train, f"{side}s")
+    everyone = ids.extend(known, table.index)
+    examples = np.argsort(-weights, kind="stable")[: min(EXAMPLES, np.count_nonzero(weights))]
+    given = tuple(x for x in predictor.description.features(side).encodings if x.column in table)
+    mean = Features(given)
+
+    def design(source: Any, wanted: pd.Index) -> csr_array:
+        ones = csr_array(np.ones((len(wanted), 1)))
+        return hstack([ones, mean.matrix(source, wanted)], format="csr") if given else ones
+
+    old, new = design(train._features(side), known[examples]), design(table, table.index)
+    group = np.r_[0, 1 + mean.groups]
+    shared = np.flatnonzero((group == 0) | (old.count_nonzero(axis=0) > 1))
+    facing = record.counts(FACING[side])
+    regression = _Regression(predictor, side, examples, weights[examples], facing / facing.sum())
+    size = 12 * len(table) * predictor.draws * (predictor.rank + 2)
+    memory.room_for(size, f"Adding {len(table):,} {side}s", "Add fewer at a time.")
+    rows = regression.rows(old[:, shared], group[shared], new[:, shared], rng)
+    posterior = widened(
+        predictor.posterior, side, everyone, ids.locate(everyone, table.index), rows
+    )
+    return replace(
+        record,
+        predictor=FactorPredictor(posterior, predictor.population),
+        train=replace(train, **{f"{side}s": everyone}),
+        groups={name: _without(x, side) for name, x in record.groups.items()},
+    )
+
+
+def _without(group: xr.Dataset, side: str) -> xr.Dataset:
+    return group.drop_dims(side, errors="ignore")
+
+
+class _Regression:
+    """Regresses the rows of each draw apart, since factors rotate from one draw to the next.
+
+    The bias is taken as the row's whole main effect, which a rotation does not change.
+    """
+
+    def __init__(
+        self,
+        predictor: FactorPredictor,
+        side: str,
+        examples: np.ndarray,
+        weights: np.ndarray,
+        facing_shares: np.ndarray,
+    ) -> None:
+        self.side, self.shares, self.draws = side, weights / weights.sum(), predictor.draws
+        self.values, self.examples = predictor.values, examples
+        self.blocks = list(predictor.score.blocks(side))
+        self.targets = {name: np.atleast_3d(self.values[name][:, examples]) for name in self.blocks}
+        self.average = None
+        if len(self.blocks) > 1:
+            factors, bias = self.targets.values()
+            self.average = (facing_shares @ self.values[f"{FACING[side]}_factors"])[..., None]
+            bias += factors @ self.average
+
+    def rows(self, old: csr_array, group: np.ndarray, new: csr_array, rng: Any) -> State:
+        """Return each variable of the new rows: its mean, or that plus a fitted row's error."""
+        # Each error is used twice running, with opposite signs, and so leaves the mean alone.
+        like = rng.choice(len(self.shares), (-(-self.draws // 2), new.shape[0]), p=self.shares)
+        like, signs = like.repeat(2, 0)[: self.draws], (-1) ** np.arange(self.draws)[:, None, None]
+        rows, variances = {}, {}
+        for name, targets in self.targets.items():
+            is_bias = self.values[name].ndim == 2
+            some = targets.mean(0) if is_bias else np.hstack([*targets[:: max(self.draws // 3, 1)]])
+            ridge = Ridge(old, np.unique(group, return_inverse=True)[1], self.shares, some)
+            rows[name] = np.empty((self.draws, new.shape[0], targets.shape[2]), targets.dtype)
+            for at in blocks(
+                self.draws, _BLOCK_ENTRIES // max(targets[0].size, rows[name][0].size)
+            ):
+                coefficients, errors = ridge.solve(np.hstack([*targets[at]]))
+                means, errors = (
+                    x.reshape(len(x), -1, targets.shape[2]).swapaxes(0, 1)
+                    for x in (new @ coefficients, errors)
+                )
+                if self.draws > 1:
+                    means += signs[at] * np.take_along_axis(errors, like[at, :, None], 1)
+                rows[name][at] = means
+            variances[f"{name}_variance"] = np.full_like(
+                rows[name][:1], self.shares @ errors[0] ** 2
+            )
+        if self.average is not None:
+            rows[self.blocks[1]] -= rows[self.blocks[0]] @ self.average
+        rows |= {name: x for name, x in variances.items() if name in self.values}
+        if (noise := f"{self.side}_noise_weight") in self.values:
+            each = self.values[noise][:, self.examples]
+            typical = np.full(like.shape, 1 / (self.shares @ (1 / each[0])))
+            rows[noise] = np.take_along_axis(each, like, 1) if self.draws > 1 else typical
+        return rows
