@@ -1,7 +1,7 @@
 """Weighted ridge regression, with a penalty for each group of columns."""
 
 import numpy as np
-from scipy.linalg import cho_factor, cho_solve
+from scipy.linalg import inv
 from scipy.optimize import minimize
 from scipy.sparse import csr_array
 
@@ -18,14 +18,15 @@ class Ridge:
     def __init__(
         self, design: csr_array, group: np.ndarray, weights: np.ndarray, examples: np.ndarray
     ) -> None:
-        self._design, self._group, self._weights = design, group, weights / weights.mean()
-        self._weighted = csr_array(design.T * self._weights)
-        self._gram = (self._weighted @ design).toarray()
+        self._design, self._group = design.astype(np.float32), group
+        self._weights = (weights / weights.mean()).astype(np.float32)
+        self._weighted = csr_array(self._design.T * self._weights)
+        self._gram = (self._weighted @ self._design).toarray()
         logs = np.full(group.max(), np.log(30.0))
         if len(logs) and (size := examples.std()):
             options = {"maxfun": _STEPS, "ftol": 1e-4}
-            bounds = [(-3, 14)] * len(logs)
-            arguments = (examples / size,)
+            bounds = [(-1, 14)] * len(logs)
+            arguments = ((examples / size).astype(np.float32),)
             logs = minimize(self._loss, logs, arguments, jac=True, bounds=bounds, options=options).x
         self._penalise(logs)
 
@@ -36,8 +37,8 @@ class Ridge:
 
     def _penalise(self, logs: np.ndarray) -> None:
         self._penalty = np.r_[1e-6, np.exp(logs)][self._group]
-        factor = cho_factor(self._gram + np.diag(self._penalty))
-        self._inverse = cho_solve(factor, np.eye(len(self._penalty)))
+        gram = self._gram + np.diag(self._penalty.astype(np.float32))
+        self._inverse = np.ascontiguousarray(inv(gram, assume_a="pos"))
         self._solved = self._design @ self._inverse
         leverage = self._weights * self._design.multiply(self._solved).sum(1)
         self._free = np.maximum(1 - leverage, 1e-3)
@@ -52,4 +53,4 @@ class Ridge:
         gradient = np.bincount(self._group, 2 * self._penalty * (by_fit - by_leverage))[1:]
         # In units that make L-BFGS's first step about one in the log penalties.
         unit = 100 / targets.size
-        return unit * self._weights @ np.vecdot(errors, errors), unit * gradient
+        return unit * float(self._weights @ np.vecdot(errors, errors)), unit * gradient

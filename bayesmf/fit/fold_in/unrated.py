@@ -114,7 +114,7 @@ def _grown(
 
     old, new = design(train._features(side), known[examples]), design(table, table.index)
     group = np.r_[0, 1 + mean.groups]
-    shared = np.flatnonzero((group == 0) | (old.count_nonzero(axis=0) > 1))
+    shared = np.flatnonzero((group == 0) | (old.count_nonzero(axis=0) > 2))
     facing = record.counts(FACING[side])
     regression = _Regression(predictor, side, examples, weights[examples], facing / facing.sum())
     size = 12 * len(table) * predictor.draws * (predictor.rank + 2)
