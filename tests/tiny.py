@@ -4,11 +4,14 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
+import pandas as pd
 import pymc as pm
 
 import bayesmf as bmf
+from bayesmf.data.pairs import Pairs
 from bayesmf.inference.transforms import Transforms
 from bayesmf.model.declaration import build
+from bayesmf.model.terms.time import Periods
 from tests.extensions.likelihood import Slips
 from tests.extensions.mean import ClannishPMF
 from tests.extensions.term import DriftingPMF
@@ -20,6 +23,17 @@ class NoisyPMF(bmf.PMF):
 
     def _joined(self, layout, priors):
         return super()._joined(layout, priors, row_noise=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class InformedPMF(bmf.AdaptivePMF):
+    """With features, a covariate that is constant for an item, and the users' periods."""
+
+    def _spec(self, train):
+        films = pd.DataFrame({"year": [1, 4, 2, None], "genre": [["a"], ["a", "b"], ["b"], None]})
+        train = replace(train.with_features(items=films), context={"price": train.item_index**0.5})
+        periods = Periods.of("periods", Pairs.of(train, ["time"]), "user", 0.6)
+        return super()._spec(train).with_effect(periods, sd=0.5)
 
 
 PENALTIES = {"rank": 2, "lambda_user": 0.3, "lambda_item": 0.2}
@@ -37,6 +51,7 @@ BUILT_IN = {
     "hierarchical": bmf.HierarchicalPMF(rank=2),
     "ordinal": bmf.HierarchicalPMF(rank=2, likelihood="ordinal"),
     "student": NoisyPMF(**PENALTIES, likelihood="student"),
+    "informed": InformedPMF(rank=2, prior="spherical"),
     "censored": NoisyPMF(**PENALTIES, likelihood="censored"),
 }
 MODELS = BUILT_IN | {

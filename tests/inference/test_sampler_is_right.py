@@ -8,6 +8,12 @@ from tests.tiny import MODELS
 pytestmark = pytest.mark.slow
 
 
+@pytest.fixture(autouse=True)
+def every_trade(monkeypatch):
+    """So few ratings would otherwise not be worth all the moves."""
+    monkeypatch.setattr("bayesmf.inference.gibbs.trades.WELL_RATED", 0)
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_each_conditional_agrees_with_the_models_logp(name):
     worst = against_logp(name)

@@ -29,7 +29,7 @@ def contributions(
         found += _of_features(predictor, train, side, pairs)
     named: dict[str, np.ndarray] = {}
     for title, draws in found:
-        name = re.sub(r"[^\w.]", "_", title)  # plots and NetCDF would read other characters
+        name = re.sub(r"(?:[^\w.]|_)+", "_", title)  # plots and NetCDF would read other characters
         while name in named:
             name += "_"
         named[name] = draws

@@ -1,0 +1,167 @@
+"""Features enter the priors, and give ids without ratings their predictions."""
+
+from functools import cache
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.sparse import csr_array
+
+import bayesmf as bmf
+from bayesmf.fit.fold_in.ridge import Ridge
+from bayesmf.model.encodings import encoding_of
+from tests.informed.planted import BY_FEATURES, FILMS, PEOPLE, SHORT, new_films
+
+TRAIN, NEW = new_films(BY_FEATURES)
+OLD_FILMS, NEW_FILMS = FILMS.loc[TRAIN.items], FILMS.loc[NEW.items]
+BEST = np.sqrt(0.4**2 + 2 * 0.2**2)
+"""The error on a new film when all that its features say is known."""
+
+
+@cache
+def posterior():
+    train = TRAIN.with_features(users=PEOPLE, items=OLD_FILMS)
+    return bmf.HierarchicalPMF(rank=3).sample(train, **SHORT)
+
+
+def test_the_summary_recovers_each_features_share():
+    train = BY_FEATURES.with_features(items=FILMS)
+    fit = bmf.AdaptivePMF(rank=3).sample(train, **SHORT)
+    found = fit.summary()["mean"]
+    for name, sd in {"year": 0.5, "plot": 0.3, "genre": 0.4, "cast": 0}.items():
+        assert found[f"item_{name}_sd"] == pytest.approx(sd, abs=0.07)
+    assert "item_genre_sd" in fit.to_arviz(size=50).posterior
+
+
+def test_new_films_are_predicted_with_honest_intervals():
+    scores = posterior().fold_in(item_features=NEW_FILMS).score(NEW)
+    assert scores["rmse"] < 1.1 * BEST < 0.7 * posterior().score(NEW)["rmse"]
+    assert scores["coverage"] == pytest.approx(0.89, abs=0.03)
+    assert scores["n_cold"] == 0
+
+
+@pytest.mark.parametrize("kind", [bmf.PMF, bmf.ConstrainedPMF, bmf.AdaptivePMF])
+def test_every_model_predicts_and_recommends_ids_that_are_only_in_the_table(kind):
+    train = TRAIN.with_features(items=FILMS)
+    fit = kind(rank=3).fit(train) if kind is bmf.PMF else kind(rank=3).sample(train, **SHORT)
+    assert fit.status in ("converged", "completed")
+    assert fit.score(NEW)["rmse"] < 1.1 * BEST
+    assert len(fit.recommend(0, n=5, candidates=NEW.items)) == 5
+
+
+def test_features_help_a_point_fit_on_rarely_rated_items():
+    sparse, test = BY_FEATURES.split(0.85)
+    model = bmf.PMF(rank=3)
+    plain, informed = (
+        model.fit(x).score(test) for x in (sparse, sparse.with_features(items=FILMS))
+    )
+    assert informed["rmse"] < 0.95 * plain["rmse"]
+
+
+def test_a_new_users_features_tell_their_taste():
+    people = pd.DataFrame({"age": [20, 60]}, index=["young", "old"])
+    fit = posterior().fold_in(user_features=people)
+    horror = OLD_FILMS.index[OLD_FILMS["genre"] == "horror"]
+    young, old = (fit.predict([(x, item) for item in horror])["mean"].mean() for x in people.index)
+    assert old - young == pytest.approx(4 * 0.49, abs=0.4)
+    again = fit.fold_in([("old", OLD_FILMS.index[0], 3)])
+    assert again.predict([("old", item) for item in horror])["mean"].mean() > young + 1
+
+
+def test_ids_alone_get_the_average_of_the_items_by_their_ratings():
+    fit = bmf.baselines.Biases().fit(TRAIN)
+    grown = fit.fold_in(item_features=pd.DataFrame(index=["new"]))
+    expected = fit.predict([(0, item) for item in TRAIN.to_frame()["item"]])["mean"].mean()
+    assert grown.predict([(0, "new")])["mean"].item() == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_saved_fit_keeps_its_features(tmp_path):
+    fit = posterior().fold_in(item_features=NEW_FILMS[:5])
+    fit.save(tmp_path / "fit.nc")
+    loaded = bmf.load(tmp_path / "fit.nc")
+    pd.testing.assert_frame_equal(loaded.ratings.item_features, fit.ratings.item_features)
+    pd.testing.assert_frame_equal(loaded.summary(), fit.summary())
+    both = (x.fold_in(item_features=NEW_FILMS[5:]).predict(NEW) for x in (fit, loaded))
+    pd.testing.assert_frame_equal(*both)
+
+
+def test_features_survive_splits_and_cross_validation():
+    ratings = BY_FEATURES.split(0.8)[0].with_features(items=FILMS)
+    assert all(len(part.item_features) == len(FILMS) for part in ratings.split())
+    plain, informed = (
+        bmf.cross_validate(bmf.PMF(rank=3), x, folds=2)["rmse"].mean()
+        for x in (BY_FEATURES.split(0.8)[0], ratings)
+    )
+    assert informed < 0.95 * plain
+
+
+def test_a_recommender_lists_new_films():
+    fit = bmf.Recommender(rating_model=bmf.PMF(rank=3)).fit(TRAIN.with_features(items=OLD_FILMS))
+    lists = fit.fold_in(item_features=NEW_FILMS).recommend(0, n=10, candidates=NEW.items)
+    assert lists["mean"].mean() > 3.5
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        (FILMS.reset_index(), "set_index"),
+        (FILMS.iloc[[1, 1]], "more than one row"),
+        (FILMS.assign(year=np.inf), "infinite"),
+        (pd.DataFrame({"x": [[0.5], [0.5, 1.0]]}, [1, 2]), "different lengths"),
+        ("films.csv", "read_features"),
+    ],
+)
+def test_a_bad_table_is_refused(table, message):
+    with pytest.raises(bmf.DataError, match=message):
+        TRAIN.with_features(items=table)
+
+
+def test_nothing_is_ignored_in_silence():
+    with pytest.warns(bmf.DataWarning, match="No id of the items' features"):
+        TRAIN.with_features(items=FILMS.rename(index="film {}".format))
+    titled = TRAIN.with_features(items=OLD_FILMS.assign(title=OLD_FILMS.index.astype(str)))
+    with pytest.warns(bmf.DataWarning, match="'title' are left out"):
+        bmf.PMF(rank=3).sample(titled, tune=1, draws=2)
+    for table, message in (
+        (NEW_FILMS.assign(colour=1), "'colour', so they are ignored"),
+        (NEW_FILMS[["year"]], "lack the features 'genre'"),
+        (FILMS, "have ratings already"),
+    ):
+        with pytest.warns(bmf.DataWarning, match=message):
+            posterior().fold_in(item_features=table)
+    with pytest.raises(bmf.DataError, match="was a number in training"):
+        posterior().fold_in(item_features=NEW_FILMS.assign(year="1990s"))
+
+
+def test_encodings():
+    tags = pd.Series([["a", "b", "a"], ["b", "rare"], None, ["a"]])
+    half = 0.5**0.5
+    np.testing.assert_allclose(
+        encoding_of("x", tags)(tags).toarray(), [[half, half], [0, 1], [0, 0], [1, 0]]
+    )
+    numbers = pd.Series([1.0, np.nan, 3.0])
+    np.testing.assert_allclose(encoding_of("x", numbers)(numbers).toarray().ravel(), [-1, 0, 1])
+    design = encoding_of("x", FILMS["plot"])(FILMS["plot"]).toarray()
+    covariance = design.T @ design / len(design)
+    np.testing.assert_allclose(covariance, np.diag(np.diag(covariance)), atol=1e-9)
+    assert np.trace(covariance) == pytest.approx(1)
+
+
+def test_the_ridges_errors_and_gradient_against_refits():
+    rng = np.random.default_rng(0)
+    design, targets = np.c_[np.ones(30), rng.normal(size=(30, 4))], rng.normal(size=(30, 2))
+    weights, group, logs = rng.uniform(0.5, 2, 30), np.array([0, 1, 1, 2, 2]), np.array([0.5, 2.0])
+    weights /= weights.mean()
+
+    def refitted(logs):
+        errors = []
+        for row in range(30):
+            weighted = design.T * np.where(np.arange(30) == row, 0, weights)
+            gram = weighted @ design + np.diag(np.r_[0, np.exp(logs)][group])
+            errors.append(targets[row] - design[row] @ np.linalg.solve(gram, weighted @ targets))
+        return 100 * np.mean(weights[:, None] * np.square(errors))
+
+    loss, gradient = Ridge(csr_array(design), group, weights, targets)._loss(logs, targets)
+    assert loss == pytest.approx(refitted(logs), rel=1e-4)
+    steps = [(refitted(logs + step) - refitted(logs - step)) / 2e-4 for step in 1e-4 * np.eye(2)]
+    np.testing.assert_allclose(gradient, steps, rtol=1e-2)
