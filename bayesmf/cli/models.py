@@ -67,7 +67,9 @@ def prepare(name: str, options: dict[str, Any], *, sample: bool = False) -> Call
         from bayesmf.runtime.options import whole  # here, so that --help does not wait for NumPy
 
         whole("seed", options["seed"], 0)
-    rest = dict(options)
+    rest = {key: value for key, value in options.items() if not key.startswith("priors.")}
+    if sizes := {key.removeprefix("priors."): options[key] for key in options.keys() - rest.keys()}:
+        rest["priors"] = bmf.Priors(**sizes)
     own = _popped(rest, kind)
     if name == "recommender":
         inner = _kind(_rating_model(options))
@@ -82,6 +84,9 @@ def option_names(name: str, options: dict[str, Any], *, sample: bool) -> list[st
     if not hasattr(kind, method):
         raise DataError(f"{name} has no posterior to sample. Leave out --sample.")
     names = _keywords(kind) + _keywords(getattr(kind, method))
+    if "priors" in names:
+        names.remove("priors")
+        names += [f"priors.{size}" for size in _keywords(bmf.Priors)]
     if name == "recommender":
         names += option_names(_rating_model(options), {}, sample=sample)
     return list(dict.fromkeys(names))

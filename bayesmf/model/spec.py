@@ -72,7 +72,7 @@ class Spec:
             return GroupedSpread(replace(block, expected=expected), axis, mean.groups)
 
         new = {x: x.with_mean(mean, spread, design) for x in self.priors_of(side)}
-        weights = {x.shifts[-1].spread.block.name for x in new.values()}
+        weights = {x.shifts[0].spread.block.name for x in new.values()}
         priors = tuple(new.get(prior, prior) for prior in self.priors)
         return replace(self, priors=priors, integrated=self.integrated | weights)
 

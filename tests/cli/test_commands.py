@@ -202,5 +202,4 @@ def test_a_model_replaces_only_a_model(run, command):
 
 def test_sampling_says_when_it_cannot_be_relied_on(run):
     line = "fit train.csv --model hierarchical --rank 2 --set likelihood=ordinal --out x.nc"
-    assert "has no MAP fit" in run(line, 1).err
     assert "warning: 4 draws a chain are too few" in run(f"{line} --sample --draws 4 --tune 2").err

@@ -43,7 +43,8 @@ def test_new_films_are_predicted_with_honest_intervals():
 @pytest.mark.parametrize("kind", [bmf.PMF, bmf.ConstrainedPMF, bmf.AdaptivePMF])
 def test_every_model_predicts_and_recommends_ids_that_are_only_in_the_table(kind):
     train = TRAIN.with_features(items=FILMS)
-    fit = kind(rank=3).fit(train) if kind is bmf.PMF else kind(rank=3).sample(train, **SHORT)
+    model = kind(rank=3, priors=bmf.Priors(noise_sd=0.4, interaction_sd=0.45))
+    fit = model.fit(train) if kind is bmf.PMF else model.sample(train, **SHORT)
     assert fit.status in ("converged", "completed")
     assert fit.score(NEW)["rmse"] < 1.1 * BEST
     assert len(fit.recommend(0, n=5, candidates=NEW.items)) == 5
@@ -89,7 +90,7 @@ def test_features_survive_splits_and_cross_validation():
     ratings = BY_FEATURES.split(0.8)[0].with_features(items=FILMS)
     assert all(len(part.item_features) == len(FILMS) for part in ratings.split())
     plain, informed = (
-        bmf.cross_validate(bmf.PMF(rank=3), x, folds=2)["rmse"].mean()
+        bmf.cross_validate({"pmf": bmf.PMF(rank=3)}, x, folds=2)["rmse"].mean()
         for x in (BY_FEATURES.split(0.8)[0], ratings)
     )
     assert informed < 0.95 * plain

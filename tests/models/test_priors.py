@@ -49,16 +49,19 @@ def test_firm_sizes_are_those_of_the_prior_draws_in_rating_units(model):
 
 @pytest.mark.parametrize("model", MODELS, ids=type)
 def test_a_firm_size_holds_in_the_posterior_and_a_loose_one_gives_way(model):
-    def users_differ_by(**sizes):
-        fit = with_priors(model, **sizes).sample(TRAIN, draws=40, tune=40)
-        return fit.idata["posterior"]["user_bias"].std().item() * 4, fit.summary()["mean"]["sigma"]
+    def sampled(**sizes):
+        return with_priors(model, **sizes).sample(TRAIN, draws=40, tune=40)
 
-    firm, loose = (
-        users_differ_by(user_sd=0.01, noise_sd=2, strength=1e6),
-        users_differ_by(noise_sd=2),
+    firm = sampled(user_sd=0.01, noise_sd=2, strength=1e6).idata["posterior"]
+    assert (4 * firm["user_bias"].std(), firm["sigma"].mean()) == pytest.approx(
+        (0.01, 2), abs=0.015
     )
-    assert firm == pytest.approx((0.01, 2), abs=0.015)
-    assert loose == pytest.approx(users_differ_by(), abs=0.02)
+    # Left free, a bias trades with the factors, and sigma with the rows' noise weights.
+    loose, usual = (
+        (fit.summary()["mean"]["user_effect_sd"], fit.predict(TRAIN)["sd"].mean())
+        for fit in (sampled(noise_sd=2), sampled())
+    )
+    assert loose == pytest.approx(usual, abs=0.02)
 
 
 def test_default_priors_change_nothing():

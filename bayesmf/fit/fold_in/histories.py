@@ -9,6 +9,8 @@ from bayesmf.data import Ratings
 from bayesmf.data.pairs import Pairs
 from bayesmf.fit.predictors.factors import FactorPredictor
 from bayesmf.model.blocks import Side
+from bayesmf.model.priors.means.base import PriorMean
+from bayesmf.model.priors.means.features import Features
 from bayesmf.model.row_system import RowSystem
 
 
@@ -38,10 +40,14 @@ class Histories:
         count = self.side.counts[user] if population.slope is None else pairs
         trend = np.broadcast_to(population.trend(count), population.mean[:, 0].shape)
         mean = population.mean[draws] + trend[draws, None]
-        for weights, design in self._designs.get(name, []):
-            own = slice(*design.indptr[user : user + 2])
+        apart = 0.0  # how far its features put the row from an average one
+        for part, design in self._designs.get(name, []):
+            own, weights = slice(*design.indptr[user : user + 2]), f"{name}_{part.kind}"
             rows = self.predictor.rows(weights, design.indices[own], draws)
-            mean = mean + (design.data[own] @ np.atleast_3d(rows))[:, None]
+            mean = mean + (shift := (design.data[own] @ np.atleast_3d(rows))[:, None])
+            if isinstance(part, Features):
+                rows = self.predictor.rows(weights, np.arange(design.shape[1]), draws)
+                apart = shift - (design.mean(0) @ np.atleast_3d(rows))[:, None]
         scale = population.precision_scale(count)
         precision = population.precision[draws] * scale[draws, None, None, None]
         if not population.few_pairs or (trust := pairs / population.few_pairs) >= 1:
@@ -49,12 +55,12 @@ class Histories:
         # A short history is more likely the start of a usual one, so lean towards an unknown user.
         average, covariance = (x[draws, None] for x in self.predictor.moments[name])
         covariance = trust * np.linalg.inv(precision) + (1 - trust) * covariance
-        return trust * mean + (1 - trust) * average, np.linalg.inv(covariance)
+        return trust * mean + (1 - trust) * (average + apart), np.linalg.inv(covariance)
 
     @cached_property
-    def _designs(self) -> dict[str, list[tuple[str, Any]]]:
+    def _designs(self) -> dict[str, list[tuple[PriorMean, Any]]]:
         means = self.predictor.description.means
         return {
-            name: [(f"{name}_{x.kind}", x.design(self.side).matrix) for x in means.get(name, [])]
+            name: [(x, x.design(self.side).matrix) for x in means.get(name, [])]
             for name in self.predictor.score.blocks("user")
         }

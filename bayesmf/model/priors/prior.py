@@ -35,11 +35,14 @@ class Prior:
     def with_mean(
         self, mean: PriorMean, spread_of: Callable[[Block], Spread], design: Design | None = None
     ) -> Self:
-        """Return this prior with one more mean. ``spread_of`` is given its block of weights."""
+        """Return this prior with one more mean. ``spread_of`` is given its block of weights.
+
+        It comes first, so that a chain credits features before the far freer weights of history.
+        """
         design = design or mean.design(cast(Side, self.block.axis))
         expected = replace(self.block.expected, name=self.spread.key(mean.kind))
         spread = spread_of(replace(self.block, expected=expected, axis=design.axis))
-        return replace(self, shifts=(*self.shifts, Shift(mean, design, spread)))
+        return replace(self, shifts=(Shift(mean, design, spread), *self.shifts))
 
     def with_data(self, data: Symbols) -> Self:
         shifts = tuple(x._replace(spread=x.spread.with_data(data)) for x in self.shifts)
