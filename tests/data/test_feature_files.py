@@ -81,6 +81,12 @@ def test_a_file_with_no_header_or_quoting_has_the_ids_of_its_ratings(write, mark
         (["1,5", "2"], [1.5, 2]),
         (["81 minutes", "", "104 minutes"], [81, None, 104]),
         (["$3.50", "$12"], [3.5, 12]),
+        (["1\xa0200,5", "3"], [1200.5, 3]),
+        (
+            ["31/01/2024", "NA", "02/03/2024"],
+            [*pd.to_datetime(["2024-01-31"]), None, pd.Timestamp("2024-03-02")],
+        ),
+        (["01-Feb-1995"], [pd.Timestamp("1995-02-01")]),
         (["2D", "3D"], ["2D", "3D"]),
         (["02460", "55117"], ["02460", "55117"]),
         (["NA", "EU", " EU "], ["NA", "EU", "EU"]),
@@ -125,6 +131,7 @@ def test_columns_chooses_beside_the_named_kinds(write):
         ("id,x\n9.78E+12,a\n", {}, "rounded by a spreadsheet"),
         ("id,x\n1,inf\n2,3\n", {}, "line 2, column 'x'.*not finite"),
         ('id,x\n1,"1,234"\n2,3\n', {}, "line 2, column 'x'.*decimal="),
+        ("id,x\n1,\n2,02/03/2024\n", {}, "line 3, column 'x'.*day or the month.*categories="),
         ("id,x,x\n1,2,3\n", {}, "two columns named 'x'"),
         ("id,x,\n1,2,3\n", {}, "column 2 .* has no name.*columns="),
         ("id,x\n", {}, "no features"),
@@ -142,7 +149,11 @@ def test_what_is_unusable_or_unclear_is_refused(write, text, options, message):
 
 @pytest.mark.parametrize(
     ("written", "message"),
-    [(["a|b", "c"], "line 2.*one label.*tags="), (["1", "2", "3", "l2"], "line 5.*categories=")],
+    [
+        (["a|b", "c"], "line 2.*one label.*tags="),
+        (["1", "2", "3", "l2"], "line 5.*categories="),
+        (["tv", "TV."], "two labels"),
+    ],
 )
 def test_an_unlikely_category_draws_a_warning(write, written, message):
     path = write(pd.DataFrame({"id": range(len(written)), "x": written}).to_csv(index=False))
@@ -150,6 +161,16 @@ def test_an_unlikely_category_draws_a_warning(write, written, message):
         assert read_features(path)["x"].tolist() == written
     assert caught[0].filename == __file__
     assert read_features(path, categories="x")["x"].tolist() == written
+
+
+def test_a_row_of_totals_draws_a_warning(write):
+    with pytest.warns(DataWarning, match="line 4: 'Total' is read as an id"):
+        read_features(write("id,x\n1,2\n2,3\nTotal,5\n"))
+
+
+def test_context_may_have_a_unit(write):
+    path = write("user,item,rating,price\n1,1,5,$3.50\n1,2,2,$12\n")
+    assert read_ratings(path, context="price").context["price"].tolist() == [3.5, 12]
 
 
 VISITS = pd.DataFrame(

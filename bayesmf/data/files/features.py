@@ -1,6 +1,5 @@
 """A table of users' or items' features from a file."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,12 +8,14 @@ import pandas as pd
 
 from bayesmf.data.files.grid import Cells
 from bayesmf.data.files.options import Options, Paths
-from bayesmf.data.tables import checks, covariates, lists
+from bayesmf.data.tables import checks, covariates, lists, numbers, times
 from bayesmf.data.tables.columns import Column, Columns, candidates, find_all, listed
 from bayesmf.data.tables.numbers import DecimalMark
 from bayesmf.data.tables.table import Table, show
 from bayesmf.errors import DataError, DataWarning, warn
 from bayesmf.runtime.memory import refusing_overflow
+
+_DATE = r"(\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[-/. ](\d\d?|[A-Z][a-z]{2})[-/. ]\d{4})([ T]\d.*)?"
 
 
 @refusing_overflow
@@ -35,7 +36,7 @@ def read_features(
 ) -> pd.DataFrame:
     """Read a file with a row for each user, or for each item.
 
-    A column of numbers or of dates such as 2024-01-31 gives those, and other text gives categories.
+    A column of numbers or of dates gives those, and other text gives categories.
     Lists, as Parquet and JSON hold them, give tags or an embedding. Only the id may not be empty.
 
     Parameters
@@ -148,6 +149,9 @@ def _index(table: Table) -> pd.Index:
             f"{table.place(first)} and again at {table.place(again)}.",
             "Keep one row for each id, or pass {id} if this is the wrong column.",
         )
+    if len(index) > 2 and str(index[-1]).casefold() in ("total", "totals", "sum", "average"):
+        where = f"{table.source}, {table.place(len(index) - 1)}"
+        warn(f"{where}: {show(index[-1])} is read as an id. Remove any row of totals.", DataWarning)
     return index
 
 
@@ -157,10 +161,8 @@ def _values(table: Table, role: str, kind: str, decimal: DecimalMark) -> pd.Seri
         return pd.Series((lists.tags if kind == "tags" else lists.words)(column), dtype=object)
     if kind == "columns" and (stored := lists.stored(column)) is not None:
         return pd.Series(lists.vectors(stored) or lists.tags(column), dtype=object)
-    if kind == "columns" and (dates := _dates(column)) is not None:
+    if kind == "columns" and (dates := _dates(table, role)) is not None:
         return dates
-    if kind == "columns" and not table.typed:
-        table = replace(table, columns={role: _without_unit(column)})
     values = pd.Series(covariates.parse(table, role, category=kind != "columns", decimal=decimal))
     if kind == "columns" and values.dtype == "str":
         several = values.str.contains("|", regex=False).to_numpy(bool)
@@ -170,21 +172,17 @@ def _values(table: Table, role: str, kind: str, decimal: DecimalMark) -> pd.Seri
     return values
 
 
-def _without_unit(column: pd.Series) -> pd.Series:
-    """Return the bare numbers if every cell has one unit, as in 81 minutes, 45% or $3.50."""
-    text = lists.text(column)
-    units = text[text != ""].str.replace(r"\d([\d.,]*\d)?", "0", n=1, regex=True).unique()
-    if len(units) != 1 or not re.fullmatch(r"[$€£] ?0|0( ?[%€]| [^\W\d]+)", units[0]):
-        return column
-    return text.str.replace(r"^\D+|\D+$", "", regex=True)
-
-
-def _dates(column: pd.Series) -> pd.Series | None:
-    text = lists.text(column).reset_index(drop=True)
-    if not text.any() or not text.str.fullmatch(r"(\d{4}-\d\d-\d\d([ T].*)?)?").all():
+def _dates(table: Table, role: str) -> pd.Series | None:
+    text = lists.text(table.columns[role]).reset_index(drop=True)
+    given = ~text.map(numbers.is_gap).to_numpy(bool)
+    if not given.any() or not text[given].str.fullmatch(_DATE).all():
         return None
-    dates = pd.to_datetime(text, format="ISO8601", utc=True, errors="coerce")
-    return dates.dt.tz_localize(None) if (dates.notna() == (text != "")).all() else None
+    try:
+        dates = times.parse(replace(table, columns={"time": text}).take(given))
+    except DataError as error:
+        cure = "Write dates as 2024-01-31, or name the column in {categories}."
+        raise DataError(error.cause, cure) from None
+    return pd.Series(dates, text.index[given]).reindex(text.index)
 
 
 def _is_nameless(name: object) -> bool:
@@ -196,5 +194,5 @@ def _is_blank(column: pd.Series) -> bool:
 
 
 def _counts_rows(column: pd.Series) -> bool:
-    numbers = [str(n) for n in range(len(column) + 1)]
-    return column.astype(str).tolist() in (numbers[:-1], numbers[1:])
+    counts = [str(n) for n in range(len(column) + 1)]
+    return column.astype(str).tolist() in (counts[:-1], counts[1:])

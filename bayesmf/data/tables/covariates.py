@@ -1,12 +1,15 @@
 """Columns that describe a rating, a user or an item, as numbers or as labels."""
 
+import re
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 
 from bayesmf.data import ids
-from bayesmf.data.tables import numbers
+from bayesmf.data.tables import lists, numbers
 from bayesmf.data.tables.numbers import DecimalMark
-from bayesmf.data.tables.table import Table
+from bayesmf.data.tables.table import Table, show
 from bayesmf.errors import DataError, DataWarning, warn
 
 _UNKNOWN = {"?", "-", ".", "none", "unknown", r"\n"}  # gaps, where all else is numbers
@@ -24,8 +27,9 @@ def context(table: Table, decimal: DecimalMark = None) -> dict[str, np.ndarray]:
 def parse(table: Table, role: str, *, category: bool, decimal: DecimalMark = None) -> np.ndarray:
     """Return floats with NaN for a gap, or else text with None for a gap."""
     column = table.columns[role]
-    if not category and _holds_numbers(table, role):
-        values = np.array(numbers.parse(table, decimal, role))
+    bare = table if table.typed else replace(table, columns={role: _without_unit(column)})
+    if not category and _holds_numbers(bare, role):
+        values = np.array(numbers.parse(bare, decimal, role))
         if np.isinf(values).any():
             table.refuse(role, np.isinf(values), "{} is not finite", "Correct or empty the cell.")
         return values
@@ -37,7 +41,35 @@ def parse(table: Table, role: str, *, category: bool, decimal: DecimalMark = Non
     if not table.typed:
         labels = labels.astype(str).str.strip().str.normalize("NFC")
         labels = labels.str.replace(r"^(-?\d+)\.0$", r"\1", regex=True)  # pandas, beside a gap
+        if not category:
+            _warn_of_twins(table, role, labels.unique())
     return np.array([str(x) if str(x).strip() else None for x in labels] + [None], object)[codes]
+
+
+def _warn_of_twins(table: Table, role: str, labels: pd.Index) -> None:
+    """Among a few labels, two that differ only in case or a full stop are likely one."""
+    plain = labels.str.normalize("NFKC").str.casefold().str.rstrip(".")
+    if len(labels) <= 100 and plain.has_duplicates:
+        one, other = map(show, labels[plain == plain[plain.duplicated()][0]][:2])
+        where = f"{table.source}, column {table.columns[role].name!r}"
+        cure = "Spell them alike, or name the column in {categories}."
+        warn(f"{where}: {one} and {other} are read as two labels.", DataWarning, cure)
+
+
+def _without_unit(column: pd.Series) -> pd.Series:
+    """Return the bare numbers if every cell has one unit, as in 81 minutes, 45% or $3.50."""
+    if column.dtype.kind != "O":
+        return column
+    text = lists.text(column)
+    units = (
+        text[text != ""]
+        .drop_duplicates()
+        .str.replace(r"\d([\d.,]*\d)?", "0", n=1, regex=True)
+        .unique()
+    )
+    if len(units) != 1 or not re.fullmatch(r"[$€£] ?0|0( ?[%€]| [^\W\d]+)", units[0]):
+        return column
+    return text.str.replace(r"^\D+|\D+$", "", regex=True)
 
 
 def _holds_numbers(table: Table, role: str) -> bool:

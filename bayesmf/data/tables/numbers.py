@@ -76,6 +76,7 @@ def _grouped(text: str, mark: str) -> bool:
 
 def _float(text: str) -> float:
     text = unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-")
+    text = re.sub(r"(?<=\d) (?=\d{3}(?!\d))", "", text)  # between thousands
     try:
         return np.nan if "_" in text else float(text)
     except ValueError:
