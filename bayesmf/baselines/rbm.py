@@ -7,28 +7,24 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from bayesmf.baselines.stopping import stop_early
 from bayesmf.data import Ratings
-from bayesmf.data.levels import nearest, rating_levels
+from bayesmf.data.levels import levels_or_quantiles, nearest
 from bayesmf.data.training import training_ratings
 from bayesmf.errors import FitError
-from bayesmf.fit.fit import Fit, announce
+from bayesmf.fit.fit import Fit
 from bayesmf.fit.predictors.rbm import RBMPredictor
-from bayesmf.fit.record import Record
-from bayesmf.inference.iterations import Iterate, Outcome, explain, follow
-from bayesmf.inference.validation import Validation, hold_out
+from bayesmf.inference.iterations import Iterate
+from bayesmf.inference.validation import Validation
 from bayesmf.ops.contrastive_divergence import Machine, expected_ratings, infer_hidden, train_epoch
 from bayesmf.ops.groups import group
 from bayesmf.runtime import memory, options
-from bayesmf.runtime.progress import fitting
 
 # Chosen on validation slices of MovieLens 100K and 1M, MovieTweetings and simulated ratings.
 TERM_SIZES = (2.0, 1.0, 0.3)
 RATE_AT_A_MILLION = 0.003
 SHARED_RATE = 0.1
 AVERAGING = 0.2
-
-_FEWEST_TO_TUNE = 100
-_QUANTILES = 21
 
 type _Snapshot = tuple[Machine, np.ndarray]
 
@@ -96,50 +92,22 @@ class RBM:
         -------
         Fit
         """
-        options.whole("max_iter", max_iter)
-        if patience is not None:
-            options.whole("patience", patience)
         train, rng = training_ratings(train), options.generator(seed)
         size = 4 * (self.hidden + 1) * (18 * len(train.items) + 4 * len(train.users))
         memory.room_for(size, f"An RBM with {self.hidden:,} hidden units", "Use fewer.")
-        if validation is None and len(train) >= _FEWEST_TO_TUNE:
-            validation = 0.1
-        fitted, held_out = hold_out(train, validation, rng)
-        values = rating_levels(train)
-        if values is None:
-            values = np.unique(np.quantile(train.values, np.linspace(0, 1, _QUANTILES)))
-
-        def run(ratings: Ratings, held_out: Validation | None, epochs: int) -> Outcome[_Snapshot]:
-            iterates = self._epochs(ratings, values, held_out, rng)
-            end = follow(
-                iterates, label="RBM", max_iter=epochs, patience=patience, progress=progress
-            )
-            return end._replace(status="completed") if end.status == "max_iter" else end
-
-        with fitting:
-            outcome = trial = run(fitted, held_out, max_iter)
-            message = explain(trial)
-            if fitted is not train and trial.status != "interrupted":
-                outcome = run(train, None, trial.iteration)
-                message += f" Then {outcome.iteration} iterations ran on all the ratings."
-                history = outcome.history.join(trial.history.filter(like="validation"))
-                status = trial.status if outcome.status == "completed" else outcome.status
-                outcome = outcome._replace(history=history, status=status)
-        # The training error says nothing here: the hidden units have seen each rating.
-        spread = train.values.std()
-        error = trial.history.iloc[trial.iteration - 1].get("validation_rmse", spread)
-        return announce(
-            Record(
-                predictor=_predictor(*outcome.value, train, values),
-                train=train,
-                model=repr(self),
-                method="contrastive divergence",
-                status=outcome.status,
-                message=explain(outcome) if outcome.status == "interrupted" else message,
-                error_sd=float(max(error, 0.01 * spread)),
-                history=outcome.history,
-            )
+        values = levels_or_quantiles(train)
+        stopped = stop_early(
+            lambda ratings, held_out: self._epochs(ratings, values, held_out, rng),
+            train,
+            validation,
+            rng,
+            label="RBM",
+            max_iter=max_iter,
+            patience=patience,
+            progress=progress,
         )
+        predictor = _predictor(*stopped.outcome.value, train, values)
+        return stopped.fit(predictor, train, self, "contrastive divergence")
 
     def _epochs(
         self,

@@ -23,6 +23,14 @@ def rating_levels(ratings: Ratings) -> np.ndarray | None:
     return seen if len(ratings) >= 5 * len(seen) else None
 
 
+def levels_or_quantiles(ratings: Ratings) -> np.ndarray:
+    """Return the levels or, for a model that needs some, 21 quantiles of continuous ratings."""
+    levels = rating_levels(ratings)
+    if levels is None:
+        return np.unique(np.quantile(ratings.values, np.linspace(0, 1, 21)))
+    return levels
+
+
 def boundaries(levels: np.ndarray) -> np.ndarray:
     """Return the midpoints between levels."""
     return (levels[1:] + levels[:-1]) / 2

@@ -6,17 +6,31 @@ told so, and cannot keep its memory while the priors are adapted.
 
 from collections import deque
 from collections.abc import Iterator
+from typing import Protocol
 
 import numpy as np
 from scipy.linalg.blas import saxpy
 
 from bayesmf.inference.optimize.objective import Evaluation
-from bayesmf.inference.optimize.problem import Problem
 
 MEMORY = 6
 STEPS_A_REFRESH = 5
 
 type Memory = deque[tuple[np.ndarray, np.ndarray, float]]
+
+
+class Problem(Protocol):
+    """What L-BFGS asks of a loss. `problem.Problem` explains each member."""
+
+    start: np.ndarray
+    adapts: bool
+
+    def __call__(self, vector: np.ndarray) -> Evaluation: ...
+    def finite(self, vector: np.ndarray) -> Evaluation: ...
+    def refresh(self, vector: np.ndarray) -> None: ...
+    def solve(self, gradient: np.ndarray) -> np.ndarray: ...
+    def distance(self, gradient: np.ndarray) -> float: ...
+    def pruned(self, vector: np.ndarray) -> np.ndarray | None: ...
 
 
 def lbfgs(problem: Problem, tol: float) -> Iterator[tuple[np.ndarray, Evaluation, bool]]:
