@@ -1,0 +1,1 @@
+"""Matrix factorization whose items' prior means are read from their descriptions."""
