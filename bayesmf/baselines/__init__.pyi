@@ -1,9 +1,12 @@
 from .lists import EASE as EASE
 from .lists import Popular as Popular
+from .margin.model import MaxMargin as MaxMargin
 from .means import Biases as Biases
 from .means import GlobalMean as GlobalMean
 from .means import ItemMean as ItemMean
 from .rbm import RBM as RBM
 from .svd import SVD as SVD
+from .text.models import MFMSR as MFMSR
+from .text.models import ConvMF as ConvMF
 from .thresholding import SVT as SVT
 from .thresholding import WNNM as WNNM

@@ -24,6 +24,7 @@ MODELS = {
         name.lower(): f"baselines.{name}"
         for name in ("GlobalMean", "ItemMean", "Biases", "SVD", "SVT", "WNNM", "RBM")
     },
+    **{name.lower(): f"baselines.{name}" for name in ("MaxMargin", "ConvMF", "MFMSR")},
     "popular": "baselines.Popular",
     "ease": "baselines.EASE",
 }

@@ -31,6 +31,9 @@ MODELS = {
     "svt": bmf.baselines.SVT(rank=3),
     "wnnm": bmf.baselines.WNNM(rank=3),
     "rbm": bmf.baselines.RBM(),
+    "max-margin": bmf.baselines.MaxMargin(rank=3),
+    "convmf": bmf.baselines.ConvMF(rank=3),
+    "mfmsr": bmf.baselines.MFMSR(rank=3),
     "sampled-pmf": bmf.PMF(rank=3, link="logistic"),
     "sampled-constrained": bmf.ConstrainedPMF(rank=3),
     "sampled-full": bmf.AdaptivePMF(rank=3, prior="full"),
@@ -53,6 +56,10 @@ TRAIN, TEST = map(
 def run(name, train, seed=0):
     if name.startswith("sampled"):
         return MODELS[name].sample(train, seed=seed, draws=30, tune=30, progress=False)
+    if hasattr(MODELS[name], "text"):
+        train = train if isinstance(train, bmf.Ratings) else bmf.Ratings.from_frame(train)
+        plots = pd.Series([f"a{k % 2} b{k % 7}" for k in range(len(train.items))], train.items)
+        return MODELS[name].fit(train.with_features(items=plots), seed=seed, max_iter=3)
     return MODELS[name].fit(train, seed=seed, progress=False)
 
 
@@ -124,7 +131,12 @@ def test_a_loaded_fit_can_be_fitted_again(name, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", [x for x in MODELS if not x.startswith("sampled") and hasattr(MODELS[x], "rank")]
+    "name",
+    [
+        x
+        for x in MODELS
+        if not x.startswith(("sampled", "max-margin")) and hasattr(MODELS[x], "rank")
+    ],
 )
 def test_folding_a_point_fits_own_ratings_in_changes_nothing(name):
     np.testing.assert_allclose(

@@ -12,7 +12,7 @@ from bayesmf.data import Ratings
 from bayesmf.data.feedback import has_values
 from bayesmf.data.pairs import Pairs
 from bayesmf.fit.choices.kinds import restore_choices
-from bayesmf.fit.predictors import blend, impersonal, rbm  # noqa: F401  (to list their kinds)
+from bayesmf.fit.predictors import blend, impersonal, rbm, thresholds  # noqa: F401  (lists kinds)
 from bayesmf.fit.predictors.base import Predictor
 from bayesmf.fit.record import Record
 from bayesmf.fit.storage.tables import tables_group, tables_in
