@@ -6,6 +6,7 @@ import bayesmf as bmf
 from bayesmf.baselines import MFMSR, ConvMF
 from bayesmf.baselines.text.alternation import Factorization
 from bayesmf.baselines.text.descriptions import described
+from bayesmf.cli import main
 
 
 def films_whose_tastes_are_in_the_order_of_two_words():
@@ -45,6 +46,29 @@ def test_such_items_are_recommended_and_saved(fit, tmp_path):
     fan = loaded.fold_in([("fan", item, 2 + 2 * (item % 2)) for item in range(10)])
     top = fan.recommend("fan", n=5, candidates=range(100, 120))
     assert (top["item"] % 2).tolist() == [1] * 5
+
+
+def test_an_item_that_is_folded_in_is_not_read_and_a_warning_says_so(fit):
+    with pytest.warns(bmf.DataWarning, match="'plot', so they are ignored"):
+        later = fit.fold_in(item_features=FILMS[:1].set_axis([500]))
+    known, unknown = later.predict([(0, 500), (0, 501)])["mean"]
+    assert known == pytest.approx(unknown, abs=0.05)
+
+
+def test_it_blends_with_another_model_of_the_same_catalogue(fit):
+    train = PLAIN.with_features(items=FILMS.set_axis([*range(100), *range(-20, 0)]))
+    fits = {"text": fit.model.fit(train, max_iter=2), "tags": bmf.PMF(rank=2).fit(train)}
+    assert bmf.blend(fits, NEW.assign(item=NEW["item"] - 120)).items.equals(fits["tags"].items)
+
+
+def test_the_command_line_gives_the_same_fit(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    PLAIN.to_frame().to_csv("ratings.csv", index=False)
+    FILMS["plot"].str.join(" ").to_csv("films.csv")
+    command = "fit ratings.csv --model convmf --rank 2 --item-features films.csv --text plot"
+    main([*command.split(), "--set", "max_iter=3", "--scale", "0", "6", "--out", "model.nc"])
+    expected = ConvMF(rank=2).fit(TRAIN, max_iter=3).predict(NEW)
+    pd.testing.assert_frame_equal(bmf.load("model.nc").predict(NEW), expected, atol=1e-4)
 
 
 def test_rows_are_the_ridge_solutions_and_the_objective_is_as_documented():
@@ -89,6 +113,7 @@ def test_the_one_column_of_lists_is_the_default_and_text_names_another():
         (FILMS, "Plot", "named 'Plot' holds text. Set the model's text to one of 'plot'"),
         (FILMS.assign(year=1999), "year", "named 'year' holds text"),
         (FILMS.assign(tags=FILMS["plot"]), None, "Several .* 'plot', 'tags'"),
+        (FILMS.assign(plot=FILMS["plot"][100:]), None, "No rated item has any text"),
         (FILMS, ["plot"], "the name of one item feature"),
     ],
 )

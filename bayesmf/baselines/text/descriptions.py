@@ -1,8 +1,8 @@
 """Find each item's description among the features of the training ratings."""
 
-import numpy as np
+from dataclasses import replace
 
-from bayesmf.data import Ratings, features, ids, splits
+from bayesmf.data import Ratings, features, ids
 from bayesmf.data.tables.lists import words
 from bayesmf.errors import DataError
 
@@ -27,9 +27,12 @@ def described(train: Ratings, column: str | None) -> tuple[Ratings, list[list[st
         if column is None:
             cause = "Several item features could be the descriptions."
         raise DataError(cause, f"Set the model's text to one of {', '.join(map(repr, usable))}.")
-    items = ids.extend(train.items, table.index).sort_values()
-    same = np.arange(len(train.users), dtype=np.int32)
-    train = splits.renumber(train, train.users, same, items, ids.locate(items, train.items))
+    items = ids.extend(train.items, table.index)
     cells = features.rows_for(table[[column]], items)[column]
-    texts = cells.tolist() if column in lists else words(cells)
-    return train, [text if isinstance(text, list) else [] for text in texts]
+    texts = [x if isinstance(x, list) else [] for x in (cells if column in lists else words(cells))]
+    if not any(texts[at] for at in train._counts["item"].nonzero()[0]):
+        raise DataError(
+            f"No rated item has any text in the feature {column!r}. "
+            "Are the features' ids written another way?"
+        )
+    return replace(train, items=items), texts

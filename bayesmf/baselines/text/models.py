@@ -60,7 +60,8 @@ class _TextModel:
         Returns
         -------
         Fit
-            It knows every item of the feature table.
+            It knows every item of the feature table. The network is not kept, so an item that is
+            folded in later gets the mean row, whatever its text.
 
         Warns
         -----
