@@ -65,8 +65,10 @@ def test_a_new_users_features_tell_their_taste():
     horror = OLD_FILMS.index[OLD_FILMS["genre"] == "horror"]
     young, old = (fit.predict([(x, item) for item in horror])["mean"].mean() for x in people.index)
     assert old - young == pytest.approx(4 * 0.49, abs=0.4)
-    again = fit.fold_in([("old", OLD_FILMS.index[0], 3)])
-    assert again.predict([("old", item) for item in horror])["mean"].mean() > young + 1
+    again = fit.fold_in(withheld=[("old", 1)])
+    assert again.predict([("old", item) for item in horror])["mean"].mean() == pytest.approx(
+        old, abs=0.2
+    )
 
 
 def test_ids_alone_get_the_average_of_the_items_by_their_ratings():
