@@ -21,7 +21,7 @@ _KINDS = {
 }
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_flags(parser: argparse.ArgumentParser, *, context: bool = True) -> None:
     add = parser.add_argument_group("features and context").add_argument
     several: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "COLUMN"}
     for side in ("user", "item"):
@@ -29,6 +29,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         add(f"--{side}-feature-names", **several, help="its columns, if it has no header")
     for kind, about in _KINDS.items():
         add(inputs.flag(kind, ""), dest=kind, **several, help=about)
+    if not context:
+        parser.set_defaults(context=None)
+        return
     add("--context", **several, help="columns of the ratings that describe each rating")
 
 
@@ -37,21 +40,26 @@ def files(args: argparse.Namespace) -> tuple[str | None, str | None]:
 
 
 def added(ratings: bmf.Ratings, args: argparse.Namespace) -> bmf.Ratings:
-    """Return the ratings with features. A flag applies to whichever file has its column."""
+    found = {f"{side}s": table for side, table in read(args).items()}
+    return ratings.with_features(**found) if found else ratings
+
+
+def read(args: argparse.Namespace) -> dict[str, pd.DataFrame]:
+    """Return each side's features. A flag applies to whichever file has its column."""
     asked = inputs.given(args, tuple(_KINDS))
     used = {("categories", name) for name in args.context or ()}
     tables = {}
     for side, path in zip(("user", "item"), files(args), strict=True):
         names = getattr(args, f"{side}_feature_names")
         if path is not None:
-            tables[f"{side}s"] = _read(path, names, asked, args, used)
+            tables[side] = _read(path, names, asked, args, used)
         elif names:
             raise DataError(f"--{side}-feature-names needs --{side}-features.")
     for kind, name in ((x, y) for x in asked for y in asked[x]):
         if (kind, name) not in used:
             cause = f"No file of features has a column {name!r}."
             raise DataError(cause, f"Correct {{{kind}}}, or give the file.")
-    return ratings.with_features(**tables) if tables else ratings
+    return tables
 
 
 def _read(

@@ -1,10 +1,10 @@
-"""Add new users or new ratings to a saved model, without a refit."""
+"""Add new users, items or ratings to a saved model, without a refit."""
 
 import argparse
 from pathlib import Path
 
 import bayesmf as bmf
-from bayesmf.cli import feedback, inputs, output
+from bayesmf.cli import features, feedback, inputs, output
 from bayesmf.errors import DataError
 
 
@@ -16,17 +16,21 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--withheld", metavar="FILE", help="pairs known to be rated, whose values are unknown")
     add("--seed", type=int, default=0, help="for a posterior's draws (default: 0)")
     inputs.add_flags(parser)
+    features.add_flags(parser, context=False)
 
 
 def run(args: argparse.Namespace) -> None:
-    if not (args.ratings or args.withheld):
-        raise DataError("Give a file of ratings, or --withheld FILE, or both.")
-    output.check_model_out(args.out, args.ratings, args.withheld)
+    if not (args.ratings or args.withheld or any(features.files(args))):
+        raise DataError("Give a file of ratings, or --withheld FILE, or a file of features.")
+    output.check_model_out(args.out, args.ratings, args.withheld, *features.files(args))
     fit = bmf.load(args.model)
     pairs, train = feedback.is_of_pairs(fit), fit._record.train
+    tables = features.read(args)
     fit = fit.fold_in(
         feedback.read(args.ratings, args, pairs=pairs, like=train) if args.ratings else None,
         withheld=inputs.pairs(args.withheld, args) if args.withheld else None,
+        user_features=tables.get("user"),
+        item_features=tables.get("item"),
         seed=args.seed,
     )
     fit.save(args.out)

@@ -1,1 +1,1 @@
-"""Engines that fit a `Spec`: MAP by L-BFGS or momentum SGD, and the Gibbs and NUTS samplers."""
+"""Engines that fit a `Spec`: point fits by L-BFGS or SGD, and the Gibbs and NUTS samplers."""

@@ -30,7 +30,7 @@ class AdaptivePMF(BayesianModel):
 
     Parameters
     ----------
-    rank, likelihood, priors, link, biases
+    rank, likelihood, priors, time, link, biases
         As in `PMF`.
     prior : {"diagonal", "spherical", "full", "mixture"}
         The covariance of the Gaussian prior, or a mixture of diagonal Gaussians over whole

@@ -29,7 +29,7 @@ class HierarchicalPMF(BayesianModel):
 
     Parameters
     ----------
-    rank, likelihood, priors
+    rank, likelihood, priors, time
         As in `PMF`.
     """
 

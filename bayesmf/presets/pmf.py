@@ -55,6 +55,9 @@ class PMF(BayesianModel):
         ratings that pile up there. Ordinal learns the cut points between up to 41 levels.
     priors : Priors, optional
         The sizes to expect of the noise, the biases and the factors, in rating units.
+    time : bool
+        Whether to add effects of when each rating was given, at several scales. Any features and
+        context that the ratings have are used without asking.
     link : {"identity", "logistic"}
         The paper's is logistic.
     biases : bool
@@ -139,7 +142,7 @@ class ConstrainedPMF(PMF):
 
     Parameters
     ----------
-    rank, likelihood, priors, link, biases, lambda_user, lambda_item, count_power
+    rank, likelihood, priors, time, link, biases, lambda_user, lambda_item, count_power
         As in `PMF`. ``lambda_user`` penalises a user's distance from what their history implies.
     lambda_similarity : float, optional
         The penalty on ``w``. By default it follows the spread of the ratings.

@@ -203,3 +203,20 @@ def test_a_model_replaces_only_a_model(run, command):
 def test_sampling_says_when_it_cannot_be_relied_on(run):
     line = "fit train.csv --model hierarchical --rank 2 --set likelihood=ordinal --out x.nc"
     assert "warning: 4 draws a chain are too few" in run(f"{line} --sample --draws 4 --tune 2").err
+
+
+def test_priors_are_set_by_name(run):
+    line = "fit train.csv --rank 2 --sample --draws 2 --tune 1 --out x.nc --set priors."
+    run(f"{line}noise_sd=0.5 --set priors.strength=9")
+    assert bmf.load("x.nc").model.priors == bmf.Priors(noise_sd=0.5, strength=9)
+    assert "priors.noise_sd" in run(f"{line}noise=1", 1).err
+
+
+def test_new_items_are_folded_in_from_their_features(run):
+    means = TRAIN.to_frame().groupby("item")["rating"].mean()
+    means.rename("reviews").to_csv("films.csv")
+    Path("new.csv").write_text("item,reviews\n1001,2\n1002,4\n")
+    run("fit train.csv --item-features films.csv --rank 2 --sample --draws 9 --tune 9 --out x.nc")
+    run("fold-in x.nc --item-features new.csv --out x.nc")
+    poor, good = bmf.load("x.nc").predict([(0, 1001), (0, 1002)])["mean"]
+    assert good > poor + 1

@@ -7,6 +7,9 @@ file: what a release wrote is what later releases must open.
 import json
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
+
 import bayesmf as bmf
 from bayesmf.fit.storage.netcdf import FORMAT_VERSION
 
@@ -21,6 +24,10 @@ def answers(fit):
         tables["similar"] = fit.similar_items(0, n=3)
         if "sd" not in tables["predict"]:  # a posterior's fold-in is random
             tables["fold_in"] = fit.fold_in([("nobody", 0, 5), ("nobody", 3, 1)]).predict(PAIRS)
+    if "tables" in fit.idata:
+        occasion = {"time": 50, "price": 0.3, "device": "tv"}
+        tables["informed"] = fit.predict(tables["predict"][["user", "item"]].assign(**occasion))
+        tables["summary"] = fit.summary()[["mean"]].reset_index()
     return {name: table.to_dict("split", index=False) for name, table in tables.items()}
 
 
@@ -33,6 +40,23 @@ def _sharded(frame):
     shuffle.SAMPLE_SIZE = 100
     with Client(n_workers=1, host="127.0.0.1", dashboard_address=None):
         return bmf.AdaptivePMF(rank=2).fit(bmf.Ratings.from_dask(dd.from_pandas(frame, 2)))
+
+
+def _from_trace(model, train):
+    import pymc as pm
+
+    with model.build(train):
+        trace = pm.sample(4, tune=10, step=bmf.Gibbs(), cores=1, compute_convergence_checks=False)
+    return model.from_trace(train, trace)
+
+
+def _informed(frame):
+    rng, items = np.random.default_rng(0), np.arange(32)
+    frame = frame.assign(time=rng.integers(100, size=len(frame)), price=rng.random(len(frame)))
+    frame["device"] = rng.choice(["tv", "phone"], len(frame))
+    films = {"year": items % 7, "genres": [list("abc"[: 1 + k % 3]) for k in items]}
+    films = pd.DataFrame(films | {"plot": list(rng.normal(size=(32, 3)))}, items)
+    return bmf.Ratings.from_frame(frame, context=["price", "device"]).with_features(items=films)
 
 
 def _makers():
@@ -49,6 +73,7 @@ def _makers():
         "biases": bmf.baselines.Biases(),
         "rbm": bmf.baselines.RBM(),
     }
+    sizes, informed = bmf.Priors(noise_sd=0.5), _informed(frame)
     ordinal = bmf.HierarchicalPMF(rank=2, likelihood="ordinal")
     return {name: lambda x=x: x.fit(train) for name, x in points.items()} | {
         "bayesian": lambda: bmf.AdaptivePMF(rank=2, prior="full").sample(train, **short),
@@ -58,6 +83,13 @@ def _makers():
             bmf.HierarchicalPMF(rank=2).sample(train, **short).fold_in([("new", 0, 5)])
         ),
         "blend": lambda: bmf.blend({x: points[x].fit(train) for x in ("wsnm", "rbm")}, held),
+        "student": lambda: bmf.PMF(rank=2, likelihood="student", priors=sizes).fit(train),
+        "censored": lambda: bmf.PMF(rank=2, likelihood="censored").sample(train, **short),
+        "ordinal-point": lambda: ordinal.fit(train),
+        "trace": lambda: _from_trace(bmf.PMF(rank=2), train),
+        "informed": lambda: bmf.HierarchicalPMF(rank=2, time=True).sample(informed, **short),
+        "informed-point": lambda: bmf.PMF(rank=2, time=True).fit(informed),
+        "recommender": lambda: bmf.Recommender(rating_model=bmf.PMF(rank=2)).fit(train),
         "sharded": lambda: _sharded(frame),
     }
 
