@@ -96,9 +96,8 @@ def queries(path: str, args: argparse.Namespace, fit: bmf.Fit) -> pd.DataFrame:
     if args.time is not None and not timed:
         raise DataError("This model does not use times.", "Leave out {time}.")
     names = _names(path, args, train) if timed or train.context else []
-    times = [str(train.source_columns.get("time", "time")), None] if timed else []
-    found = next(filter(None, (candidates(names, "time", x) for x in times)), None)
-    time = names[found[0]] if found and args.time is None else args.time
+    found = candidates(names, "time") if timed else []
+    time = names[found[0]] if len(found) == 1 and args.time is None else args.time
     context = _context_like(train, names)
     frame = bmf.read_pairs(path, **given(args, _FOR_PAIRS), time=time, **context)
     return frame.set_axis(

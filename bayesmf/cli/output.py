@@ -107,11 +107,14 @@ def _csv(frame: pd.DataFrame) -> bytes:
 
 def _json(frame: pd.DataFrame, one_row: bool) -> bytes:
     rows = frame.astype(object).where(frame.notna(), None).to_dict("records")
-    return json.dumps(rows[0] if one_row else rows).encode() + b"\n"
+    return (
+        json.dumps(rows[0] if one_row else rows, default=lambda time: time.isoformat()).encode()
+        + b"\n"
+    )
 
 
 def _text_columns(frame: pd.DataFrame) -> dict[str, pd.Series]:
-    return {str(name): x.astype(str) for name, x in frame.items() if x.dtype.kind == "O"}
+    return {str(k): x.astype(str).fillna("") for k, x in frame.items() if x.dtype.kind == "O"}
 
 
 def _visible(text: str) -> str:

@@ -1,7 +1,9 @@
 """Features and context reach the model from the command line."""
 
+import json
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -80,3 +82,22 @@ def test_predict_passes_on_the_context_that_its_file_has(monkeypatch, text, expe
     with pytest.raises(Reached) as reached:
         main(["predict", "m.nc", "pairs.csv"])
     assert reached.value.args[0].equals(pd.DataFrame({"user": [1], "item": ["007"]} | expected))
+
+
+def test_predictions_follow_the_time_and_context_of_each_pair(capsys):
+    frame = bmf.datasets.simulate(users=60, items=40, ratings=1200).to_frame()
+    frame["shop"] = np.resize(["7", "8"], len(frame))
+    frame["date"] = pd.date_range("2020-01-01", periods=len(frame))
+    frame["rating"] += frame["shop"] == "8"
+    frame.to_csv("train.csv")
+    flags = "--model hierarchical --rank 2 --sample --draws 30 --tune 30 --set time=true"
+    assert main(f"fit train.csv {flags} --context shop --categories shop --out m.nc".split()) == 0
+    pairs = pd.DataFrame({"user": 1, "item": 1, "shop": ["7", "8", None], "date": "2021-02-03"})
+    pairs.to_csv("pairs.csv")
+    for form in ([], ["--csv"], ["--json"]):
+        capsys.readouterr()
+        assert main(["predict", "m.nc", "pairs.csv", *form]) == 0
+    printed = pd.DataFrame(json.loads(capsys.readouterr().out))
+    assert printed["mean"].equals(bmf.load("m.nc").predict(pairs)["mean"])
+    assert printed["mean"][1] - printed["mean"][0] == pytest.approx(1, abs=0.2)
+    assert printed["time"][0] == "2021-02-03T00:00:00"
