@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -59,7 +60,8 @@ class Fit:
         """The training ratings, with any that were folded in."""
         if self._record.totals is not None:
             raise DataError("This fit's ratings were on a cluster, and it keeps only a sample.")
-        return self._record.train
+        train = self._record.train
+        return train if type(train) is Ratings else replace(train)  # joined once, for quick use
 
     @property
     def scale(self) -> tuple[float, float]:
@@ -376,6 +378,8 @@ class Fit:
         for side, table in (("user", user_features), ("item", item_features)):
             if table is not None:
                 record = add_unrated(record, side, table, rng)
+        if isinstance(ratings, list | tuple | pd.DataFrame) and not len(ratings):
+            ratings = None
         if ratings is not None or withheld is not None:
             record = fold_in(record, ratings, withheld, rng)
         return Fit(record)

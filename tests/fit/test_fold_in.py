@@ -1,3 +1,6 @@
+import pickle
+import tracemalloc
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -266,3 +269,27 @@ def test_folded_users_score_as_well_as_after_a_refit(model, data_folder):
         folded = model.fit(train[~late]).fold_in(train[late])
     theirs = test[test["user"] % 10 == 0]
     assert folded.score(theirs)["rmse"] <= model.fit(train).score(theirs)["rmse"] + 0.01
+
+
+def test_folding_in_nothing_changes_nothing():
+    fit = random_fit("posterior")
+    for empty in ([], pd.DataFrame(columns=["user", "item", "rating"])):
+        assert fit.fold_in(empty).predict(EVERYTHING).equals(fit.predict(EVERYTHING))
+
+
+def test_a_folded_fit_holds_only_what_was_added():
+    train = bmf.datasets.simulate(users=1000, items=1000, ratings=400_000)
+    fit = random_fit("point", train)
+    fit.fold_in([(1000, 1, 5)])
+    tracemalloc.start()
+    first = fit.fold_in([(1000, 1, 5), (0, 1, 2)])
+    second = first.fold_in([(1000, 1, 4), (1001, 2, 3)])
+    second.predict([(1000, 2)])
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert held < 1e6  # one copy of the ratings takes 6.4 MB
+    added = pd.DataFrame([(0, 1, 2), (1000, 1, 4), (1001, 2, 3)], columns=list(train.to_frame()))
+    expected = bmf.Ratings.from_frame(pd.concat([train.to_frame(), added]), duplicates="last")
+    for found in (second, pickle.loads(pickle.dumps(second))):
+        one, other = (x.to_frame().sort_values(["user", "item"]) for x in (found.ratings, expected))
+        np.testing.assert_array_equal(one, other)

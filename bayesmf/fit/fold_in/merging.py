@@ -1,6 +1,6 @@
-"""Add pairs to the training ratings, at the cost of one copy of them."""
+"""Add pairs to the training ratings, without keeping a copy of those."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -58,18 +58,51 @@ class Entries(NamedTuple):
 
 def merged(train: Ratings, returning: np.ndarray, new: Ratings) -> Ratings:
     """Return ``train`` without the ``returning`` users' pairs, and then ``new``."""
-    mine, held = (
-        np.flatnonzero(np.isin(x, returning)) for x in (train.user_index, train.withheld_user_index)
-    )
+    if not isinstance(train, _Merged):
+        return _Merged(train, returning, new)
+    both = replace(_Merged(train._new, returning, new))
+    return _Merged(train._old, np.union1d(train._returning, returning), both)
 
-    def join(old: np.ndarray, more: np.ndarray, rows: np.ndarray) -> Any:
-        return np.concatenate([np.delete(old, rows) if len(rows) else old, more])
 
-    dropped = dict.fromkeys(("user_index", "item_index", "values"), mine)
-    dropped |= dict.fromkeys(("withheld_user_index", "withheld_item_index"), held)
-    arrays = {x: join(getattr(train, x), getattr(new, x), rows) for x, rows in dropped.items()}
-    columns = {name: join(x, new._columns[name], mine) for name, x in train._columns.items()}
-    return replace(new, **arrays, **_fields(columns))
+def _joined(name: str) -> Any:
+    def get(self: "_Merged") -> Any:
+        rows = self._dropped["withheld" in name]
+        old, new = getattr(self._old, name), getattr(self._new, name)
+        if isinstance(old, dict):
+            return {key: _join(old[key], rows, new[key]) for key in old}
+        return None if old is None else _join(old, rows, new)
+
+    return property(get)
+
+
+def _join(old: np.ndarray, dropped: np.ndarray, new: np.ndarray) -> np.ndarray:
+    joined = np.concatenate([np.delete(old, dropped) if len(dropped) else old, new])
+    joined.flags.writeable = False
+    return joined
+
+
+class _Merged(Ratings):
+    """Shares the old arrays and joins each when asked, so that it holds only what is new.
+
+    `dataclasses.replace` gives ordinary `Ratings`.
+    """
+
+    def __new__(cls, *_: Any, **given: Any) -> Any:
+        return Ratings(**given) if given else object.__new__(cls)
+
+    def __init__(self, old: Ratings, returning: np.ndarray, new: Ratings) -> None:
+        vars(self).update({field.name: getattr(new, field.name) for field in fields(new)})
+        self._old, self._returning, self._new = old, returning, new
+        users = old.user_index, old.withheld_user_index
+        self._dropped = [np.flatnonzero(np.isin(x, returning)) for x in users]
+
+    user_index, item_index, values = map(_joined, ("user_index", "item_index", "values"))
+    times, context = _joined("times"), _joined("context")
+    withheld_user_index = _joined("withheld_user_index")
+    withheld_item_index = _joined("withheld_item_index")
+
+    def __len__(self) -> int:
+        return len(self._old) - len(self._dropped[0]) + len(self._new)
 
 
 def _fields(columns: dict[str, np.ndarray]) -> dict[str, Any]:
