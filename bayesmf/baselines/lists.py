@@ -9,7 +9,7 @@ import pandas as pd
 import xarray as xr
 
 from bayesmf.data import Ratings, splits
-from bayesmf.data.feedback import default_threshold, has_values, refuse_threshold, training_feedback
+from bayesmf.data.feedback import has_values, liking_threshold, training_feedback
 from bayesmf.fit.choices.base import Choices
 from bayesmf.fit.choices.interactions import Interactions
 from bayesmf.fit.choices.popular import PopularChoices
@@ -67,7 +67,7 @@ class EASE:
     penalty : float, optional
         By default it is chosen by NDCG@10 on a validation slice.
     threshold : float, optional
-        The lowest rating that counts as liked; by default three quarters of the way up the scale.
+        The lowest rating that counts as liked, as in `Recommender`.
     """
 
     penalty: float | None = None
@@ -96,10 +96,7 @@ class EASE:
             Its ``history`` has a row for each penalty that was tried.
         """
         train, rng = training_feedback(train), options.generator(seed)
-        if not has_values(train):
-            refuse_threshold(self.threshold)
-        threshold = default_threshold(train.scale) if self.threshold is None else self.threshold
-        options.number("threshold", threshold, *train.scale)
+        threshold = liking_threshold(train, self.threshold)
         tried = (
             {self.penalty: np.nan} if self.penalty else self._tune(train, threshold, rng, progress)
         )

@@ -7,6 +7,7 @@ and saved as ratings are.
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from bayesmf.data.ratings import Ratings, as_new_ratings, as_ratings
@@ -14,6 +15,7 @@ from bayesmf.data.tables import columns
 from bayesmf.data.tables.table import select, to_pandas
 from bayesmf.data.training import check_varied
 from bayesmf.errors import DataError
+from bayesmf.runtime import options
 
 _PAIR = {"user": None, "item": None}
 
@@ -52,6 +54,22 @@ def training_feedback(train: Any) -> Ratings:
 def default_threshold(scale: tuple[float, float]) -> float:
     """Return the lowest rating that counts as liked: three quarters of the way up the scale."""
     return scale[0] + 0.75 * (scale[1] - scale[0])
+
+
+def liking_threshold(train: Ratings, given: float | None) -> float:
+    """Return the lowest rating that a model of these ratings takes as liked.
+
+    On a skewed scale, such as hours played, almost nothing would reach `default_threshold`.
+    """
+    if not has_values(train):
+        refuse_threshold(given)
+        return train.scale[0]
+    if given is not None:
+        options.number("threshold", given, *train.scale)
+        return float(given)
+    top_fifth = np.quantile(train.values, 0.8, method="lower")
+    above_the_least = train.values[train.values > train.values.min()].min()
+    return float(min(default_threshold(train.scale), max(top_fifth, above_the_least)))
 
 
 def refuse_threshold(threshold: float | None) -> None:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 
 from bayesmf.data import Ratings
-from bayesmf.data.feedback import default_threshold, has_values, refuse_threshold, training_feedback
+from bayesmf.data.feedback import liking_threshold, has_values, refuse_threshold, training_feedback
 from bayesmf.errors import DataError
 from bayesmf.fit.fit import Fit
 from bayesmf.fit.predictors.impersonal import NoRatings
@@ -144,19 +144,11 @@ class Recommender:
         # Here, so that pairs alone do not wait for PyMC to load.
         from bayesmf.presets.hierarchical import HierarchicalPMF
 
-        threshold, model = self._threshold(train), self.rating_model or HierarchicalPMF()
+        threshold, model = liking_threshold(train, self.threshold), self.rating_model or HierarchicalPMF()
         record = getattr(model, method)(train, seed=seed, **rating_options)._record
         learned = fit_choices(train, threshold, options.generator(seed))
         message = f"{record.message} {_remark(learned)}"
         return Fit(replace(record, choices=learned.choices, model=repr(self), message=message))
-
-    def _threshold(self, train: Ratings) -> float:
-        if self.threshold is not None:
-            options.number("threshold", self.threshold, *train.scale)
-            return float(self.threshold)
-        top_fifth = np.quantile(train.values, 0.8, method="lower")
-        above_the_least = train.values[train.values > train.values.min()].min()
-        return float(min(default_threshold(train.scale), max(top_fifth, above_the_least)))
 
 
 def _remark(learned: Learned) -> str:

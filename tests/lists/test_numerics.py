@@ -62,7 +62,7 @@ def test_no_matrix_outgrows_its_bound_and_items_beyond_it_are_still_listed(monke
 
 
 def test_the_associations_are_those_of_the_weighted_pairs(monkeypatch):
-    monkeypatch.setattr(associations, "_BLOCK_ENTRIES", 2000)
+    monkeypatch.setattr("bayesmf.ops.sparse_product._ROWS_A_TASK", 40)
     monkeypatch.setattr(associations, "NEIGHBOURS", 5)
     found = associations.associate(TRAIN, Interactions.of(TRAIN), np.random.default_rng(0))
     matrix = np.zeros((len(TRAIN.users), len(TRAIN.items)))

@@ -37,7 +37,16 @@ class Choices(ABC):
 
     @abstractmethod
     def scores(self, interactions: Interactions, users: np.ndarray) -> np.ndarray:
-        """Return a new array, with a score for each of these users and every item."""
+        """Return a new array, with a score for each of these users and every item.
+
+        A fold-in may have added items after those that the model was trained on.
+        """
+
+    def popularity_among(self, interactions: Interactions) -> np.ndarray:
+        """Return `popularity`, and then that of any items that were added since."""
+        if (trained := len(self.popularity)) == interactions.entries.shape[1]:
+            return self.popularity
+        return np.r_[self.popularity, interactions.popularity[trained:]]
 
     def group(self) -> xr.Dataset:
         """Return all that `restore` needs."""

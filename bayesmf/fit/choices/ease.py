@@ -27,7 +27,7 @@ class EaseChoices(Choices):
         """Return ``rows @ B``."""
 
     def scores(self, interactions: Interactions, users: np.ndarray) -> np.ndarray:
-        scores = np.tile(_TIE_BREAK * self.popularity, (len(users), 1))
+        scores = np.tile(_TIE_BREAK * self.popularity_among(interactions), (len(users), 1))
         liked = interactions[users].liked(self.threshold)
         scores[:, self.head] += self._times_weights(liked[:, self.head])
         return scores

@@ -1,6 +1,7 @@
 """What each user chose, as rows of sparse matrices."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -37,6 +38,13 @@ class Interactions:
     def __getitem__(self, users: np.ndarray) -> Self:
         return type(self)(self.entries[users], None if self.times is None else self.times[users])
 
+    def among_first(self, items: int) -> Self:
+        """Return the pairs of the first so many items."""
+        if items == self.entries.shape[1]:
+            return self
+        times = None if self.times is None else self.times[:, :items]
+        return type(self)(self.entries[:, :items], times)
+
     @property
     def sizes(self) -> np.ndarray:
         """Each user's number of pairs."""
@@ -47,7 +55,7 @@ class Interactions:
         """Each item's number of pairs."""
         return np.bincount(self.entries.indices, minlength=self.entries.shape[1])
 
-    @property
+    @cached_property
     def popularity(self) -> np.ndarray:
         """The share of the users who chose each item."""
         return (self.counts / max(np.count_nonzero(self.sizes), 1)).astype(np.float32)

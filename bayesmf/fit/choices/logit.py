@@ -1,6 +1,7 @@
 """The chance that an item is the next that a user chooses."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -40,7 +41,9 @@ class LogitChoices(Associations, Choices):
     """A multinomial logit over the items that a user has not chosen yet.
 
     An item's chance is in proportion to the exponential of its utility under the `Layers`. For a
-    user with no history it is in proportion to its popularity.
+    user with no history it is in proportion to its popularity. An item that had no pairs in
+    training has the median chance of the little-known items, or more if it has since passed them
+    in popularity.
     """
 
     kind = "logit"
@@ -56,14 +59,32 @@ class LogitChoices(Associations, Choices):
         return self.threshold
 
     def scores(self, interactions: Interactions, users: np.ndarray) -> np.ndarray:
-        signals = np.stack(np.broadcast_arrays(*self.signals(interactions, users).values()))
-        flat = signals.reshape(len(signals), -1)
-        layers = Layers(self.direct, self.hidden, self.hidden_bias, self.output)
-        parts = [layers.apply(flat[:, at])[0] for at in blocks(flat.shape[1], _CACHE_ENTRIES)]
-        utilities, own = np.concatenate(parts).reshape(signals.shape[1:]), interactions[users]
+        own, popularity = interactions[users], self.popularity_among(interactions)
+        trained = len(self.popularity)
+        utilities = np.empty((len(users), len(popularity)), np.float32)
+        utilities[:, :trained] = self._utilities(own.among_first(trained))
+        new = np.r_[np.flatnonzero(self.popularity == 0), trained : len(popularity)]
+        if len(new):
+            typical = np.median(utilities[:, self._little_known], axis=1, keepdims=True)
+            lead = popularity[new] / np.median(self.popularity[self._little_known])
+            utilities[:, new] = typical + np.log(np.maximum(lead, 1))
         taken = own.chosen.nonzero()
         utilities[taken] = np.finfo(np.float32).min / 2  # finite, in case all are taken
         chances = softmax(utilities, axis=1)
         chances[taken] = 1
-        chances[own.sizes == 0] = self.popularity / self.popularity.sum()
         return chances
+
+    def _utilities(self, own: Interactions) -> np.ndarray:
+        signals = np.stack(np.broadcast_arrays(*self.signals(own).values()))
+        flat = signals.reshape(len(signals), -1)
+        layers = Layers(self.direct, self.hidden, self.hidden_bias, self.output)
+        parts = [layers.apply(flat[:, at])[0] for at in blocks(flat.shape[1], _CACHE_ENTRIES)]
+        utilities = np.concatenate(parts).reshape(signals.shape[1:])
+        utilities[own.sizes == 0] = np.log(np.maximum(self.counts, 1))
+        return utilities
+
+    @cached_property
+    def _little_known(self) -> np.ndarray:
+        """The less popular half of the items that someone chose."""
+        chosen = self.popularity > 0
+        return np.flatnonzero(chosen & (self.popularity <= np.median(self.popularity[chosen])))

@@ -15,4 +15,4 @@ class PopularChoices(Choices):
     kind = "popular"
 
     def scores(self, interactions: Interactions, users: np.ndarray) -> np.ndarray:
-        return np.tile(self.popularity, (len(users), 1))
+        return np.tile(self.popularity_among(interactions), (len(users), 1))

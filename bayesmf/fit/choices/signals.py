@@ -44,9 +44,8 @@ class Associations:
     unit: float | None = None
     successions: sparse.csr_array | None = None
 
-    def signals(self, interactions: Interactions, users: np.ndarray) -> dict[str, np.ndarray]:
+    def signals(self, own: Interactions) -> dict[str, np.ndarray]:
         """Return arrays that broadcast to (user, item), on scales like that of a log chance."""
-        own = interactions[users]
         chosen, sizes = own.chosen, np.maximum(own.sizes, 1).astype(np.float32)[:, None]
         fame = np.log1p(self.counts)
         taste = chosen @ self._item_tastes

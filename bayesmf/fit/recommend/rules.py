@@ -70,13 +70,14 @@ def rule_of(
 
 
 def _chosen(record: Record, choices: Choices, discovery: float) -> Scorer:
-    # Items in the rarest tenth of the pairs count as equally rare, or flukes would lead.
-    boost = np.ones(len(choices.popularity), np.float32)
-    if discovery:
-        ordered = np.sort(choices.popularity)
-        rare = ordered[np.searchsorted(ordered.cumsum(), 0.1 * ordered.sum())]
-        boost = (rare / np.maximum(choices.popularity, rare)) ** discovery
     interactions = record.interactions
+    popularity = choices.popularity_among(interactions)
+    boost = np.ones(len(popularity), np.float32)
+    if discovery:
+        # Items in the rarest tenth of the pairs count as equally rare, or flukes would lead.
+        ordered = np.sort(popularity)
+        rare = ordered[np.searchsorted(ordered.cumsum(), 0.1 * ordered.sum())]
+        boost = (rare / np.maximum(popularity, rare)) ** discovery
     return lambda users, items: choices.scores(interactions, users).take(items, 1) * boost[items]
 
 

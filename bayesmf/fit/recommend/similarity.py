@@ -19,7 +19,8 @@ def similar_items(record: Record, item: Any, n: int) -> pd.DataFrame:
     if predictor is not None and predictor.rank:
         directions, draws = _directions(predictor), predictor.draws
     elif isinstance(record.choices, LogitChoices):
-        directions, draws = record.choices.directions, 1
+        added = len(known) - len(record.choices.directions)  # these resemble nothing
+        directions, draws = np.pad(record.choices.directions, ((0, added), (0, 0))), 1
     else:
         raise DataError(f"{record.model} has no item factors to compare. Fit a factor model.")
     asked, items = request(known, item, "item")

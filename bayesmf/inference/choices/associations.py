@@ -8,9 +8,10 @@ from bayesmf.data.feedback import has_values
 from bayesmf.fit.choices.interactions import Interactions
 from bayesmf.fit.choices.signals import Associations
 from bayesmf.inference.choices.ease import ease_weights, most_chosen
+from bayesmf.ops.sparse_product import pruned_product
 from bayesmf.ops.subspace import leading_directions
 from bayesmf.runtime import memory
-from bayesmf.runtime.threads import blocks, call_all, in_parallel
+from bayesmf.runtime.threads import call_all
 
 HEAD_SIZES = 2500, 8000
 """The dense block grows with the root of the number of pairs, between these numbers of items."""
@@ -19,7 +20,6 @@ NEIGHBOURS = 100
 DIRECTIONS = 32
 _PSEUDO_COUNT = 5
 _SUCCESSION_WINDOW, _SUCCESSION_DECAY = 10, 0.8
-_BLOCK_ENTRIES = 1 << 21
 _BYTES_A_PAIR, _BYTES_AN_ITEM = 100, 4000
 
 
@@ -56,27 +56,15 @@ def associate(train: Ratings, interactions: Interactions, rng: np.random.Generat
 def _co_occurrence(
     interactions: Interactions, head: np.ndarray
 ) -> tuple[np.ndarray, sparse.csr_array]:
-    """Return ``X' W X`` among the head, and each item's neighbours, a block of rows at a time.
+    """Return ``X' W X`` among the head, and each item's neighbours.
 
     A user's weight is ``1 / sqrt(their pairs)``, so that the busiest do not drown the others. The
     weights average 1 over the pairs.
     """
     sizes, counts = interactions.sizes, interactions.counts
     weights = np.repeat(np.maximum(sizes, 1) ** -0.5, sizes)
-    by_item, weighted = (
-        interactions.chosen.T.tocsr(),
-        interactions.holding(weights / weights.mean()),
-    )
-    gram = np.empty((len(head), len(head)), np.float32)
-
-    def count(items: slice) -> sparse.csr_array:
-        together = by_item[items] @ weighted
-        inside = slice(*np.searchsorted(head, [items.start, items.stop]))
-        if inside.stop > inside.start:
-            gram[inside] = together[head[inside] - items.start].toarray()[:, head]
-        return _strongest(together, counts)
-
-    kept = sparse.vstack(in_parallel(count, blocks(len(counts), _BLOCK_ENTRIES // len(counts))))
+    by_item = interactions.chosen.T.tocsr()
+    kept, gram = _strongest(by_item, interactions.holding(weights / weights.mean()), counts, head)
     return gram, _scaled(kept, rows=1 / (counts + _PSEUDO_COUNT))
 
 
@@ -112,19 +100,18 @@ def _successions(train: Ratings, times: np.ndarray, rng: np.random.Generator) ->
         near += sparse.csr_array((weights, (items[:-gap][same], items[gap:][same])), near.shape)
     near = near + near.T
     totals = near.sum(1)
-    return _scaled(_strongest(near, totals), rows=1 / (totals + _PSEUDO_COUNT))
+    kept, _ = _strongest(sparse.eye_array(size, format="csr"), near, totals, np.empty(0, int))
+    return _scaled(kept, rows=1 / (totals + _PSEUDO_COUNT))
 
 
-def _strongest(rows: sparse.csr_array, counts: np.ndarray) -> sparse.csr_array:
-    """Keep the `NEIGHBOURS` largest entries of each row. Near ties go to the commoner item."""
-    strength = rows.data * (counts**0.1).astype(np.float32)[rows.indices]
-    lengths, kept = np.diff(rows.indptr), np.ones(rows.nnz, bool)
-    for row in np.flatnonzero(lengths > NEIGHBOURS):
-        start, stop = rows.indptr[row : row + 2]
-        kept[start:stop] = False
-        kept[start + np.argpartition(strength[start:stop], -NEIGHBOURS)[-NEIGHBOURS:]] = True
-    starts = np.r_[0, np.minimum(lengths, NEIGHBOURS).cumsum()].astype(rows.indptr.dtype)
-    return sparse.csr_array((rows.data[kept], rows.indices[kept], starts), rows.shape)
+def _strongest(
+    left: sparse.csr_array, right: sparse.csr_array, counts: np.ndarray, head: np.ndarray
+) -> tuple[sparse.csr_array, np.ndarray]:
+    """Return each row's `NEIGHBOURS` largest products, with near ties going to the commoner item.
+
+    All the products among the head come second.
+    """
+    return pruned_product(left, right, keep=NEIGHBOURS, favour=counts**0.1, dense=head)
 
 
 def _scaled(

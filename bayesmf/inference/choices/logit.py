@@ -39,7 +39,7 @@ def fit_choices(train: Ratings, threshold: float | None, rng: np.random.Generato
         trials = run_trials(train, rng)
         interactions = Interactions.of(train)
         associations = associate(train, interactions, rng)
-        names = associations.signals(interactions, np.zeros(1, int))
+        names = associations.signals(interactions[np.zeros(1, int)])
         prior = np.array([PRIOR_MEANS.get(name, 0.0) for name in names])
         layers, losses = _posterior_mode(trials, prior, rng)
     choices = LogitChoices(

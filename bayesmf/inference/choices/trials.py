@@ -103,7 +103,7 @@ def _trial(
     The draw is blind to what was hidden, so a logit among a shortlist estimates the same
     utilities as one among all items. It spends its effort where lists are decided.
     """
-    signals = associations.signals(interactions, users)
+    signals = associations.signals(interactions[users])
     fame = associations.counts + 1
     promise = np.expm1(np.maximum(signals["ease"], 0)) + np.exp(signals["neighbours"])
     promise = promise / promise.sum(1, keepdims=True) + fame / (2 * fame.sum())
