@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 
 from bayesmf.data import Ratings
-from bayesmf.data.feedback import liking_threshold, has_values, refuse_threshold, training_feedback
+from bayesmf.data.feedback import has_values, liking_threshold, refuse_threshold, training_feedback
 from bayesmf.errors import DataError
 from bayesmf.fit.fit import Fit
 from bayesmf.fit.predictors.impersonal import NoRatings
@@ -144,7 +144,10 @@ class Recommender:
         # Here, so that pairs alone do not wait for PyMC to load.
         from bayesmf.presets.hierarchical import HierarchicalPMF
 
-        threshold, model = liking_threshold(train, self.threshold), self.rating_model or HierarchicalPMF()
+        threshold, model = (
+            liking_threshold(train, self.threshold),
+            self.rating_model or HierarchicalPMF(),
+        )
         record = getattr(model, method)(train, seed=seed, **rating_options)._record
         learned = fit_choices(train, threshold, options.generator(seed))
         message = f"{record.message} {_remark(learned)}"

@@ -91,14 +91,14 @@ def test_recency_counts_later_pairs_and_halves_ties():
 def test_the_loss_and_its_gradient_are_those_of_a_weighted_softmax():
     rng, sizes = np.random.default_rng(0), np.array([5, 9, 4])
     chosen = np.isin(np.arange(18), [0, 5, 8, 9, 17])
-    block = trials.Trials(rng.normal(size=(3, 18)), chosen, sizes)
+    block = trials.Trials(rng.normal(size=(3, 18)), rng.random(18), chosen, sizes)
     vector = rng.normal(size=3 + logit.UNITS * 5)
 
     def plain(vector):
         direct, hidden, bias, output = np.split(vector, [3, -2 * logit.UNITS, -logit.UNITS])
         rows = block.signals.T
         utility = rows @ direct + np.tanh(rows @ hidden.reshape(-1, 3).T + bias) @ output
-        total = 0
+        utility, total = utility - np.log(block.inclusion), 0
         for at in np.split(np.arange(18), sizes.cumsum()[:-1]):
             log_chance = utility[at] - logsumexp(utility[at])
             total -= log_chance[chosen[at]].sum() / np.sqrt(chosen[at].sum())

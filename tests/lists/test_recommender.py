@@ -199,3 +199,20 @@ def test_the_default_threshold_is_one_that_ratings_reach():
 def test_mistakes_are_refused(attempt, message):
     with pytest.raises(bmf.DataError, match=message):
         attempt()
+
+
+def test_new_items_are_as_likely_as_little_known_ones_and_rank_by_liking(tmp_path):
+    means = TRAIN.to_frame().groupby("item")["rating"].mean()
+    fit = MODEL.fit(TRAIN.with_features(items=means.to_frame("acclaim")))
+    new = pd.DataFrame({"acclaim": [2.0, 4.5, 3.5]}, [900, 901, 902])
+    fit.fold_in(item_features=new).save(tmp_path / "model.nc")
+    wider = bmf.load(tmp_path / "model.nc")
+    for user in (7, "nobody"):
+        lists = wider.recommend([user, 3], n=1000).query("user != 3 and user != '3'")
+        liked = wider.predict_proba(lists[["user", "item"]])[[4, 5]].sum(axis=1).to_numpy()
+        chosen = (lists["score"] / np.maximum(liked, 1e-6)).set_axis(lists["item"])
+        counts = PAIRS["item"].value_counts()
+        rare = chosen.reindex(counts.index[counts <= counts.median()])
+        assert chosen[new.index].between(*rare.quantile([0.3, 0.7])).all()
+    best = wider.recommend(7, candidates=new.index, discovery=0.5)
+    assert best["item"].tolist() == [901, 902, 900]

@@ -93,10 +93,12 @@ def loss(trials: Trials, layers: Layers) -> tuple[float, np.ndarray]:
     """Return minus the log likelihood of the hidden pairs, and its gradient.
 
     Each of a user's ``n`` hidden pairs has the weight ``1 / sqrt(n)``, since a list is judged by
-    the user and not by the pair.
+    the user and not by the pair. Dividing an item's odds by its chance of inclusion lets a
+    shortlist stand for all the items, as in sampled softmax.
     """
     starts, counts = trials.sizes.cumsum() - trials.sizes, _hidden_counts(trials)
     utilities, units = layers.apply(trials.signals)
+    utilities -= np.log(trials.inclusion)
     utilities -= np.repeat(np.maximum.reduceat(utilities, starts), trials.sizes)
     odds = np.exp(utilities)
     totals, weights = np.add.reduceat(odds, starts), counts**-0.5

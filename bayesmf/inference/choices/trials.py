@@ -24,9 +24,13 @@ _BLOCK_ENTRIES = 1 << 19
 
 
 class Trials(NamedTuple):
-    """A column for each item of each shortlist, and the ``sizes`` of the shortlists."""
+    """A column for each item of each shortlist, and the ``sizes`` of the shortlists.
+
+    ``inclusion`` is the chance that the item had of being drawn, were it not chosen.
+    """
 
     signals: np.ndarray
+    inclusion: np.ndarray
     chosen: np.ndarray
     sizes: np.ndarray
 
@@ -98,11 +102,7 @@ def _trial(
     users: np.ndarray,
     rng: np.random.Generator,
 ) -> Trials:
-    """Draw each user a shortlist of promising items, and keep it if it has a hidden pair.
-
-    The draw is blind to what was hidden, so a logit among a shortlist estimates the same
-    utilities as one among all items. It spends its effort where lists are decided.
-    """
+    """Give each user a shortlist: their hidden items, and a draw of promising rivals."""
     signals = associations.signals(interactions[users])
     fame = associations.counts + 1
     promise = np.expm1(np.maximum(signals["ease"], 0)) + np.exp(signals["neighbours"])
@@ -111,12 +111,13 @@ def _trial(
     # An item whose every pair is hidden is known only because it was chosen.
     promise[:, associations.counts == 0] = 0
     inclusion = SHORTLIST * promise / promise.sum(1, keepdims=True).clip(1e-30)
-    drawn = rng.random(inclusion.shape, np.float32) < inclusion
-    chosen = answers[users].chosen.toarray() > 0
-    drawn &= (drawn & chosen).any(1, keepdims=True)
+    chosen = (answers[users].chosen.toarray() > 0) & (inclusion > 0)
+    drawn = chosen | (rng.random(inclusion.shape, np.float32) < inclusion)
+    drawn &= chosen.any(1, keepdims=True)
     at = np.nonzero(drawn)
     return Trials(
         signals=np.stack([np.broadcast_to(x, chosen.shape)[at] for x in signals.values()]),
+        inclusion=np.minimum(inclusion[at], 1),
         chosen=chosen[at],
         sizes=drawn.sum(1)[drawn.any(1)],
     )
