@@ -85,7 +85,7 @@ def als_ndcg(train: bmf.Ratings, test: bmf.Ratings, settings: dict) -> pd.Series
 
 
 def tune_als(train: bmf.Ratings) -> dict:
-    """Double or halve each setting in turn, for as long as a validation slice gains."""
+    """Double or halve each setting in turn, up to twice, while a validation slice gains."""
     rest, validation = train.split(0.15, by="user")
 
     @cache
@@ -95,10 +95,11 @@ def tune_als(train: bmf.Ratings) -> dict:
     best = ALS_START
     for name in ("regularization", "alpha", "factors"):
         for factor in (2, 0.5):
-            while (step := type(best[name])(best[name] * factor)) and (
-                merit(**best | {name: step}) > merit(**best)
-            ):
-                best = best | {name: step}
+            for _ in range(2):
+                trial = best | {name: type(best[name])(best[name] * factor)}
+                if merit(**trial) <= merit(**best):
+                    break
+                best = trial
     return best
 
 

@@ -48,6 +48,8 @@ def test_the_demo_beats_the_baselines(run):
     captured = run("demo --json")
     rmse = printed(captured).set_index("model")["rmse"]
     assert rmse[["PMF", "ConstrainedPMF", "AdaptivePMF"]].max() < rmse["Biases"] < rmse["ItemMean"]
+    ndcg = printed(captured).set_index("model")["ndcg"]
+    assert ndcg["Recommender"] > ndcg.drop(["Recommender", "EASE"]).max()
     assert "simulated" in captured.err
 
 
