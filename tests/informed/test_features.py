@@ -25,11 +25,13 @@ def posterior():
 
 
 def test_the_summary_recovers_each_features_share():
-    train = BY_FEATURES.with_features(items=FILMS)
+    people = pd.DataFrame({"hand": ["left", "right"] * 75}, PEOPLE.index)
+    train = BY_FEATURES.with_features(users=people, items=FILMS)
     fit = bmf.AdaptivePMF(rank=3).sample(train, **SHORT)
     found = fit.summary()["mean"]
     for name, sd in {"year": 0.5, "plot": 0.3, "genre": 0.4, "cast": 0}.items():
         assert found[f"item_{name}_sd"] == pytest.approx(sd, abs=0.07)
+    assert found["user_hand_sd"] < 0.07
     assert "item_genre_sd" in fit.to_arviz(size=50).posterior
 
 

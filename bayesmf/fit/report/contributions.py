@@ -53,6 +53,7 @@ def _of_features(
         matrix, sds = design[:, columns].astype(np.float32), np.empty(predictor.draws)
         for draw in range(predictor.draws):
             factors = matrix @ values[f"{side}_factors_features"][draw, columns]
+            factors -= factors.mean(0)  # what all rows share is the facing row's own effect
             share = np.vecdot(factors, values[f"{FACING[side]}_factors"][draw, facing])
             if f"{side}_bias_features" in values:
                 share += matrix @ values[f"{side}_bias_features"][draw, columns]
