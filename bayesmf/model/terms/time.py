@@ -99,10 +99,10 @@ def time_effects(ratings: Ratings) -> list[Effect]:
     keys = np.sort(pairs.users + 1j * times)
     gaps = np.diff(keys.imag)[np.diff(keys.real) == 0]
     pauses = gaps[gaps > 0]
-    own = np.unique(np.quantile(pauses, PAUSES, method="lower")) if len(pauses) else []
+    own = np.unique(np.quantile(pauses, PAUSES, method="lower")) if len(pauses) else pauses
     together = [0] * (len(pauses) < (1 - TOGETHER) * len(gaps))
-    scales = [("user", x) for x in (*together, *own)]
-    scales += [("item", span / ITEM_SCALES), (None, span / SHARED_SCALES)]
+    shared = ("item", span / ITEM_SCALES), (None, span / SHARED_SCALES)
+    scales = [*(("user", x) for x in (*together, *own)), *shared]
     return [Periods.of(f"time_{k}", pairs, side, float(x)) for k, (side, x) in enumerate(scales)]
 
 
