@@ -8,7 +8,9 @@ import pytest
 from scipy.sparse import csr_array
 
 import bayesmf as bmf
+from bayesmf.fit.fold_in.audience import Audience
 from bayesmf.fit.fold_in.ridge import Ridge
+from bayesmf.model.blocks import Side
 from bayesmf.model.encodings import encoding_of
 from tests.informed.planted import BY_FEATURES, FILMS, PEOPLE, SHORT, new_films
 
@@ -78,6 +80,31 @@ def test_ids_alone_get_the_average_of_the_items_by_their_ratings():
     grown = fit.fold_in(item_features=pd.DataFrame(index=["new"]))
     expected = fit.predict([(0, item) for item in TRAIN.to_frame()["item"]])["mean"].mean()
     assert grown.predict([(0, "new")])["mean"].item() == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_new_item_is_predicted_for_those_who_would_pick_it():
+    rng = np.random.default_rng(0)
+    suits = np.outer(rng.choice([-1, 1], 200), np.resize([-1, 1], 80))
+    users, items = np.nonzero(rng.random(suits.shape) < np.where(suits > 0, 0.6, 0.15))
+    values = 3 + suits[users, items] + rng.normal(0, 0.2, len(users))
+    frame = pd.DataFrame({"user": users, "item": items, "rating": values})
+    fit = bmf.PMF(rank=3).fit(frame[items < 60])
+    new = frame[items >= 60]
+    found = fit.fold_in(item_features=pd.DataFrame(index=range(60, 80))).predict(new)["mean"]
+    assert new["rating"].mean() > 3.5  # against 3 over all pairs
+    assert found.mean() == pytest.approx(new["rating"].mean(), abs=0.1)
+
+
+def test_the_audiences_shift_against_a_regression_on_every_pair():
+    rng, side = np.random.default_rng(0), Side("item", TRAIN)
+    examples, shares = np.arange(side.size)[::-2], rng.random(-(-side.size // 2))
+    design, errors = rng.normal(size=(side.facing.size, 3)), rng.normal(size=(len(examples), 3))
+    pairs = [(i, k) for k, j in enumerate(examples) for i in TRAIN.user_index[side.index == j]]
+    users, at = np.transpose(pairs)
+    weighted = design[users] * np.sqrt(shares / side.counts[examples])[at, None]
+    best = np.linalg.lstsq(weighted, (weighted * errors[at]).sum(1))[0]
+    found = Audience(side, examples, shares).shift(design, errors)
+    np.testing.assert_allclose(found, best * len(pairs) / (len(pairs) + 30), rtol=1e-4)
 
 
 def test_a_saved_fit_keeps_its_features(tmp_path):

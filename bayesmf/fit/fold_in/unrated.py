@@ -16,6 +16,7 @@ from scipy.sparse import csr_array, hstack
 from bayesmf.data import Ratings, features, ids
 from bayesmf.data.tables.table import show
 from bayesmf.errors import DataError, DataWarning, warn
+from bayesmf.fit.fold_in.audience import Audience
 from bayesmf.fit.fold_in.ridge import Ridge
 from bayesmf.fit.predictors.factors import FactorPredictor
 from bayesmf.fit.predictors.folded import widened
@@ -115,8 +116,7 @@ def _grown(
     old, new = design(train._features(side), known[examples]), design(table, table.index)
     group = np.r_[0, 1 + mean.groups]
     shared = np.flatnonzero((group == 0) | (old.count_nonzero(axis=0) > 2))
-    facing = record.counts(FACING[side])
-    regression = _Regression(predictor, side, examples, weights[examples], facing / facing.sum())
+    regression = _Regression(record, side, examples, weights[examples])
     size = 12 * len(table) * predictor.draws * (predictor.rank + 2)
     memory.room_for(size, f"Adding {len(table):,} {side}s", "Add fewer at a time.")
     rows = regression.rows(old[:, shared], group[shared], new[:, shared], rng)
@@ -142,21 +142,20 @@ class _Regression:
     """
 
     def __init__(
-        self,
-        predictor: FactorPredictor,
-        side: str,
-        examples: np.ndarray,
-        weights: np.ndarray,
-        facing_shares: np.ndarray,
+        self, record: Record, side: str, examples: np.ndarray, weights: np.ndarray
     ) -> None:
+        predictor = record.factor_model
+        assert predictor is not None
         self.side, self.shares, self.draws = side, weights / weights.sum(), predictor.draws
         self.values, self.examples = predictor.values, examples
-        self.blocks = list(predictor.score.blocks(side))
+        self.blocks = predictor.score.blocks(side)
         self.targets = {name: np.atleast_3d(self.values[name][:, examples]) for name in self.blocks}
+        self.audience = Audience(Side(side, record.train), examples, self.shares)
+        self.facing = self.values.get(f"{FACING[side]}_factors", ())
         self.average = None
         if len(self.blocks) > 1:
-            factors, bias = self.targets.values()
-            self.average = (facing_shares @ self.values[f"{FACING[side]}_factors"])[..., None]
+            (factors, bias), counts = self.targets.values(), record.counts(FACING[side])
+            self.average = (counts / counts.sum() @ self.facing)[..., None]
             bias += factors @ self.average
 
     def rows(self, old: csr_array, group: np.ndarray, new: csr_array, rng: Any) -> State:
@@ -164,31 +163,47 @@ class _Regression:
         # Each error is used twice running, with opposite signs, and so leaves the mean alone.
         like = rng.choice(len(self.shares), (-(-self.draws // 2), new.shape[0]), p=self.shares)
         like, signs = like.repeat(2, 0)[: self.draws], (-1) ** np.arange(self.draws)[:, None, None]
-        rows, variances = {}, {}
-        for name, targets in self.targets.items():
-            is_bias = self.values[name].ndim == 2
-            some = targets.mean(0) if is_bias else np.hstack([*targets[:: max(self.draws // 3, 1)]])
-            ridge = Ridge(old, np.unique(group, return_inverse=True)[1], self.shares, some)
-            rows[name] = np.empty((self.draws, new.shape[0], targets.shape[2]), targets.dtype)
-            for at in blocks(
-                self.draws, _BLOCK_ENTRIES // max(targets[0].size, rows[name][0].size)
-            ):
-                coefficients, errors = ridge.solve(np.hstack([*targets[at]]))
-                means, errors = (
-                    x.reshape(len(x), -1, targets.shape[2]).swapaxes(0, 1)
-                    for x in (new @ coefficients, errors)
-                )
-                if self.draws > 1:
-                    means += signs[at] * np.take_along_axis(errors, like[at, :, None], 1)
-                rows[name][at] = means
-            variances[f"{name}_variance"] = np.full_like(
-                rows[name][:1], self.shares @ errors[0] ** 2
-            )
+        rows, errors = {}, {}
+        for name in self.blocks:
+            rows[name], errors[name] = self._regress(name, old, group, new)
+            if self.draws > 1:
+                rows[name] += signs * np.take_along_axis(errors[name], like[..., None], 1)
+        self._suit_audience(rows, errors)
         if self.average is not None:
-            rows[self.blocks[1]] -= rows[self.blocks[0]] @ self.average
-        rows |= {name: x for name, x in variances.items() if name in self.values}
+            factors, bias = rows.values()
+            bias -= factors @ self.average
+        for name in self.blocks:
+            if (variance := f"{name}_variance") in self.values:
+                rows[variance] = np.full_like(rows[name], self.shares @ errors[name][0] ** 2)
         if (noise := f"{self.side}_noise_weight") in self.values:
             each = self.values[noise][:, self.examples]
             typical = np.full(like.shape, 1 / (self.shares @ (1 / each[0])))
             rows[noise] = np.take_along_axis(each, like, 1) if self.draws > 1 else typical
         return rows
+
+    def _regress(
+        self, name: str, old: csr_array, group: np.ndarray, new: csr_array
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return a block's new rows, and the examples' leave-one-out errors, under each draw."""
+        targets, is_bias = self.targets.pop(name), self.values[name].ndim == 2
+        some = targets.mean(0) if is_bias else np.hstack([*targets[:: max(self.draws // 3, 1)]])
+        ridge = Ridge(old, np.unique(group, return_inverse=True)[1], self.shares, some)
+        width = targets.shape[2]
+        means = np.empty((self.draws, new.shape[0], width), targets.dtype)
+        errors = targets  # which are large, and not needed again
+        for at in blocks(self.draws, _BLOCK_ENTRIES // max(targets[0].size, means[0].size)):
+            coefficients, missed = ridge.solve(np.hstack([*targets[at]]))
+            means[at], errors[at] = (
+                x.reshape(len(x), -1, width).swapaxes(0, 1) for x in (new @ coefficients, missed)
+            )
+        return means, errors
+
+    def _suit_audience(self, rows: State, errors: State) -> None:
+        """Shift the new rows by what the regression misses on the pairs that get rated."""
+        for draw, factors in enumerate(self.facing):
+            design = factors
+            if self.average is not None:
+                design = np.c_[factors - self.average[draw].T, np.ones(len(factors))]
+            shift = self.audience.shift(design, np.hstack([x[draw] for x in errors.values()]))
+            for name, at in self.blocks.items():
+                rows[name][draw] += shift[at]
