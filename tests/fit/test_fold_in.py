@@ -213,7 +213,8 @@ def test_a_model_without_a_prior_says_why_it_cannot():
 @pytest.mark.parametrize("model", ["PMF", "ConstrainedPMF", "AdaptivePMF", "HierarchicalPMF"])
 def test_a_newcomer_with_a_users_ratings_gets_that_users_fitted_row(model):
     train = bmf.datasets.simulate().to_frame()
-    fit, counts = getattr(bmf, model)(rank=3).fit(train, tol=1e-4), train["user"].value_counts()
+    fit = getattr(bmf, model)(rank=3).fit(train, tol=1e-4, max_iter=2000)
+    counts = train["user"].value_counts()
     assert fit.status == "converged"
     users = counts.index[counts >= counts.quantile(0.25)]  # a shorter history is trusted less
     dense = fit.fold_in(train.assign(user=train["user"] + 1000)).to_dense()
