@@ -28,7 +28,7 @@ class Pairs:
     def of(cls, ratings: Ratings, columns: Collection[str] = ()) -> Self:
         """Return the pairs that are rated, with those of the columns that the ratings have."""
         found = {name: x for name, x in ratings._columns.items() if name in columns}
-        for side in {"user", "item"}.intersection(columns):
+        for side in (x for x in ("user", "item") if x in columns):
             found[side] = getattr(ratings, f"{side}s").to_numpy()[getattr(ratings, f"{side}_index")]
         return cls(ratings.user_index, ratings.item_index, found)
 

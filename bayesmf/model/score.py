@@ -35,8 +35,8 @@ class Score:
         return [term for term in self.terms if not (term.has_level or term in self._products)]
 
     @property
-    def columns(self) -> frozenset[str]:
-        return frozenset(name for term in self.terms for name in term.columns)
+    def columns(self) -> tuple[str, ...]:
+        return tuple(sorted({name for term in self.terms for name in term.columns}))
 
     @property
     def rank(self) -> int:

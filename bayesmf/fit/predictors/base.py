@@ -26,7 +26,7 @@ class Predictor(ABC):
 
     draws: int = 1
 
-    columns: frozenset[str] = frozenset()
+    columns: tuple[str, ...] = ()
     """Those of `Pairs.columns` that predictions depend on."""
 
     kinds: ClassVar[dict[str, type["Predictor"]]] = {}

@@ -22,7 +22,7 @@ class BlendPredictor(Predictor):
         self._offset = posterior["offset"].item()
         weights = posterior["weight"].to_numpy()[0, 0]
         self._used = [(weight, x) for weight, x in zip(weights, members, strict=True) if weight]
-        self.columns = frozenset().union(*(member.columns for member in members))
+        self.columns = tuple(sorted({name for member in members for name in member.columns}))
 
     def coefficients(self) -> dict[str, float]:
         """Return the offset and each member's weight, by name."""
