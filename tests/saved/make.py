@@ -14,19 +14,22 @@ import bayesmf as bmf
 from bayesmf.fit.storage.netcdf import FORMAT_VERSION
 
 PAIRS = [(user, item) for user in ("u0", "u7", "nobody") for item in (0, 5, 999)]
+OCCASION = {"time": 50, "price": 0.3, "device": "tv"}
 
 
 def answers(fit):
     """Return tables that between them read every part of a saved model."""
-    tables = {"predict": fit.predict(PAIRS), "levels": fit.predict_proba(PAIRS)}
-    tables |= {"history": fit.history, "recommend": fit.recommend("u7", n=3)}
+    tables = {"history": fit.history, "recommend": fit.recommend("u7", n=3)}
+    if fit.idata.attrs["predictor"] != "no ratings":
+        tables |= {"predict": fit.predict(PAIRS), "levels": fit.predict_proba(PAIRS)}
     if "population" in fit.idata and "user_factors_mean" in fit.idata["population"]:
         tables["similar"] = fit.similar_items(0, n=3)
         if "sd" not in tables["predict"]:  # a posterior's fold-in is random
-            tables["fold_in"] = fit.fold_in([("nobody", 0, 5), ("nobody", 3, 1)]).predict(PAIRS)
+            new = pd.DataFrame({"user": "nobody", "item": [0, 3], "rating": [5, 1]})
+            new = new.assign(**OCCASION) if "tables" in fit.idata else new
+            tables["fold_in"] = fit.fold_in(new).predict(PAIRS)
     if "tables" in fit.idata:
-        occasion = {"time": 50, "price": 0.3, "device": "tv"}
-        tables["informed"] = fit.predict(tables["predict"][["user", "item"]].assign(**occasion))
+        tables["informed"] = fit.predict(tables["predict"][["user", "item"]].assign(**OCCASION))
         tables["summary"] = fit.summary()[["mean"]].reset_index()
     return {name: table.to_dict("split", index=False) for name, table in tables.items()}
 
@@ -59,6 +62,11 @@ def _informed(frame):
     return bmf.Ratings.from_frame(frame, context=["price", "device"]).with_features(items=films)
 
 
+def _described(frame):
+    plots = [["a", "b", "c", "d"][k % 3 :] for k in range(32)]
+    return bmf.Ratings.from_frame(frame).with_features(items=pd.DataFrame({"plot": plots}))
+
+
 def _makers():
     frame = bmf.datasets.simulate(users=40, items=30, ratings=900, rank=2).to_frame()
     frame["user"] = "u" + frame["user"].astype(str)
@@ -72,6 +80,9 @@ def _makers():
         "svt": bmf.baselines.SVT(rank=3),
         "biases": bmf.baselines.Biases(),
         "rbm": bmf.baselines.RBM(),
+        "max-margin": bmf.baselines.MaxMargin(rank=2),
+        "popular": bmf.baselines.Popular(),
+        "ease": bmf.baselines.EASE(penalty=5),
     }
     sizes, informed = bmf.Priors(noise_sd=0.5), _informed(frame)
     ordinal = bmf.HierarchicalPMF(rank=2, likelihood="ordinal")
@@ -90,6 +101,9 @@ def _makers():
         "informed": lambda: bmf.HierarchicalPMF(rank=2, time=True).sample(informed, **short),
         "informed-point": lambda: bmf.PMF(rank=2, time=True).fit(informed),
         "recommender": lambda: bmf.Recommender(rating_model=bmf.PMF(rank=2)).fit(train),
+        "pairs": lambda: bmf.Recommender().fit(frame[["user", "item"]]),
+        "dual-ease": lambda: points["ease"].fit(frame[frame["user"].str.len() == 2]),
+        "text": lambda: bmf.baselines.MFMSR(rank=2).fit(_described(frame), max_iter=2),
         "sharded": lambda: _sharded(frame),
     }
 
