@@ -18,10 +18,11 @@ def run(code):
     assert done.returncode == 0, done.stderr
 
 
-def test_the_jax_gradient_is_the_numba_one():
+def test_the_jax_gradient_is_that_of_our_own_ops():
     run("""
-import jax
+import jax, pytensor
 from pymc.sampling.jax import get_jaxified_logp
+from pytensor.compile import Mode
 rng = np.random.default_rng(0)
 for kind, options in [
     (bmf.HierarchicalPMF, {"likelihood": "student"}),
@@ -32,9 +33,11 @@ for kind, options in [
     model = kind(rank=2, **options).build(train)
     point = {name: x + rng.normal(0, 0.1, x.shape) for name, x in model.initial_point().items()}
     value, gradient = jax.value_and_grad(get_jaxified_logp(model))(list(point.values()))
-    usual = model.compile_fn([model.logp(), model.dlogp()], mode="FAST_COMPILE")(point)
-    np.testing.assert_allclose(value, usual[0])
-    np.testing.assert_allclose(np.concatenate([x.ravel() for x in gradient]), usual[1], atol=1e-7)
+    logp = sum(x.sum() for x in model.logp(sum=False))  # Python mode adds at most 32 at once
+    outputs = [logp, *pytensor.grad(logp, model.value_vars)]
+    usual = pytensor.function(model.value_vars, outputs, mode=Mode("py", "merge"))(**point)
+    for found, expected in zip([value, *gradient], usual, strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-7)
 """)
 
 
