@@ -65,6 +65,9 @@ def run(args: argparse.Namespace) -> None:
     if args.pairs and args.figures:
         raise DataError("The figures are of ratings, and pairs alone have none.")
     options = _share_out(models.flagged(args), wanted)
+    for label, (name, _) in wanted.items():
+        if args.threshold is not None and name in ("recommender", "ease"):
+            options[label].setdefault("threshold", args.threshold)  # aim at what is scored
     train, test = _split(args)
     train = feedback.with_withheld(train, args)
     fitters = {

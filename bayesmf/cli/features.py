@@ -44,15 +44,19 @@ def added(ratings: bmf.Ratings, args: argparse.Namespace) -> bmf.Ratings:
     return ratings.with_features(**found) if found else ratings
 
 
-def read(args: argparse.Namespace) -> dict[str, pd.DataFrame]:
-    """Return each side's features. A flag applies to whichever file has its column."""
+def read(args: argparse.Namespace, like: bmf.Ratings | None = None) -> dict[str, pd.DataFrame]:
+    """Return each side's features. A flag applies to whichever file has its column.
+
+    A column that no flag names is read as that of ``like`` was.
+    """
     asked = inputs.given(args, tuple(_KINDS))
     used = {("categories", name) for name in args.context or ()}
     tables = {}
     for side, path in zip(("user", "item"), files(args), strict=True):
         names = getattr(args, f"{side}_feature_names")
         if path is not None:
-            tables[side] = _read(path, names, asked, args, used)
+            trained = None if like is None else like._features(side)
+            tables[side] = _read(path, names, _with_kinds_of(trained, asked), args, used)
         elif names:
             raise DataError(f"--{side}-feature-names needs --{side}-features.")
     for kind, name in ((x, y) for x in asked for y in asked[x]):
@@ -60,6 +64,20 @@ def read(args: argparse.Namespace) -> dict[str, pd.DataFrame]:
             cause = f"No file of features has a column {name!r}."
             raise DataError(cause, f"Correct {{{kind}}}, or give the file.")
     return tables
+
+
+def _with_kinds_of(
+    trained: pd.DataFrame | None, asked: dict[str, list[str]]
+) -> dict[str, list[str]]:
+    from bayesmf.data import features
+
+    asked = {kind: list(names) for kind, names in asked.items()}
+    named = {name for kind in ("tags", "text", "categories") for name in asked.get(kind, ())}
+    for name, column in () if trained is None else trained.items():
+        if name not in named and (kind := features.kind(column)) in ("category", "tags"):
+            split = "text" if kind == "tags" and features.holds_words(column) else "tags"
+            asked.setdefault("categories" if kind == "category" else split, []).append(str(name))
+    return asked
 
 
 def _read(

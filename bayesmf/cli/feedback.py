@@ -10,7 +10,7 @@ from bayesmf.cli import inputs, models
 from bayesmf.errors import DataError
 
 _OF_RATINGS = (
-    *("rating", "time", "scale", "duplicates", "missing", "layout", "decimal"),
+    *("rating", "scale", "duplicates", "missing", "layout", "decimal"),
     *("unrated", "as_user", "bad_rows", "context"),
 )
 
@@ -41,7 +41,7 @@ def read(
 
     for option in inputs.given(args, _OF_RATINGS):
         raise DataError(f"{inputs.flag(option, '')} does not apply to a file of pairs alone.")
-    return as_feedback(inputs.pairs(path, args))
+    return as_feedback(inputs.pairs(path, args, timed=True))
 
 
 def with_withheld(train: bmf.Ratings, args: argparse.Namespace) -> bmf.Ratings:

@@ -25,7 +25,7 @@ def run(args: argparse.Namespace) -> None:
     output.check_model_out(args.out, args.ratings, args.withheld, *features.files(args))
     fit = bmf.load(args.model)
     pairs, train = feedback.is_of_pairs(fit), fit._record.train
-    tables = features.read(args)
+    tables = features.read(args, like=train)
     fit = fit.fold_in(
         feedback.read(args.ratings, args, pairs=pairs, like=train) if args.ratings else None,
         withheld=inputs.pairs(args.withheld, args) if args.withheld else None,

@@ -72,7 +72,7 @@ def ratings(
     options: dict[str, Any] = {"scale": ANY_SCALE} if new else {}
     options |= given(args, _FOR_PAIRS + _FOR_RATINGS + _FOR_ROWS)
     if like is not None and like.context:
-        context = _context_like(like, _names(path, args, like))
+        context = _context_like(like, _names(path, args, *like.context))
         found = bmf.read_ratings(path, **options, **context)
         names = dict(zip(context["context"], found.context.values(), strict=True))
         return replace(found, context=names)
@@ -81,24 +81,21 @@ def ratings(
     return bmf.read_ratings(path, **options, context=list(map(_column, named)), categories=coded)
 
 
-def pairs(path: str, args: argparse.Namespace) -> pd.DataFrame:
+def pairs(path: str, args: argparse.Namespace, *, timed: bool = False) -> pd.DataFrame:
+    """Read pairs and, if ``timed``, any times."""
     options = given(args, _FOR_PAIRS)
     if isinstance(options.get("item"), list):  # the columns of a wide file of ratings
         del options["item"]
-    return bmf.read_pairs(path, **options)
+    return bmf.read_pairs(path, **options, time=_time(_names(path, args), args) if timed else None)
 
 
 def queries(path: str, args: argparse.Namespace, fit: bmf.Fit) -> pd.DataFrame:
     """Read pairs to predict, with whichever of the model's time and context the file has."""
-    from bayesmf.data.tables.columns import candidates
-
     train, timed = fit._record.train, "time" in fit._record.predictor.columns
     if args.time is not None and not timed:
         raise DataError("This model does not use times.", "Leave out {time}.")
-    names = _names(path, args, train) if timed or train.context else []
-    found = candidates(names, "time") if timed else []
-    time = names[found[0]] if len(found) == 1 and args.time is None else args.time
-    context = _context_like(train, names)
+    names = _names(path, args, *train.context) if timed or train.context else []
+    time, context = _time(names, args) if timed else None, _context_like(train, names)
     frame = bmf.read_pairs(path, **given(args, _FOR_PAIRS), time=time, **context)
     return frame.set_axis(
         ["user", "item", *["time"] * (time is not None), *context["context"]], axis=1
@@ -116,11 +113,19 @@ def flag(option: str, value: str) -> str:
     return f"--{name} {'LOW HIGH' if option == 'scale' and value else value}".rstrip()
 
 
-def _names(path: str, args: argparse.Namespace, train: bmf.Ratings) -> list[Any]:
+def _names(path: str, args: argparse.Namespace, *context: str) -> list[Any]:
     from bayesmf.data.files.reading import column_names
 
     wanted = {"user": args.user, "item": args.item}
-    return column_names(path, wanted, context=[*train.context, "time"], **given(args, _FOR_CELLS))
+    return column_names(path, wanted, context=[*context, "time"], **given(args, _FOR_CELLS))
+
+
+def _time(names: list[Any], args: argparse.Namespace) -> Any:
+    """Return the column that the flag names, or the one with a usual name, or None."""
+    from bayesmf.data.tables.columns import candidates
+
+    found = candidates(names, "time")
+    return names[found[0]] if len(found) == 1 and args.time is None else args.time
 
 
 def _context_like(train: bmf.Ratings, names: list[Any]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from bayesmf.completion import result
 from bayesmf.completion.descent import Solver
 from bayesmf.completion.runs import USUAL_PENALTY, Run, Runner
 from bayesmf.data import Ratings
-from bayesmf.data.training import training_ratings
+from bayesmf.data.training import training_ratings, warn_of_unread
 from bayesmf.fit.fit import Fit, announce
 from bayesmf.fit.record import Record
 from bayesmf.inference.iterations import explain
@@ -84,6 +84,7 @@ class Completion(ABC):
         if tol is not None:
             options.number("tol", tol)
         train = training_ratings(train)
+        warn_of_unread(train, type(self).__name__)
         _check_room(train, self.rank)
         if self.penalty == "auto" and validation is None and len(train) >= _FEWEST_TO_TUNE:
             validation = 0.1

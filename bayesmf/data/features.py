@@ -1,12 +1,13 @@
 """Tables of what is known about users or items, checked and in one form."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 
 from bayesmf.data import ids
+from bayesmf.data.tables import lists
 from bayesmf.data.tables.table import show, to_pandas
 from bayesmf.errors import DataError, DataWarning, warn
 
@@ -48,11 +49,47 @@ def warn_if_unmatched(table: pd.DataFrame, side: str, known: pd.Index) -> None:
         )
 
 
+def warn_of_strangers(given: pd.Series, known: Sequence[str], what: str) -> None:
+    """Warn if no label is one that a model learned, as when they are spelled another way."""
+    if len(given) and (ids.locate(pd.Index(known), given) < 0).all():
+        warn(
+            f"No value of the {what}, such as {show(given.iloc[0])}, is among those that the model "
+            f"learned, such as {show(known[-1])}, so it adds nothing.",
+            DataWarning,
+            "Are they written another way?",
+        )
+
+
 def kind(column: pd.Series) -> Kind:
     """Return what a column of a `checked` table holds."""
     if column.dtype != object:
         return "number" if column.dtype.kind == "f" else "category"
     return "embedding" if isinstance(column.dropna().iloc[0], np.ndarray) else "tags"
+
+
+def holds_words(column: pd.Series) -> bool:
+    """Return whether a column of tags is a bag of words."""
+    distinct = pd.Series(column.explode().dropna().unique())
+    return lists.words(distinct) == [[x] for x in distinct]
+
+
+def conformed(table: pd.DataFrame, trained: pd.DataFrame) -> pd.DataFrame:
+    """Return new rows with each column of the kind that it had in training."""
+
+    def convert(name: Hashable, column: pd.Series) -> Any:
+        kinds = kind(column), kind(trained[name])
+        if kinds[0] == kinds[1] or column.isna().all():
+            return column.array
+        if kinds[0] in ("number", "category") and kinds[1] == "tags":
+            split = lists.words if holds_words(trained[name]) else lists.tags
+            return pd.Series(split(labels(column)), dtype=object).array
+        if kinds == ("number", "category"):
+            return labels(column).array
+        then, now = (show(x.dropna().iloc[0]) for x in (trained[name], column))
+        raise DataError(f"The feature {show(name)} was like {then} in training, and is now {now}.")
+
+    converted = {name: convert(name, column) for name, column in table.items()}
+    return checked(pd.DataFrame(converted, table.index), str(table.index.name), table.index)
 
 
 def rows_for(table: pd.DataFrame, wanted: pd.Index) -> pd.DataFrame:
@@ -84,7 +121,8 @@ def _check_no_id_column(frame: pd.DataFrame, side: str, known: pd.Index) -> None
         if could_be and column.is_unique and matches(column) >= least:
             raise DataError(
                 f"The {side}s' features are indexed by row number, and their column {show(name)} "
-                f"seems to hold the ids. Pass table.set_index({show(name)})."
+                f"seems to hold the ids. Pass table.set_index({show(name)}) or, if the row "
+                f"numbers are the ids, table.rename_axis({side!r})."
             )
 
 
@@ -101,9 +139,9 @@ def _index(index: pd.Index, side: str) -> pd.Index:
 def _column(column: pd.Series, name: Hashable, side: str) -> pd.Series:
     what = f"The {side} feature {show(name)}"
     if column.dtype == object:
-        lists = column.map(pd.api.types.is_list_like).to_numpy(bool)
-        if lists.any():
-            return _lists(column, lists, what)
+        listed = column.map(pd.api.types.is_list_like).to_numpy(bool)
+        if listed.any():
+            return _lists(column, listed, what)
         column = column.convert_dtypes()
     if column.dtype.kind in "Mm":
         since = column - pd.Timestamp(0, tz=column.dt.tz) if column.dtype.kind == "M" else column
@@ -121,10 +159,10 @@ def labels(column: Any) -> pd.Series:
     return pd.Series(distinct.astype(str)).reindex(positions).reset_index(drop=True).astype("str")
 
 
-def _lists(column: pd.Series, lists: np.ndarray, what: str) -> pd.Series:
+def _lists(column: pd.Series, listed: np.ndarray, what: str) -> pd.Series:
     present = column.notna().to_numpy()
     cells = [
-        x if is_list else [x] for x, is_list in zip(column[present], lists[present], strict=True)
+        x if is_list else [x] for x, is_list in zip(column[present], listed[present], strict=True)
     ]
     result = np.full(len(column), None)
     lengths = {len(cell) for cell in cells} - {0}

@@ -4,6 +4,7 @@ Pairs alone are held as `Ratings` of 1 on a scale from 1 to 1, so that they are 
 and saved as ratings are.
 """
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -25,7 +26,7 @@ def has_values(ratings: Ratings) -> bool:
     return ratings.scale[0] < ratings.scale[1]
 
 
-def as_feedback(data: Any, *, new: bool = False) -> Ratings:
+def as_feedback(data: Any, *, new: bool = False, context: Collection[str] = ()) -> Ratings:
     """Like `as_ratings`, or `as_new_ratings` if ``new``, but also take a table of pairs."""
     if not isinstance(data, Ratings):
         data = to_pandas(data, "(user, item, rating)")
@@ -33,7 +34,7 @@ def as_feedback(data: Any, *, new: bool = False) -> Ratings:
             pairs = pd.DataFrame(select(data, _PAIR | {"time": None}).columns).assign(rating=1)
             ones = Ratings.from_frame(pairs, scale=(0, 1), duplicates="last")
             return replace(ones, scale=(1.0, 1.0), source_columns={})
-    return as_new_ratings(data) if new else as_ratings(data)
+    return as_new_ratings(data, context) if new else as_ratings(data)
 
 
 def as_new_pairs(data: Any) -> Ratings:

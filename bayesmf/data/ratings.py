@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, NoReturn, Self
@@ -470,11 +471,13 @@ def _kind(covariate: np.ndarray) -> features.Kind:
     return "category" if covariate.dtype == object else "number"
 
 
-def as_ratings(data: Any, *, scale: Scale | None = None) -> Ratings:
-    """Pass `Ratings` through, and convert a table or a list of triples."""
+def as_ratings(data: Any, *, scale: Scale | None = None, context: Collection[str] = ()) -> Ratings:
+    """Pass `Ratings` through, and convert a table, with whatever it has of this ``context``."""
     if not isinstance(data, Ratings):
         try:
-            return Ratings.from_frame(data, scale=scale)
+            frame = to_pandas(data, "(user, item, rating)")
+            present = [name for name in context if name in frame]
+            return Ratings.from_frame(frame, scale=scale, context=present)
         except DataError as error:
             if not error.options:
                 raise
@@ -484,9 +487,9 @@ def as_ratings(data: Any, *, scale: Scale | None = None) -> Ratings:
     return data
 
 
-def as_new_ratings(data: Any) -> Ratings:
+def as_new_ratings(data: Any, context: Collection[str] = ()) -> Ratings:
     """Like `as_ratings`, for a fit that exists: they need not vary, and the caller judges range."""
-    return as_ratings(data, scale=checks.ANY_SCALE)
+    return as_ratings(data, scale=checks.ANY_SCALE, context=context)
 
 
 def as_pairs(pairs: Any) -> pd.DataFrame:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from bayesmf.data import Ratings, as_ratings
-from bayesmf.errors import DataError
+from bayesmf.errors import DataError, DataWarning, warn
 
 
 def training_ratings(train: Any) -> Ratings:
@@ -13,6 +13,12 @@ def training_ratings(train: Any) -> Ratings:
     train = as_ratings(train)
     check_varied(train.values)
     return train
+
+
+def warn_of_unread(train: Ratings, reader: str) -> None:
+    """Say that a model which users might expect to learn from features and context does not."""
+    if train.context or train.user_features is not None or train.item_features is not None:
+        warn(f"{reader} learns nothing from features or context.", DataWarning)
 
 
 def check_varied(values: np.ndarray) -> None:

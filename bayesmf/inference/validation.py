@@ -45,7 +45,7 @@ def hold_out(
             )
         validation = splits.take(train, np.flatnonzero(held), compact=False)
         train = splits.take(train, np.flatnonzero(~held), compact=False)
-    validation = as_new_ratings(validation)
+    validation = as_new_ratings(validation, train.context)
     return train, Validation(
         Pairs.locate(train, validation, columns), validation.values, train.scale
     )

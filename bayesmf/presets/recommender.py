@@ -7,6 +7,7 @@ import numpy as np
 
 from bayesmf.data import Ratings
 from bayesmf.data.feedback import has_values, liking_threshold, refuse_threshold, training_feedback
+from bayesmf.data.training import warn_of_unread
 from bayesmf.errors import DataError
 from bayesmf.fit.fit import Fit
 from bayesmf.fit.predictors.impersonal import NoRatings
@@ -90,7 +91,11 @@ class Recommender:
             return self._joined("fit", train, seed, progress=progress, **rating_options)
         refuse_threshold(self.threshold)
         if unused := [*rating_options, *["rating_model"] * (self.rating_model is not None)]:
-            raise DataError(f"Pairs alone have no rating model, so {unused[0]} has no use.")
+            raise DataError(
+                f"Pairs alone have no rating model, so {unused[0]} has no use.",
+                "Leave out the rating model and its options, such as the rank.",
+            )
+        warn_of_unread(train, "A Recommender of pairs alone")
         learned = fit_choices(train, None, options.generator(seed))
         return Fit(
             Record(

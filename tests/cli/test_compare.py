@@ -32,6 +32,22 @@ def test_it_matches_the_api_and_draws_the_figures(capsys):
     assert [plt.imread(path).std() > 0 for path in Path("a/b").iterdir()] == [True] * 3
 
 
+@pytest.mark.parametrize(("column", "flags"), [("timestamp", []), ("at", ["--time-column", "at"])])
+def test_pairs_keep_their_times(capsys, column, flags):
+    clicks = RATINGS.to_frame()[["user", "item"]].assign(**{column: range(len(RATINGS))})
+    clicks.to_csv("clicks.csv", index=False)
+    line = "compare clicks.csv --pairs --by user_time --fit popular --json"
+    assert main([*line.split(), *flags]) == 0
+    assert json.loads(capsys.readouterr().out)[0]["n_users"] == 100
+
+
+def test_a_model_for_lists_aims_at_the_threshold_that_is_scored(capsys):
+    assert main(["compare", "ratings.csv", "--fit", "ease", "--threshold", "2", "--json"]) == 0
+    train, test = RATINGS.split()
+    expected = bmf.baselines.EASE(threshold=2).fit(train).score_ranking(test, threshold=2)
+    assert json.loads(capsys.readouterr().out)[0]["ndcg"] == pytest.approx(expected["ndcg"])
+
+
 def test_test_ratings_can_come_from_a_file(capsys):
     for name, part in zip(("train.csv", "test.csv"), RATINGS.split(0.1), strict=True):
         part.to_frame().to_csv(name, index=False)

@@ -84,6 +84,22 @@ def test_predict_passes_on_the_context_that_its_file_has(monkeypatch, text, expe
     assert reached.value.args[0].equals(pd.DataFrame({"user": [1], "item": ["007"]} | expected))
 
 
+@pytest.mark.filterwarnings("error::bayesmf.DataWarning")
+def test_fold_in_reads_features_as_the_training_files_were_read(monkeypatch):
+    def fold_in(self, _, *, item_features, **__):
+        raise Reached(item_features)
+
+    Path("new.csv").write_text("id,genres,job,plot\n9,A|C,3,Big whale\n")
+    films = {"genres": [["A"], ["B"]], "job": ["3", "4"], "plot": [["big"], ["old"]]}
+    train = bmf.read_ratings("train.csv").with_features(items=pd.DataFrame(films, ["007", "008"]))
+    fit = bmf.baselines.GlobalMean().fit(train)
+    monkeypatch.setattr(bmf, "load", lambda _: fit)
+    monkeypatch.setattr(bmf.Fit, "fold_in", fold_in)
+    with pytest.raises(Reached) as reached:
+        main(["fold-in", "m.nc", "--item-features", "new.csv", "--out", "m.nc"])
+    assert reached.value.args[0].loc[9].tolist() == [["A", "C"], "3", ["big", "whale"]]
+
+
 def test_predictions_follow_the_time_and_context_of_each_pair(capsys):
     frame = bmf.datasets.simulate(users=60, items=40, ratings=1200).to_frame()
     frame["shop"] = np.resize(["7", "8"], len(frame))

@@ -233,3 +233,15 @@ def test_pairs_come_with_the_time_and_context_that_are_asked_for(write):
     pairs = read_pairs(path, time="when", context="price", categories="shop")
     assert list(pairs) == ["user", "item", "time", "price", "shop"]
     assert cells(pairs) == {0: [1, 2, pd.Timestamp("2024-01-31"), None, "7"]}
+
+
+def test_true_and_false_are_numbers_in_a_file_as_in_a_table(write):
+    path = write("user,item,rating,gift\n1,1,5,TRUE\n1,2,3,false\n2,1,4,\n")
+    np.testing.assert_array_equal(
+        read_ratings(path, context="gift").context["gift"], [1, 0, np.nan]
+    )
+
+
+def test_times_in_the_place_of_ratings_are_pointed_out(write):
+    with pytest.warns(DataWarning, match="looks like a time.*read_pairs"):
+        read_ratings(write("1,1,881250949\n1,2,891717742\n2,1,878887116\n"))

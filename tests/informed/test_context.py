@@ -33,10 +33,21 @@ def test_a_covariate_that_is_constant_for_an_item_mixes_like_any_other():
     assert min(sizes["price_slope"], sizes["wait_slope"]) > 250
 
 
+@pytest.mark.filterwarnings("error::bayesmf.DataWarning")
+def test_a_table_of_test_ratings_keeps_its_context():
+    fit, model = posterior(), bmf.PMF(rank=2)
+    assert fit.score(FRAME).equals(fit.score(TEST))
+    assert bmf.compare({"a": fit}, FRAME).equals(bmf.compare({"a": fit}, TEST))
+    stopped = [model.fit(TRAIN, validation=x).history["validation_rmse"] for x in (FRAME, TEST)]
+    assert stopped[0].equals(stopped[1])
+
+
 def test_predict_reads_the_columns_of_a_table():
     fit = posterior()
     np.testing.assert_allclose(fit.predict(FRAME)["mean"], fit.predict(TEST)["mean"])
-    phone, tv, new = (fit.predict(FRAME.assign(device=x)) for x in ("phone", "tv", "watch"))
+    phone, tv = (fit.predict(FRAME.assign(device=x)) for x in ("phone", "tv"))
+    with pytest.warns(bmf.DataWarning, match="No value of the context 'device', such as 'TV'"):
+        new = fit.predict(FRAME.assign(device="TV"))
     assert (phone["mean"] - tv["mean"]).mean() == pytest.approx(0.6, abs=0.04)
     assert (new["sd"] > tv["sd"]).all()
     with pytest.raises(bmf.DataError, match="'wait' must hold numbers, not 'long'"):

@@ -158,11 +158,29 @@ def test_nothing_is_ignored_in_silence():
         (NEW_FILMS.assign(colour=1), "'colour', so they are ignored"),
         (NEW_FILMS[["year"]], "lack the features 'genre'"),
         (FILMS, "have ratings already"),
+        (NEW_FILMS.assign(genre="Drama"), "No value of the item feature 'genre', such as 'Drama'"),
     ):
         with pytest.warns(bmf.DataWarning, match=message):
             posterior().fold_in(item_features=table)
-    with pytest.raises(bmf.DataError, match="was a number in training"):
+    with pytest.raises(bmf.DataError, match="in training, and is now '1990s'"):
         posterior().fold_in(item_features=NEW_FILMS.assign(year="1990s"))
+    with pytest.warns(bmf.DataWarning, match="WSNM learns nothing from features"):
+        bmf.WSNM(rank=2, penalty=10).fit(titled)
+
+
+@pytest.mark.parametrize("trained", [["Ab", "Cd", "Ef"], ["ab", "cd", "ef"]], ids=["tags", "words"])
+def test_new_rows_are_read_as_the_training_rows_were(trained, tmp_path):
+    cast = [[trained[k % 3], trained[k % 2]] for k in OLD_FILMS.index]
+    old = pd.DataFrame({"cast": cast, "code": OLD_FILMS.index.astype(str).str[-1]}, OLD_FILMS.index)
+    fit = bmf.PMF(rank=3).fit(TRAIN.with_features(items=old))
+    typed, loose = (
+        fit.fold_in(item_features=pd.DataFrame({"cast": [cell], "code": [code]}, [999]))
+        for cell, code in ((trained[:2], "7"), ("Ab, Cd", 7))
+    )
+    loose.save(tmp_path / "model.nc")
+    loaded = bmf.load(tmp_path / "model.nc")
+    assert loaded.ratings.item_features.loc[999].tolist() == [trained[:2], "7"]
+    assert loaded.predict([(1, 999)]).equals(typed.predict([(1, 999)]))
 
 
 def test_encodings():

@@ -24,6 +24,15 @@ def test_its_lists_beat_the_baselines_and_its_ratings_are_its_rating_models():
     assert "score" not in fitted("ratings").recommend(7)
 
 
+@pytest.mark.parametrize("kind", ["pairs", "ease", "ease of pairs", "popular"])
+def test_a_fit_with_no_rows_takes_new_items(kind, tmp_path):
+    fitted(kind).fold_in(item_features=pd.DataFrame(index=["new"])).save(tmp_path / "model.nc")
+    listed = bmf.load(tmp_path / "model.nc").recommend(7, n=1000)
+    old = fitted(kind).recommend(7, n=1000)["item"].astype(str)
+    assert "new" in set(listed["item"])
+    assert listed["item"][:5].tolist() == old[:5].tolist()
+
+
 @pytest.mark.parametrize("kind", ["point", "posterior"])
 def test_the_score_is_a_distribution_of_choices_times_the_chance_of_a_liking(kind):
     lists = fitted(kind).recommend([3, 7, "nobody"], n=1000)

@@ -41,6 +41,7 @@ _NAMES["id"] = (
     {"user", "customer", "item", "movie", "film", "product", "isbn", "asin", "sku"},
 )
 _WIDE = " If each column is an item, read the file with {layout:'wide'} or use Ratings.from_dense."
+PAIRS = " Read clicks or purchases, which have no ratings, with read_pairs or a command's --pairs."
 
 
 @lru_cache(maxsize=2**16, typed=True)
@@ -81,7 +82,8 @@ def find(names: Sequence[object], wanted: Mapping[str, Column], source: str) -> 
             raise DataError(
                 f"{source} has {cause}. Its columns are {shown}.",
                 f"Pass {{{role}}} with a name, or a position counted from 0."
-                + (_WIDE if role != "time" and "rating" in wanted and not matches else ""),
+                + (_WIDE if role != "time" and "rating" in wanted and not matches else "")
+                + (PAIRS if role == "rating" and given is None and not matches else ""),
             )
     for role, position in found.items():
         if (first := next(r for r in found if found[r] == position)) != role:

@@ -27,7 +27,7 @@ def context(table: Table, decimal: DecimalMark = None) -> dict[str, np.ndarray]:
 def parse(table: Table, role: str, *, category: bool, decimal: DecimalMark = None) -> np.ndarray:
     """Return floats with NaN for a gap, or else text with None for a gap."""
     column = table.columns[role]
-    bare = table if table.typed else replace(table, columns={role: _without_unit(column)})
+    bare = table if table.typed else replace(table, columns={role: _as_numerals(column)})
     if not category and _holds_numbers(bare, role):
         values = np.array(numbers.parse(bare, decimal, role))
         if np.isinf(values).any():
@@ -56,17 +56,15 @@ def _warn_of_twins(table: Table, role: str, labels: pd.Index) -> None:
         warn(f"{where}: {one} and {other} are read as two labels.", DataWarning, cure)
 
 
-def _without_unit(column: pd.Series) -> pd.Series:
-    """Return the bare numbers if every cell has one unit, as in 81 minutes, 45% or $3.50."""
+def _as_numerals(column: pd.Series) -> pd.Series:
+    """Return bare numbers for true and false, or for cells with one unit, as in 45% or $3.50."""
     if column.dtype.kind != "O":
         return column
     text = lists.text(column)
-    units = (
-        text[text != ""]
-        .drop_duplicates()
-        .str.replace(r"\d([\d.,]*\d)?", "0", n=1, regex=True)
-        .unique()
-    )
+    distinct = text[text != ""].drop_duplicates()
+    if distinct.str.lower().isin(["true", "false"]).all():
+        return text.str.lower().replace({"true": "1", "false": "0"})
+    units = distinct.str.replace(r"\d([\d.,]*\d)?", "0", n=1, regex=True).unique()
     if len(units) != 1 or not re.fullmatch(r"[$€£] ?0|0( ?[%€]| [^\W\d]+)", units[0]):
         return column
     return text.str.replace(r"^\D+|\D+$", "", regex=True)

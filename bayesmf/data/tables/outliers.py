@@ -3,14 +3,25 @@
 import numpy as np
 import pandas as pd
 
+from bayesmf.data.tables.columns import PAIRS
 from bayesmf.data.tables.table import Table
 from bayesmf.errors import DataWarning, warn
 
 _SAMPLE = 50_000
+_UNIX_TIMES = (6e8, 3e9), (6e11, 1e12)
+"""The years 1989 to 2065 in seconds, and in milliseconds as far as a rating may go."""
 
 
 def warn_of_any(table: Table, values: np.ndarray, ends: tuple[float, float]) -> None:
     """Warn once, at the first such rating. A sample and the ``ends`` clear most ratings."""
+    if any(low <= ends[0] and ends[1] <= high for low, high in _UNIX_TIMES):
+        cause = table.locate("rating", values == values[0], "the rating {} looks like a time")
+        warn(
+            cause,
+            DataWarning,
+            "Pass {rating} if this is the wrong column, or else {scale}." + PAIRS,
+        )
+        return
     if not len(_apart(np.append(values[:: len(values) // _SAMPLE + 1], ends))):
         return
     if (apart := np.isin(values, _apart(values))).any():

@@ -20,8 +20,10 @@ from bayesmf.fit.fold_in.audience import Audience
 from bayesmf.fit.fold_in.ridge import Ridge
 from bayesmf.fit.predictors.factors import FactorPredictor
 from bayesmf.fit.predictors.folded import widened
+from bayesmf.fit.predictors.impersonal import IMPERSONAL, ItemMeans
 from bayesmf.fit.record import Record
 from bayesmf.model.blocks import FACING, SIDES, Side
+from bayesmf.model.encodings import Labels
 from bayesmf.model.part import State
 from bayesmf.model.priors.means.features import Features
 from bayesmf.runtime import memory
@@ -35,11 +37,12 @@ _BLOCK_ENTRIES = 1 << 22
 
 def add_unrated(record: Record, side: str, given: Any, rng: np.random.Generator) -> Record:
     """Add the ids of a table of features that the user gives, as new arrivals."""
-    if (predictor := record.factor_model) is None:
+    predictor, known = record.factor_model, getattr(record.train, f"{side}s")
+    if predictor is None and not isinstance(record.predictor, IMPERSONAL):
         raise DataError(f"{record.model} has no row for each {side}, so it cannot add new ones.")
-    known = getattr(record.train, f"{side}s")
-    table, mean = features.checked(given, side, known), predictor.description.features(side)
-    used = [encoding.column for encoding in mean.encodings]
+    table = features.checked(given, side, known)
+    encodings = predictor.description.features(side).encodings if predictor else ()
+    used = [encoding.column for encoding in encodings]
     if unused := ", ".join(show(name) for name in table if name not in used):
         cause = f"The model learned nothing from the {side} features {unused}, so they are ignored."
         warn(cause, DataWarning)
@@ -54,11 +57,28 @@ def add_unrated(record: Record, side: str, given: Any, rng: np.random.Generator)
             "Only a refit changes their features.",
         )
     table = table.loc[~rated, [name for name in used if name in table]]
-    grown = _grown(record, side, table, record.counts(side), rng)
+    if predictor is None:
+        return _with_ids(record, side, ids.extend(known, table.index))
     if not used:
-        return grown
-    whole = features.joined(record.train._features(side), table)
+        return _grown(record, side, table, record.counts(side), rng)
+    trained = record.train._features(side)
+    table = features.conformed(table, trained)
+    for encoding in encodings:
+        if isinstance(encoding, Labels) and encoding.column in table:
+            labels, what = table[encoding.column].explode().dropna(), show(encoding.column)
+            features.warn_of_strangers(labels, encoding.labels, f"{side} feature {what}")
+    grown = _grown(record, side, table, record.counts(side), rng)
+    whole = features.joined(trained, table)
     return replace(grown, train=replace(grown.train, **{f"{side}_features": whole}))
+
+
+def _with_ids(record: Record, side: str, everyone: pd.Index) -> Record:
+    """Grow a fit that has no rows to work out."""
+    predictor = record.predictor
+    if side == "item" and isinstance(predictor, ItemMeans):
+        predictor = predictor.widened(everyone)
+    train = replace(record.train, **{f"{side}s": everyone})
+    return replace(record, predictor=predictor, train=train)
 
 
 def with_catalogues(record: Record, rng: np.random.Generator) -> Record:

@@ -13,6 +13,7 @@ from bayesmf.errors import DataError, DataWarning, warn
 from bayesmf.fit.predictors.base import BLOCK_ENTRIES
 from bayesmf.fit.record import Record
 from bayesmf.model.likelihoods.distributions import NormalPredictive, Predictive
+from bayesmf.model.terms.context import Category
 from bayesmf.runtime import options
 from bayesmf.runtime.threads import blocks, in_parallel
 
@@ -71,6 +72,9 @@ def locate(record: Record, asked: Ratings | pd.DataFrame) -> Pairs:
             DataWarning,
         )
     warn_of_averaged(record, pairs.columns.keys())
+    for effect in model.score.effects if (model := record.factor_model) else ():
+        if isinstance(effect, Category) and effect.column in pairs.columns:
+            effect.warn_if_unmatched(pairs)
     return pairs
 
 

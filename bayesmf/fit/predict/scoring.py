@@ -7,16 +7,20 @@ import numpy as np
 import pandas as pd
 
 from bayesmf.data import Ratings, as_new_ratings
+from bayesmf.data.feedback import has_values
 from bayesmf.data.levels import MAX_LEVELS
 from bayesmf.data.overlap import count_seen
 from bayesmf.data.pairs import Pairs
 from bayesmf.errors import DataError, DataWarning, warn
 from bayesmf.fit.predict import estimates
+from bayesmf.fit.predictors.impersonal import NoRatings
 from bayesmf.fit.record import Record
 from bayesmf.model.likelihoods.distributions import Levels, Predictive
 
 
 def score(record: Record, test: Any, ci_prob: float | None) -> pd.Series:
+    if not has_values(record.train):
+        NoRatings.refuse()
     estimates.warn_if_no_interval(record, ci_prob)
     test, scale = ratings_for([record], test), record.train.scale
     pairs = locate_unseen(record, test)
@@ -61,7 +65,7 @@ def covered(
 
 def ratings_for(records: Collection[Record], ratings: Any) -> Ratings:
     """Return ratings to score on, with a warning if any is outside a fit's scale."""
-    ratings = as_new_ratings(ratings)
+    ratings = as_new_ratings(ratings, context_of(records))
     values = ratings.values
     for low, high in dict.fromkeys(record.train.scale for record in records):
         if len(outside := values[(values < low) | (values > high)]):
@@ -73,6 +77,11 @@ def ratings_for(records: Collection[Record], ratings: Any) -> Ratings:
                 "If they are right, refit with {scale:(low, high)}.",
             )
     return ratings
+
+
+def context_of(records: Collection[Record]) -> list[str]:
+    """Return the names of the context that any of the fits was trained with."""
+    return list(dict.fromkeys(name for record in records for name in record.train.context))
 
 
 def locate_unseen(record: Record, test: Ratings, name: str = "The model") -> Pairs:

@@ -3,6 +3,7 @@
 from typing import NoReturn, Self
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from bayesmf.data import Ratings
@@ -26,6 +27,13 @@ class ItemMeans(Predictor):
 
     def matrix(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
         return np.tile(self._means[items], (len(users), 1))
+
+    def widened(self, items: pd.Index) -> Self:
+        """Return the predictor for these items, of which the last are new and average."""
+        added = (0, len(items) - self.posterior.sizes["item"])
+        return type(self)(
+            self.posterior.pad(item=added, constant_values=0).assign_coords(item=items)
+        )
 
     def groups(self) -> dict[str, xr.Dataset]:
         return {"posterior": self.posterior}

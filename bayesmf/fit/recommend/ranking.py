@@ -59,7 +59,7 @@ def score(record: Record, test: Any, protocol: Protocol) -> pd.Series:
 
 def feedback_for(records: Collection[Record], test: Any) -> Ratings:
     """Return the ratings, or the pairs alone, to score lists on."""
-    test = as_feedback(test, new=True)
+    test = as_feedback(test, new=True, context=scoring.context_of(records))
     rated = [record for record in records if has_values(record.train)]
     return scoring.ratings_for(rated, test) if has_values(test) else test
 

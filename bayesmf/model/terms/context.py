@@ -57,6 +57,10 @@ class Category(GroupedEffect):
     def locate(self, pairs: Pairs) -> np.ndarray:
         return ids.locate(pd.Index(self.labels), _text(pairs.columns[self.column]))
 
+    def warn_if_unmatched(self, pairs: Pairs) -> None:
+        given = _text(pairs.columns[self.column])
+        features.warn_of_strangers(given[given != ""], self.labels, f"context {show(self.column)}")
+
 
 def context_effects(ratings: Ratings) -> list[Effect]:
     """Return a term for each covariate that varies."""
