@@ -124,8 +124,9 @@ def test_ctrl_c_stops_the_chains_and_keeps_their_draws(client, monkeypatch, ctrl
 
 
 def test_a_workers_error_comes_back_as_itself(client):
-    with pytest.raises(bmf.DataError, match="no MAP fit"):
-        bmf.cross_validate({"o": bmf.HierarchicalPMF(likelihood="ordinal")}, TRAIN, client=client)
+    fit = partial(bmf.PMF().fit, optimizer="newton")
+    with pytest.raises(bmf.DataError, match="optimizer must be"):
+        bmf.cross_validate({"pmf": fit}, TRAIN, client=client)
 
 
 def test_shards_hold_each_rating_once_and_each_user_whole(client, sharded):
