@@ -38,7 +38,13 @@ def test_pairs_keep_their_times(capsys, column, flags):
     clicks.to_csv("clicks.csv", index=False)
     line = "compare clicks.csv --pairs --by user_time --fit popular --json"
     assert main([*line.split(), *flags]) == 0
-    assert json.loads(capsys.readouterr().out)[0]["n_users"] == 100
+    timed = bmf.Ratings.from_frame(clicks.assign(rating=RATINGS.values), time=column)
+    train, test = timed.split(by="user_time")
+    pairs = [part.to_frame()[["user", "item"]] for part in (train, test)]
+    expected = bmf.baselines.Popular().fit(pairs[0]).score_ranking(pairs[1])
+    (found,) = json.loads(capsys.readouterr().out)
+    assert found["n_users"] == len(test.users)
+    assert found["ndcg"] == pytest.approx(expected["ndcg"])
 
 
 def test_a_model_for_lists_aims_at_the_threshold_that_is_scored(capsys):
