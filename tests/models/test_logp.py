@@ -16,6 +16,7 @@ RATED[AT] = 1
 SEEN = RATED.copy()
 SEEN[RATINGS.withheld_user_index, RATINGS.withheld_item_index] = 1
 Y = (RATINGS.values - 1) / 4
+FILMS = np.c_[[*stats.zscore([1, 4, 2]), 0], [1, 0.5**0.5, 0, 0], [0, 0.5**0.5, 1, 0]]
 
 
 def normal(x, mean, precision):
@@ -63,6 +64,10 @@ def row_prior(model, s, name, spread, rated, seen):
     if "share" in own:
         each = stats.norm.logpdf(x[:, None], mean, tau**-0.5).sum(2) + np.log(own["share"])
         return logsumexp(each, axis=1).sum() + stats.dirichlet.logpdf(own["share"], [2, 2]) + hyper
+    if "features" in own:
+        mean = mean + FILMS @ own["features"]
+        hyper += normal(own["features"], 0, column(own["features_precision"][[0, 1, 1]]))
+        hyper += gamma(own["features_precision"], 2, 2 * (0.2 * spread) ** 2)
     return normal(x, mean, tau) + hyper
 
 
@@ -77,6 +82,12 @@ def formula(model, s):
     if "offset" in s:
         score += s["offset"] + s["user_bias"][:, None] + s["item_bias"]
         total += normal(s["offset"], logit(Y.mean()) if logistic else Y.mean(), spread**-2)
+    if "periods" in s:
+        price, period = stats.zscore(AT[1] ** 0.5), density("informed").spec.effects["periods"][0]
+        score[AT] += s["context_0"] * price + s["periods"][period]
+        for name, sd in (("context_0", 0.08 * spread), ("periods", 0.5 / 4)):
+            tau = s[f"{name}_precision"]
+            total += normal(s[name], 0, tau) + gamma(tau, 2, 2 * sd**2)
     for side, rated, seen in (("user", RATED, SEEN), ("item", RATED.T, SEEN.T)):
         total += row_prior(model, s, f"{side}_factors", (0.1 * spread**2) ** 0.25, rated, seen)
         if "offset" in s:
