@@ -4,7 +4,7 @@ import pytest
 
 import bayesmf as bmf
 
-pytestmark = pytest.mark.filterwarnings("ignore::bayesmf.FitWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::bayesmf.FitWarning")]
 
 
 @pytest.fixture(scope="module")

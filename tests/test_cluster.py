@@ -27,7 +27,7 @@ from bayesmf.inference.start import start
 from bayesmf.model.layout import by_user
 from bayesmf.runtime import cluster
 
-pytestmark = pytest.mark.filterwarnings("error::bayesmf.DataWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::bayesmf.DataWarning")]
 
 TRAIN, TEST = bmf.datasets.simulate(users=300, items=120, ratings=11_000, rank=3).split()
 FRAME = TRAIN.to_frame().sample(frac=1, random_state=0, ignore_index=True)

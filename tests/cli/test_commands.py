@@ -12,6 +12,8 @@ import bayesmf as bmf
 from bayesmf.cli import main, models
 from tests.fit.helpers import random_fit
 
+pytestmark = pytest.mark.slow
+
 TRAIN, TEST = bmf.datasets.simulate(users=100, items=60, ratings=3000).split()
 AWKWARD = ["=1+1", "@a", "+b", "-5", "[red]", "$x$", "a\x1b[2Jb", "c\rd", "e\u202ef"]
 

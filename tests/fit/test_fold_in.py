@@ -15,6 +15,8 @@ from bayesmf.ops.row_draws import Evidence, Priors, draw_rows
 from bayesmf.ops.simd import aligned
 from tests.fit.helpers import all_pairs, by_hand, random_fit
 
+pytestmark = pytest.mark.slow
+
 TRAIN = [("a", "x", 4), ("a", "y", 2), ("b", "z", 3), ("b", "w", 1)]
 NEW = [("n", "x", 5), ("n", "y", 1), ("n", "z", 3)]
 RATINGS = np.array([5.0, 1.0, 3.0])

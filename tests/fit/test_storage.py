@@ -13,6 +13,8 @@ from hypothesis import strategies as st
 import bayesmf as bmf
 from tests.fit.helpers import all_pairs, random_fit
 
+pytestmark = pytest.mark.slow
+
 PAIRS = all_pairs([0, 1, 999], [0, 1, 999])
 
 

@@ -14,6 +14,8 @@ from bayesmf.model.blocks import Side
 from bayesmf.model.encodings import encoding_of
 from tests.informed.planted import BY_FEATURES, FILMS, PEOPLE, SHORT, new_films
 
+pytestmark = pytest.mark.slow
+
 TRAIN, NEW = new_films(BY_FEATURES)
 OLD_FILMS, NEW_FILMS = FILMS.loc[TRAIN.items], FILMS.loc[NEW.items]
 BEST = np.sqrt(0.4**2 + 2 * 0.2**2)

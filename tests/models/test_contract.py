@@ -11,7 +11,7 @@ import xarray as xr
 
 import bayesmf as bmf
 
-pytestmark = pytest.mark.filterwarnings("ignore::bayesmf.FitWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::bayesmf.FitWarning")]
 
 MODELS = {
     "pmf": bmf.PMF(rank=3),

@@ -11,6 +11,8 @@ import bayesmf as bmf
 from bayesmf.model.description import likelihoods
 from bayesmf.model.likelihoods.distributions import Ends
 
+pytestmark = pytest.mark.slow
+
 LEVELS = np.arange(1.0, 6.0)
 KINDS = ("normal", "student", "censored", "ordinal")
 MODELS = (bmf.PMF, bmf.ConstrainedPMF, bmf.AdaptivePMF, bmf.HierarchicalPMF)

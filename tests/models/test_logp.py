@@ -9,6 +9,8 @@ import bayesmf as bmf
 from bayesmf.inference.optimize.objective import Objective
 from tests.tiny import BUILT_IN, MODELS, RATINGS, density, prior_draws
 
+pytestmark = pytest.mark.slow
+
 USERS, ITEMS = len(RATINGS.users), len(RATINGS.items)
 AT = RATINGS.user_index, RATINGS.item_index
 RATED = np.zeros((USERS, ITEMS))
