@@ -69,9 +69,9 @@ def check_size(shape: tuple[int, int], n: int) -> None:
     """Refuse lists that would not fit in memory."""
     options.whole("n", n)
     n = min(n, shape[1])
-    memory.room_for(
-        _BYTES_A_RESULT * shape[0] * n, f"{shape[0]:,} lists of {n:,}", "Ask for fewer at a time."
-    )
+    # Asking the system takes a fifth of the time of one user's list.
+    if (size := _BYTES_A_RESULT * shape[0] * n) > BLOCK_ENTRIES:
+        memory.room_for(size, f"{shape[0]:,} lists of {n:,}", "Ask for fewer at a time.")
 
 
 def row_blocks(shape: tuple[int, int]) -> list[slice]:
