@@ -23,7 +23,8 @@ class Working(NamedTuple):
 
     def squares(self, location: np.ndarray, variance: Any = 0.0) -> np.ndarray:
         """Return each expected squared error, weighted, for a location with this variance."""
-        squares = np.square(self.target - location)
+        squares = self.target - location
+        squares *= squares  # in place, since fresh memory is a large part of the cost
         if np.any(variance := variance + self.variance):
             squares += variance
         return squares * self.weight if np.ndim(self.weight) else squares
