@@ -96,8 +96,12 @@ def by_myfm(train: bmf.Ratings, test: bmf.Ratings, timed: bool) -> np.ndarray:
     rated = sparse.csr_array((np.ones(len(train)), tuple(seen)), shape)
     effects = time_effects(train) if timed else []
     blocks, sizes = [], [effect.groups for effect in effects]
+    new_items = not test.items.isin(train.items).any()
     for pairs, (design, groups) in zip((rated, rated.T), designs, strict=True):
         history = pairs * np.maximum(pairs.sum(1), 1)[:, None] ** -0.5
+        if new_items and pairs is not rated:  # it would lean on audiences that new items lack
+            history = 0 * history
+            history.eliminate_zeros()
         blocks.append(
             sparse.csr_matrix(sparse.hstack([sparse.eye(len(pairs.sum(1))), history, design]))
         )
