@@ -11,6 +11,8 @@ from bayesmf.inference import nuts
 from bayesmf.inference.gibbs import sweeps
 from bayesmf.runtime import memory
 
+pytestmark = pytest.mark.slow
+
 TRAIN, TEST = bmf.datasets.simulate(seed=0).split()
 SMALL = bmf.datasets.simulate(users=12, items=8, ratings=60, rank=1, seed=0)
 

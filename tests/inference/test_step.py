@@ -6,6 +6,8 @@ import pytest
 
 import bayesmf as bmf
 
+pytestmark = pytest.mark.slow
+
 TRAIN = bmf.datasets.simulate(users=60, items=40, ratings=1500, rank=2, seed=0)
 QUIET = {"progressbar": False, "compute_convergence_checks": False, "random_seed": 0}
 
