@@ -65,9 +65,13 @@ CASES = {
 }
 
 
+def all_items_new(train: bmf.Ratings, test: bmf.Ratings) -> bool:
+    return not test.items.isin(train.items).any()
+
+
 def ours(train: bmf.Ratings, test: bmf.Ratings, rank: int, timed: bool) -> pd.Series:
     fit = bmf.HierarchicalPMF(rank=rank, time=timed).sample(train)
-    if not test.items.isin(fit.items).any():
+    if all_items_new(train, test):
         fit = fit.fold_in(item_features=pd.DataFrame(index=test.items))
     return fit.score(test)
 
@@ -96,10 +100,9 @@ def by_myfm(train: bmf.Ratings, test: bmf.Ratings, timed: bool) -> np.ndarray:
     rated = sparse.csr_array((np.ones(len(train)), tuple(seen)), shape)
     effects = time_effects(train) if timed else []
     blocks, sizes = [], [effect.groups for effect in effects]
-    new_items = not test.items.isin(train.items).any()
     for pairs, (design, groups) in zip((rated, rated.T), designs, strict=True):
         history = pairs * np.maximum(pairs.sum(1), 1)[:, None] ** -0.5
-        if new_items and pairs is not rated:  # it would lean on audiences that new items lack
+        if pairs is not rated and all_items_new(train, test):  # they have no audience to lean on
             history = 0 * history
             history.eliminate_zeros()
         blocks.append(
@@ -142,7 +145,7 @@ def by_cmfrec(train: bmf.Ratings, test: bmf.Ratings) -> np.ndarray:
         )
 
     inner = train.split(0.1)
-    if not test.items.isin(train.items).any():
+    if all_items_new(train, test):
         inner = train.hold_out(train.to_frame().query("item % 10 == 1"))
     grid = [(penalty, weight) for penalty in (10, 30) for weight in (1, 8, 60)]
     return predict(train, test, *min(grid, key=lambda x: rmse(predict(*inner, *x), inner[1])))
