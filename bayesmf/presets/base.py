@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from inspect import signature
 from numbers import Real
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 import pymc as pm
@@ -54,6 +54,10 @@ class FactorModel(ABC):
     def _spec(self, train: Ratings) -> Spec:
         """Compose the model's parts for these ratings."""
 
+    def _resolved(self, train: Ratings) -> tuple[Self, str]:
+        """Return the model with every automatic option settled, and what to say of the choice."""
+        return self, ""
+
     def _working_spec(self, train: Ratings) -> Spec:
         """Return the spec that the engines run on. Any warning has been given for the whole."""
         with warnings.catch_warnings(action="ignore", category=DataWarning):
@@ -86,7 +90,8 @@ class FactorModel(ABC):
         """
         if extra_score is not None and not callable(extra_score):
             raise DataError("extra_score must be a function of no arguments: lambda: term.")
-        return declaration.build(self._spec(training_ratings(train)), extra_score)
+        model, _ = self._resolved(train := training_ratings(train))
+        return declaration.build(model._spec(train), extra_score)
 
     def fit(
         self,
@@ -167,9 +172,10 @@ class FactorModel(ABC):
         if sharded := isinstance(train, ShardedRatings):
             self._check_sharded(train, settings, validation)
         train, rng = train if sharded else training_ratings(train), options.generator(seed)
-        whole = self._spec(train)
+        model, choice = self._resolved(train)
+        whole = model._spec(train)
         fitted, held_out = hold_out(train, validation, rng, whole.score.columns)
-        spec = self._working_spec(fitted)
+        spec = model._working_spec(fitted)
         unrated.check_room(train, self.rank + 2)
         with fitting:
             label = type(self).__name__
@@ -178,10 +184,10 @@ class FactorModel(ABC):
             Record(
                 predictor=outcome.value,
                 train=train,
-                model=repr(self),
+                model=repr(model),
                 method="variational EM" if self._adapt == "marginal" else "map",
                 status=outcome.status,
-                message=explain(outcome),
+                message=f"{explain(outcome)} {choice}".strip(),
                 error_sd=error_sd,
                 history=outcome.history,
                 groups={} if sharded else {"constant_data": labelling.constant_data(whole)},
@@ -265,12 +271,12 @@ class FactorModel(ABC):
             raise DataError(
                 "Only the Gibbs sampler runs on a cluster. Leave sampler= or client= out."
             )
-        train = training_ratings(train)
-        whole, spec = self._spec(train), self._working_spec(train)
+        model, choice = self._resolved(train := training_ratings(train))
+        whole, spec = model._spec(train), model._working_spec(train)
         unrated.check_room(train, (self.rank + 2) * plan.chains * plan.kept)
         with fitting:
             result = run(spec, plan, options.generator(seed), type(self).__name__)
-        return self._posterior(whole, result, sampler)
+        return model._posterior(whole, result, sampler, choice)
 
     def from_trace(self, train: Any, trace: xr.DataTree) -> Fit:
         """Make a fit from your own ``pm.sample`` run on ``build(train)``.
@@ -297,16 +303,20 @@ class FactorModel(ABC):
             If the trace lacks a variable, or is of other ratings or of another model.
         """
         self._require_prior()
-        spec = traces.as_sampled(self._spec(training_ratings(train)), trace)
+        model, choice = self._resolved(train := training_ratings(train))
+        spec = traces.as_sampled(model._spec(train), trace)
         with fitting:
             draws = traces.draws_in(spec, trace)
         theirs = {
             x: trace[x].to_dataset().drop_attrs() for x in {"log_prior"} & set(trace.children)
         }
-        return self._posterior(spec, draws, "pm.sample", **theirs)
+        return model._posterior(spec, draws, "pm.sample", choice, **theirs)
 
-    def _posterior(self, spec: Spec, draws: Draws, method: str, **groups: xr.Dataset) -> Fit:
+    def _posterior(
+        self, spec: Spec, draws: Draws, method: str, choice: str, **groups: xr.Dataset
+    ) -> Fit:
         kept = f"{draws.stats.sizes['chain']} x {draws.stats.sizes['draw']:,} draws"
+        message = f"kept {kept}." if draws.finished else f"interrupted with only {kept}."
         groups |= {"constant_data": labelling.constant_data(spec), "sample_stats": draws.stats}
         return _finished(
             Record(
@@ -315,7 +325,7 @@ class FactorModel(ABC):
                 model=repr(self),
                 method=method,
                 status="completed" if draws.finished else "interrupted",
-                message=f"kept {kept}." if draws.finished else f"interrupted with only {kept}.",
+                message=f"{message} {choice}".strip(),
                 is_posterior=True,
                 history=draws.stats.to_dataframe(("chain", "draw")).reset_index(),
                 groups=groups,
@@ -349,7 +359,8 @@ class FactorModel(ABC):
         """
         self._require_prior()
         options.whole("draws", draws)
-        spec = self._spec(training_ratings(train))
+        model, _ = self._resolved(train := training_ratings(train))
+        spec = model._spec(train)
         entries = len(spec.layout.ratings) + spec.entries
         memory.room_for(16 * draws * entries, f"{draws:,} prior draws", "Ask for fewer draws.")
         with fitting, declaration.build(spec):
