@@ -6,7 +6,6 @@ import numpy as np
 
 from bayesmf.inference.gibbs.position import Position
 from bayesmf.model.blocks import Side
-from bayesmf.model.precision import PrecisionPrior
 from bayesmf.model.priors.prior import Prior
 from bayesmf.model.slice_sampling import slice_step
 from bayesmf.model.spec import Spec
@@ -24,7 +23,7 @@ def draw_effect(spec: Spec, prior: Prior, at: Position, rng: Any, settled: bool)
         slope += bend * old
         total = bend + precision
         new = (slope + np.sqrt(total) * rng.standard_normal(len(old), np.float32)) / total
-        new *= rescaling(expected, precision, bend @ new**2, slope @ new, rng)
+        new *= rescaling(expected.given(), precision, bend @ new**2, slope @ new, rng)
     else:
         new = old + _metropolis_step(spec, name, precision, at, rng)
     at.values[f"{name}_precision"] = np.array(expected.draw(len(new), new @ new, rng))
@@ -32,14 +31,15 @@ def draw_effect(spec: Spec, prior: Prior, at: Position, rng: Any, settled: bool)
 
 
 def rescaling(
-    expected: PrecisionPrior, precision: float, bend: float, slope: float, rng: Any
+    gamma: tuple[float, float], precision: float, bend: float, slope: float, rng: Any
 ) -> float:
     """Return a factor ``c`` for some coefficients and their sd together (Yu and Meng, 2011).
 
-    Their log-likelihood is ``slope c - bend c^2 / 2``. When the ratings say little about each,
-    coefficients and sd would otherwise hold each other in place.
+    Their log-likelihood is ``slope c - bend c^2 / 2``, and ``gamma`` is the shape and rate of the
+    precision given all else. When the ratings say little about each coefficient, they and their sd
+    would otherwise hold each other in place.
     """
-    shape, rate = expected.given()
+    shape, rate = gamma
 
     def log_density(log_factor: float) -> float:
         c = np.exp(log_factor)
@@ -68,11 +68,17 @@ def draw_with_biases(
     explained = cross.T / row_bend
     gram = np.diag(bend + precision) - explained @ cross
     linear = slope - precision * state[name] - explained @ row_slope
-    step = np.linalg.solve(gram, linear + np.linalg.cholesky(gram) @ rng.standard_normal(groups))
+    step = gaussian(gram, linear, rng)
     row_step = rng.normal((row_slope - cross @ step) / row_bend, row_bend**-0.5)
     state[bias.block.name] = state[bias.block.name] + row_step
     add_by_group(at.scores_of(spec), side.index, None, row_step)
     at.add_to_effect(spec, name, step)
+
+
+def gaussian(gram: np.ndarray, linear: np.ndarray, rng: Any) -> np.ndarray:
+    """Draw from the density ``exp(linear . x - x' gram x / 2)``, or from a stack of them."""
+    noise = np.linalg.cholesky(gram) @ rng.standard_normal((*linear.shape, 1))
+    return np.linalg.solve(gram, linear[..., None] + noise)[..., 0]
 
 
 def _evidence(spec: Spec, name: str, at: Position) -> tuple[np.ndarray, np.ndarray]:

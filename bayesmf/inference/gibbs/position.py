@@ -7,7 +7,7 @@ import numpy as np
 
 from bayesmf.model.likelihoods.base import Working
 from bayesmf.model.part import State
-from bayesmf.model.priors.prior import Prior
+from bayesmf.model.priors.prior import Prior, Shift
 from bayesmf.model.spec import Spec
 from bayesmf.ops.groups import add_by_group
 
@@ -47,6 +47,11 @@ class Position:
         if prior.block.name not in self.shifts:
             self.shifts[prior.block.name] = prior.shift(self.values)
         return self.shifts[prior.block.name]
+
+    def set_weights(self, prior: Prior, own: Shift, weights: np.ndarray, moved: np.ndarray) -> None:
+        """Replace a prior mean's weights, by which the rows' means have ``moved``."""
+        self.shifts[prior.block.name] = self.shift(prior) + moved
+        self.values[own.spread.block.name] = prior.block.unrows(weights)
 
     def scores_of(self, spec: Spec) -> np.ndarray:
         if self.scores is None:

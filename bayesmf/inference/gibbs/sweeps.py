@@ -11,9 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bayesmf.inference.gibbs.effects import FEW_GROUPS, draw_effect, draw_with_biases
+from bayesmf.inference.gibbs.levels import draw_levels, shared_factors
 from bayesmf.inference.gibbs.position import Position
 from bayesmf.inference.gibbs.sides import draw_side
+from bayesmf.inference.gibbs.stretches import draw_stretch
 from bayesmf.inference.gibbs.trades import draw_trade, trades
+from bayesmf.inference.gibbs.trends import draw_trends
+from bayesmf.model.blocks import Side
 from bayesmf.model.likelihoods.base import Working
 from bayesmf.model.priors.prior import Prior, Shift
 from bayesmf.model.spec import Spec
@@ -48,6 +52,7 @@ def moves(spec: Spec) -> list[Move]:
         )
         sweep += [move for prior in priors for move in _moves_of(prior)]
     sweep += [move for name in spec.effects for move in _effect_moves(spec, spec.prior_of(name))]
+    sweep += [move for side in spec.layout.sides for move in _shortcuts(spec, side)]
     sweep += [Move({x.coarse, x.fine}, partial(draw_trade, spec, x), True) for x in trades(spec)]
     sweep.append(Move(set(spec.noise.start()), partial(_draw_noise, spec)))
     # This comes last, since it leaves the latent ratings out of date.
@@ -89,6 +94,23 @@ def _moves_of(prior: Prior) -> list[Move]:
     return weights + [Move(set(x.spread.start(rng)), partial(_draw_spread, x)) for x in owners]
 
 
+def _shortcuts(spec: Spec, side: Side) -> list[Move]:
+    """Return the extra moves that let a side's learned priors cross their posterior quickly."""
+    (factors, *biases), found = spec.priors_of(side), []
+    if spec.layout.link.is_linear and len(factors.spread.stretches) > 1:
+        found.append((_variables(Prior(factors.spread)), partial(draw_stretch, spec, side)))
+    if factors.shifts and len(factors.spread.stretches):
+        found.append((_variables(factors), partial(draw_trends, factors)))
+    if spec.layout.link.is_linear and biases and len(biases[0].spread.stretches):
+        names = {"offset", *_variables(biases[0]), *shared_factors(spec, side)}
+        found.append((names, partial(draw_levels, spec, side)))
+    return [Move(names, draw, is_extra=True) for names, draw in found]
+
+
+def _variables(prior: Prior) -> set[str]:
+    return set(prior.start(np.random.default_rng(0)))
+
+
 def _effect_moves(spec: Spec, prior: Prior) -> list[Move]:
     name = prior.block.name
     own = [Move({name, f"{name}_precision"}, partial(draw_effect, spec, prior))]
@@ -102,11 +124,9 @@ def _effect_moves(spec: Spec, prior: Prior) -> list[Move]:
 
 
 def _draw_weights(prior: Prior, own: Shift, at: Position, rng: Any, settled: bool) -> None:
-    weights, shift = prior.draw_weights(own, at.values, at.shift(prior), rng, OVERSHOOT * settled)
-    at.values[own.spread.block.name], at.shifts[prior.block.name] = (
-        prior.block.unrows(weights),
-        shift,
-    )
+    rows = prior.spread.conditional(at.values, at.shift(prior), rng)
+    given = at.values, rows, prior.rows(at.values)
+    at.set_weights(prior, own, *prior.draw_weights(own, *given, rng, OVERSHOOT * settled))
 
 
 def _draw_spread(prior: Prior, at: Position, rng: Any, settled: bool) -> None:

@@ -113,11 +113,10 @@ class Prior:
         return np.sum([self.spread.noise_evidence(self.rows(state) - shift), *each], axis=0)
 
     def draw_weights(
-        self, own: Shift, state: State, shift: np.ndarray, rng: Any, overshoot: float
+        self, own: Shift, state: State, rows: RowPrior, seen: np.ndarray, rng: Any, overshoot: float
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Draw one mean's weights, and return them with the new ``shift``."""
-        rows = self.spread.conditional(state, shift, rng)
-        residuals, weights = self.rows(state) - rows.mean, own.weights(state)
+        """Draw one mean's weights given that ``seen ~ rows``. Also return how the means moved."""
+        residuals, weights = seen - rows.mean, own.weights(state)
         precision = own.spread.conditional(state).diagonal()
         noise = rng.standard_normal(weights.shape, np.float32)
 
@@ -134,15 +133,14 @@ class Prior:
             return new.astype(float), residuals - left
 
         if _is_diagonal(rows):
-            new, moved = regress(rows.scale, np.diagonal(rows.precision[0]), residuals, slice(None))
-            return new, shift + moved
+            return regress(rows.scale, np.diagonal(rows.precision[0]), residuals, slice(None))
         # Otherwise each column is a regression given the others, with a precision for each row.
         new, before, diagonal = weights.copy(), residuals.copy(), rows.diagonal()
         for at in (slice(d, d + 1) for d in range(self.block.width)):
             given = rows.times(residuals)[:, at] / diagonal[:, at]
             new[:, at], moved = regress(diagonal[:, at.start], 1.0, given, at)
             residuals[:, at] -= moved
-        return new, shift + before - residuals
+        return new, before - residuals
 
 
 def _is_diagonal(rows: RowPrior) -> bool:

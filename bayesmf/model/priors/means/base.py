@@ -11,6 +11,9 @@ from scipy.sparse import csr_array
 from bayesmf.model.backend import graph, groups
 from bayesmf.model.blocks import Axis, Side
 from bayesmf.model.part import Data, Part, Symbols
+from bayesmf.ops.subspace import leading_directions
+
+DIRECTIONS = 48
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +47,14 @@ class Design:
 
     def transposed_times(self, rows: np.ndarray, power: int = 1) -> np.ndarray:
         return (self.matrix**power).T @ rows
+
+    @cached_property
+    def leading(self) -> tuple[np.ndarray, np.ndarray]:
+        """Orthonormal weights that move the rows the most, and the design times them."""
+        shape, rng = (self.side.size, self.axis.size), np.random.default_rng(0)
+        right = leading_directions(self.times, self.transposed_times, shape, DIRECTIONS, rng)[2]
+        right = np.linalg.qr(right).Q
+        return right, self.times(np.ascontiguousarray(right))
 
     @cached_property
     def by_column(self) -> tuple[Any, ...]:

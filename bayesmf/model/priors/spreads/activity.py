@@ -13,8 +13,7 @@ from scipy.sparse import csr_array
 from bayesmf.model.blocks import Side
 from bayesmf.model.part import Data, Dims, State, Symbols
 from bayesmf.model.priors.population import Population, activity
-from bayesmf.model.priors.spreads.base import Spread
-from bayesmf.model.priors.spreads.diagonal import MEAN_WEIGHT
+from bayesmf.model.priors.spreads.base import MEAN_WEIGHT, Spread
 from bayesmf.model.slice_sampling import slice_step
 
 POWER_SD = 0.5
@@ -54,16 +53,29 @@ class ActivitySpread(Spread):
     @cached_property
     def _classes(self) -> tuple[np.ndarray, csr_array]:
         """Each distinct ``a``, and the matrix that sums rows into them."""
-        distinct, which = np.unique(self._activity - self._activity.mean(), return_inverse=True)
+        distinct, which = np.unique(self.regressors["slope"], return_inverse=True)
         return distinct, csr_array((np.ones(len(which)), (which, np.arange(len(which)))))
 
     @property
     def _terms(self) -> tuple[str, ...]:
         return ("slope",) if not self.block.column_dims else ("slope", "mean")
 
+    @cached_property
+    def stretches(self) -> np.ndarray:
+        return np.stack([np.ones(len(self._activity)), self._activity - self._activity.mean()])
+
+    @property
+    def regressors(self) -> State:
+        return dict(zip(self._terms, self.stretches[::-1], strict=False))
+
+    def stretched(self, state: State, amounts: np.ndarray) -> tuple[State, float]:
+        new, log_prior = super().stretched(state, amounts)
+        power = np.array(state[self.key("power")] + amounts[1])
+        return new | {self.key("power"): power}, log_prior - float(power / POWER_SD) ** 2 / 2
+
     def data(self) -> Data:
-        side, centred = self.block.axis.name, self._activity - self._activity.mean()
-        return super().data() | {f"{side}_activity": ((side,), centred)}
+        side = self.block.axis.name
+        return super().data() | {f"{side}_activity": ((side,), self.regressors["slope"])}
 
     def dims(self) -> Dims:
         return dict.fromkeys(map(self.key, (*self._terms, "precision")), self.block.column_dims)

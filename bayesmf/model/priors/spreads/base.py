@@ -10,6 +10,9 @@ from bayesmf.model.blocks import Axis, Block
 from bayesmf.model.part import Data, Dims, State, Symbols
 from bayesmf.model.priors.population import Population
 
+MEAN_WEIGHT = 2.0
+"""How many rows' worth of evidence says that a learned mean is zero."""
+
 
 class RowPrior(NamedTuple):
     """Row ``i`` is Gaussian, with ``mean[i]`` and ``scale[i] * precision[component[i]]``."""
@@ -79,6 +82,33 @@ class Spread(ABC):
     def draw(self, state: State, rows: np.ndarray, rng: np.random.Generator) -> State:
         """Draw its own variables from their conditional distribution."""
         return {}
+
+    @property
+    def regressors(self) -> State:
+        """What each of its own variables that shift the rows' means is multiplied by in each row.
+
+        This and `stretches` are optional, and give the sampler moves that make it mix faster.
+        """
+        return {}
+
+    def regressor_precision(self, state: State) -> np.ndarray:
+        """Return the precision matrix of the zero-mean Gaussian prior on each of `regressors`."""
+        own = state[self.key("precision")]
+        return MEAN_WEIGHT * (own if own.ndim == 2 else own * np.eye(self.block.width))
+
+    @property
+    def stretches(self) -> np.ndarray:
+        """Its own variables can add any ``amounts @ stretches`` to the rows' log precisions."""
+        return np.empty((0, self.block.axis.size))
+
+    def stretched(self, state: State, amounts: np.ndarray) -> tuple[State, float]:
+        """Return those variables, and their log prior as a density of the ``amounts``."""
+        precision = np.array(state[self.key("precision")] * np.exp(amounts[0]))
+        shape, rate = self.block.expected.given()
+        log_prior = np.sum(shape * np.log(precision) - rate * precision)
+        for name in map(self.key, self.regressors):
+            log_prior += np.sum(np.log(precision) - MEAN_WEIGHT * precision * state[name] ** 2) / 2
+        return {self.key("precision"): precision}, float(log_prior)
 
     def noise_evidence(self, rows: np.ndarray) -> tuple[float, float]:
         """Return the count and sum of squares that it adds to the noise's conditional."""

@@ -8,10 +8,7 @@ import pymc as pm
 
 from bayesmf.model.part import Dims, State, Symbols
 from bayesmf.model.priors.population import Population
-from bayesmf.model.priors.spreads.base import Spread
-
-MEAN_WEIGHT = 2.0
-"""How many rows' worth of evidence says that a learned mean is zero."""
+from bayesmf.model.priors.spreads.base import MEAN_WEIGHT, Spread
 
 
 class Moments(NamedTuple):
@@ -40,6 +37,14 @@ class DiagonalSpread(Spread):
     def dims(self) -> Dims:
         columns = self.block.column_dims
         return {self.key("mean"): columns, self.key("precision"): () if self.spherical else columns}
+
+    @property
+    def regressors(self) -> State:
+        return {"mean": np.ones(self.block.axis.size)} if self.has_mean else {}
+
+    @property
+    def stretches(self) -> np.ndarray:
+        return np.ones((1, self.block.axis.size))
 
     def declare(self, model: Symbols, shift: Any = 0.0) -> Any:
         columns = self.block.column_dims or None

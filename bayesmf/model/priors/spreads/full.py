@@ -9,8 +9,7 @@ import pytensor.tensor as pt
 
 from bayesmf.model.part import Data, Dims, State, Symbols
 from bayesmf.model.priors.population import Population
-from bayesmf.model.priors.spreads.base import Spread
-from bayesmf.model.priors.spreads.diagonal import MEAN_WEIGHT
+from bayesmf.model.priors.spreads.base import MEAN_WEIGHT, Spread
 
 
 def _normal_logp(value: Any, mean: Any, precision: Any) -> Any:
@@ -51,6 +50,10 @@ class FullSpread(Spread):
 
     def dims(self) -> Dims:
         return {self.key("mean"): ("factor",), self.key("precision"): ("factor", "other_factor")}
+
+    @property
+    def regressors(self) -> State:
+        return {"mean": np.ones(self.block.axis.size)}
 
     def declare(self, model: Symbols, shift: Any = 0.0) -> Any:
         rank = self.block.width

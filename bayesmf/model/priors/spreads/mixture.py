@@ -10,8 +10,8 @@ from scipy.special import softmax
 
 from bayesmf.model.part import Data, Dims, State, Symbols
 from bayesmf.model.priors.population import Population
-from bayesmf.model.priors.spreads.base import Spread
-from bayesmf.model.priors.spreads.diagonal import MEAN_WEIGHT, Moments
+from bayesmf.model.priors.spreads.base import MEAN_WEIGHT, Spread
+from bayesmf.model.priors.spreads.diagonal import Moments
 
 CONCENTRATION = 2.0
 """The Dirichlet prior on the components' shares. Above 1, no share's mode is zero."""

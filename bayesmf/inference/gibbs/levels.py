@@ -1,0 +1,108 @@
+"""A draw of the offset and of all of a bias's prior, with the biases integrated out.
+
+Given the other terms, a row's ratings measure ``offset + bias`` with a precision ``h``. Without the
+bias, whose own precision is ``t``, they measure ``offset + prior mean`` with ``1 / (1/h + 1/t)``.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from bayesmf.inference.gibbs.effects import rescaling
+from bayesmf.inference.gibbs.position import Position
+from bayesmf.inference.gibbs.stretches import stretch
+from bayesmf.inference.gibbs.trends import Trend, draw_steps, take_steps, trends_of
+from bayesmf.model.blocks import Side
+from bayesmf.model.priors.prior import Prior, Shift
+from bayesmf.model.priors.spreads.base import RowPrior
+from bayesmf.model.spec import Spec
+from bayesmf.ops.groups import add_by_group, regression_sums
+
+ROUNDS = 2
+OVER = 0.5
+
+
+def draw_levels(spec: Spec, side: Side, at: Position, rng: Any, settled: bool) -> None:
+    prior, state = spec.priors_of(side)[1], at.values
+    before = state["offset"] + state[prior.block.name]
+    errors = at.working.target, at.scores_of(spec)
+    bend, slope = regression_sums(side.index, None, at.weights_of(spec), *errors, side.size)
+    bend = np.maximum(bend, 1e-12)
+    measured = before + slope / bend
+
+    def now() -> tuple[np.ndarray, np.ndarray]:
+        """Return what is left of each measure around its prior mean, and the prior's variance."""
+        rows = prior.spread.conditional(state, at.shift(prior))
+        return measured - state["offset"] - rows.mean[:, 0], 1 / rows.diagonal()[:, 0]
+
+    for _ in range(ROUNDS if prior.shifts else 1):
+        left, variance = now()
+        variance = _draw_variances(prior, at, left, variance, 1 / bend, rng)
+        precision = 1 / (variance + 1 / bend)
+        for shift in prior.shifts:
+            left = left - _draw_weights(prior, shift, at, left, precision, rng)
+        explained = _draw_trends(spec, side, at, left, precision, rng)
+        measured, before = measured - explained, before - explained
+    left, variance = now()
+    own = 1 / (bend + 1 / variance)
+    after = rng.normal(measured - left * own / variance, np.sqrt(own))
+    state[prior.block.name] = after - state["offset"]
+    add_by_group(at.scores_of(spec), side.index, None, after - before)
+
+
+def _draw_variances(
+    prior: Prior, at: Position, left: np.ndarray, own: np.ndarray, noise: np.ndarray, rng: Any
+) -> np.ndarray:
+    def log_likelihood(multiplier: np.ndarray) -> float:
+        total = own / multiplier + noise
+        return -np.sum(np.log(total) + left**2 / total) / 2
+
+    return own / stretch(prior.spread, at.values, log_likelihood, rng)
+
+
+def _draw_weights(
+    prior: Prior, shift: Shift, at: Position, left: np.ndarray, precision: np.ndarray, rng: Any
+) -> np.ndarray:
+    """Draw a prior mean's weights and their spread. Return how far the means moved."""
+    rows = RowPrior(np.zeros((1, 1)), np.ones((1, 1, 1)), np.zeros(len(left), np.intp), precision)
+    weights, moved = prior.draw_weights(shift, at.values, rows, left[:, None], rng, OVER)
+    if len(shift.spread.stretches):
+        # The ratings pin the weights down in their leading directions. The rest go with their sd.
+        directions, name = shift.design.leading[0], shift.spread.key("precision")
+        pinned = directions.T @ weights
+        loose = weights - directions @ pinned
+        added = shift.design.times(loose)[:, 0]
+        bend, slope = precision @ added**2, precision * added @ (left - moved[:, 0])
+        gamma = shift.spread.block.expected.given(len(pinned), np.sum(pinned**2))
+        growth = rescaling(gamma, float(at.values[name]), bend, slope + bend, rng) - 1
+        weights, moved = weights + growth * loose, moved + growth * added[:, None]
+    at.set_weights(prior, shift, weights, moved)
+    at.values |= shift.spread.draw(at.values, weights, rng)
+    return moved[:, 0]
+
+
+def _draw_trends(
+    spec: Spec, side: Side, at: Position, left: np.ndarray, precision: np.ndarray, rng: Any
+) -> Any:
+    """Draw the offset and the bias's trends. Return what else that added to each row's scores.
+
+    Adding ``d`` to all the facing factors and to their mean adds ``u_i . d`` to row ``i``'s scores,
+    as a bias would. So ``d`` is drawn with them.
+    """
+    (factors, bias), state, ones = spec.priors_of(side), at.values, np.ones((side.size, 1))
+    own, held = trends_of(bias, state), np.full((1, 1), spec.offset[1] ** -2)
+    trends = [*own, Trend(ones, held[None], held * (spec.offset[0] - state["offset"]))]
+    if shared := shared_factors(spec, side):
+        gram = spec.priors_of(side.facing)[0].spread.regressor_precision(state)
+        trends.append(Trend(factors.rows(state), gram[None], -state[shared[1]][None] @ gram))
+    steps = draw_steps(trends, left[:, None], precision, np.ones(1), rng)
+    take_steps(bias, steps[: len(own)], at)
+    state["offset"] = np.array(state["offset"] + steps[len(own)].item())
+    state |= {name: state[name] + steps[-1][:, 0] for name in shared}
+    return factors.rows(state) @ steps[-1][:, 0] if shared else 0.0
+
+
+def shared_factors(spec: Spec, side: Side) -> list[str]:
+    """Return the names of the facing factors and of their mean, if that is learned."""
+    spread = spec.priors_of(side.facing)[0].spread
+    return [spread.block.name, spread.key("mean")] if "mean" in spread.regressors else []
