@@ -12,6 +12,7 @@ from bayesmf.errors import DataError
 from bayesmf.model.encodings import Labels, Numbers
 from bayesmf.model.likelihoods.base import Likelihood
 from bayesmf.model.likelihoods.censored import Censored
+from bayesmf.model.likelihoods.lognormal import LogNormal
 from bayesmf.model.likelihoods.normal import Normal
 from bayesmf.model.likelihoods.ordinal import Ordinal
 from bayesmf.model.likelihoods.student import Student
@@ -42,6 +43,7 @@ PARTS: list[type[Part]] = [
     Student,
     Censored,
     Ordinal,
+    LogNormal,
 ]
 """Adding a class here lets it be loaded and, for a likelihood, named in ``likelihood=``."""
 

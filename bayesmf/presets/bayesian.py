@@ -58,9 +58,7 @@ class BayesianModel(FactorModel):
         """Return the spec with these priors, and with a noise level for each row if asked."""
         levels = rating_levels(layout.ratings)
         step = 0.1 * layout.sd if levels is None else float(np.diff(levels).min())
-        likelihood = likelihoods()[self.likelihood].of(
-            layout.ratings.scale, levels, BLUR * step * row_noise
-        )
+        likelihood = likelihoods()[self.likelihood].of(layout.ratings, BLUR * step * row_noise)
         noise = Noise(layout.noise(), tuple(map(RowNoise, layout.sides)) * row_noise)
         spec = Spec.of(layout, priors, noise, likelihood)
         for side in layout.sides:

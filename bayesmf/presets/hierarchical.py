@@ -33,6 +33,7 @@ class HierarchicalPMF(BayesianModel):
         As in `PMF`.
     """
 
+    noise: str | None = None
     _fits_sharded: ClassVar[bool] = False  # an item's prior sums over users in every shard
 
     @property
@@ -47,4 +48,4 @@ class HierarchicalPMF(BayesianModel):
             Prior(ActivitySpread(block.scaled(0.5**0.5))).with_mean(History(0.5), _zero_mean)
             for block in blocks
         ]
-        return self._joined(layout, priors, row_noise=True)
+        return self._joined(layout, priors, row_noise=self.noise != "shared")

@@ -47,15 +47,15 @@ class Likelihood(Part, ABC):
     """Whether `working` is the ratings themselves, and so needs no pass over them."""
 
     is_bounded: ClassVar[bool] = False
-    """Whether a location beyond the scale stands for a rating at its end."""
+    """Whether the expected rating stays within the scale, and so is not the location itself."""
 
     def __init_subclass__(cls) -> None:
         if "declare" in vars(cls) and not {"working", "predictive"} <= set(vars(cls)):
             raise TypeError(f"{cls.__name__} must define working and predictive to match declare.")
 
     @classmethod
-    def of(cls, scale: tuple[float, float], levels: np.ndarray | None, blur: float) -> Self:
-        """Return the likelihood for ratings like these. Continuous ones have no levels."""
+    def of(cls, ratings: Ratings, blur: float) -> Self:
+        """Return the likelihood for ratings like these."""
         return cls(blur=blur)
 
     @staticmethod

@@ -7,6 +7,8 @@ from typing import Any, Self
 import numpy as np
 from scipy.special import ndtr
 
+from bayesmf.data import Ratings
+from bayesmf.data.levels import rating_levels
 from bayesmf.model.backend import pm, pt
 from bayesmf.model.likelihoods.base import Likelihood, Working
 from bayesmf.model.likelihoods.distributions import Ends, Levels, NormalPredictive, Predictive
@@ -48,7 +50,8 @@ class Censored(Likelihood):
     above: float
 
     @classmethod
-    def of(cls, scale: tuple[float, float], levels: np.ndarray | None, blur: float) -> Self:
+    def of(cls, ratings: Ratings, blur: float) -> Self:
+        scale, levels = ratings.scale, rating_levels(ratings)
         below, above = scale if levels is None else (levels[:2].mean(), levels[-2:].mean())
         return cls(blur=blur, low=scale[0], high=scale[1], below=float(below), above=float(above))
 

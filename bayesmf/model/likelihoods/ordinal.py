@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from scipy.special import ndtr
 
-from bayesmf.data.levels import MAX_LEVELS, boundaries, nearest
+from bayesmf.data import Ratings
+from bayesmf.data.levels import MAX_LEVELS, boundaries, nearest, rating_levels
 from bayesmf.errors import DataError
 from bayesmf.model.backend import pm, pt
 from bayesmf.model.likelihoods.base import Likelihood, Working
@@ -63,8 +64,8 @@ class Ordinal(Likelihood):
     levels: tuple[float, ...]
 
     @classmethod
-    def of(cls, scale: tuple[float, float], levels: np.ndarray | None, blur: float) -> Self:
-        if levels is None:
+    def of(cls, ratings: Ratings, blur: float) -> Self:
+        if (levels := rating_levels(ratings)) is None:
             raise DataError(
                 f"The ordinal likelihood needs ratings on at most {MAX_LEVELS} levels, and these "
                 "are continuous. Round them, or use likelihood='normal'."

@@ -46,8 +46,8 @@ class Student(Likelihood):
     span: float
 
     @classmethod
-    def of(cls, scale: tuple[float, float], levels: np.ndarray | None, blur: float) -> Self:
-        return cls(blur=blur, span=scale[1] - scale[0])
+    def of(cls, ratings: Ratings, blur: float) -> Self:
+        return cls(blur=blur, span=ratings.scale[1] - ratings.scale[0])
 
     @staticmethod
     def spread(ratings: Ratings) -> float:

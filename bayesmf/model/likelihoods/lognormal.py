@@ -1,0 +1,149 @@
+"""Gaussian noise on the log of a rating, for heavy-tailed amounts such as hours or counts."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+from scipy.special import ndtr
+
+from bayesmf.data import Ratings
+from bayesmf.data.levels import boundaries, nearest
+from bayesmf.errors import DataError
+from bayesmf.model.backend import pm, pt
+from bayesmf.model.likelihoods.base import Likelihood, Working
+from bayesmf.model.likelihoods.distributions import (
+    Ends,
+    Levels,
+    NormalPredictive,
+    Predictive,
+    enclosing,
+)
+from bayesmf.model.likelihoods.normal import blurred_logp
+from bayesmf.model.part import Data, State, Symbols
+
+SHIFT_QUANTILE = 0.1
+"""The shift is this quantile of the positive ratings, so that a zero lies just below them."""
+
+_DATA = ("log_shift", "log_intercept", "log_slope")
+
+
+def _logp(value: Any, location: Any, sd: Any, blur: Any, *warp: Any) -> Any:
+    shift, intercept, slope = warp
+    log = pt.log(value + shift)
+    return blurred_logp(intercept + slope * log, location, sd, blur) + pt.log(slope) - log
+
+
+def _simulate(location: Any, sd: Any, blur: Any, *warp_and_size: Any) -> Any:
+    shift, intercept, slope, size = warp_and_size
+    return pt.exp((pm.Normal.dist(location, sd, size=size) - intercept) / slope) - shift
+
+
+@dataclass(frozen=True, kw_only=True)
+class LogNormal(Likelihood):
+    """``intercept + slope * log(rating + shift) ~ Normal(location, sd**2)``.
+
+    The line gives the logs the mean and the sd of the ratings, so priors are sized as for any
+    other likelihood. A new rating is clipped to the scale, ``low`` to ``high``: a lognormal's
+    own mean can lie far beyond anything that was ever seen.
+    """
+
+    kind = "lognormal"
+    is_bounded = True
+    low: float
+    high: float
+    shift: float
+    intercept: float
+    slope: float
+
+    @classmethod
+    def of(cls, ratings: Ratings, blur: float) -> Self:
+        (low, high), values = map(float, ratings.scale), ratings._local.values
+        if low < 0:
+            raise DataError(
+                f"The lognormal likelihood needs ratings of 0 or more, and this scale starts at "
+                f"{low:g}. For heavy tails on both sides, use likelihood='student'."
+            )
+        if not np.ptp(values):  # a sample of sharded ratings may not vary
+            values = ratings._distinct_values
+        shift = float(np.quantile(values[values > 0], SHIFT_QUANTILE))
+        logs = np.log(values + shift)
+        slope = float(ratings._sd / logs.std())
+        intercept = float(ratings._mean - slope * logs.mean())
+        return cls(blur=blur, low=low, high=high, shift=shift, intercept=intercept, slope=slope)
+
+    def log(self, ratings: Any) -> Any:
+        # A test rating can lie below the scale. It is then very unlikely, and not an error.
+        return np.log(np.maximum(ratings + self.shift, 1e-12 * self.shift))
+
+    def data(self) -> Data:
+        values = self.shift, self.intercept, self.slope
+        return super().data() | {name: ((), x) for name, x in zip(_DATA, values, strict=True)}
+
+    def declare(self, model: Symbols, location: Any, sd: Any, **observed: Any) -> None:
+        parameters = location, sd, self.declared_blur(model), *(model[name] for name in _DATA)
+        shifted = {"dist": _simulate, "logp": _logp, "class_name": "ShiftedLogNormal"}
+        pm.CustomDist("rating", *parameters, **shifted, **observed)
+
+    def working(
+        self, state: State, ratings: np.ndarray, location: Any, sd: Any, rng: Any = None
+    ) -> Working:
+        return Working(self.intercept + self.slope * self.log(ratings), variance=self.blur**2)
+
+    def predictive(self, state: State, location: np.ndarray, sd: np.ndarray) -> Predictive:
+        mean = (np.asarray(location, float) - self.intercept) / self.slope
+        return LogNormalPredictive(NormalPredictive(mean, np.asarray(sd, float) / self.slope), self)
+
+
+@dataclass(frozen=True)
+class LogNormalPredictive(Predictive):
+    """``logs`` is the distribution of ``log(rating + shift)``.
+
+    The moments and `sample` are those of the rating clipped to the scale.
+    """
+
+    logs: NormalPredictive
+    likelihood: LogNormal
+
+    def _moment(self, power: int) -> np.ndarray:
+        """Return each draw's expectation of ``(rating + shift) ** power``."""
+        own, mean, sd = self.likelihood, self.logs.expected, self.logs.noise
+        low, high = own.log(own.low), own.log(own.high)
+        # A Gaussian density times exp(power * x) is another Gaussian, moved and scaled.
+        moved = NormalPredictive(mean + power * sd**2, sd).log_between(low, high)
+        inside = np.exp(power * mean + (power * sd) ** 2 / 2 + moved)
+        below, above = ndtr((low - mean) / sd), ndtr((mean - high) / sd)
+        return inside + below * np.exp(power * low) + above * np.exp(power * high)
+
+    @cached_property
+    def expected(self) -> np.ndarray:  # type: ignore[override]
+        return self._moment(1) - self.likelihood.shift
+
+    def sd(self) -> np.ndarray:
+        mean = self.mean() + self.likelihood.shift
+        return np.sqrt(np.maximum(self._moment(2).mean(0) - mean**2, 0))
+
+    def cdf(self, values: np.ndarray) -> np.ndarray:
+        return self.logs.cdf(self.likelihood.log(values))
+
+    def quantile(self, probability: float) -> np.ndarray:
+        return np.exp(self.logs.quantile(probability)) - self.likelihood.shift
+
+    def log_likelihood(self, values: np.ndarray, levels: Levels) -> np.ndarray:
+        log = self.likelihood.log
+        if isinstance(levels, np.ndarray):
+            cuts = log(boundaries(levels))
+            return self.logs.log_between(*enclosing(cuts, nearest(levels, values)))
+        logs = log(values)
+        if levels is None:
+            return self.logs.log_likelihood(logs, None) - logs
+        jacobian = np.where(levels.enclosing(values)[0], 0, -logs)  # a probability has none
+        return self.logs.log_likelihood(logs, Ends(*map(log, levels))) + jacobian
+
+    def level_probabilities(self, levels: np.ndarray) -> np.ndarray:
+        below = np.column_stack([self.cdf(edge) for edge in boundaries(levels)])
+        return np.diff(below, prepend=0, append=1)
+
+    def sample(self, rng: np.random.Generator) -> np.ndarray:
+        own = self.likelihood
+        return np.clip(np.exp(self.logs.sample(rng)) - own.shift, own.low, own.high)
