@@ -4,7 +4,7 @@ Each takes one fit or a dict of fits by name, draws on Matplotlib axes and retur
 follow the style in force, such as ``az.style.use("arviz-variat")``.
 """
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from itertools import cycle, pairwise
 from typing import Any
 
@@ -15,6 +15,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter, StrMethodFormatter
 
 from bayesmf.data.pairs import Pairs
 from bayesmf.errors import DataError
+from bayesmf.evaluation.calibration import inside
 from bayesmf.evaluation.held_out import Fits, records_of
 from bayesmf.fit.fit import Fit
 from bayesmf.fit.predict import estimates, scoring
@@ -25,6 +26,7 @@ __all__ = ["calibration", "error_by_activity", "learning_curves", "recommendatio
 
 _LONGEST_LABEL = 36
 _MOST_RECOMMENDATIONS = 100
+_MOST_UPRIGHT = 8
 _SPECTRUM_DRAWS = 20
 
 
@@ -61,6 +63,8 @@ def learning_curves(fits: Fit | Fits, *, column: str | None = None, ax: Axes | N
 def error_by_activity(fits: Fit | Fits, test: Any, *, ax: Axes | None = None) -> Axes:
     """Plot the test RMSE against how many training ratings the user has.
 
+    Each bin is labelled with its number of test ratings. Bars are one standard error, over users.
+
     Parameters
     ----------
     fits : Fit or dict of Fit
@@ -74,24 +78,33 @@ def error_by_activity(fits: Fit | Fits, test: Any, *, ax: Axes | None = None) ->
     """
     records = _records(fits)
     test, first = scoring.ratings_for(records.values(), test), next(iter(records.values()))
-    counts = np.append(first.counts("user"), 0)
-    counts = counts[Pairs.locate(first.train, test).users]
+    counts, _ = first.counts_of(Pairs.locate(first.train, test))
     edges = np.r_[-1, 0, 5 * 2 ** np.arange(30)]
     used, group = np.unique(np.searchsorted(edges, counts) - 1, return_inverse=True)
-    curves = {}
-    for name, record in records.items():
+    curves, errors = {}, []
+    for (name, record), aside in zip(records.items(), _side_by_side(len(records)), strict=True):
         means = estimates.means(record, scoring.locate_unseen(record, test, repr(name)))
         squares = scoring.clipped_error(means, test.values, record.train.scale) ** 2
-        rmse = np.sqrt(np.bincount(group, squares) / np.bincount(group))
-        curves[name] = np.arange(len(used)), rmse
-    ax = _axes(ax, "User's number of training ratings", "Test RMSE (rating units)")
-    labels = [f"{low + 1}-{high}" if high else "0" for low, high in pairwise(edges)]
-    ax.set_xticks(range(len(used)), [labels[k] for k in used], rotation=35, ha="right")
-    return _lines(ax, curves)
+        parts = (group == k for k in range(len(used)))
+        mse, se = np.transpose([_mean_and_se(squares[at], test.user_index[at]) for at in parts])
+        curves[name] = np.arange(len(used)) + aside, np.sqrt(mse)
+        errors.append(se / 2 / np.sqrt(np.maximum(mse, 1e-30)))
+    xlabel = "User's number of training ratings (test ratings in brackets)"
+    ax = _axes(ax, xlabel, "Test RMSE ± 1 s.e. (rating units)")
+    spans = [f"{low + 1}-{high}" if high else "0" for low, high in pairwise(edges)]
+    labels = [f"{spans[k]}\n({size:,})" for k, size in zip(used, np.bincount(group), strict=True)]
+    slant = {"rotation": 45, "ha": "right"} if len(used) > _MOST_UPRIGHT else {}
+    ax.set_xticks(range(len(used)), labels, fontsize=9, **slant)
+    return _lines(ax, curves, errors)
 
 
 def calibration(fits: Fit | Fits, test: Any, *, ax: Axes | None = None) -> Axes:
-    """Plot how many test ratings fall inside their intervals, against how many should.
+    """Plot how many more test ratings fall inside central intervals than should.
+
+    A curve below zero is of a fit that is too sure. A rating on a level, or at an end of the
+    scale, counts by the share of its probability that the interval covers, so that a forecast that
+    is right lies on zero. The ``coverage`` of `Fit.score` makes no such allowance. Bars are one
+    standard error, over users.
 
     Parameters
     ----------
@@ -106,23 +119,17 @@ def calibration(fits: Fit | Fits, test: Any, *, ax: Axes | None = None) -> Axes:
     """
     records = _records(fits)
     test, claimed = scoring.ratings_for(records.values(), test), np.r_[0.1:0.95:0.1, 0.95, 0.99]
-    curves = {}
+    curves, errors = {}, []
     for name, record in records.items():
-        below = estimates.over_predictive(
-            record,
-            scoring.locate_unseen(record, test, repr(name)),
-            lambda predictive, at: {"cdf": predictive.cdf(test.values[at])},
-        )["cdf"]
-        inside = [
-            scoring.covered(below, test.values, record.train.scale, estimates.tails_of(p))
-            for p in claimed
-        ]
-        curves[name] = claimed, np.mean(inside, axis=1)
-    ax = _axes(ax, "Probability of the interval", "Test ratings inside it")
-    ax.plot([0, 1], [0, 1], color="0.6", linestyle=":")
-    for axis in (ax.xaxis, ax.yaxis):
-        axis.set_major_formatter(PercentFormatter(1))
-    return _lines(ax, curves)
+        shares = inside(record, test, claimed, repr(name))
+        found, se = np.transpose([_mean_and_se(x, test.user_index) for x in shares])
+        curves[name] = claimed, 100 * (found - claimed)
+        errors.append(100 * se)
+    xlabel = f"Probability of the interval ({len(test):,} test ratings at each)"
+    ax = _axes(ax, xlabel, "Excess inside it ± 1 s.e. (points)")
+    ax.axhline(0, color="0.6", linestyle=":")
+    ax.xaxis.set_major_formatter(PercentFormatter(1))
+    return _lines(ax, curves, errors)
 
 
 def spectrum(fits: Fit | Fits, *, ax: Axes | None = None) -> Axes:
@@ -222,13 +229,34 @@ def _axes(ax: Axes | None, xlabel: str, ylabel: str, height: float = 4.2) -> Axe
     return ax
 
 
-def _lines(ax: Axes, curves: Mapping[Hashable, tuple[Any, Any]], *, marked: bool = True) -> Axes:
+def _mean_and_se(values: np.ndarray, users: np.ndarray) -> tuple[float, float]:
+    """One user's ratings err together, so the users are what is counted. One alone gives NaN."""
+    mean, size = values.mean(), np.count_nonzero(np.bincount(users))
+    totals = np.bincount(users, values - mean)
+    return mean, np.sqrt(totals @ totals * size / (size - 1)) / len(values) if size > 1 else np.nan
+
+
+def _side_by_side(count: int) -> np.ndarray:
+    """Return offsets that keep several fits' bars apart within one bin."""
+    return (np.arange(count) - (count - 1) / 2) * min(0.12, 0.6 / count)
+
+
+def _lines(
+    ax: Axes,
+    curves: Mapping[Hashable, tuple[Any, Any]],
+    errors: Sequence[np.ndarray] = (),
+    *,
+    marked: bool = True,
+) -> Axes:
     """Draw named curves, with their legend beside the axes, where it hides nothing."""
-    colours, lines = len(plt.rcParams["axes.prop_cycle"]), []
-    for k, ((x, y), marker) in enumerate(zip(curves.values(), cycle("osD^v"))):
-        style = ("-", "--", ":", "-.")[k // colours % 4]
+    lines = []
+    # Each curve differs in more than its colour, and shows through one that lies on top of it.
+    looks = zip(cycle("osD^v"), cycle(("-", "--", "-.", ":")))
+    for (x, y), (marker, style) in zip(curves.values(), looks, strict=False):
         shown = marker if marked or len(x) == 1 else ""
         lines += ax.plot(x, y, linestyle=style, marker=shown, markersize=4)
+    for line, (x, y), error in zip(lines, curves.values(), errors, strict=False):
+        ax.vlines(x, y - error, y + error, line.get_color(), linewidth=1)
     _legend(ax, lines, curves)
     return ax
 

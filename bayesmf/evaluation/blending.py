@@ -19,6 +19,7 @@ from bayesmf.fit.predict import estimates, scoring
 from bayesmf.fit.predictors.blend import BlendPredictor
 from bayesmf.fit.recommend.unrated import MOST_USERS_A_BATCH
 from bayesmf.fit.record import Record
+from bayesmf.inference.expected_error import Misses, with_expected_error
 from bayesmf.runtime.threads import blocks
 
 _RATINGS_A_WEIGHT = 5
@@ -86,23 +87,21 @@ def blend(fits: Fits, validation: Any, *, refits: Fits | None = None) -> Fit:
     )
     offset = target.mean() - centre @ weights
     error = scoring.clipped_error(offset + predicted @ weights, target, train.scale)
-    rmse = scoring.average_errors(error)["rmse"]
     point = xr.Dataset({"offset": offset, "weight": ("member", weights)}, {"member": names})
     posterior = point.expand_dims(chain=[0], draw=[0])
-    return Fit(
-        Record(
-            predictor=BlendPredictor(posterior, [members[name].predictor for name in records]),
-            train=final.train,
-            levels=final.levels,
-            totals=final.totals,
-            sharded=final.sharded,
-            model=f"a blend of {', '.join(map(repr, names))}",
-            method="least squares",
-            status="completed",
-            message=f"learned the weights on {n:,} validation ratings.",
-            error_sd=float(max(rmse / (1 - free / n), 0.01 * spread)),
-        )
+    record = Record(
+        predictor=BlendPredictor(posterior, [members[name].predictor for name in records]),
+        train=final.train,
+        levels=final.levels,
+        totals=final.totals,
+        sharded=final.sharded,
+        model=f"a blend of {', '.join(map(repr, names))}",
+        method="least squares",
+        status="completed",
+        message=f"learned the weights on {n:,} validation ratings.",
     )
+    misses = Misses(error, *_first(records).counts_of(pairs))
+    return Fit(with_expected_error(record, misses, misses.rmse / (1 - free / n)))
 
 
 def _count_trained(record: Record, users: np.ndarray, items: np.ndarray) -> int:

@@ -14,6 +14,7 @@ from bayesmf.errors import DataError, FitWarning, warn
 from bayesmf.evaluation import held_out, lists
 from bayesmf.evaluation.held_out import Fits, Scores
 from bayesmf.evaluation.loo import MIN_DRAWS, Loo, loo
+from bayesmf.evaluation.stacking import stacking_weights
 from bayesmf.fit.predict import scoring
 from bayesmf.fit.recommend import ranking
 from bayesmf.fit.record import Record
@@ -36,8 +37,8 @@ def compare(
 
     Discrete ratings are scored by the probability of their level, so that normal and ordinal
     likelihoods compare fairly, and continuous ones by their density. A point fit is scored as a
-    Gaussian around its prediction, whose sd is the RMSE that it expects of itself: its validation
-    RMSE, or else generalised cross-validation on its training ratings.
+    Gaussian around its prediction, whose sd is the error that it expects of itself, learned
+    without test ratings. That is larger for a user or an item with few training ratings.
 
     Parameters
     ----------
@@ -58,7 +59,8 @@ def compare(
     DataFrame
         The table of ``az.compare``, unrounded and best first, for ``az.plot_compare``.
         ``elpd`` is a sum over ``n`` ratings, and ``dse`` is the standard error of ``elpd_diff``.
-        ``rmse`` and ``mae`` are added.
+        ``rmse`` and ``mae`` are added, and ``n_cold``: how many of the ratings have a user or an
+        item that the fit does not know or, for PSIS-LOO, that has no other rating.
 
         With lists, the best ``ndcg`` is first. ``ndcg``, ``recall``, ``catalogue``, the share of
         the items that are on some list, and ``popularity``, the share of the users who rated a
@@ -115,14 +117,12 @@ def _rating_table(
     else:
         scores = _on_test(records, test)
         extras = [{"p": np.nan, "good_k": None}] * len(scores)
-    # Differences and stacking weights ignore a shift of each rating's scores. This one keeps
-    # a rating that surprises every fit from underflowing.
-    best, n = np.max([each.log for each in scores], axis=0), len(scores[0].log)
+    n = len(scores[0].log)
     elpds = {
         k: ELPDData(
             elpd=each.log.sum(),
             se=np.sqrt(n * each.log.var()),
-            elpd_i=xr.DataArray(each.log - best),
+            elpd_i=xr.DataArray(each.log),
             n_samples=record.predictor.draws,
             n_data_points=n,
             scale="log",
@@ -133,11 +133,13 @@ def _rating_table(
             zip(records.values(), scores, extras, strict=True)
         )
     }
-    table = arviz_stats.compare(elpds, round_to="none")
-    table["weight"] = table["weight"].round(6)  # beyond that it is the optimiser's noise
-    table = table.join(
-        pd.DataFrame([scoring.average_errors(each.error) for each in scores])
-    ).assign(n=n)
+    # ArviZ's own stacking optimises an unscaled sum, and can stall on many ratings. Its cheapest
+    # method only holds the column's place.
+    table = arviz_stats.compare(elpds, method="pseudo-BMA", round_to="none")
+    weights = stacking_weights(np.column_stack([each.log for each in scores]))
+    table["weight"] = pd.Series(weights).round(6)  # beyond that it is the optimiser's noise
+    own = [scoring.average_errors(x.error) | {"n": n, "n_cold": x.n_cold} for x in scores]
+    table = table.join(pd.DataFrame(own))
     return table.set_axis(pd.Index(list(records), tupleize_cols=False)[table.index])
 
 

@@ -17,10 +17,11 @@ type Fits = Mapping[Any, Fit]
 
 
 class Scores(NamedTuple):
-    """Each rating's log score, and the error of its clipped prediction."""
+    """Each rating's log score, and the error of its clipped prediction, and how many are cold."""
 
     log: np.ndarray
     error: np.ndarray
+    n_cold: int
 
 
 def records_of(fits: Fits) -> dict[Hashable, Record]:
@@ -52,4 +53,4 @@ def score(record: Record, pairs: Pairs, values: np.ndarray, levels: Levels) -> S
 
     columns = estimates.over_predictive(record, pairs, judge)
     error = scoring.clipped_error(columns["mean"], values, record.train.scale)
-    return Scores(columns["log"].astype(float), error)
+    return Scores(columns["log"].astype(float), error, int(pairs.cold.sum()))

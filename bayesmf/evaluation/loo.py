@@ -45,7 +45,9 @@ def loo(record: Record, rows: np.ndarray, levels: Levels) -> Loo:
         }
 
     columns = estimates.over_predictive(record, pairs, judge)
-    scores = Scores(columns["log"], scoring.clipped_error(columns["mean"], values, train.scale))
+    alone = np.minimum(*record.counts_of(pairs)) == 1
+    error = scoring.clipped_error(columns["mean"], values, train.scale)
+    scores = Scores(columns["log"], error, int(alone.sum()))
     p = np.sum(columns["fitted"] - columns["log"])
     return Loo(scores, p, columns["k"], min(1 - 1 / np.log10(draws), 0.7))
 

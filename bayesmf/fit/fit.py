@@ -46,7 +46,8 @@ class Fit:
         """How the fit ended.
 
         ``"converged"``, ``"early_stopped"`` on validation ratings and ``"completed"`` are good.
-        ``"max_iter"``, ``"collapsed"`` and ``"interrupted"`` came with a `FitWarning`.
+        ``"max_iter"``, ``"collapsed"`` and ``"interrupted"`` came with a `FitWarning`. A fit that
+        ended well can still predict badly, which `diagnose` reports.
         """
         return self._record.status
 
@@ -104,8 +105,10 @@ class Fit:
         """Return a small tree on which ArviZ's plots and statistics work without arguments.
 
         Unlike `idata`, its ``posterior`` has only the quantities of `summary`, which do not change
-        when factors are rotated. It adds ``posterior_predictive`` ratings, rounded to the levels
-        if there are any, and for a posterior the model's own ``log_likelihood``.
+        when factors are rotated. The sds are its variables, and so share an axis well. The rest,
+        such as ``mean_rating``, are coordinates, which ``reset_coords()`` makes variables too.
+        It adds ``posterior_predictive`` ratings, rounded to the levels if there are any, and for a
+        posterior the model's own ``log_likelihood``.
 
         Parameters
         ----------
@@ -400,6 +403,8 @@ class Fit:
 
     def diagnose(self) -> Diagnosis:
         """Check the fit: that it converged or, for a posterior, that its chains agree.
+
+        A fit that was found to predict worse than `baselines.Biases` fails too.
 
         Returns
         -------

@@ -14,6 +14,7 @@ from bayesmf.data.levels import rating_levels
 from bayesmf.data.pairs import Pairs
 from bayesmf.fit.choices.base import Choices
 from bayesmf.fit.choices.interactions import Interactions, shape_of
+from bayesmf.fit.error_profile import ErrorProfile
 from bayesmf.fit.predictors.base import Predictor
 from bayesmf.fit.predictors.factors import FactorPredictor
 
@@ -38,6 +39,11 @@ class Record:
         Why the fit stopped, and what to do if that is a problem.
     error_sd
         For a point fit, the RMSE to expect on new ratings, estimated without any test rating.
+    error_profile
+        How that error follows the user's and the item's numbers of ratings, if it is known.
+    excess_error
+        The share by which the RMSE on held-out ratings was above that of `baselines.Biases`, if
+        it was by enough to matter. The fit is then not `ok`.
     groups
         More groups for ``idata``, such as ``sample_stats``.
     levels
@@ -60,6 +66,8 @@ class Record:
     message: str
     is_posterior: bool = False
     error_sd: float | None = None
+    error_profile: ErrorProfile | None = None
+    excess_error: float | None = None
     history: pd.DataFrame = field(default_factory=pd.DataFrame)
     groups: dict[str, xr.Dataset] = field(default_factory=dict)
     levels: np.ndarray | None = field(default_factory=lambda: _FROM_TRAIN)
@@ -80,7 +88,24 @@ class Record:
 
     @property
     def ok(self) -> bool:
-        return self.status in ("converged", "early_stopped", "completed")
+        ended_well = self.status in ("converged", "early_stopped", "completed")
+        return ended_well and self.excess_error is None
+
+    def error_sds(self, pairs: Pairs) -> np.ndarray:
+        """Return the sd that a point fit expects of its error on each pair. It broadcasts."""
+        sd = np.full(1, self.error_sd)
+        if self.error_profile is None:
+            return sd
+        return sd * np.sqrt(self.error_profile.at(*self.counts_of(pairs)))
+
+    def counts_of(self, pairs: Pairs) -> tuple[np.ndarray, np.ndarray]:
+        """Return `counts` of each pair's user and of its item. An unknown id has none."""
+        users, items = self._padded_counts
+        return users[pairs.users], items[pairs.items]
+
+    @cached_property
+    def _padded_counts(self) -> list[np.ndarray]:
+        return [np.append(self.counts(side), 0) for side in ("user", "item")]
 
     @property
     def training_pairs(self) -> Pairs:

@@ -77,10 +77,7 @@ def explain(outcome: Outcome[Any]) -> str:
         "early_stopped": f"the validation error stopped improving, after {steps}.",
         "max_iter": f"not converged after {steps}. Raise max_iter.",
         "interrupted": f"interrupted after {steps}, so the fit is unfinished.",
-        "collapsed": (
-            f"the factors collapsed within {steps}. The ratings may be too few to show "
-            "any tastes. Otherwise lower any penalty that you set, or avoid adapt='joint'."
-        ),
+        "collapsed": f"the factors collapsed within {steps}.",
     }[outcome.status]
     if chosen < ran:
         reason += f" Iteration {chosen} did best on the validation ratings, and is the one kept."

@@ -1,7 +1,7 @@
 """The ratings on which a fit is stopped."""
 
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -19,9 +19,16 @@ class Validation(NamedTuple):
     values: np.ndarray
     scale: tuple[float, float]
 
+    @classmethod
+    def of(cls, train: Ratings, held: Ratings, columns: Collection[str] = ()) -> Self:
+        return cls(Pairs.locate(train, held, columns), held.values, train.scale)
+
+    def missed_by(self, predictions: np.ndarray) -> np.ndarray:
+        return clipped_error(predictions, self.values, self.scale)
+
     def errors(self, predictions: np.ndarray) -> dict[str, float]:
         """Return the columns that these ratings add to a row of history."""
-        errors = average_errors(clipped_error(predictions, self.values, self.scale))
+        errors = average_errors(self.missed_by(predictions))
         return {f"validation_{name}": float(value) for name, value in errors.items()}
 
 
@@ -45,7 +52,4 @@ def hold_out(
             )
         validation = splits.take(train, np.flatnonzero(held), compact=False)
         train = splits.take(train, np.flatnonzero(~held), compact=False)
-    validation = as_new_ratings(validation, train.context)
-    return train, Validation(
-        Pairs.locate(train, validation, columns), validation.values, train.scale
-    )
+    return train, Validation.of(train, as_new_ratings(validation, train.context), columns)

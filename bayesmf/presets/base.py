@@ -18,15 +18,16 @@ from bayesmf.data.training import check_varied, training_ratings
 from bayesmf.errors import DataError, DataWarning, warn
 from bayesmf.fit.fit import Fit, announce
 from bayesmf.fit.fold_in import unrated
-from bayesmf.fit.record import Record
+from bayesmf.fit.record import Record, Status
 from bayesmf.inference import labelling, traces
+from bayesmf.inference.audit import Audit
 from bayesmf.inference.gibbs import sweeps
 from bayesmf.inference.gibbs.chains import Draws, Plan, run_gibbs
-from bayesmf.inference.iterations import explain
+from bayesmf.inference.iterations import Outcome, explain
 from bayesmf.inference.log_prior import log_prior
 from bayesmf.inference.nuts import run_nuts
 from bayesmf.inference.optimize.adaptation import Adapt
-from bayesmf.inference.optimize.estimate import Settings, fit_point
+from bayesmf.inference.optimize.estimate import Settings, fit_point, lacks_factors
 from bayesmf.inference.validation import hold_out
 from bayesmf.model import declaration
 from bayesmf.model.layout import by_user
@@ -147,7 +148,9 @@ class FactorModel(ABC):
         Warns
         -----
         FitWarning
-            If the factors collapse, or the fit is interrupted or does not converge.
+            If the fit predicts worse than `baselines.Biases`, is interrupted or does not converge,
+            or if an option makes the factors collapse. Where leave-one-out errors leave the first
+            in doubt, the model is refitted to slices of ``train`` to find out.
         DataWarning
             If an option does not apply, such as ``momentum`` with L-BFGS.
 
@@ -178,20 +181,55 @@ class FactorModel(ABC):
         spec = model._working_spec(fitted)
         unrated.check_room(train, self.rank + 2)
         with fitting:
-            label = type(self).__name__
-            outcome, error_sd = fit_point(spec, self._adapt, held_out, settings, rng, label)
-        return _finished(
-            Record(
+            label, audit = type(self).__name__, self._audit(model, rng)
+            outcome, left_out = fit_point(spec, self._adapt, held_out, settings, rng, label)
+            has_factors = not lacks_factors(spec, outcome.value)
+            status, message = self._ending(outcome, has_factors)
+            record = Record(
                 predictor=outcome.value,
                 train=train,
                 model=repr(model),
                 method="variational EM" if self._adapt == "marginal" else "map",
-                status=outcome.status,
-                message=f"{explain(outcome)} {choice}".strip(),
-                error_sd=error_sd,
+                status=status,
+                message=f"{message} {choice}".strip(),
                 history=outcome.history,
                 groups={} if sharded else {"constant_data": labelling.constant_data(whole)},
             )
+            if held_out is None:
+                record = audit.point(record, left_out, has_factors, self._adapt, settings)
+            else:
+                record = audit.validated(record, fitted, held_out)
+        return _finished(record)
+
+    def _ending(self, outcome: Outcome[Any], has_factors: bool) -> tuple[Status, str]:
+        """Say how a fit ended. To have no factors is a fault only if an option forced that."""
+        if outcome.status == "interrupted" or (has_factors and outcome.status != "collapsed"):
+            return outcome.status, explain(outcome)
+        cures = [
+            f"lower {name}"
+            for name, value in vars(self).items()
+            if name in ("lambda_user", "lambda_item") and value
+        ]
+        if getattr(getattr(self, "priors", None), "interaction_sd", None) is not None:
+            cures.append("raise the interaction_sd in priors")
+        if self._adapt == "joint":
+            cures.append("use adapt='marginal'")
+        if cures:
+            collapsed = explain(outcome._replace(status="collapsed"))
+            return "collapsed", f"{collapsed} To keep them, {' or '.join(cures)}."
+        if outcome.status == "max_iter":
+            return outcome.status, explain(outcome)
+        note = "It has no factors, since it found no tastes in these ratings beyond their averages."
+        return outcome.status, f"{explain(outcome)} {note}"
+
+    def _audit(self, resolved: Self, rng: np.random.Generator, *, sampled: bool = False) -> Audit:
+        best = 'HierarchicalPMF(likelihood="auto").sample'
+        cure = f"Use {best}, or baselines.Biases()."
+        if sampled and getattr(self, "likelihood", None) == "auto":
+            cure = "Use baselines.Biases()." if best.startswith(type(self).__name__) else cure
+        # A model with no prior is itself a baseline.
+        return Audit(
+            resolved._working_spec, type(self).__name__, cure if self._has_prior else None, rng
         )
 
     def _check_sharded(self, train: ShardedRatings, settings: Settings, validation: Any) -> None:
@@ -251,6 +289,12 @@ class FactorModel(ABC):
         Fit
             Call its `Fit.diagnose` before you rely on its intervals.
 
+        Warns
+        -----
+        FitWarning
+            If the run is interrupted, or if a short trial chain on a slice of ``train`` predicts
+            worse than `baselines.Biases`. A run that keeps fewer than 100 draws has no such trial.
+
         Raises
         ------
         DataError
@@ -275,8 +319,10 @@ class FactorModel(ABC):
         whole, spec = model._spec(train), model._working_spec(train)
         unrated.check_room(train, (self.rank + 2) * plan.chains * plan.kept)
         with fitting:
-            result = run(spec, plan, options.generator(seed), type(self).__name__)
-        return model._posterior(whole, result, sampler, choice)
+            result = run(spec, plan, rng := options.generator(seed), type(self).__name__)
+            record = model._posterior(whole, result, sampler, choice)
+            record = self._audit(model, rng, sampled=True).posterior(record, plan)
+        return _finished(record)
 
     def from_trace(self, train: Any, trace: xr.DataTree) -> Fit:
         """Make a fit from your own ``pm.sample`` run on ``build(train)``.
@@ -310,26 +356,24 @@ class FactorModel(ABC):
         theirs = {
             x: trace[x].to_dataset().drop_attrs() for x in {"log_prior"} & set(trace.children)
         }
-        return model._posterior(spec, draws, "pm.sample", choice, **theirs)
+        return _finished(model._posterior(spec, draws, "pm.sample", choice, **theirs))
 
     def _posterior(
         self, spec: Spec, draws: Draws, method: str, choice: str, **groups: xr.Dataset
-    ) -> Fit:
+    ) -> Record:
         kept = f"{draws.stats.sizes['chain']} x {draws.stats.sizes['draw']:,} draws"
         message = f"kept {kept}." if draws.finished else f"interrupted with only {kept}."
         groups |= {"constant_data": labelling.constant_data(spec), "sample_stats": draws.stats}
-        return _finished(
-            Record(
-                predictor=draws.predictor,
-                train=spec.layout.ratings,
-                model=repr(self),
-                method=method,
-                status="completed" if draws.finished else "interrupted",
-                message=f"{message} {choice}".strip(),
-                is_posterior=True,
-                history=draws.stats.to_dataframe(("chain", "draw")).reset_index(),
-                groups=groups,
-            )
+        return Record(
+            predictor=draws.predictor,
+            train=spec.layout.ratings,
+            model=repr(self),
+            method=method,
+            status="completed" if draws.finished else "interrupted",
+            message=f"{message} {choice}".strip(),
+            is_posterior=True,
+            history=draws.stats.to_dataframe(("chain", "draw")).reset_index(),
+            groups=groups,
         )
 
     def _log_prior(self, train: Ratings, posterior: xr.Dataset, data: xr.Dataset) -> xr.Dataset:

@@ -105,14 +105,14 @@ def over_predictive(
 ) -> Columns:
     """Call ``summarise`` with each block's distribution and positions, and join the columns.
 
-    A point fit's distribution is Gaussian, with the error that the fit expects of itself.
+    A point fit's distribution is Gaussian, with the error that the fit expects on each pair.
     """
 
     def one_block(at: np.ndarray) -> Columns:
         if record.is_posterior:
             return summarise(record.predictor.predictive(pairs[at]), at)
-        mean = record.predictor.mean(pairs[at])
-        return summarise(NormalPredictive(mean[None], np.full((1, 1), record.error_sd)), at)
+        mean, sd = record.predictor.mean(pairs[at]), record.error_sds(pairs[at])
+        return summarise(NormalPredictive(mean[None], sd[None]), at)
 
     return _in_blocks(record, pairs.users, one_block)
 

@@ -83,9 +83,12 @@ class FactorPredictor(Predictor):
             return self.predictive(pairs).mean()
         return self.link(self.scores(pairs)).mean(0, dtype=float)
 
-    def predictive(self, pairs: Pairs) -> Predictive:
+    def predictive(self, pairs: Pairs, shift: Any = 0) -> Predictive:
+        """``shift`` is added to each pair's score."""
+        scores = self.scores(pairs)
+        scores += shift
         weight = self.noise_weight("user", pairs.users) * self.noise_weight("item", pairs.items)
-        return self._predictive(self.scores(pairs), weight, _ALL)
+        return self._predictive(scores, weight, _ALL)
 
     def _predictive(self, scores: np.ndarray, weight: np.ndarray, draws: slice) -> Predictive:
         noise = self._arrays["sigma"][draws, None] / np.sqrt(weight)

@@ -47,7 +47,7 @@ def to_arviz(
             columns["log_likelihood"] = predictive.log_likelihood(values[at], None).astype(float).T
         return columns
 
-    posterior, obs = summary.identified(record), {"obs": rows}
+    posterior, obs = _on_one_scale(record), {"obs": rows}
     shape = posterior.sizes.get("chain", 1), posterior.sizes.get("draw", 1)
     samples = {"chain": np.arange(shape[0]), "draw": np.arange(shape[1])}
     groups = {
@@ -71,6 +71,17 @@ def to_arviz(
             total = _total_log_likelihood(record, others).reshape(shape)
             groups["log_likelihood"]["other_ratings"] = ("chain", "draw"), total
     return xr.DataTree.from_dict(groups)
+
+
+def _on_one_scale(record: Record) -> xr.Dataset:
+    """Return `summary.identified`, with all but the sds as coordinates, which ArviZ does not plot.
+
+    A mean rating or a shape parameter is many times an sd, and would squeeze those into a corner.
+    """
+    quantities = summary.identified(record)
+    return quantities.set_coords(
+        [x for x in map(str, quantities) if x != "sigma" and not x.endswith("_sd")]
+    )
 
 
 def _log_prior(record: Record) -> xr.Dataset:
@@ -110,7 +121,7 @@ def _prior_groups(record: Record, prior: xr.DataTree, rows: np.ndarray) -> dict[
     unfitted = FactorPredictor(prior["prior"].to_dataset(), response)
     new = prior["prior_predictive"]["rating"].isel(obs=rows).assign_coords(obs=rows)
     return {
-        "prior": summary.identified(replace(record, predictor=unfitted)),
+        "prior": _on_one_scale(replace(record, predictor=unfitted)),
         "prior_predictive": new.copy(data=_as_given(record, new.to_numpy())).to_dataset(),
     }
 

@@ -12,12 +12,14 @@ from bayesmf.data import Ratings
 from bayesmf.data.feedback import has_values
 from bayesmf.data.pairs import Pairs
 from bayesmf.fit.choices.kinds import restore_choices
+from bayesmf.fit.error_profile import ErrorProfile
 from bayesmf.fit.predictors import blend, impersonal, rbm, thresholds  # noqa: F401  (lists kinds)
 from bayesmf.fit.predictors.base import Predictor
 from bayesmf.fit.record import Record
 from bayesmf.fit.storage.tables import tables_group, tables_in
 
 _TEXT = ("model", "method", "status", "message")
+_NUMBERS = ("error_sd", "excess_error")
 
 
 def to_tree(record: Record) -> xr.DataTree:
@@ -52,8 +54,9 @@ def to_tree(record: Record) -> xr.DataTree:
     tree.attrs = {name: getattr(record, name) for name in _TEXT}
     tree.attrs |= {"predictor": record.predictor.kind, "bayesmf_version": version("bayesmf")}
     tree.attrs["estimate"] = "posterior" if record.is_posterior else "point"
-    if record.error_sd is not None:
-        tree.attrs["error_sd"] = record.error_sd
+    tree.attrs |= {name: x for name in _NUMBERS if (x := getattr(record, name)) is not None}
+    if record.error_profile is not None:
+        tree.attrs["error_profile"] = np.array(record.error_profile)
     return tree
 
 
@@ -103,7 +106,7 @@ def from_tree(tree: xr.DataTree, history: pd.DataFrame) -> Record:
         zeros = dict.fromkeys(predictor.columns, np.zeros(1))
         predictor.mean(replace(first, columns=zeros | dict(first.columns)))
     groups = {node.path.strip("/"): node.to_dataset() for node in tree.descendants}
-    error_sd = tree.attrs.get("error_sd")
+    numbers: dict[str, Any] = {x: float(tree.attrs[x]) for x in _NUMBERS if x in tree.attrs}
     levels = constant["rating_levels"].to_numpy()
     if not np.all(np.diff(levels) > 0):
         raise ValueError("its levels are out of order")
@@ -114,14 +117,24 @@ def from_tree(tree: xr.DataTree, history: pd.DataFrame) -> Record:
         predictor=predictor,
         train=train,
         is_posterior=tree.attrs["estimate"] == "posterior",
-        error_sd=None if error_sd is None else float(error_sd),
+        error_profile=_error_profile(tree),
         history=history,
         groups=groups,
         totals=totals,
         choices=restore_choices(tree, train),
         levels=levels if len(levels) else None,
         **{name: tree.attrs[name] for name in _TEXT},
+        **numbers,
     )
+
+
+def _error_profile(tree: xr.DataTree) -> ErrorProfile | None:
+    if "error_profile" not in tree.attrs:
+        return None
+    profile = ErrorProfile(*map(float, tree.attrs["error_profile"]))
+    if not (min(profile) >= 0 and profile.floor * profile.user_half * profile.item_half > 0):
+        raise ValueError("its error profile is out of range")
+    return profile
 
 
 def _times(constant: xr.Dataset) -> np.ndarray | None:

@@ -63,7 +63,7 @@ def measure(spec: Spec, state: State, previous: Geometry, adapt: Adapt) -> Geome
         from_ratings[name] = np.bincount(index, weights * value**2, len(state[name]))[:, None]
     curvature: State = {}
     for prior in spec.priors:
-        name, own = prior.block.name, _precision(prior, state)
+        name, own = prior.block.name, prior_precision(prior, state)
         curvature[name] = from_ratings[name] + penalty.get(name, 0) + own
         for x in prior.shifts:
             from_rows = x.design.transposed_times(own, 2)
@@ -108,7 +108,7 @@ def supports_factors(spec: Spec, state: State, geometry: Geometry) -> bool:
     """
     priors = [spec.priors_of(side)[0] for side in spec.layout.sides]
     u, variance = state["user_factors"], geometry.variances["user_factors"]
-    bend = geometry.curvature["user_factors"] - _precision(priors[0], state)
+    bend = geometry.curvature["user_factors"] - prior_precision(priors[0], state)
     slope = spec.layout.shards.to_users(passes.gradients(spec, state), state["item_factors"])
     # E[log-likelihood] is quadratic in u: this is its fall when u and its variance go to zero.
     gain = u * slope + u**2 * (bend / 2 - geometry.penalty["user_factors"]) - variance * bend / 2
@@ -116,7 +116,8 @@ def supports_factors(spec: Spec, state: State, geometry: Geometry) -> bool:
     return bool(np.any(gain.sum(0) > cost))
 
 
-def _precision(prior: Prior, state: State) -> np.ndarray:
+def prior_precision(prior: Prior, state: State) -> np.ndarray:
+    """Return the prior's part of each entry's curvature."""
     # Only a mixture's precision depends on where a row lies, and a shift costs a pass.
     mixed = len(prior.spread.population(state).share) > 1
     return prior.spread.conditional(state, prior.shift(state) if mixed else 0.0).diagonal()

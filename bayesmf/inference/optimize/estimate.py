@@ -12,6 +12,7 @@ from bayesmf.inference import labelling
 from bayesmf.inference.iterations import Iterate, Outcome, follow
 from bayesmf.inference.optimize.adaptation import Adapt, update_noise
 from bayesmf.inference.optimize.lbfgs import lbfgs
+from bayesmf.inference.optimize.left_out import LeftOut
 from bayesmf.inference.optimize.problem import Problem
 from bayesmf.inference.optimize.sgd import sgd
 from bayesmf.inference.validation import Validation
@@ -55,8 +56,8 @@ def fit_point(
     settings: Settings,
     rng: np.random.Generator,
     label: str,
-) -> tuple[Outcome[FactorPredictor], float]:
-    """Return how the fit went, and the sd to expect of its error on a new rating."""
+) -> tuple[Outcome[FactorPredictor], LeftOut]:
+    """Return how the fit went, and a way to estimate its errors without new ratings."""
     # L-BFGS holds about 30 vectors of parameters, and the rest about 4 of ratings.
     size = 240 * spec.entries + 32 * len(spec.layout.local)
     if isinstance(ratings := spec.layout.ratings, ShardedRatings):
@@ -71,14 +72,11 @@ def fit_point(
         patience=settings.patience,
         progress=settings.progress,
     )
-    state, row = outcome.value, outcome.history.iloc[outcome.iteration - 1]
-    status = outcome.status
-    if status != "interrupted" and _has_collapsed(spec, state):
-        status = "collapsed"
-    error_sd = row.get("validation_rmse") or _leave_one_out_sd(problem, row["train_rmse"])
+    state = outcome.value
+    left_out = LeftOut(spec, state, problem.geometry)
     if not problem.adapts:
         state = state | update_noise(spec, state, problem.geometry, adapt)
-    return Outcome(_predictor(spec, state), outcome.iteration, outcome.history, status), error_sd
+    return Outcome(_predictor(spec, state), *outcome[1:]), left_out
 
 
 def _iterates(
@@ -128,9 +126,10 @@ def _predictor(spec: Spec, state: State) -> FactorPredictor:
     return labelling.predictor(spec, {x: np.asarray(state[x])[None, None] for x in state})
 
 
-def _has_collapsed(spec: Spec, state: State) -> bool:
+def lacks_factors(spec: Spec, predictor: FactorPredictor) -> bool:
+    """Return whether the factors of a point fit add next to nothing to its predictions."""
     layout = spec.layout
-    users, items = state["user_factors"], state["item_factors"]
+    users, items = (predictor.values[f"{side.name}_factors"][0] for side in layout.sides)
     if spec.score.has_levels:  # a factor that all rows share is only another bias
         users, items = users - users.mean(0), items - items.mean(0)
     mean, square = layout.shards.product_sums(users, items) / len(layout.ratings)
@@ -144,12 +143,3 @@ def _variances_vanished(spec: Spec, state: State) -> bool:
     # The hyperprior's own floor under a variance is higher when there are few rows.
     floor = np.clip(10 / min(layout.user.size, layout.item.size), COLLAPSED, 0.05)
     return bool(smaller.max() < floor * layout.factors(layout.user).expected.sd ** 2)
-
-
-def _leave_one_out_sd(problem: Problem, train_rmse: float) -> float:
-    """Generalised cross-validation: inflate the training error by the share that was fitted."""
-    layout = problem.spec.layout
-    fitted = min(problem.geometry.effective_parameters / len(layout.ratings), 0.99)
-    return float(
-        np.clip(train_rmse / (1 - fitted), 0.01 * layout.ratings._sd, 2 * layout.ratings._sd)
-    )

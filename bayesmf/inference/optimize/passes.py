@@ -9,7 +9,7 @@ from bayesmf.model.links import Link
 from bayesmf.model.noise import noise_weight
 from bayesmf.model.part import State
 from bayesmf.model.spec import Spec
-from bayesmf.ops.shards import ByPair, ByUser, Shard
+from bayesmf.ops.shards import ByPair, ByUser, Shard, frozen
 
 
 def weights(spec: Spec, state: State) -> Any:
@@ -42,6 +42,17 @@ def local_locations(spec: Spec, state: State, variances: State) -> tuple[np.ndar
     halves = (spec.score.packed(side.name, state) for side in layout.sides)
     location = layout.link(here.sampled(*halves) + spec.by_pair(state))
     return location, layout.link.slope(location) ** 2 * (here.sampled(left, right) + effects)
+
+
+def local_pulls(spec: Spec, state: State, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return `gradients` and `weights` for some of the ratings that are in this process."""
+    layout, point = spec.layout, _point(spec, state)
+    arrays = layout.user.index[rows], layout.item.index[rows], layout.local.values[rows]
+    here = Shard(*map(frozen, arrays), layout.shards.shape)
+    point = {name: x.rows if isinstance(x, ByUser) else x for name, x in point.items()}
+    if isinstance(effects := point["effects"], ByPair):
+        point["effects"] = effects.values[rows]
+    return _gradient(here, **point), np.broadcast_to(_weight(here, **point), len(rows))
 
 
 def _variance(spec: Spec, state: State, variances: State) -> tuple[np.ndarray, np.ndarray, Any]:

@@ -1,0 +1,78 @@
+"""What each model expects of itself beside what it gets, and whether it warns when it should.
+
+``honesty.py fit|sample [SET...]``. With ``--validation``, a fifth of the training ratings stands
+in for the test ratings.
+"""
+
+import argparse
+import os
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from splits import markdown, split
+
+import bayesmf as bmf
+from bayesmf.evaluation.calibration import inside
+
+FIELD = ["amazon-music", "book-crossing", "ccle", "filmtrust", "insteval", "jester", "steam"]
+SETS = ["u1", "1M", "MT", *FIELD, "90% fives", "95% fives"]
+MODELS = {
+    x.__name__: x for x in (bmf.PMF, bmf.ConstrainedPMF, bmf.AdaptivePMF, bmf.HierarchicalPMF)
+}
+
+
+def mostly_fives(share: float) -> bmf.Ratings:
+    """Simulate ratings, and cut them again so that this share is five stars."""
+    frame = bmf.datasets.simulate(users=1000, items=500, ratings=20_000).to_frame()
+    place = (frame["rating"] + np.random.default_rng(0).normal(0, 0.7, len(frame))).rank(pct=True)
+    stars = np.minimum(1 + np.floor(4 * place / (1 - share)), 5)
+    return bmf.Ratings.from_frame(frame.assign(rating=stars))
+
+
+def ratings_of(name: str) -> tuple[bmf.Ratings, bmf.Ratings]:
+    if name in FIELD:
+        return bmf.read_ratings(Path(os.environ["BAYESMF_DATA"], "field", f"{name}.csv")).split()
+    return mostly_fives(int(name[:2]) / 100).split() if "%" in name else split(name)
+
+
+def measured(fit: bmf.Fit, test: bmf.Ratings, baseline: float) -> dict[str, str]:
+    rmse, record = fit.score(test)["rmse"], fit._record
+    row = {"Test RMSE": f"{rmse:.4g}", "Against `Biases`": f"{rmse / baseline - 1:+.1%}"}
+    if record.is_posterior:
+        row["Inside 89%"] = f"{inside(record, test, [0.89]).mean():.1%}"
+    else:
+        row["Expected, against test"] = f"{record.error_sd / rmse - 1:+.1%}"
+    excess = record.excess_error
+    return row | {"Warns": "" if record.ok else f"{excess:+.1%}" if excess else fit.status}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("method", choices=["fit", "sample"])
+    parser.add_argument("sets", nargs="*", default=SETS)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--validation", action="store_true")
+    args = parser.parse_args()
+    warnings.simplefilter("ignore", bmf.FitWarning)
+    warnings.simplefilter("ignore", bmf.DataWarning)
+    first = True
+    for name in args.sets:
+        train, test = ratings_of(name)
+        train, test = train.split(seed=1) if args.validation else (train, test)
+        biases = bmf.baselines.Biases().fit(train)
+        fits = {"Biases": biases} if args.method == "fit" else {}
+        fits |= {x: getattr(MODELS[x](), args.method)(train) for x in args.models}
+        baseline = biases.score(test)["rmse"]
+        rows = [
+            {"Set": name, "Model": f"`{model}`"} | measured(fit, test, baseline)
+            for model, fit in fits.items()
+        ]
+        lines = markdown(pd.DataFrame(rows)).splitlines()
+        print(*lines[0 if first else 2 :], sep="\n", flush=True)
+        first = False
+
+
+if __name__ == "__main__":
+    main()

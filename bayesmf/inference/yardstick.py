@@ -1,0 +1,71 @@
+"""Measure a fit against `baselines.Biases`, on training ratings that neither has seen."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from bayesmf.data import Ratings
+from bayesmf.data.pairs import Pairs
+from bayesmf.inference.biases import FittedBiases
+from bayesmf.inference.expected_error import Misses
+from bayesmf.inference.trials import slices
+from bayesmf.inference.validation import Validation
+
+MARGIN = 0.005
+"""The excess that is reported. It is half of the 1% that matters, since it is only an estimate."""
+
+FEWEST_RATINGS = 200
+"""Fewer cannot tell two models apart."""
+
+_SURE = 2.5
+"""How many standard errors from `MARGIN` an excess must be for the trials to stop early."""
+
+type Trial = Callable[[Ratings, Pairs], Sequence[np.ndarray]]
+"""Fits the ratings and predicts the pairs: once, or from each half of a chain."""
+
+
+class Excess(NamedTuple):
+    """The share by which an RMSE is above the baseline's, and its standard error."""
+
+    share: float
+    se: float
+
+    @classmethod
+    def of(cls, squares: np.ndarray, baseline: np.ndarray) -> Self:
+        """Compare squared errors on the same ratings."""
+        unit = max(float(baseline.mean()), np.finfo(np.float32).tiny)
+        ratio = max(float(squares.mean()), 0) / unit
+        se = np.std(squares - ratio * baseline) / unit / np.sqrt(len(squares))
+        return cls(ratio**0.5 - 1, float(se) / 2 / max(ratio, 0.25) ** 0.5)
+
+    @property
+    def matters(self) -> bool:
+        return self.share > max(MARGIN, self.se)
+
+
+def on_validation(fitted: Ratings, held: Validation, misses: Misses) -> Excess:
+    return Excess.of(misses.errors**2, _baseline_squares(fitted, held))
+
+
+def on_trials(
+    train: Ratings, columns: Sequence[str], trial: Trial, most: int, rng: np.random.Generator
+) -> tuple[Excess, Misses]:
+    """Run a trial on one slice after another, until the answer is clear or ``most`` are judged."""
+    squares, baseline, misses = [], [], []
+    for kept, rest in slices(train, most, rng):
+        held = Validation.of(kept, rest, columns)
+        errors = [held.missed_by(means) for means in trial(kept, held.pairs)]
+        # The halves of a short chain have their own Monte Carlo errors, which drop out of this.
+        squares.append(errors[0] * errors[-1])
+        baseline.append(_baseline_squares(kept, held))
+        misses.append(Misses.of(kept, held.pairs, np.mean(errors, axis=0)))
+        excess = Excess.of(np.concatenate(squares), np.concatenate(baseline))
+        judged = sum(map(len, squares))
+        if judged >= FEWEST_RATINGS and abs(excess.share - MARGIN) > _SURE * excess.se:
+            break
+    return excess, Misses.joined(misses)
+
+
+def _baseline_squares(fitted: Ratings, held: Validation) -> np.ndarray:
+    return held.missed_by(FittedBiases.of(fitted).means(held.pairs)) ** 2
