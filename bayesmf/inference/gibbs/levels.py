@@ -67,10 +67,7 @@ def _draw_weights(
     rows = RowPrior(np.zeros((1, 1)), np.ones((1, 1, 1)), np.zeros(len(left), np.intp), precision)
     weights, moved = prior.draw_weights(shift, at.values, rows, left[:, None], rng, OVER)
     if len(shift.spread.stretches):
-        # The ratings pin the weights down in their leading directions. The rest go with their sd.
-        directions, name = shift.design.leading[0], shift.spread.key("precision")
-        pinned = directions.T @ weights
-        loose = weights - directions @ pinned
+        (pinned, loose), name = shift.design.split(weights), shift.spread.key("precision")
         added = shift.design.times(loose)[:, 0]
         bend, slope = precision @ added**2, precision * added @ (left - moved[:, 0])
         gamma = shift.spread.block.expected.given(len(pinned), np.sum(pinned**2))

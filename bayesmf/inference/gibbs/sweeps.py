@@ -14,7 +14,7 @@ from bayesmf.inference.gibbs.effects import FEW_GROUPS, draw_effect, draw_with_b
 from bayesmf.inference.gibbs.levels import draw_levels, shared_factors
 from bayesmf.inference.gibbs.position import Position
 from bayesmf.inference.gibbs.sides import draw_side
-from bayesmf.inference.gibbs.stretches import draw_stretch
+from bayesmf.inference.gibbs.stretches import draw_balance, draw_stretch, draw_weights_stretch
 from bayesmf.inference.gibbs.trades import draw_trade, trades
 from bayesmf.inference.gibbs.trends import draw_trends
 from bayesmf.model.blocks import Side
@@ -22,7 +22,8 @@ from bayesmf.model.likelihoods.base import Working
 from bayesmf.model.priors.prior import Prior, Shift
 from bayesmf.model.spec import Spec
 
-OVERSHOOT = 0.5
+import os
+OVERSHOOT = float(os.environ.get("OV",0.5))
 """How far over-relaxed draws land beyond their conditional mean. See `ops.row_draws.draw_rows`."""
 
 TUNE = 150
@@ -53,6 +54,10 @@ def moves(spec: Spec) -> list[Move]:
         sweep += [move for prior in priors for move in _moves_of(prior)]
     sweep += [move for name in spec.effects for move in _effect_moves(spec, spec.prior_of(name))]
     sweep += [move for side in spec.layout.sides for move in _shortcuts(spec, side)]
+    factors = [spec.priors_of(side)[0] for side in spec.layout.sides]
+    if all(len(x.spread.stretches) > 1 for x in factors):
+        names = set().union(*map(_variables, factors))
+        sweep.append(Move(names, partial(draw_balance, factors), is_extra=True))
     sweep += [Move({x.coarse, x.fine}, partial(draw_trade, spec, x), True) for x in trades(spec)]
     sweep.append(Move(set(spec.noise.start()), partial(_draw_noise, spec)))
     # This comes last, since it leaves the latent ratings out of date.
@@ -99,6 +104,9 @@ def _shortcuts(spec: Spec, side: Side) -> list[Move]:
     (factors, *biases), found = spec.priors_of(side), []
     if spec.layout.link.is_linear and len(factors.spread.stretches) > 1:
         found.append((_variables(Prior(factors.spread)), partial(draw_stretch, spec, side)))
+        for shift in (x for x in factors.shifts if len(x.spread.stretches)):
+            names = {factors.block.name, *_variables(Prior(shift.spread))}
+            found.append((names, partial(draw_weights_stretch, spec, side, shift)))
     if factors.shifts and len(factors.spread.stretches):
         found.append((_variables(factors), partial(draw_trends, factors)))
     if spec.layout.link.is_linear and biases and len(biases[0].spread.stretches):

@@ -56,6 +56,11 @@ class Design:
         right = np.linalg.qr(right).Q
         return right, self.times(np.ascontiguousarray(right))
 
+    def split(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the weights' `leading` coordinates, which rows pin down, and the loose rest."""
+        pinned = self.leading[0].T @ weights
+        return pinned, weights - self.leading[0] @ pinned
+
     @cached_property
     def by_column(self) -> tuple[Any, ...]:
         """The first arguments of `ops.groups.draw_regression`."""
