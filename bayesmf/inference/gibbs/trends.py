@@ -6,7 +6,6 @@ They explain much the same, such as that popular items are liked. Each alone cou
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.linalg import block_diag
 
 from bayesmf.inference.gibbs.effects import gaussian
 from bayesmf.inference.gibbs.position import Position
@@ -47,9 +46,12 @@ def draw_steps(
     """Draw each trend's step, for residuals ``left[i, d]`` of precision ``scale[i] unit[d]``."""
     design = np.hstack([trend.design for trend in trends])
     weighted = design.T * scale
-    gram = unit[:, None, None] * (weighted @ design) + block_diag(*(x.gram for x in trends))
+    gram = unit[:, None, None] * (weighted @ design)
     linear = (weighted @ left * unit).T + np.hstack([trend.linear for trend in trends])
     ends = np.cumsum([trend.design.shape[1] for trend in trends])
+    for trend, end in zip(trends, ends, strict=True):
+        own = slice(end - trend.design.shape[1], end)
+        gram[:, own, own] += trend.gram
     return np.split(gaussian(gram, linear, rng).T, ends[:-1])
 
 
