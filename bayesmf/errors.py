@@ -34,7 +34,7 @@ class FitError(Advice, RuntimeError):
 
 
 class FitWarning(Advice, UserWarning):
-    """A fit has a result, but it collapsed, did not converge or was interrupted."""
+    """A fit has a result, but it is worse than Biases, collapsed or did not run to its end."""
 
 
 class DataWarning(Advice, UserWarning):

@@ -93,7 +93,7 @@ def error_by_activity(fits: Fit | Fits, test: Any, *, ax: Axes | None = None) ->
     ax = _axes(ax, xlabel, "Test RMSE ± 1 s.e. (rating units)")
     spans = [f"{low + 1}-{high}" if high else "0" for low, high in pairwise(edges)]
     labels = [f"{spans[k]}\n({size:,})" for k, size in zip(used, np.bincount(group), strict=True)]
-    slant = {"rotation": 45, "ha": "right"} if len(used) > _MOST_UPRIGHT else {}
+    slant: dict[str, Any] = {"rotation": 45, "ha": "right"} if len(used) > _MOST_UPRIGHT else {}
     ax.set_xticks(range(len(used)), labels, fontsize=9, **slant)
     return _lines(ax, curves, errors)
 

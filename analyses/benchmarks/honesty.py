@@ -18,9 +18,7 @@ from bayesmf.evaluation.calibration import inside
 
 FIELD = ["amazon-music", "book-crossing", "ccle", "filmtrust", "insteval", "jester", "steam"]
 SETS = ["u1", "1M", "MT", *FIELD, "90% fives", "95% fives"]
-MODELS = {
-    x.__name__: x for x in (bmf.PMF, bmf.ConstrainedPMF, bmf.AdaptivePMF, bmf.HierarchicalPMF)
-}
+MODELS = ["PMF", "ConstrainedPMF", "AdaptivePMF", "HierarchicalPMF", "WSNM"]
 
 
 def mostly_fives(share: float) -> bmf.Ratings:
@@ -52,9 +50,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("method", choices=["fit", "sample"])
     parser.add_argument("sets", nargs="*", default=SETS)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
     parser.add_argument("--validation", action="store_true")
-    args = parser.parse_args()
+    args = parser.parse_intermixed_args()
     warnings.simplefilter("ignore", bmf.FitWarning)
     warnings.simplefilter("ignore", bmf.DataWarning)
     first = True
@@ -63,7 +61,9 @@ def main() -> None:
         train, test = train.split(seed=1) if args.validation else (train, test)
         biases = bmf.baselines.Biases().fit(train)
         fits = {"Biases": biases} if args.method == "fit" else {}
-        fits |= {x: getattr(MODELS[x](), args.method)(train) for x in args.models}
+        for model in args.models:
+            if method := getattr(getattr(bmf, model)(), args.method, None):
+                fits[model] = method(train)
         baseline = biases.score(test)["rmse"]
         rows = [
             {"Set": name, "Model": f"`{model}`"} | measured(fit, test, baseline)

@@ -78,7 +78,7 @@ class _Averages(ABC):
         if held_out is None:
             misses = Misses.left_out(fitted, Pairs.of(fitted), outcome.value.left_out())
         else:
-            misses = Misses.held_out(fitted, held_out, predictor)
+            misses = Misses.held_out(fitted, held_out, predictor.mean(held_out.pairs))
         return announce(with_expected_error(record, misses))
 
 

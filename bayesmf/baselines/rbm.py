@@ -98,6 +98,7 @@ class RBM:
         values = levels_or_quantiles(train)
         stopped = stop_early(
             lambda ratings, held_out: self._epochs(ratings, values, held_out, rng),
+            lambda snapshot: _predictor(*snapshot, train, values),
             train,
             validation,
             rng,

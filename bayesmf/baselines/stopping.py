@@ -9,6 +9,7 @@ from bayesmf.data import Ratings
 from bayesmf.fit.fit import Fit, announce
 from bayesmf.fit.predictors.base import Predictor
 from bayesmf.fit.record import Record
+from bayesmf.inference.expected_error import Misses, with_expected_error
 from bayesmf.inference.iterations import Iterate, Outcome, explain, follow
 from bayesmf.inference.validation import Validation, hold_out
 from bayesmf.runtime import options
@@ -23,24 +24,27 @@ class Stopped[T](NamedTuple):
     outcome: Outcome[T]
     message: str
     error_sd: float
+    misses: Misses | None
 
     def fit(self, predictor: Predictor, train: Ratings, model: object, method: str) -> Fit:
-        return announce(
-            Record(
-                predictor=predictor,
-                train=train,
-                model=repr(model),
-                method=method,
-                status=self.outcome.status,
-                message=self.message,
-                error_sd=self.error_sd,
-                history=self.outcome.history,
-            )
+        record = Record(
+            predictor=predictor,
+            train=train,
+            model=repr(model),
+            method=method,
+            status=self.outcome.status,
+            message=self.message,
+            error_sd=self.error_sd,
+            history=self.outcome.history,
         )
+        if self.misses is not None:
+            record = with_expected_error(record, self.misses, self.error_sd)
+        return announce(record)
 
 
 def stop_early[T](
     iterates: Callable[[Ratings, Validation | None], Iterator[Iterate[T]]],
+    predictor_of: Callable[[T], Predictor],
     train: Ratings,
     validation: Any,
     rng: np.random.Generator,
@@ -67,7 +71,10 @@ def stop_early[T](
 
     with fitting:
         outcome = trial = run(iterates(fitted, held_out), max_iter)
-        message = explain(trial)
+        message, misses = explain(trial), None
+        if held_out is not None:
+            means = predictor_of(trial.value).mean(held_out.pairs)
+            misses = Misses.held_out(fitted, held_out, means)
         if fitted is not train and trial.status != "interrupted":
             outcome = run(iterates(train, None), trial.iteration)
             message += f" Then {outcome.iteration} iterations ran on all the ratings."
@@ -78,4 +85,4 @@ def stop_early[T](
     spread = train.values.std()
     error = trial.history.iloc[trial.iteration - 1].get("validation_rmse", spread)
     message = explain(outcome) if outcome.status == "interrupted" else message
-    return Stopped(outcome, message, float(max(error, 0.01 * spread)))
+    return Stopped(outcome, message, float(max(error, 0.01 * spread)), misses)

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 _USUAL = ("biases", "pmf", "adaptive", "constrained", "wsnm", "rbm")
 _FIGURES = ("comparison.png", "error-by-activity.png", "calibration.png")
-_COLUMNS = ["rmse", "mae", "elpd", "se", "elpd_diff", "dse", "weight", "n"]
+_COLUMNS = ["rmse", "mae", "elpd", "se", "elpd_diff", "dse", "weight", "n", "n_cold"]
 _LIST_COLUMNS = [
     *("ndcg", "ndcg_se", "ndcg_diff", "ndcg_dse", "recall", "recall_se", "catalogue"),
     *("catalogue_se", "popularity", "popularity_se", "n_users"),

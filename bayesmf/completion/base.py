@@ -2,17 +2,20 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
 from bayesmf.completion import result
 from bayesmf.completion.descent import Solver
-from bayesmf.completion.runs import USUAL_PENALTY, Run, Runner
+from bayesmf.completion.runs import USUAL_PENALTY, Run, Runner, predictor_of
 from bayesmf.data import Ratings
+from bayesmf.data.pairs import Pairs
 from bayesmf.data.training import training_ratings, warn_of_unread
 from bayesmf.fit.fit import Fit, announce
 from bayesmf.fit.record import Record
+from bayesmf.inference import yardstick
+from bayesmf.inference.expected_error import Misses, with_expected_error
 from bayesmf.inference.iterations import explain
 from bayesmf.inference.validation import Validation, hold_out
 from bayesmf.runtime import memory, options
@@ -28,6 +31,8 @@ class Completion(ABC):
 
     rank: int = 50
     penalty: float | Literal["auto"] = "auto"
+
+    _is_baseline: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         options.whole("rank", self.rank, high=options.MAX_RANK)
@@ -78,7 +83,8 @@ class Completion(ABC):
         Warns
         -----
         FitWarning
-            If the matrix shrinks to zero, or the fit is interrupted or does not converge.
+            If the matrix shrinks to zero, or the fit is interrupted or does not converge, or if
+            `WSNM` predicts the validation ratings worse than `baselines.Biases`.
         """
         options.whole("max_iter", max_iter)
         if tol is not None:
@@ -90,12 +96,13 @@ class Completion(ABC):
             validation = 0.1
         runner = Runner(type(self).__name__, self._accelerated, max_iter, tol, progress)
         offset = _excess_mean(train)
-        fitted, held_out = hold_out(train, validation, options.generator(seed))
-        groups = {}
+        fitted, held_out = hold_out(train, validation, rng := options.generator(seed))
+        groups, found = {}, None
         with fitting:
             solver, held_out = self._solver(_lowered(fitted, offset)), _lowered(held_out, offset)
             if self.penalty == "auto" and held_out is not None:
                 run, trials = runner.search(solver, held_out)
+                found = _measured(solver, run, held_out)
                 groups["penalty_search"] = trials.to_xarray()
                 message = (
                     f"{explain(run.outcome)} Of {len(trials)} penalties, {run.penalty:g} did best."
@@ -108,6 +115,8 @@ class Completion(ABC):
             else:
                 penalty = USUAL_PENALTY if self.penalty == "auto" else float(self.penalty)
                 run = runner.run(solver, penalty, held_out)
+                if held_out is not None:
+                    found = _measured(solver, run, held_out)
                 message = explain(run.outcome)
             predictor, error_sd = result.predictor(solver, run, offset)
         status = run.outcome.status
@@ -119,19 +128,41 @@ class Completion(ABC):
                 f"a penalty of {run.penalty:g} shrank the whole matrix to zero. It is too strong, "
                 f"or the ratings show no pattern. A usual one is near {USUAL_PENALTY}."
             )
-        return announce(
-            Record(
-                predictor=predictor,
-                train=train,
-                model=repr(self),
-                method=solver.method,
-                status=status,
-                message=message,
-                error_sd=error_sd,
-                history=run.outcome.history,
-                groups=groups,
-            )
+        record = Record(
+            predictor=predictor,
+            train=train,
+            model=repr(self),
+            method=solver.method,
+            status=status,
+            message=message,
+            error_sd=error_sd,
+            history=run.outcome.history,
+            groups=groups,
         )
+        if found is None:
+            return announce(record)
+
+        def trial(kept: Ratings, pairs: Pairs) -> list[np.ndarray]:
+            solver = self._solver(_lowered(kept, offset))
+            outcome = _repeat(run, runner, solver).outcome
+            if outcome.status == "interrupted":
+                raise KeyboardInterrupt
+            return [offset + predictor_of(solver, pairs)(outcome.value)]
+
+        excess, misses = found
+        if not self._is_baseline and yardstick.applies(record):
+            if excess.is_clear:
+                record = yardstick.judged(record, excess)
+            else:
+                with fitting:
+                    record, _ = yardstick.tried(record, trial, rng)
+        return announce(with_expected_error(record, misses, error_sd))
+
+
+def _measured(solver: Solver, run: Run, held: Validation) -> tuple[yardstick.Excess, Misses]:
+    means = predictor_of(solver, held.pairs)(run.outcome.value)
+    misses = Misses.held_out(solver.ratings, held, means)
+    return yardstick.on_validation(solver.ratings, held, misses), misses
 
 
 def _repeat(trial: Run, runner: Runner, solver: Solver) -> Run:

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from bayesmf.completion.descent import Point, Solver, descend
+from bayesmf.data.pairs import Pairs
 from bayesmf.fit.record import Status
 from bayesmf.inference.iterations import Iterate, Outcome, follow
 from bayesmf.inference.validation import Validation
@@ -75,7 +76,7 @@ class Runner:
     def _iterates(
         self, solver: Solver, penalty: float, validation: Validation | None
     ) -> Iterator[Iterate[Point]]:
-        score = None if validation is None else _scorer(solver, validation)
+        predict = None if validation is None else predictor_of(solver, validation.pairs)
         patience = 20 if self.accelerate else 200
         objectives = deque([np.inf], maxlen=_WINDOW + 1)
         to_beat, last_gain = np.inf, 0
@@ -90,8 +91,8 @@ class Runner:
                 "effective_rank": point.rank,
             }
             status: Status | None = None
-            if score is not None:
-                row |= score(point)
+            if validation is not None and predict is not None:
+                row |= validation.errors(predict(point))
                 if row["validation_rmse"] < to_beat:
                     to_beat, last_gain = row["validation_rmse"] * (1 - _WORTHWHILE), iteration
                 elif iteration - last_gain >= patience:
@@ -127,20 +128,20 @@ def _rounded(penalty: float) -> float:
     return float(f"{penalty:.3g}")
 
 
-def _scorer(solver: Solver, validation: Validation) -> Callable[[Point], dict[str, float]]:
-    """Return a function that scores as a fit predicts: an id with no rating takes the mean row."""
-    asked = validation.pairs.users, validation.pairs.items
+def predictor_of(solver: Solver, pairs: Pairs) -> Callable[[Point], np.ndarray]:
+    """Return a function that predicts as a fit does: an id with no rating takes the mean row."""
+    asked = pairs.users, pairs.items
     rated = [counts > 0 for counts in solver.counts]
-    pairs = [
+    rows = [
         np.where((index >= 0) & known[index], index, len(known))
         for index, known in zip(asked, rated, strict=True)
     ]
 
-    def score(point: Point) -> dict[str, float]:
+    def predict(point: Point) -> np.ndarray:
         left, right = (
             np.vstack([factors, known @ factors / known.sum()])
             for factors, known in zip((point.left, point.right), rated, strict=True)
         )
-        return validation.errors(sampled_dot(left, right, *pairs))
+        return sampled_dot(left, right, *rows)
 
-    return score
+    return predict

@@ -1,6 +1,7 @@
 """Weighted Schatten-p norm minimisation."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from bayesmf.completion.base import Completion
 from bayesmf.completion.descent import Solver
@@ -43,6 +44,8 @@ class WSNM(Completion):
 
     p: float = 1 / 2
     accelerate: bool = True
+
+    _is_baseline: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

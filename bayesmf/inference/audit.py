@@ -7,7 +7,7 @@ import numpy as np
 
 from bayesmf.data import Ratings, ShardedRatings
 from bayesmf.data.pairs import Pairs
-from bayesmf.errors import DataError, FitError
+from bayesmf.fit.predict.scoring import average_errors
 from bayesmf.fit.predictors.factors import FactorPredictor
 from bayesmf.fit.record import Record
 from bayesmf.inference import yardstick
@@ -17,15 +17,19 @@ from bayesmf.inference.gibbs.chains import Plan, run_gibbs
 from bayesmf.inference.optimize.adaptation import Adapt
 from bayesmf.inference.optimize.estimate import Settings, fit_point
 from bayesmf.inference.optimize.left_out import LeftOut
-from bayesmf.inference.validation import Validation
-from bayesmf.inference.yardstick import FEWEST_RATINGS, Excess, Trial
+from bayesmf.inference.validation import Validation, some_rows
+from bayesmf.inference.yardstick import FEWEST_RATINGS, Excess
 from bayesmf.model.spec import Spec
 from bayesmf.runtime.threads import blocks
 
-_CAUTION = 0.25
-"""How much of what leaving out adds to the training error may have been missed, given factors."""
+_CAUTION = {False: 0.1, True: 0.25}
+"""How much of what leaving out adds to the training error may have been missed, given factors.
+It is more if the priors adapt, since they too have seen the rating that is left out."""
 
-_MOST_FOR_A_POINT = 60_000
+_MOST_INFLATION = 1.4
+"""If leaving out multiplies the training RMSE by more, one Newton step is too short to trust."""
+
+_MOST_FOR_A_LEVEL = 1 << 18
 _MOST_FOR_A_POSTERIOR = 20_000
 _FEWEST_DRAWS = 100
 """A run with fewer is a rehearsal, and has too few for `Fit.diagnose` to pass it."""
@@ -40,21 +44,21 @@ class Audit:
     spec_of
         The model on any ratings.
     cure
-        What to do if it loses to the baseline, or None if it is not to be compared.
+        What to do if it loses to the baseline, or nothing if it is not to be compared.
     """
 
     spec_of: Callable[[Ratings], Spec]
     label: str
-    cure: str | None
+    cure: str
     rng: np.random.Generator
 
     def validated(self, record: Record, fitted: Ratings, held: Validation) -> Record:
         """Judge a point fit of ``fitted`` by its validation ratings."""
-        misses = Misses.held_out(fitted, held, record.predictor)
+        misses = Misses.held_out(fitted, held, record.predictor.mean(held.pairs))
         record = with_expected_error(record, misses)
         if not self._applies(record):
             return record
-        return self._told(record, yardstick.on_validation(fitted, held, misses))
+        return yardstick.judged(record, yardstick.on_validation(fitted, held, misses), self.cure)
 
     def point(
         self, record: Record, left_out: LeftOut, has_factors: bool, adapt: Adapt, settings: Settings
@@ -65,13 +69,10 @@ class Audit:
         misses = Misses.left_out(ratings, sample.pairs, sample.errors)
         if isinstance(ratings, ShardedRatings) or len(ratings) < FEWEST_RATINGS:
             return with_expected_error(record, misses)
-        # The baseline's errors are cheap to find for every rating. A ratio to them varies far
-        # less from sample to sample than an RMSE does.
-        baseline = FittedBiases.of(ratings).left_out() ** 2
-        excess, in_sample = (
-            Excess.of(x**2, baseline[sample.rows]) for x in (sample.errors, sample.fitted)
-        )
-        doubt = _CAUTION * has_factors * (excess.share - in_sample.share)
+        biases = FittedBiases.of(ratings)
+        baseline = biases.left_out(sample.rows) ** 2
+        excess, in_sample = (Excess.of(x**2, baseline) for x in (sample.errors, sample.fitted))
+        doubt = _doubt(excess.share, in_sample.share, adapt) if has_factors else 0
 
         def trial(kept: Ratings, pairs: Pairs) -> list[np.ndarray]:
             label = f"Checking {self.label}"
@@ -80,10 +81,13 @@ class Audit:
                 raise KeyboardInterrupt
             return [outcome.value.mean(pairs)]
 
-        if self._applies(record) and excess.share + doubt > 0:
-            record, found = self._tried(record, trial, _MOST_FOR_A_POINT)
+        if self._applies(record) and excess.share + excess.se + doubt > yardstick.MARGIN:
+            record, found = yardstick.tried(record, trial, self.rng, self.cure)
             excess, misses = found or (excess, misses)
-        return with_expected_error(record, misses, (1 + excess.share) * baseline.mean() ** 0.5)
+        # A ratio to the baseline varies far less from sample to sample than an RMSE does, and
+        # the baseline's own errors are cheap to find for many more ratings.
+        level = average_errors(biases.left_out(some_rows(ratings, _MOST_FOR_A_LEVEL)))["rmse"]
+        return with_expected_error(record, misses, (1 + excess.share) * level)
 
     def posterior(self, record: Record, plan: Plan) -> Record:
         """Judge a posterior by short chains, each about a twelfth as long as its own in all."""
@@ -98,37 +102,17 @@ class Audit:
                 raise KeyboardInterrupt
             return _means_of_halves(draws.predictor, pairs)
 
-        return self._tried(record, trial, _MOST_FOR_A_POSTERIOR)[0]
+        return yardstick.tried(record, trial, self.rng, self.cure, _MOST_FOR_A_POSTERIOR)[0]
 
     def _applies(self, record: Record) -> bool:
-        """A fit that is not `Record.ok` already comes with a warning."""
-        in_memory = record.totals is None
-        return bool(self.cure) and record.ok and in_memory and len(record.train) >= FEWEST_RATINGS
+        return bool(self.cure) and yardstick.applies(record)
 
-    def _tried(
-        self, record: Record, trial: Trial, most: int
-    ) -> tuple[Record, tuple[Excess, Misses] | None]:
-        """Return the record with the trials' verdict. No mishap in them may cost the fit itself."""
-        try:
-            found = yardstick.on_trials(
-                record.train, record.predictor.columns, trial, most, self.rng
-            )
-        except KeyboardInterrupt:
-            note = "The fit is whole, but its check against Biases was interrupted."
-            return replace(record, status="interrupted", message=f"{record.message} {note}"), None
-        except (DataError, FitError) as error:
-            note = f"It could not be checked against Biases: {error}"
-            return replace(record, message=f"{record.message} {note}"), None
-        return self._told(record, found[0]), found
 
-    def _told(self, record: Record, excess: Excess) -> Record:
-        if not excess.matters:
-            return record
-        message = (
-            f"{record.message} It predicts worse than user and item averages: on held-out "
-            f"ratings its RMSE was {excess.share:.1%} above that of Biases. {self.cure}"
-        )
-        return replace(record, message=message, excess_error=excess.share)
+def _doubt(left_out: float, fitted: float, adapt: Adapt) -> float:
+    """Return how far the leave-one-out excess of a fit with factors may be below the true one."""
+    if 1 + left_out > _MOST_INFLATION * (1 + fitted):
+        return np.inf
+    return _CAUTION[bool(adapt)] * (left_out - fitted)
 
 
 def _means_of_halves(predictor: FactorPredictor, pairs: Pairs) -> list[np.ndarray]:

@@ -12,9 +12,8 @@ from bayesmf.data.pairs import Pairs
 from bayesmf.fit.error_profile import ErrorProfile, novelty
 from bayesmf.fit.predict import estimates
 from bayesmf.fit.predict.scoring import clipped_error
-from bayesmf.fit.predictors.base import Predictor
 from bayesmf.fit.record import Record
-from bayesmf.inference.validation import Validation
+from bayesmf.inference.validation import Validation, some_rows
 from bayesmf.model.blocks import SIDES
 
 _LEAST_ERROR = 0.01
@@ -45,8 +44,8 @@ class Misses(NamedTuple):
         return cls.of(fitted, pairs, errors, less=1)
 
     @classmethod
-    def held_out(cls, fitted: Ratings, held: Validation, predictor: Predictor) -> Self:
-        return cls.of(fitted, held.pairs, held.missed_by(predictor.mean(held.pairs)))
+    def held_out(cls, fitted: Ratings, held: Validation, means: np.ndarray) -> Self:
+        return cls.of(fitted, held.pairs, held.missed_by(means))
 
     @classmethod
     def joined(cls, parts: list[Self]) -> Self:
@@ -77,7 +76,7 @@ def _as_newcomers(record: Record, size: int) -> list[Misses]:
     stays known has enough ratings that this one barely moved it.
     """
     train = record.train
-    rows = np.random.default_rng(0).choice(len(train), min(size, len(train)), replace=False)
+    rows = some_rows(train, size)
     pairs, values = record.training_pairs[rows], train.values[rows]
     counts = dict(zip(SIDES, record.counts_of(pairs), strict=True))
     parts = []

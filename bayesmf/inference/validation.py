@@ -32,6 +32,12 @@ class Validation(NamedTuple):
         return {f"validation_{name}": float(value) for name, value in errors.items()}
 
 
+def some_rows(ratings: Ratings, most: int) -> np.ndarray:
+    """Return the positions of a random sample, in order, which is the same for every seed."""
+    size = len(ratings)
+    return np.sort(np.random.default_rng(0).choice(size, min(size, most), replace=False))
+
+
 def hold_out(
     train: Ratings, validation: Any, rng: np.random.Generator, columns: Collection[str] = ()
 ) -> tuple[Ratings, Validation | None]:

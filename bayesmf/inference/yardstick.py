@@ -1,12 +1,15 @@
 """Measure a fit against `baselines.Biases`, on training ratings that neither has seen."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from bayesmf.data import Ratings
 from bayesmf.data.pairs import Pairs
+from bayesmf.errors import DataError, FitError
+from bayesmf.fit.record import Record
 from bayesmf.inference.biases import FittedBiases
 from bayesmf.inference.expected_error import Misses
 from bayesmf.inference.trials import slices
@@ -17,6 +20,8 @@ MARGIN = 0.005
 
 FEWEST_RATINGS = 200
 """Fewer cannot tell two models apart."""
+
+CURE = 'Use HierarchicalPMF(likelihood="auto").sample, or baselines.Biases().'
 
 _SURE = 2.5
 """How many standard errors from `MARGIN` an excess must be for the trials to stop early."""
@@ -34,7 +39,7 @@ class Excess(NamedTuple):
     @classmethod
     def of(cls, squares: np.ndarray, baseline: np.ndarray) -> Self:
         """Compare squared errors on the same ratings."""
-        unit = max(float(baseline.mean()), np.finfo(np.float32).tiny)
+        unit = max(float(baseline.mean()), 1e-30)
         ratio = max(float(squares.mean()), 0) / unit
         se = np.std(squares - ratio * baseline) / unit / np.sqrt(len(squares))
         return cls(ratio**0.5 - 1, float(se) / 2 / max(ratio, 0.25) ** 0.5)
@@ -43,12 +48,47 @@ class Excess(NamedTuple):
     def matters(self) -> bool:
         return self.share > max(MARGIN, self.se)
 
+    @property
+    def is_clear(self) -> bool:
+        return abs(self.share - MARGIN) > _SURE * self.se
+
+
+def applies(record: Record) -> bool:
+    """Return whether a fit is to be measured. One that is not `Record.ok` has its warning."""
+    return record.ok and record.totals is None and len(record.train) >= FEWEST_RATINGS
+
+
+def judged(record: Record, excess: Excess, cure: str = CURE) -> Record:
+    """Return the record, which says so and is no longer `Record.ok` if the excess matters."""
+    if not excess.matters:
+        return record
+    message = (
+        f"{record.message} It predicts worse than user and item averages: on held-out ratings "
+        f"its RMSE was {excess.share:.1%} above that of Biases. {cure}"
+    )
+    return replace(record, message=message, excess_error=excess.share)
+
 
 def on_validation(fitted: Ratings, held: Validation, misses: Misses) -> Excess:
     return Excess.of(misses.errors**2, _baseline_squares(fitted, held))
 
 
-def on_trials(
+def tried(
+    record: Record, trial: Trial, rng: np.random.Generator, cure: str = CURE, most: int = 60_000
+) -> tuple[Record, tuple[Excess, Misses] | None]:
+    """Return the record with the trials' verdict. No mishap in them may cost the fit itself."""
+    try:
+        found = _on_trials(record.train, record.predictor.columns, trial, most, rng)
+    except KeyboardInterrupt:
+        note = "The fit is whole, but its check against Biases was interrupted."
+        return replace(record, status="interrupted", message=f"{record.message} {note}"), None
+    except (DataError, FitError) as error:
+        note = f"It could not be checked against Biases: {error}"
+        return replace(record, message=f"{record.message} {note}"), None
+    return judged(record, found[0], cure), found
+
+
+def _on_trials(
     train: Ratings, columns: Sequence[str], trial: Trial, most: int, rng: np.random.Generator
 ) -> tuple[Excess, Misses]:
     """Run a trial on one slice after another, until the answer is clear or ``most`` are judged."""
@@ -62,7 +102,7 @@ def on_trials(
         misses.append(Misses.of(kept, held.pairs, np.mean(errors, axis=0)))
         excess = Excess.of(np.concatenate(squares), np.concatenate(baseline))
         judged = sum(map(len, squares))
-        if judged >= FEWEST_RATINGS and abs(excess.share - MARGIN) > _SURE * excess.se:
+        if judged >= FEWEST_RATINGS and excess.is_clear:
             break
     return excess, Misses.joined(misses)
 

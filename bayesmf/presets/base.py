@@ -3,7 +3,7 @@
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from inspect import signature
 from numbers import Real
 from typing import Any, ClassVar, Literal, Self
@@ -19,7 +19,7 @@ from bayesmf.errors import DataError, DataWarning, warn
 from bayesmf.fit.fit import Fit, announce
 from bayesmf.fit.fold_in import unrated
 from bayesmf.fit.record import Record, Status
-from bayesmf.inference import labelling, traces
+from bayesmf.inference import labelling, traces, yardstick
 from bayesmf.inference.audit import Audit
 from bayesmf.inference.gibbs import sweeps
 from bayesmf.inference.gibbs.chains import Draws, Plan, run_gibbs
@@ -113,7 +113,8 @@ class FactorModel(ABC):
 
         For `PMF` and `ConstrainedPMF` it is the posterior's mode (MAP). `AdaptivePMF` and
         `HierarchicalPMF` maximise a variational bound instead, with learned priors at their mode
-        and each factor at the mean of a Gaussian, since their own mode has no factors left.
+        and each factor at the mean of a Gaussian, since their own mode has no factors left. If
+        their factors make them predict worse than `baselines.Biases`, they do without, and say so.
 
         Parameters
         ----------
@@ -180,11 +181,13 @@ class FactorModel(ABC):
         fitted, held_out = hold_out(train, validation, rng, whole.score.columns)
         spec = model._working_spec(fitted)
         unrated.check_room(train, self.rank + 2)
-        with fitting:
-            label, audit = type(self).__name__, self._audit(model, rng)
-            outcome, left_out = fit_point(spec, self._adapt, held_out, settings, rng, label)
+        audit = self._audit(model, rng)
+        groups = {} if sharded else {"constant_data": labelling.constant_data(whole)}
+
+        def attempt(settings: Settings, reason: str) -> tuple[Record, bool]:
+            outcome, left_out = fit_point(spec, self._adapt, held_out, settings, rng, audit.label)
             has_factors = not lacks_factors(spec, outcome.value)
-            status, message = self._ending(outcome, has_factors)
+            status, message = self._ending(outcome, has_factors, reason)
             record = Record(
                 predictor=outcome.value,
                 train=train,
@@ -193,44 +196,52 @@ class FactorModel(ABC):
                 status=status,
                 message=f"{message} {choice}".strip(),
                 history=outcome.history,
-                groups={} if sharded else {"constant_data": labelling.constant_data(whole)},
+                groups=groups,
             )
-            if held_out is None:
-                record = audit.point(record, left_out, has_factors, self._adapt, settings)
-            else:
-                record = audit.validated(record, fitted, held_out)
+            if held_out is not None:
+                return audit.validated(record, fitted, held_out), has_factors
+            return audit.point(record, left_out, has_factors, self._adapt, settings), has_factors
+
+        with fitting:
+            record, has_factors = attempt(settings, "it found no tastes beyond the averages")
+            # Under a wrong likelihood, the bound prefers factors that fit a few extreme ratings.
+            if record.excess_error and has_factors and self._may_drop_factors(spec):
+                reason = "with them it predicted held-out ratings worse than the averages do"
+                bare, _ = attempt(replace(settings, factors=False), reason)
+                if bare.status == "interrupted" or (bare.excess_error or 0) < record.excess_error:
+                    record = bare
         return _finished(record)
 
-    def _ending(self, outcome: Outcome[Any], has_factors: bool) -> tuple[Status, str]:
+    def _may_drop_factors(self, spec: Spec) -> bool:
+        """Only a model that learns the size of its factors may decide to have none."""
+        return self._adapt == "marginal" and spec.score.has_levels and not self._cures_of_collapse
+
+    @property
+    def _cures_of_collapse(self) -> list[str]:
+        """How to undo each option that can force the factors to zero."""
+        cures = [f"lower {x}" for x in ("lambda_user", "lambda_item") if getattr(self, x, None)]
+        if getattr(getattr(self, "priors", None), "interaction_sd", None) is not None:
+            cures.append("raise the interaction_sd in priors")
+        return cures + ["use adapt='marginal'"] * (self._adapt == "joint")
+
+    def _ending(self, outcome: Outcome[Any], has_factors: bool, reason: str) -> tuple[Status, str]:
         """Say how a fit ended. To have no factors is a fault only if an option forced that."""
         if outcome.status == "interrupted" or (has_factors and outcome.status != "collapsed"):
             return outcome.status, explain(outcome)
-        cures = [
-            f"lower {name}"
-            for name, value in vars(self).items()
-            if name in ("lambda_user", "lambda_item") and value
-        ]
-        if getattr(getattr(self, "priors", None), "interaction_sd", None) is not None:
-            cures.append("raise the interaction_sd in priors")
-        if self._adapt == "joint":
-            cures.append("use adapt='marginal'")
-        if cures:
+        if cures := self._cures_of_collapse:
             collapsed = explain(outcome._replace(status="collapsed"))
             return "collapsed", f"{collapsed} To keep them, {' or '.join(cures)}."
         if outcome.status == "max_iter":
             return outcome.status, explain(outcome)
-        note = "It has no factors, since it found no tastes in these ratings beyond their averages."
-        return outcome.status, f"{explain(outcome)} {note}"
+        return outcome.status, f"{explain(outcome)} It has no factors, since {reason}."
 
     def _audit(self, resolved: Self, rng: np.random.Generator, *, sampled: bool = False) -> Audit:
-        best = 'HierarchicalPMF(likelihood="auto").sample'
-        cure = f"Use {best}, or baselines.Biases()."
-        if sampled and getattr(self, "likelihood", None) == "auto":
-            cure = "Use baselines.Biases()." if best.startswith(type(self).__name__) else cure
-        # A model with no prior is itself a baseline.
-        return Audit(
-            resolved._working_spec, type(self).__name__, cure if self._has_prior else None, rng
-        )
+        name, cure = type(self).__name__, yardstick.CURE
+        if not self._has_prior:  # such a model is itself a baseline
+            cure = ""
+        elif sampled and f'{name}(likelihood="{getattr(self, "likelihood", "")}")' in cure:
+            cure = "Use baselines.Biases()."
+        return Audit(resolved._working_spec, name, cure, rng)
 
     def _check_sharded(self, train: ShardedRatings, settings: Settings, validation: Any) -> None:
         if not self._fits_sharded:

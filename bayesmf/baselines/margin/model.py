@@ -114,6 +114,7 @@ class MaxMargin:
 
         stopped = stop_early(
             iterates,
+            lambda state: _predictor(state, train, levels),
             train,
             validation,
             rng,

@@ -93,6 +93,7 @@ class _TextModel:
 
         stopped = stop_early(
             iterates,
+            lambda with_noise: with_noise(1.0),
             train,
             validation,
             rng,

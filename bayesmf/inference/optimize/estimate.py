@@ -37,6 +37,7 @@ class Settings:
     learning_rate: float
     momentum: float
     progress: bool | None
+    factors: bool = True
 
     def __post_init__(self) -> None:
         options.choice("optimizer", self.optimizer, ("lbfgs", "sgd"))
@@ -64,7 +65,7 @@ def fit_point(
         # Each shard is sent every item's rows, and returns their gradient.
         size += 16 * len(ratings.runs) * len(ratings.items) * spec.layout.rank
     memory.room_for(size, f"A fit at rank {spec.layout.rank}", "Use a lower rank.")
-    problem = Problem(spec, adapt, rng)
+    problem = Problem(spec, adapt, rng, factors=settings.factors)
     outcome = follow(
         _iterates(problem, validation, settings, rng),
         label=label,

@@ -14,13 +14,14 @@ from bayesmf.fit.predict.scoring import clipped_error
 from bayesmf.fit.predictors.factors import FactorPredictor
 from bayesmf.inference.optimize import passes
 from bayesmf.inference.optimize.adaptation import Geometry, prior_precision
+from bayesmf.inference.validation import some_rows
 from bayesmf.model.blocks import Side
 from bayesmf.model.part import State
 from bayesmf.model.spec import Spec
 
 _FEEDBACK = 1.4
 """A factor moves this much further than it would alone, since the factors facing it follow.
-Validation slices of MovieLens, Jester and four other sets ask for 1.2 to 1.6."""
+Validation slices of real ratings ask for 1.2 to 1.6."""
 
 _MOST_RATINGS = 20_000
 _MOST_ENTRIES = 1 << 20
@@ -47,9 +48,8 @@ class LeftOut(NamedTuple):
     def sample(self, predictor: FactorPredictor) -> Sample:
         """Leave out each of a sample of the ratings. ``predictor`` is that of ``state``."""
         ratings = self.spec.layout.local
-        size = min(len(ratings), _MOST_RATINGS)
-        rows = np.sort(np.random.default_rng(0).choice(len(ratings), size, replace=False))
-        parts = np.array_split(rows, -(-size * self.spec.layout.rank // _MOST_ENTRIES))
+        rows = some_rows(ratings, _MOST_RATINGS)
+        parts = np.array_split(rows, -(-len(rows) * self.spec.layout.rank // _MOST_ENTRIES))
         shift = np.concatenate([self._shift(part) for part in parts])
         pairs = Pairs.of(ratings, predictor.columns)[rows]
         fitted, left_out = (

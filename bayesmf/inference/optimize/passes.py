@@ -47,8 +47,8 @@ def local_locations(spec: Spec, state: State, variances: State) -> tuple[np.ndar
 def local_pulls(spec: Spec, state: State, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return `gradients` and `weights` for some of the ratings that are in this process."""
     layout, point = spec.layout, _point(spec, state)
-    arrays = layout.user.index[rows], layout.item.index[rows], layout.local.values[rows]
-    here = Shard(*map(frozen, arrays), layout.shards.shape)
+    users, items = (frozen(side.index[rows]) for side in layout.sides)
+    here = Shard(users, items, frozen(layout.local.values[rows]), layout.shards.shape)
     point = {name: x.rows if isinstance(x, ByUser) else x for name, x in point.items()}
     if isinstance(effects := point["effects"], ByPair):
         point["effects"] = effects.values[rows]

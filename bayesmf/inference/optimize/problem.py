@@ -12,16 +12,21 @@ from bayesmf.model.spec import Spec
 
 
 class Problem:
-    """A loss over one vector, whose priors, noise and curvature are refreshed now and then."""
+    """A loss over one vector, whose priors, noise and curvature are refreshed now and then.
 
-    def __init__(self, spec: Spec, adapt: Adapt, rng: np.random.Generator) -> None:
+    Without ``factors`` they start at zero, where no gradient moves them.
+    """
+
+    def __init__(
+        self, spec: Spec, adapt: Adapt, rng: np.random.Generator, *, factors: bool = True
+    ) -> None:
         self.spec, self.adapt = spec, adapt
         # Under fixed priors and Gaussian noise, the noise has no say in the optimum.
         self.adapts = bool(adapt or spec.integrated) or not spec.likelihood.is_gaussian
         self.objective = Objective(spec)
         self._held = start(spec, rng, tapered=True)
-        self.start = self.objective.flatten(self._held)
-        self.geometry, self._has_pruned = adaptation.flat(spec), False
+        self.start = self.objective.flatten(self._held) if factors else self._bare(self._held)
+        self.geometry, self._has_pruned = adaptation.flat(spec), not factors
         self._coupled = [
             (prior, shift, scale, coupling.directions(shift.design, scale))
             for prior in spec.priors
@@ -56,8 +61,11 @@ class Problem:
         if self.adapt != "marginal" or self._has_pruned or not self.spec.score.has_levels:
             return None
         self._has_pruned, state = True, self.state(vector)
-        if adaptation.supports_factors(self.spec, state, self.geometry):
-            return None
+        supported = adaptation.supports_factors(self.spec, state, self.geometry)
+        return None if supported else self._bare(state)
+
+    def _bare(self, state: State) -> np.ndarray:
+        """Return the vector of ``state`` with every factor at zero."""
         factors = {block.name for block in self.spec.blocks if block.column_dims}
         return self.objective.flatten({name: state[name] for name in state.keys() - factors})
 
