@@ -120,10 +120,10 @@ def calibration(fits: Fit | Fits, test: Any, *, ax: Axes | None = None) -> Axes:
     records = _records(fits)
     test, claimed = scoring.ratings_for(records.values(), test), np.r_[0.1:0.95:0.1, 0.95, 0.99]
     curves, errors = {}, []
-    for name, record in records.items():
+    for (name, record), aside in zip(records.items(), _side_by_side(len(records)), strict=True):
         shares = inside(record, test, claimed, repr(name))
         found, se = np.transpose([_mean_and_se(x, test.user_index) for x in shares])
-        curves[name] = claimed, 100 * (found - claimed)
+        curves[name] = claimed + aside / 20, 100 * (found - claimed)
         errors.append(100 * se)
     xlabel = f"Probability of the interval ({len(test):,} test ratings at each)"
     ax = _axes(ax, xlabel, "Excess inside it ± 1 s.e. (points)")

@@ -105,8 +105,8 @@ class Fit:
         """Return a small tree on which ArviZ's plots and statistics work without arguments.
 
         Unlike `idata`, its ``posterior`` has only the quantities of `summary`, which do not change
-        when factors are rotated. The sds are its variables, and so share an axis well. The rest,
-        such as ``mean_rating``, are coordinates, which ``reset_coords()`` makes variables too.
+        when factors are rotated. So that the rest can share an axis, ``mean_rating``, ``nu`` and
+        the noise's shapes are coordinates, which ``reset_coords()`` makes variables too.
         It adds ``posterior_predictive`` ratings, rounded to the levels if there are any, and for a
         posterior the model's own ``log_likelihood``.
 

@@ -29,6 +29,9 @@ def subsample(total: int, size: int | None, seed: int | None) -> np.ndarray:
     return np.sort(options.generator(seed).choice(total, size, replace=False))
 
 
+_OFF_SCALE = ("mean_rating", "user_noise_shape", "item_noise_shape", "nu")
+
+
 def to_arviz(
     record: Record, prior: xr.DataTree | None, size: int | None, seed: int | None, log_prior: bool
 ) -> xr.DataTree:
@@ -74,14 +77,12 @@ def to_arviz(
 
 
 def _on_one_scale(record: Record) -> xr.Dataset:
-    """Return `summary.identified`, with all but the sds as coordinates, which ArviZ does not plot.
+    """Return `summary.identified`, with `_OFF_SCALE` as coordinates, which ArviZ does not plot.
 
     A mean rating or a shape parameter is many times an sd, and would squeeze those into a corner.
     """
     quantities = summary.identified(record)
-    return quantities.set_coords(
-        [x for x in map(str, quantities) if x != "sigma" and not x.endswith("_sd")]
-    )
+    return quantities.set_coords([name for name in _OFF_SCALE if name in quantities])
 
 
 def _log_prior(record: Record) -> xr.Dataset:

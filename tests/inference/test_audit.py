@@ -1,0 +1,133 @@
+"""No fit is worse than Biases in silence."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import bayesmf as bmf
+from bayesmf.baselines import SVT, Biases
+from bayesmf.inference import audit, yardstick
+from bayesmf.inference.yardstick import Excess
+
+pytestmark = pytest.mark.filterwarnings("error::bayesmf.FitWarning")
+
+TRAIN, TEST = bmf.datasets.simulate(seed=0).split()
+WORSE = "worse than user and item averages"
+
+
+def averages_alone(users=200, items=100, ratings=5000):
+    """Ratings that Biases is the right model of."""
+    rng = np.random.default_rng(0)
+    user, item = np.divmod(rng.choice(users * items, ratings, replace=False), items)
+    means = rng.normal(0, 0.5, users)[user] + rng.normal(0, 0.5, items)[item]
+    frame = pd.DataFrame({"user": user, "item": item, "rating": rng.normal(means, 0.85)})
+    return bmf.Ratings.from_frame(frame).split(0.3)
+
+
+PLAIN, PLAIN_TEST = averages_alone()
+LOOSE = bmf.PMF(rank=5, lambda_user=0.01, lambda_item=0.01)
+
+
+def excess(fit, test):
+    return fit.score(test)["rmse"] / Biases().fit(fit.ratings).score(test)["rmse"] - 1
+
+
+def test_the_standard_error_of_an_excess_is_its_spread_over_samples():
+    rng = np.random.default_rng(0)
+    shared, own = rng.normal(size=(2, 2000, 500))
+    found = [Excess.of((a + 0.3 * b) ** 2, a**2) for a, b in zip(shared, own, strict=True)]
+    shares, errors = np.transpose(found)
+    assert shares.mean() == pytest.approx(np.sqrt(1.09) - 1, abs=0.001)
+    assert errors.mean() == pytest.approx(shares.std(), rel=0.05)
+
+
+@pytest.mark.parametrize("options", [{}, {"validation": 0.3}], ids=["trials", "validation"])
+def test_a_point_fit_that_loses_says_by_how_much(options, tmp_path):
+    with pytest.warns(bmf.FitWarning, match=f"{WORSE}.*Use Hierarchical") as caught:
+        fit = LOOSE.fit(PLAIN, **options)
+    assert [each.filename for each in caught] == [__file__]
+    fit.save(tmp_path / "model.nc")
+    for same in (fit, bmf.load(tmp_path / "model.nc"), fit.fold_in([(-1, 3, 0.5)])):
+        assert not same.diagnose().ok
+        assert WORSE in same.diagnose().message
+    assert fit.idata.attrs["excess_error"] == pytest.approx(excess(fit, PLAIN_TEST), rel=0.5)
+
+
+def test_a_posterior_that_loses_says_so():
+    model = bmf.PMF(rank=1, biases=False)
+    with pytest.warns(bmf.FitWarning, match=WORSE):
+        fit = model.sample(PLAIN, draws=60, tune=40)
+    assert not fit.diagnose().ok
+    assert WORSE in fit.diagnose().message
+    assert fit.idata.attrs["excess_error"] == pytest.approx(excess(fit, PLAIN_TEST), rel=0.5)
+
+
+def test_a_short_trial_chains_own_noise_is_not_held_against_a_posterior():
+    fit = bmf.AdaptivePMF(rank=5).sample(PLAIN, draws=100, tune=50)
+    assert "excess_error" not in fit.idata.attrs
+    assert abs(excess(fit, PLAIN_TEST)) < 0.01
+
+
+def test_wsnm_warns_and_a_baseline_does_not():
+    with pytest.warns(bmf.FitWarning, match=WORSE):
+        assert excess(bmf.WSNM(rank=5).fit(PLAIN), PLAIN_TEST) > 0.01
+    assert excess(SVT(rank=5).fit(PLAIN), PLAIN_TEST) > 0.01
+
+
+def test_a_recommender_passes_on_its_rating_models_verdict():
+    with pytest.warns(bmf.FitWarning, match=WORSE):
+        assert not bmf.Recommender(rating_model=LOOSE).fit(PLAIN).diagnose().ok
+
+
+@pytest.mark.parametrize("model", [bmf.AdaptivePMF(), bmf.HierarchicalPMF()], ids=repr)
+def test_rightly_having_no_factors_is_said_calmly(model):
+    fit = model.fit(PLAIN)
+    assert (fit.status, fit.diagnose().ok) == ("converged", True)
+    assert fit.diagnose().message.endswith("since it found no tastes beyond the averages.")
+    assert excess(fit, PLAIN_TEST) < 0.01
+
+
+def test_factors_that_only_fit_rare_low_ratings_are_dropped(monkeypatch):
+    frame = bmf.datasets.simulate(users=1000, items=500, ratings=16_000).to_frame()
+    liking = frame["rating"] + np.random.default_rng(0).normal(0, 0.7, len(frame))
+    stars = np.minimum(1 + np.floor(80 * liking.rank(pct=True)), 5)
+    train, test = bmf.Ratings.from_frame(frame.assign(rating=stars)).split()
+    fit = bmf.AdaptivePMF().fit(train)
+    assert "no factors, since with them" in fit.diagnose().message
+    assert not fit.idata.posterior["user_factors"].any()
+    assert excess(fit, test) < 0.01
+    monkeypatch.setattr(yardstick, "applies", lambda _: False)
+    assert excess(bmf.AdaptivePMF().fit(train), test) > 0.03
+
+
+@pytest.mark.filterwarnings("ignore::bayesmf.FitWarning")
+@pytest.mark.parametrize(
+    "run", [LOOSE.fit, lambda x: LOOSE.sample(x, draws=50, tune=10)], ids=["fit", "sample"]
+)
+def test_trials_leave_the_predictions_alone(run, monkeypatch):
+    checked = run(PLAIN).predict(PLAIN_TEST)
+    monkeypatch.setattr(yardstick, "applies", lambda _: False)
+    pd.testing.assert_frame_equal(run(PLAIN).predict(PLAIN_TEST), checked)
+
+
+def failing(error):
+    def fail(*_):
+        raise error
+
+    return fail
+
+
+def test_a_clear_win_costs_no_refit(monkeypatch):
+    monkeypatch.setattr(audit, "fit_point", failing(AssertionError))
+    assert excess(bmf.AdaptivePMF(rank=5).fit(TRAIN), TEST) < -0.1
+
+
+def test_ctrl_c_in_a_trial_keeps_the_whole_fit(monkeypatch):
+    monkeypatch.setattr(audit, "fit_point", failing(KeyboardInterrupt))
+    with pytest.warns(bmf.FitWarning, match="converged.*The fit is whole"):
+        assert LOOSE.fit(PLAIN).status == "interrupted"
+
+
+def test_a_trial_that_breaks_down_is_mentioned(monkeypatch):
+    monkeypatch.setattr(audit, "fit_point", failing(bmf.FitError("It broke.")))
+    assert LOOSE.fit(PLAIN).diagnose().message.endswith("checked against Biases: It broke.")
