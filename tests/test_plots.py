@@ -4,10 +4,12 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
+from matplotlib.lines import Line2D
 
 import bayesmf as bmf
 from bayesmf import plots
 from bayesmf.baselines import Biases, ItemMean
+from bayesmf.evaluation.calibration import inside
 from tests.fit.helpers import random_fit
 
 TRAIN, TEST = bmf.datasets.simulate(users=150, items=60, ratings=1500).split()
@@ -42,12 +44,36 @@ def test_error_by_activity_groups_users_by_their_training_ratings():
     groups = pd.cut(counts, [-1, 0, 5, 10, 20, 40, 80]).array
     ax = plots.error_by_activity(POINT, test)
     np.testing.assert_allclose(ax.lines[0].get_ydata(), squares.groupby(groups).mean() ** 0.5)
-    assert texts(ax.get_xticklabels())[:4] == ["0", "1-5", "6-10", "11-20"]
+    sizes = squares.groupby(groups).size()
+    spans = zip(["0", "1-5", "6-10", "11-20"], sizes, strict=False)
+    assert texts(ax.get_xticklabels())[:4] == [f"{span}\n({size})" for span, size in spans]
 
 
-def test_calibration_is_the_coverage_that_score_reports():
-    for claimed, found in plots.calibration(POSTERIOR, TEST).lines[1].get_xydata():
-        assert found == POSTERIOR.score(TEST, ci_prob=claimed)["coverage"]
+def test_error_bars_are_the_spread_over_resampled_users():
+    test, rng = TEST.to_frame(), np.random.default_rng(0)
+    test = test[test["user"].map(TRAIN.to_frame()["user"].value_counts()).between(6, 10)]
+    squares = (POINT.predict(test)["mean"] - test["rating"]) ** 2
+    users = squares.groupby(test["user"]).agg(["sum", "size"]).to_numpy()
+    total, size = rng.choice(users, (4000, len(users))).sum(1).T
+    (((_, low), (_, high)),) = plots.error_by_activity(POINT, test).collections[0].get_segments()
+    assert (high - low) / 2 == pytest.approx(np.sqrt(total / size).std(), rel=0.1)
+
+
+def test_calibration_is_the_excess_coverage_in_points():
+    ax = plots.calibration(POSTERIOR, TEST)
+    claimed, excess = ax.lines[1].get_xydata().T
+    np.testing.assert_allclose(
+        claimed + excess / 100, inside(POSTERIOR._record, TEST, claimed).mean(1)
+    )
+    assert f"{len(TEST)} test ratings" in ax.get_xlabel()
+    assert len(ax.collections[0].get_segments()) == len(claimed)
+
+
+@pytest.mark.parametrize("draw", [plots.calibration, plots.error_by_activity])
+def test_equal_curves_can_be_told_apart_without_colour(draw):
+    lines = draw(dict.fromkeys("abcd", POINT), TEST).lines[-4:]
+    for look in (Line2D.get_marker, Line2D.get_linestyle, lambda line: line.get_xdata()[0]):
+        assert len(set(map(look, lines))) == 4
 
 
 def test_the_spectrum_is_that_of_the_whole_matrix():

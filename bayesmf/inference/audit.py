@@ -81,9 +81,13 @@ class Audit:
                 raise KeyboardInterrupt
             return [outcome.value.mean(pairs)]
 
-        if self._applies(record) and excess.share + excess.se + doubt > yardstick.MARGIN:
-            record, found = yardstick.tried(record, trial, self.rng, self.cure)
-            excess, misses = found or (excess, misses)
+        if self._applies(record):
+            # Without factors, leaving out errs only in the fit's favour, so a loss needs no trial.
+            if not has_factors and excess.matters and excess.is_clear:
+                record = yardstick.judged(record, excess, self.cure)
+            elif excess.share + excess.se + doubt > yardstick.MARGIN:
+                record, found = yardstick.tried(record, trial, self.rng, self.cure)
+                excess, misses = found or (excess, misses)
         # A ratio to the baseline varies far less from sample to sample than an RMSE does, and
         # the baseline's own errors are cheap to find for many more ratings.
         level = average_errors(biases.left_out(some_rows(ratings, _MOST_FOR_A_LEVEL)))["rmse"]

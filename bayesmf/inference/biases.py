@@ -38,11 +38,14 @@ class FittedBiases(NamedTuple):
         pairs, values = Pairs.of(self.ratings)[rows], self.ratings.values[rows]
         biases = {side: self._biases(side, pairs) for side in self.penalties}
         residuals = values - self.state["offset"] - sum(biases.values())
-        means = self.state["offset"] - residuals / max(len(self.ratings) - 1, 1)
+        means = np.full(len(values), self.state["offset"])
+        drift = (means - values) / max(len(self.ratings) - 1, 1)  # of the global mean
         for side, penalty in self.penalties.items():
             others = side.counts[side.index[rows]] - 1
-            means += (others > 0) * (biases[side] - residuals / np.maximum(others + penalty, 1))
-        return clipped_error(means, values, self.ratings.scale)
+            weight = np.maximum(others + penalty, 1)
+            means += (others > 0) * (biases[side] - residuals / weight)
+            drift *= 1 - others / weight  # the bias takes up the rest
+        return clipped_error(means + drift, values, self.ratings.scale)
 
     def _biases(self, side: Side, pairs: Pairs) -> np.ndarray:
         index = pairs.users if side.name == "user" else pairs.items

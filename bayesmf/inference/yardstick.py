@@ -24,7 +24,7 @@ FEWEST_RATINGS = 200
 CURE = 'Use HierarchicalPMF(likelihood="auto").sample, or baselines.Biases().'
 
 _SURE = 2.5
-"""How many standard errors from `MARGIN` an excess must be for the trials to stop early."""
+"""How many standard errors it takes to be sure, so that the trials can stop early."""
 
 type Trial = Callable[[Ratings, Pairs], Sequence[np.ndarray]]
 """Fits the ratings and predicts the pairs: once, or from each half of a chain."""
@@ -50,7 +50,9 @@ class Excess(NamedTuple):
 
     @property
     def is_clear(self) -> bool:
-        return abs(self.share - MARGIN) > _SURE * self.se
+        """Whether one that `matters` is surely a loss, or another is surely below the 1%."""
+        room = self.share if self.matters else 2 * MARGIN - self.share
+        return room > _SURE * self.se
 
 
 def applies(record: Record) -> bool:

@@ -100,12 +100,12 @@ def test_factors_that_only_fit_rare_low_ratings_are_dropped(monkeypatch):
     assert excess(bmf.AdaptivePMF().fit(train), test) > 0.03
 
 
-@pytest.mark.filterwarnings("ignore::bayesmf.FitWarning")
 @pytest.mark.parametrize(
     "run", [LOOSE.fit, lambda x: LOOSE.sample(x, draws=50, tune=10)], ids=["fit", "sample"]
 )
 def test_trials_leave_the_predictions_alone(run, monkeypatch):
-    checked = run(PLAIN).predict(PLAIN_TEST)
+    with pytest.warns(bmf.FitWarning, match=WORSE):
+        checked = run(PLAIN).predict(PLAIN_TEST)
     monkeypatch.setattr(yardstick, "applies", lambda _: False)
     pd.testing.assert_frame_equal(run(PLAIN).predict(PLAIN_TEST), checked)
 

@@ -132,7 +132,8 @@ def _error_profile(tree: xr.DataTree) -> ErrorProfile | None:
     if "error_profile" not in tree.attrs:
         return None
     profile = ErrorProfile(*map(float, tree.attrs["error_profile"]))
-    if not (min(profile) >= 0 and profile.floor * profile.user_half * profile.item_half > 0):
+    positive = profile.floor * profile.user_half * profile.item_half > 0
+    if not (positive and all(0 <= x < np.inf for x in profile)):
         raise ValueError("its error profile is out of range")
     return profile
 
