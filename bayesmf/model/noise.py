@@ -59,8 +59,8 @@ class RowNoise:
 
     def draw(self, state: State, squares: np.ndarray, rng: np.random.Generator) -> State:
         """Draw the shape with the weights integrated out, and then the weights."""
-        now, width = float(np.log(state[self.shape])), min(2.0, 20 / np.sqrt(self.side.size))
-        shape = np.exp(slice_step(self._log_density(squares), now, width, rng))
+        now = float(np.log(state[self.shape]))
+        shape = np.exp(slice_step(self._log_density(squares), now, 2.0, rng))
         shapes, rates = weight_posterior(shape, self.side.counts, squares)
         return {self.shape: np.array(shape), self.weight: rng.gamma(shapes, 1 / rates)}
 

@@ -12,6 +12,6 @@ def slice_step(
     height = log_density(x) - rng.exponential()
     low = x - width * rng.random()
     high = low + width
-    while log_density(new := rng.uniform(low, high)) < height:
+    while log_density(new := low + (high - low) * rng.random()) < height:
         low, high = (new, high) if new < x else (low, new)
     return new

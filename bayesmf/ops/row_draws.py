@@ -113,6 +113,75 @@ def propose_rows(
 
 
 @kernel
+def reduce_rows(
+    first: int,
+    groups: Groups,
+    evidence: Evidence,
+    flat: Priors,
+    means: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """Rotate the factors of ``len(means)`` rows from ``first`` on, until each Gram is tridiagonal.
+
+    ``flat`` is a prior of zeros. ``out[:, :, i]`` gets the diagonal, what joins each entry to the
+    one before it, and the linear term about the row's mean. The last entry, a bias, is not rotated.
+    """
+    width, stride = means.shape[1], evidence.design.shape[1]
+    gram, work = aligned_zeros(stride, stride, means), aligned_zeros(_CHUNK + 3, stride, means)
+    linear, normal, image = work[_CHUNK], work[_CHUNK + 1], work[_CHUNK + 2]
+    for i in range(first, first + len(means)):
+        _normal_equations(i, groups, evidence, flat, linear, False, gram, work)
+        normal[:] = trace = 0
+        for d in range(width):
+            normal[d] = means[i - first, d]
+            trace += gram[d, d] * (d < width - 1)
+            for r in range(d):
+                gram[d, r] = gram[r, d]
+        for d in range(width):
+            linear[d] = gram[d, width] - _dot(gram, d * stride, normal)
+        left = trace
+        for d in range(width - 1, -1, -1):
+            out[0, d, i], out[2, d, i] = gram[d, d], linear[d]
+            left -= gram[d, d] * (d < width - 1)
+            if d == 0 or left <= 1e-6 * trace:  # few ratings leave most directions empty
+                break
+            out[1, d, i] = _reflect(gram, d, linear, normal, image)
+
+
+@kernel
+def _reflect(
+    gram: np.ndarray, size: int, linear: np.ndarray, normal: np.ndarray, image: np.ndarray
+) -> float:
+    """Reflect the first ``size`` entries, so that only the last is joined to the next. Return how.
+
+    This is Householder's step: ``G - n p' - p n'``, for a unit normal ``n`` and its image ``p``.
+    """
+    stride, step, single = gram.shape[1], lanes(gram), gram.dtype.type
+    for d in range(stride):
+        normal[d] = gram[size, d] if d < size else 0
+    length = np.copysign(np.sqrt(_dot(normal, 0, normal)), normal[size - 1])
+    if abs(length) < 1e-15:
+        return 0.0
+    normal[size - 1] += length
+    normal *= single(1) / np.sqrt(single(2) * length * normal[size - 1])
+    for d in range(0, size, step):
+        sums = splat(single(0))
+        for r in range(size):
+            sums = fma(splat(normal[r]), load(gram, r * stride + d), sums)
+        store(image, d, sums)
+    along, of_linear = _dot(image, 0, normal), single(2) * _dot(linear, 0, normal)
+    for d in range(stride):
+        image[d] = single(2) * (image[d] - along * normal[d]) if d < size else 0
+        linear[d] -= of_linear * normal[d]
+    for d in range(0, size, step):
+        normals, images = load(normal, d), load(image, d)
+        for r in range(size):
+            row = fma(splat(-normal[r]), images, load(gram, r * stride + d))
+            store(gram, r * stride + d, fma(splat(-image[r]), normals, row))
+    return -length
+
+
+@kernel
 def _normal_equations(
     i: int,
     groups: Groups,

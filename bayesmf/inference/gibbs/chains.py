@@ -89,10 +89,9 @@ class _Chain:
         self.stats: list[dict[str, float]] = []
         self.populations: list[Populations] = []
 
-    def advance(self, settled: bool) -> None:
-        self.position = sweeps.sweep(
-            self.spec, self.moves, self.position, self.rng, settled=settled
-        )
+    def advance(self, done: int, tune: int) -> None:
+        due, settled = sweeps.due(self.moves, done), sweeps.is_settled(done, tune)
+        self.position = sweeps.sweep(self.spec, due, self.position, self.rng, settled=settled)
 
     def keep(self, store: State) -> None:
         for name, array in store.items():
@@ -150,7 +149,7 @@ def _run(
     parts = [{name: array[k] for name, array in store.items()} for k in range(len(chains))]
 
     def advance(k: int) -> None:
-        chains[k].advance(settled=sweeps.is_settled(done, plan.tune))
+        chains[k].advance(done, plan.tune)
         if done >= plan.tune and (done + 1 - plan.tune) % plan.thin == 0:
             chains[k].keep(parts[k])
 

@@ -1,5 +1,6 @@
 """The Gibbs updates of an effect's coefficients, which are independent given the rest."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -39,13 +40,13 @@ def rescaling(
     precision given all else. When the ratings say little about each coefficient, they and their sd
     would otherwise hold each other in place.
     """
-    shape, rate = gamma
+    shape, rate = gamma[0], float(gamma[1] * precision)
 
     def log_density(log_factor: float) -> float:
-        c = np.exp(log_factor)
-        return slope * c - bend * c**2 / 2 - 2 * shape * log_factor - rate * precision / c**2
+        c = math.exp(log_factor)
+        return slope * c - bend * c**2 / 2 - 2 * shape * log_factor - rate / c**2
 
-    return np.exp(slice_step(log_density, 0.0, 1.0, rng))
+    return math.exp(slice_step(log_density, 0.0, 1.0, rng))
 
 
 def draw_with_biases(

@@ -1,4 +1,4 @@
-"""A draw of the offset and of all of a bias's prior, with the biases integrated out.
+"""Draws of the offset and of all of a bias's prior, with the biases integrated out.
 
 Given the other terms, a row's ratings measure ``offset + bias`` with a precision ``h``. Without the
 bias, whose own precision is ``t``, they measure ``offset + prior mean`` with ``1 / (1/h + 1/t)``.
@@ -10,54 +10,87 @@ import numpy as np
 
 from bayesmf.inference.gibbs.effects import rescaling
 from bayesmf.inference.gibbs.position import Position
+from bayesmf.inference.gibbs.sides import draw_side, reduced_side
 from bayesmf.inference.gibbs.stretches import stretch
 from bayesmf.inference.gibbs.trends import Trend, draw_steps, take_steps, trends_of
 from bayesmf.model.blocks import Side
 from bayesmf.model.priors.prior import Prior, Shift
 from bayesmf.model.priors.spreads.base import RowPrior
 from bayesmf.model.spec import Spec
+from bayesmf.ops.collapsed import log_evidence, without_factors
 from bayesmf.ops.groups import add_by_group, regression_sums
 
 ROUNDS = 2
-OVER = 0.5
+OVERSHOOT = 0.5
 
 
 def draw_levels(spec: Spec, side: Side, at: Position, rng: Any, settled: bool) -> None:
+    """Draw the offset, the bias's prior and the facing factors' mean, and then the biases."""
     prior, state = spec.priors_of(side)[1], at.values
     before = state["offset"] + state[prior.block.name]
     errors = at.working.target, at.scores_of(spec)
     bend, slope = regression_sums(side.index, None, at.weights_of(spec), *errors, side.size)
     bend = np.maximum(bend, 1e-12)
     measured = before + slope / bend
-
-    def now() -> tuple[np.ndarray, np.ndarray]:
-        """Return what is left of each measure around its prior mean, and the prior's variance."""
-        rows = prior.spread.conditional(state, at.shift(prior))
-        return measured - state["offset"] - rows.mean[:, 0], 1 / rows.diagonal()[:, 0]
-
-    for _ in range(ROUNDS if prior.shifts else 1):
-        left, variance = now()
-        variance = _draw_variances(prior, at, left, variance, 1 / bend, rng)
-        precision = 1 / (variance + 1 / bend)
-        for shift in prior.shifts:
-            left = left - _draw_weights(prior, shift, at, left, precision, rng)
-        explained = _draw_trends(spec, side, at, left, precision, rng)
-        measured, before = measured - explained, before - explained
-    left, variance = now()
+    explained = _draw_prior(spec, side, at, bend, measured, shared_factors(spec, side), rng)
+    measured, before = measured - explained, before - explained
+    level, variance = _level(prior, at)
     own = 1 / (bend + 1 / variance)
-    after = rng.normal(measured - left * own / variance, np.sqrt(own))
+    after = rng.normal(measured + (level - measured) * own / variance, np.sqrt(own))
     state[prior.block.name] = after - state["offset"]
     add_by_group(at.scores_of(spec), side.index, None, after - before)
 
 
-def _draw_variances(
-    prior: Prior, at: Position, left: np.ndarray, own: np.ndarray, noise: np.ndarray, rng: Any
-) -> np.ndarray:
-    def log_likelihood(multiplier: np.ndarray) -> float:
-        total = own / multiplier + noise
-        return -np.sum(np.log(total) + left**2 / total) / 2
+def draw_without_rows(spec: Spec, side: Side, at: Position, rng: Any, settled: bool) -> None:
+    """Stretch the factors' prior and draw the bias's, with whole rows integrated out. Draw those.
 
-    return own / stretch(prior.spread, at.values, log_likelihood, rng)
+    The rows' Gram matrices are made tridiagonal once, after which each trial costs little.
+    """
+    (factors, bias), reduced = spec.priors_of(side), reduced_side(spec, side, at)
+    scale = factors.spread.precision_scale(factors.spread.population(at.values))
+    start = _level(bias, at)[0]
+
+    def log_likelihood(multiplier: np.ndarray) -> float:
+        evidence, bend, slope = without_factors(reduced, scale * multiplier)
+        moved = level - start
+        evidence += (slope - bend * moved / 2) @ moved
+        return evidence + log_evidence(bend, slope - bend * moved, variance, 1.0)
+
+    for _ in range(ROUNDS):
+        level, variance = _level(bias, at)
+        scale = scale * stretch(factors.spread, at.values, log_likelihood, rng)
+        _, bend, slope = without_factors(reduced, scale)
+        _draw_prior(spec, side, at, bend, start + slope / bend, [], rng)
+    draw_side(spec, side, 0.0, at, rng, settled)
+
+
+def _level(prior: Prior, at: Position) -> tuple[np.ndarray, np.ndarray]:
+    """Return the prior mean and variance of each row's ``offset + bias``."""
+    rows = prior.spread.conditional(at.values, at.shift(prior))
+    return at.values["offset"] + rows.mean[:, 0], 1 / rows.diagonal()[:, 0]
+
+
+def _draw_prior(
+    spec: Spec,
+    side: Side,
+    at: Position,
+    bend: np.ndarray,
+    measured: np.ndarray,
+    shared: list[str],
+    rng: Any,
+) -> Any:
+    """Draw the offset and the bias's prior. Return what ``shared`` added to each row's scores."""
+    prior = spec.priors_of(side)[1]
+    level, variance = _level(prior, at)
+    left = measured - level
+    slope = bend * left
+    variance /= stretch(
+        prior.spread, at.values, lambda x: log_evidence(bend, slope, variance / x, 1.0), rng
+    )
+    precision = 1 / (variance + 1 / bend)
+    for shift in prior.shifts:
+        left = left - _draw_weights(prior, shift, at, left, precision, rng)
+    return _draw_trends(spec, side, at, left, precision, shared, rng)
 
 
 def _draw_weights(
@@ -65,7 +98,7 @@ def _draw_weights(
 ) -> np.ndarray:
     """Draw a prior mean's weights and their spread. Return how far the means moved."""
     rows = RowPrior(np.zeros((1, 1)), np.ones((1, 1, 1)), np.zeros(len(left), np.intp), precision)
-    weights, moved = prior.draw_weights(shift, at.values, rows, left[:, None], rng, OVER)
+    weights, moved = prior.draw_weights(shift, at.values, rows, left[:, None], rng, OVERSHOOT)
     if len(shift.spread.stretches):
         (pinned, loose), name = shift.design.split(weights), shift.spread.key("precision")
         added = shift.design.times(loose)[:, 0]
@@ -79,7 +112,13 @@ def _draw_weights(
 
 
 def _draw_trends(
-    spec: Spec, side: Side, at: Position, left: np.ndarray, precision: np.ndarray, rng: Any
+    spec: Spec,
+    side: Side,
+    at: Position,
+    left: np.ndarray,
+    precision: np.ndarray,
+    shared: list[str],
+    rng: Any,
 ) -> Any:
     """Draw the offset and the bias's trends. Return what else that added to each row's scores.
 
@@ -89,7 +128,7 @@ def _draw_trends(
     (factors, bias), state, ones = spec.priors_of(side), at.values, np.ones((side.size, 1))
     own, held = trends_of(bias, state), np.full((1, 1), spec.offset[1] ** -2)
     trends = [*own, Trend(ones, held[None], held * (spec.offset[0] - state["offset"]))]
-    if shared := shared_factors(spec, side):
+    if shared:
         gram = spec.priors_of(side.facing)[0].spread.regressor_precision(state)
         trends.append(Trend(factors.rows(state), gram[None], -state[shared[1]][None] @ gram))
     steps = draw_steps(trends, left[:, None], precision, np.ones(1), rng)

@@ -27,7 +27,7 @@ def draw_side(
     rows = np.column_stack([at.values[name] for name in places]).astype(SINGLE, copy=False)
     evidence = _evidence(spec, side, at)
     priors = _priors(spec, side, at, rng, evidence.design.shape[1])
-    pieces = side.groups.pieces(cost_of_a_row=60, cost_of_a_piece=200_000)
+    pieces = _pieces(side)
 
     def draw(task: tuple[slice, np.random.Generator]) -> int:
         piece, own_rng = task
@@ -49,6 +49,27 @@ def draw_side(
     at.values |= {name: rows[:, place].astype(float) for name, place in places.items()}
     at.scores = None
     at.stats["row_acceptance_rate"] += sum(moved) / side.size / 2
+
+
+def reduced_side(spec: Spec, side: Side, at: Position) -> np.ndarray:
+    """Return `row_draws.reduce_rows`, with factors in units of their prior's sds before scaling."""
+    factors, bias = (x.spread.conditional(at.values, at.shift(x)) for x in spec.priors_of(side))
+    evidence, sds = _evidence(spec, side, at), np.diagonal(factors.precision[0]) ** -0.5
+    evidence.design[:, : len(sds)] *= sds
+    means = np.hstack([factors.mean / sds, bias.mean], dtype=SINGLE)
+    stride, zeros = evidence.design.shape[1], np.zeros(side.size, SINGLE)
+    precision = np.zeros((1, stride, stride), SINGLE)
+    flat = row_draws.Priors(precision, factors.component, zeros, zeros, np.zeros_like(means))
+    out = np.zeros((3, *means.shape[::-1]), SINGLE)
+    in_parallel(
+        lambda x: row_draws.reduce_rows(x.start, side.groups, evidence, flat, means[x], out),
+        _pieces(side),
+    )
+    return out
+
+
+def _pieces(side: Side) -> list[slice]:
+    return side.groups.pieces(cost_of_a_row=60, cost_of_a_piece=200_000)
 
 
 def _evidence(spec: Spec, side: Side, at: Position) -> row_draws.Evidence:

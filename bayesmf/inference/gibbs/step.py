@@ -109,7 +109,8 @@ class Gibbs(BlockedStep):
                 state |= self._own(dispersed(self._spec, start(self._spec, self.rng), self.rng))
             at = Position(state, given.get("extra_score", 0))
             settled = sweeps.is_settled(self.sweeps, self.warm_up)
-            at = sweeps.sweep(self._spec, self._moves, at, self.rng, settled=settled)
+            due = sweeps.due(self._moves, self.sweeps)
+            at = sweeps.sweep(self._spec, due, at, self.rng, settled=settled)
         self.sweeps += 1
         # The trace reads a point by position, so its order has to stay.
         new = point | self._transforms.to_point(self._own(at.values))

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bayesmf.inference.gibbs.columns import draw_columns, has_own_precisions
 from bayesmf.inference.gibbs.effects import FEW_GROUPS, draw_effect, draw_with_biases
-from bayesmf.inference.gibbs.levels import draw_levels, shared_factors
+from bayesmf.inference.gibbs.levels import draw_levels, draw_without_rows, shared_factors
 from bayesmf.inference.gibbs.position import Position
 from bayesmf.inference.gibbs.sides import draw_side
-from bayesmf.inference.gibbs.stretches import draw_balance, draw_stretch, draw_weights_stretch
+from bayesmf.inference.gibbs.stretches import draw_balance
 from bayesmf.inference.gibbs.trades import draw_trade, trades
 from bayesmf.inference.gibbs.trends import draw_trends
 from bayesmf.model.blocks import Side
@@ -22,12 +23,14 @@ from bayesmf.model.likelihoods.base import Working
 from bayesmf.model.priors.prior import Prior, Shift
 from bayesmf.model.spec import Spec
 
-import os
-OVERSHOOT = float(os.environ.get("OV",0.5))
+OVERSHOOT = 0.5
 """How far over-relaxed draws land beyond their conditional mean. See `ops.row_draws.draw_rows`."""
 
 TUNE = 150
 """The default number of sweeps of warm-up."""
+
+PLAIN_SWEEPS = 50
+"""Shortcuts start after so many sweeps. A shorter chain is for predictions, which need none."""
 
 STATS = ("data_log_density", "train_rmse", "row_acceptance_rate")
 
@@ -35,12 +38,16 @@ STATS = ("data_log_density", "train_rmse", "row_acceptance_rate")
 class Move(NamedTuple):
     """A draw of some variables given the rest: ``draw(position, rng, settled)``, in place.
 
-    An extra move only speeds the chain up, and cannot stand in for the draw of a side's rows.
+    An extra move only speeds the chain up: it can be left out, and cannot stand in for the others.
+    A shortcut is an extra move for the sake of the priors' parameters. It ``spares`` any move that
+    it includes.
     """
 
     names: set[str]
     draw: Callable[[Position, np.random.Generator, bool], None]
     is_extra: bool = False
+    is_shortcut: bool = False
+    spares: "Move | None" = None
 
 
 def moves(spec: Spec) -> list[Move]:
@@ -48,21 +55,30 @@ def moves(spec: Spec) -> list[Move]:
     sweep = []
     for side in spec.layout.sides:
         priors = spec.priors_of(side)
-        sweep.append(
-            Move({x.block.name for x in priors}, partial(draw_side, spec, side, OVERSHOOT))
-        )
+        rows = Move({x.block.name for x in priors}, partial(draw_side, spec, side, OVERSHOOT))
+        sweep.append(rows)
+        if spec.layout.link.is_linear and len(priors[0].spread.stretches) > 1 and priors[1:]:
+            names = {"offset", *_variables(Prior(priors[0].spread)), *_variables(priors[1])}
+            sweep.append(Move(names, partial(draw_without_rows, spec, side), True, True, rows))
         sweep += [move for prior in priors for move in _moves_of(prior)]
     sweep += [move for name in spec.effects for move in _effect_moves(spec, spec.prior_of(name))]
     sweep += [move for side in spec.layout.sides for move in _shortcuts(spec, side)]
     factors = [spec.priors_of(side)[0] for side in spec.layout.sides]
     if all(len(x.spread.stretches) > 1 for x in factors):
         names = set().union(*map(_variables, factors))
-        sweep.append(Move(names, partial(draw_balance, factors), is_extra=True))
+        sweep.append(Move(names, partial(draw_balance, factors), True, True))
     sweep += [Move({x.coarse, x.fine}, partial(draw_trade, spec, x), True) for x in trades(spec)]
     sweep.append(Move(set(spec.noise.start()), partial(_draw_noise, spec)))
     # This comes last, since it leaves the latent ratings out of date.
     sweep.append(Move(set(spec.likelihood.start()), partial(_draw_likelihood, spec)))
     return [move for move in sweep if move.names]
+
+
+def due(moves: list[Move], sweeps: int) -> list[Move]:
+    """Return the moves to make after so many sweeps."""
+    if sweeps < PLAIN_SWEEPS:
+        return [move for move in moves if not move.is_shortcut]
+    return [move for move in moves if all(move is not other.spares for other in moves)]
 
 
 def is_settled(sweeps: int, tune: int) -> bool:
@@ -102,17 +118,14 @@ def _moves_of(prior: Prior) -> list[Move]:
 def _shortcuts(spec: Spec, side: Side) -> list[Move]:
     """Return the extra moves that let a side's learned priors cross their posterior quickly."""
     (factors, *biases), found = spec.priors_of(side), []
-    if spec.layout.link.is_linear and len(factors.spread.stretches) > 1:
-        found.append((_variables(Prior(factors.spread)), partial(draw_stretch, spec, side)))
-        for shift in (x for x in factors.shifts if len(x.spread.stretches)):
-            names = {factors.block.name, *_variables(Prior(shift.spread))}
-            found.append((names, partial(draw_weights_stretch, spec, side, shift)))
+    if spec.layout.link.is_linear and has_own_precisions(factors.spread):
+        found.append((_variables(factors), partial(draw_columns, spec, side)))
     if factors.shifts and len(factors.spread.stretches):
         found.append((_variables(factors), partial(draw_trends, factors)))
     if spec.layout.link.is_linear and biases and len(biases[0].spread.stretches):
         names = {"offset", *_variables(biases[0]), *shared_factors(spec, side)}
         found.append((names, partial(draw_levels, spec, side)))
-    return [Move(names, draw, is_extra=True) for names, draw in found]
+    return [Move(names, draw, is_extra=True, is_shortcut=True) for names, draw in found]
 
 
 def _variables(prior: Prior) -> set[str]:
