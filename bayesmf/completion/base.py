@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from bayesmf.completion import result
+from bayesmf.completion.audit import Validated, audited
 from bayesmf.completion.descent import Solver
 from bayesmf.completion.runs import USUAL_PENALTY, Run, Runner, predictor_of
 from bayesmf.data import Ratings
@@ -14,8 +15,6 @@ from bayesmf.data.pairs import Pairs
 from bayesmf.data.training import training_ratings, warn_of_unread
 from bayesmf.fit.fit import Fit, announce
 from bayesmf.fit.record import Record
-from bayesmf.inference import yardstick
-from bayesmf.inference.expected_error import Misses, with_expected_error
 from bayesmf.inference.iterations import explain
 from bayesmf.inference.validation import Validation, hold_out
 from bayesmf.runtime import memory, options
@@ -84,7 +83,8 @@ class Completion(ABC):
         -----
         FitWarning
             If the matrix shrinks to zero, or the fit is interrupted or does not converge, or if
-            `WSNM` predicts the validation ratings worse than `baselines.Biases`.
+            `WSNM` predicts held-out ratings worse than `baselines.Biases`. To find that out it may
+            be refitted to slices of ``train``, but not if ``tol`` is None and nothing is held out.
         """
         options.whole("max_iter", max_iter)
         if tol is not None:
@@ -97,12 +97,12 @@ class Completion(ABC):
         runner = Runner(type(self).__name__, self._accelerated, max_iter, tol, progress)
         offset = _excess_mean(train)
         fitted, held_out = hold_out(train, validation, rng := options.generator(seed))
-        groups, found = {}, None
+        groups, validated = {}, None
         with fitting:
             solver, held_out = self._solver(_lowered(fitted, offset)), _lowered(held_out, offset)
             if self.penalty == "auto" and held_out is not None:
                 run, trials = runner.search(solver, held_out)
-                found = _measured(solver, run, held_out)
+                validated = Validated.of(solver, run, held_out, fitted is not train)
                 groups["penalty_search"] = trials.to_xarray()
                 message = (
                     f"{explain(run.outcome)} Of {len(trials)} penalties, {run.penalty:g} did best."
@@ -116,7 +116,7 @@ class Completion(ABC):
                 penalty = USUAL_PENALTY if self.penalty == "auto" else float(self.penalty)
                 run = runner.run(solver, penalty, held_out)
                 if held_out is not None:
-                    found = _measured(solver, run, held_out)
+                    validated = Validated.of(solver, run, held_out, fitted is not train)
                 message = explain(run.outcome)
             predictor, error_sd = result.predictor(solver, run, offset)
         status = run.outcome.status
@@ -139,8 +139,6 @@ class Completion(ABC):
             history=run.outcome.history,
             groups=groups,
         )
-        if found is None:
-            return announce(record)
 
         def trial(kept: Ratings, pairs: Pairs) -> list[np.ndarray]:
             solver = self._solver(_lowered(kept, offset))
@@ -149,20 +147,11 @@ class Completion(ABC):
                 raise KeyboardInterrupt
             return [offset + predictor_of(solver, pairs)(outcome.value)]
 
-        excess, misses = found
-        if not self._is_baseline and yardstick.applies(record):
-            if excess.is_clear:
-                record = yardstick.judged(record, excess)
-            else:
-                with fitting:
-                    record, _ = yardstick.tried(record, trial, rng)
-        return announce(with_expected_error(record, misses, error_sd))
-
-
-def _measured(solver: Solver, run: Run, held: Validation) -> tuple[yardstick.Excess, Misses]:
-    means = predictor_of(solver, held.pairs)(run.outcome.value)
-    misses = Misses.held_out(solver.ratings, held, means)
-    return yardstick.on_validation(solver.ratings, held, misses), misses
+        # A run of a set length repeats or times another, so it is to cost only what was asked.
+        is_checked = not self._is_baseline and (tol is not None or validated is not None)
+        with fitting:
+            record = audited(record, validated, trial if is_checked else None, rng)
+        return announce(record)
 
 
 def _repeat(trial: Run, runner: Runner, solver: Solver) -> Run:

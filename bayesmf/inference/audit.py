@@ -7,7 +7,6 @@ import numpy as np
 
 from bayesmf.data import Ratings, ShardedRatings
 from bayesmf.data.pairs import Pairs
-from bayesmf.fit.predict.scoring import average_errors
 from bayesmf.fit.predictors.factors import FactorPredictor
 from bayesmf.fit.record import Record
 from bayesmf.inference import yardstick
@@ -17,7 +16,7 @@ from bayesmf.inference.gibbs.chains import Plan, run_gibbs
 from bayesmf.inference.optimize.adaptation import Adapt
 from bayesmf.inference.optimize.estimate import Settings, fit_point
 from bayesmf.inference.optimize.left_out import LeftOut
-from bayesmf.inference.validation import Validation, some_rows
+from bayesmf.inference.validation import Validation
 from bayesmf.inference.yardstick import FEWEST_RATINGS, Excess
 from bayesmf.model.spec import Spec
 from bayesmf.runtime.threads import blocks
@@ -29,7 +28,6 @@ It is more if the priors adapt, since they too have seen the rating that is left
 _MOST_INFLATION = 1.4
 """If leaving out multiplies the training RMSE by more, one Newton step is too short to trust."""
 
-_MOST_FOR_A_LEVEL = 1 << 18
 _MOST_FOR_A_POSTERIOR = 20_000
 _FEWEST_DRAWS = 100
 """A run with fewer is a rehearsal, and has too few for `Fit.diagnose` to pass it."""
@@ -88,10 +86,7 @@ class Audit:
             elif excess.share + excess.se + doubt > yardstick.MARGIN:
                 record, found = yardstick.tried(record, trial, self.rng, self.cure)
                 excess, misses = found or (excess, misses)
-        # A ratio to the baseline varies far less from sample to sample than an RMSE does, and
-        # the baseline's own errors are cheap to find for many more ratings.
-        level = average_errors(biases.left_out(some_rows(ratings, _MOST_FOR_A_LEVEL)))["rmse"]
-        return with_expected_error(record, misses, (1 + excess.share) * level)
+        return with_expected_error(record, misses, excess.rmse_on(biases))
 
     def posterior(self, record: Record, plan: Plan) -> Record:
         """Judge a posterior by short chains, each about a twelfth as long as its own in all."""

@@ -9,11 +9,12 @@ import numpy as np
 from bayesmf.data import Ratings
 from bayesmf.data.pairs import Pairs
 from bayesmf.errors import DataError, FitError
+from bayesmf.fit.predict.scoring import average_errors
 from bayesmf.fit.record import Record
 from bayesmf.inference.biases import FittedBiases
 from bayesmf.inference.expected_error import Misses
 from bayesmf.inference.trials import slices
-from bayesmf.inference.validation import Validation
+from bayesmf.inference.validation import Validation, some_rows
 
 MARGIN = 0.005
 """The excess that is reported. It is half of the 1% that matters, since it is only an estimate."""
@@ -25,6 +26,8 @@ CURE = 'Use HierarchicalPMF(likelihood="auto").sample, or baselines.Biases().'
 
 _SURE = 2.5
 """How many standard errors it takes to be sure, so that the trials can stop early."""
+
+_MOST_FOR_A_LEVEL = 1 << 18
 
 type Trial = Callable[[Ratings, Pairs], Sequence[np.ndarray]]
 """Fits the ratings and predicts the pairs: once, or from each half of a chain."""
@@ -53,6 +56,15 @@ class Excess(NamedTuple):
         """Whether one that `matters` is surely a loss, or another is surely below the 1%."""
         room = self.share if self.matters else 2 * MARGIN - self.share
         return room > _SURE * self.se
+
+    def rmse_on(self, biases: FittedBiases) -> float:
+        """Return the RMSE that this implies on new ratings like the baseline's own.
+
+        A ratio to the baseline varies far less from sample to sample than an RMSE does, and the
+        baseline's own errors are cheap to find for many more ratings.
+        """
+        errors = biases.left_out(some_rows(biases.ratings, _MOST_FOR_A_LEVEL))
+        return (1 + self.share) * float(average_errors(errors)["rmse"])
 
 
 def applies(record: Record) -> bool:

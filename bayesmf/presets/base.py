@@ -208,7 +208,10 @@ class FactorModel(ABC):
             if record.excess_error and has_factors and self._may_drop_factors(spec):
                 reason = "with them it predicted held-out ratings worse than the averages do"
                 bare, _ = attempt(replace(settings, factors=False), reason)
-                if bare.status == "interrupted" or (bare.excess_error or 0) < record.excess_error:
+                if bare.status == "interrupted":
+                    note = "The fit is whole, but a second one without factors was interrupted."
+                    record = replace(record, status=bare.status, message=f"{record.message} {note}")
+                elif (bare.excess_error or 0) < record.excess_error:
                     record = bare
         return _finished(record)
 

@@ -6,6 +6,7 @@ from scipy.stats import norm
 
 import bayesmf as bmf
 from bayesmf.baselines import Biases, ItemMean
+from bayesmf.data.pairs import Pairs
 from tests.fit.helpers import by_hand, random_fit
 
 TRAIN, TEST = bmf.datasets.simulate(users=60, items=30, ratings=1000).split(by="user")
@@ -56,7 +57,8 @@ def test_one_continuous_fit_puts_all_on_densities():
     fits = {"levels": Biases().fit(TRAIN), "smooth": Biases(lambda_user=30).fit(smooth)}
     table = bmf.compare(fits, TEST)
     for name, fit in fits.items():
-        density = norm.logpdf(TEST.values, fit.predict(TEST)["mean"], fit.idata.attrs["error_sd"])
+        sd = fit._record.error_sds(Pairs.locate(fit.ratings, TEST))
+        density = norm.logpdf(TEST.values, fit.predict(TEST)["mean"], sd)
         assert table.loc[name, "elpd"] == pytest.approx(density.sum(), rel=1e-3)
     with pytest.raises(bmf.DataError, match="'steps' is ordinal"):
         bmf.compare(fits | {"steps": random_fit("ordinal", TRAIN)}, TEST)

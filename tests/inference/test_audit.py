@@ -8,6 +8,7 @@ import bayesmf as bmf
 from bayesmf.baselines import SVT, Biases
 from bayesmf.inference import audit, yardstick
 from bayesmf.inference.yardstick import Excess
+from bayesmf.presets import base
 
 pytestmark = pytest.mark.filterwarnings("error::bayesmf.FitWarning")
 
@@ -74,6 +75,13 @@ def test_wsnm_warns_and_a_baseline_does_not():
     assert excess(SVT(rank=5).fit(PLAIN), PLAIN_TEST) > 0.01
 
 
+def test_wsnm_with_a_weak_penalty_warns_and_expects_its_true_error():
+    with pytest.warns(bmf.FitWarning, match=WORSE):
+        fit = bmf.WSNM(rank=10, penalty=0.2).fit(PLAIN, tol=1e-3)
+    assert fit.idata.attrs["excess_error"] == pytest.approx(excess(fit, PLAIN_TEST), rel=0.5)
+    assert fit.idata.attrs["error_sd"] == pytest.approx(fit.score(PLAIN_TEST)["rmse"], rel=0.1)
+
+
 def test_a_recommender_passes_on_its_rating_models_verdict():
     with pytest.warns(bmf.FitWarning, match=WORSE):
         assert not bmf.Recommender(rating_model=LOOSE).fit(PLAIN).diagnose().ok
@@ -87,11 +95,15 @@ def test_rightly_having_no_factors_is_said_calmly(model):
     assert excess(fit, PLAIN_TEST) < 0.01
 
 
-def test_factors_that_only_fit_rare_low_ratings_are_dropped(monkeypatch):
+def mostly_fives():
     frame = bmf.datasets.simulate(users=1000, items=500, ratings=16_000).to_frame()
     liking = frame["rating"] + np.random.default_rng(0).normal(0, 0.7, len(frame))
     stars = np.minimum(1 + np.floor(80 * liking.rank(pct=True)), 5)
-    train, test = bmf.Ratings.from_frame(frame.assign(rating=stars)).split()
+    return bmf.Ratings.from_frame(frame.assign(rating=stars)).split()
+
+
+def test_factors_that_only_fit_rare_low_ratings_are_dropped(monkeypatch):
+    train, test = mostly_fives()
     fit = bmf.AdaptivePMF().fit(train)
     assert "no factors, since with them" in fit.diagnose().message
     assert not fit.idata.posterior["user_factors"].any()
@@ -126,6 +138,20 @@ def test_ctrl_c_in_a_trial_keeps_the_whole_fit(monkeypatch):
     monkeypatch.setattr(audit, "fit_point", failing(KeyboardInterrupt))
     with pytest.warns(bmf.FitWarning, match="converged.*The fit is whole"):
         assert LOOSE.fit(PLAIN).status == "interrupted"
+
+
+def test_ctrl_c_in_the_fit_without_factors_keeps_the_one_with_them(monkeypatch):
+    fit_point = base.fit_point
+
+    def interrupted_if_bare(spec, adapt, validation, settings, *rest):
+        outcome, left_out = fit_point(spec, adapt, validation, settings, *rest)
+        return outcome if settings.factors else outcome._replace(status="interrupted"), left_out
+
+    monkeypatch.setattr(base, "fit_point", interrupted_if_bare)
+    with pytest.warns(bmf.FitWarning, match=f"{WORSE}.*The fit is whole"):
+        fit = bmf.AdaptivePMF().fit(mostly_fives()[0])
+    assert fit.status == "interrupted"
+    assert fit.idata.posterior["user_factors"].any()
 
 
 def test_a_trial_that_breaks_down_is_mentioned(monkeypatch):

@@ -96,8 +96,9 @@ def test_factors_that_only_fit_outliers_are_dropped():
     train, test = bmf.Ratings.from_frame(
         pairs.assign(rating=biases + rng.standard_t(5, len(pairs)))
     ).split()
-    with pytest.warns(bmf.FitWarning, match="too few"):
-        fit = bmf.AdaptivePMF(rank=5).fit(train)
+    fit = bmf.AdaptivePMF(rank=5).fit(train)
+    assert fit.diagnose().ok
+    assert "It has no factors" in fit.diagnose().message
     assert fit.score(test)["rmse"] <= bmf.baselines.Biases().fit(train).score(test)["rmse"]
 
 
