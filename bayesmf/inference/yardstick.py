@@ -27,6 +27,9 @@ CURE = 'Use HierarchicalPMF(likelihood="auto").sample, or baselines.Biases().'
 _SURE = 2.5
 """How many standard errors it takes to be sure, so that the trials can stop early."""
 
+_PRECISE = 0.015
+"""The standard error at which they may, since the error that a fit expects rests on them too."""
+
 _MOST_FOR_A_LEVEL = 1 << 18
 
 type Trial = Callable[[Ratings, Pairs], Sequence[np.ndarray]]
@@ -116,7 +119,7 @@ def _on_trials(
         misses.append(Misses.of(kept, held.pairs, np.mean(errors, axis=0)))
         excess = Excess.of(np.concatenate(squares), np.concatenate(baseline))
         judged = sum(map(len, squares))
-        if judged >= FEWEST_RATINGS and excess.is_clear:
+        if judged >= FEWEST_RATINGS and excess.is_clear and excess.se < _PRECISE:
             break
     return excess, Misses.joined(misses)
 
