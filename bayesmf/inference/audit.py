@@ -104,7 +104,7 @@ class Audit:
             draws = run_gibbs(self.spec_of(kept), short, self.rng, f"Checking {self.label}")
             if not draws.finished:
                 raise KeyboardInterrupt
-            return _means_of_halves(draws.predictor, pairs)
+            return means_of_halves(draws.predictor, pairs)
 
         return yardstick.tried(record, trial, self.rng, self.cure, _MOST_FOR_A_POSTERIOR)[0]
 
@@ -119,7 +119,7 @@ def _doubt(left_out: float, fitted: float, adapt: Adapt) -> float:
     return _CAUTION[bool(adapt)] * (left_out - fitted)
 
 
-def _means_of_halves(predictor: FactorPredictor, pairs: Pairs) -> list[np.ndarray]:
+def means_of_halves(predictor: FactorPredictor, pairs: Pairs) -> list[np.ndarray]:
     parts = []
     for at in blocks(len(pairs), 1 << 14):
         halves = np.array_split(predictor.predictive(pairs[at]).expected, 2)

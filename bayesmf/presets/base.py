@@ -55,7 +55,7 @@ class FactorModel(ABC):
     def _spec(self, train: Ratings) -> Spec:
         """Compose the model's parts for these ratings."""
 
-    def _resolved(self, train: Ratings) -> tuple[Self, str]:
+    def _resolved(self, train: Ratings, how: Settings | Plan | None = None) -> tuple[Self, str]:
         """Return the model with every automatic option settled, and what to say of the choice."""
         return self, ""
 
@@ -176,7 +176,7 @@ class FactorModel(ABC):
         if sharded := isinstance(train, ShardedRatings):
             self._check_sharded(train, settings, validation)
         train, rng = train if sharded else training_ratings(train), options.generator(seed)
-        model, choice = self._resolved(train)
+        model, choice = self._resolved(train, settings)
         whole = model._spec(train)
         fitted, held_out = hold_out(train, validation, rng, whole.score.columns)
         spec = model._working_spec(fitted)
@@ -326,7 +326,7 @@ class FactorModel(ABC):
             raise DataError(
                 "Only the Gibbs sampler runs on a cluster. Leave sampler= or client= out."
             )
-        model, choice = self._resolved(train := training_ratings(train))
+        model, choice = self._resolved(train := training_ratings(train), plan)
         whole, spec = model._spec(train), model._working_spec(train)
         unrated.check_room(train, (self.rank + 2) * plan.chains * plan.kept)
         with fitting:

@@ -1,13 +1,17 @@
 """The options that all four PMF models share: their likelihood, their priors and time."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Self
 
 import numpy as np
 
 from bayesmf.data import Ratings
 from bayesmf.data.levels import rating_levels
 from bayesmf.errors import DataError
+from bayesmf.inference import contest
+from bayesmf.inference.gibbs.chains import Plan
+from bayesmf.inference.optimize.estimate import Settings
+from bayesmf.inference.shortlist import shortlist
 from bayesmf.model.description import likelihoods
 from bayesmf.model.layout import Layout
 from bayesmf.model.noise import Noise, RowNoise
@@ -16,6 +20,7 @@ from bayesmf.model.priors.sizes import Priors
 from bayesmf.model.spec import Spec
 from bayesmf.model.terms.context import context_effects
 from bayesmf.model.terms.time import time_effects
+from bayesmf.presets import automatic
 from bayesmf.presets.base import FactorModel
 from bayesmf.runtime import options
 
@@ -33,19 +38,43 @@ EFFECT_SD = 0.08
 class BayesianModel(FactorModel):
     """A factor model whose likelihood and priors the user can choose."""
 
-    likelihood: Literal["normal", "student", "censored", "ordinal"] = "normal"
+    likelihood: Literal["normal", "student", "censored", "ordinal", "lognormal", "auto"] = "normal"
     priors: Priors | None = None
     time: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        options.choice("likelihood", self.likelihood, likelihoods())
+        options.choice("likelihood", self.likelihood, [*likelihoods(), "auto"])
         options.choice("time", self.time, (True, False))
         if self.priors is not None and not isinstance(self.priors, Priors):
             raise DataError(f"priors must be like bmf.Priors(noise_sd=0.5), not {self.priors!r}.")
         for size in ("user_sd", "item_sd"):
             if self._is_given(size) and not getattr(self, "biases", True):
                 raise DataError(f"{size} is the size of biases, and this model has biases=False.")
+        if self.likelihood == "lognormal" and not self._takes_logs:
+            raise DataError("The lognormal likelihood needs link='identity'.")
+
+    @property
+    def _takes_logs(self) -> bool:
+        """The logistic link would keep the logs within the scale of the ratings themselves."""
+        return getattr(self, "link", "identity") == "identity"
+
+    def _resolved(self, train: Ratings, how: Settings | Plan | None = None) -> tuple[Self, str]:
+        if self.likelihood != "auto":
+            return self, ""
+        if isinstance(how, Settings):
+            engine = contest.rough_fit(self._adapt, how)
+        else:
+            engine = contest.short_chain(how.progress if how else None)
+        names, fact = shortlist(
+            train, posterior=not isinstance(how, Settings), logs=self._takes_logs
+        )
+        forms = [form for name in names for form in self._forms(name)]
+        return automatic.settled(self, train, forms, fact, engine)
+
+    def _forms(self, likelihood: str) -> list[dict[str, str]]:
+        """Return the sets of options that ``"auto"`` tries with a likelihood, the usual first."""
+        return [{"likelihood": likelihood}]
 
     def _is_given(self, size: str) -> bool:
         return getattr(self.priors, size, None) is not None

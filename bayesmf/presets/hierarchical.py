@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from bayesmf.data import Ratings
 from bayesmf.inference.optimize.adaptation import Adapt
@@ -12,7 +12,9 @@ from bayesmf.model.priors.spreads.activity import ActivitySpread
 from bayesmf.model.priors.spreads.diagonal import DiagonalSpread
 from bayesmf.model.spec import Spec
 from bayesmf.presets.bayesian import BayesianModel
+from bayesmf.runtime import options
 
+_NOISES = ("individual", "shared")
 _zero_mean = partial(DiagonalSpread, has_mean=False)
 
 
@@ -31,10 +33,22 @@ class HierarchicalPMF(BayesianModel):
     ----------
     rank, likelihood, priors, time
         As in `PMF`.
+    noise : {"individual", "shared"}, optional
+        A noise level for each user and each item, or one for all ratings. By default it is
+        individual, except that ``likelihood="auto"`` chooses.
     """
 
-    noise: str | None = None
+    noise: Literal["individual", "shared"] | None = None
+
     _fits_sharded: ClassVar[bool] = False  # an item's prior sums over users in every shard
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        options.choice("noise", self.noise, (*_NOISES, None))
+
+    def _forms(self, likelihood: str) -> list[dict[str, str]]:
+        noises = [self.noise] if self.noise else _NOISES
+        return [{"likelihood": likelihood, "noise": noise} for noise in noises]
 
     @property
     def _adapt(self) -> Adapt:

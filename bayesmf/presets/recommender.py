@@ -31,7 +31,7 @@ class Recommender:
     Parameters
     ----------
     rating_model : model, optional
-        Any model of ratings; by default ``HierarchicalPMF()``.
+        Any model of ratings; by default ``HierarchicalPMF(likelihood="auto")``.
     threshold : float, optional
         The lowest rating that counts as liked. By default it is three quarters of the way up the
         scale, or lower if fewer than a fifth of the ratings reach that.
@@ -151,7 +151,7 @@ class Recommender:
 
         threshold, model = (
             liking_threshold(train, self.threshold),
-            self.rating_model or HierarchicalPMF(),
+            self.rating_model or HierarchicalPMF(likelihood="auto"),
         )
         record = getattr(model, method)(train, seed=seed, **rating_options)._record
         learned = fit_choices(train, threshold, options.generator(seed))

@@ -4,6 +4,7 @@ A chain that is not yet ``settled`` takes bolder steps, which find the posterior
 preserve it.
 """
 
+import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -22,8 +23,7 @@ from bayesmf.model.likelihoods.base import Working
 from bayesmf.model.priors.prior import Prior, Shift
 from bayesmf.model.spec import Spec
 
-import os
-OVERSHOOT = float(os.environ.get("OV",0.5))
+OVERSHOOT = float(os.environ.get("OV", 0.5))
 """How far over-relaxed draws land beyond their conditional mean. See `ops.row_draws.draw_rows`."""
 
 TUNE = 150
