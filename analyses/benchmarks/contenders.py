@@ -76,7 +76,7 @@ def cmfrec_implicit(train: pd.DataFrame, test: pd.DataFrame, options: dict) -> P
     return lambda: model.predict(*test_cells())
 
 
-def myfm_implicit(train: pd.DataFrame, test: pd.DataFrame, sweeps: int) -> Predict:
+def myfm_implicit(train: pd.DataFrame, test: pd.DataFrame, sweeps: int, rank: int = 30) -> Predict:
     import myfm
 
     matrix, test_cells = coded(train, test)
@@ -85,7 +85,7 @@ def myfm_implicit(train: pd.DataFrame, test: pd.DataFrame, sweeps: int) -> Predi
     for rated in (matrix.tocsr().sign(), matrix.T.tocsr().sign()):
         history = sparse.diags(np.maximum(rated.getnnz(axis=1), 1) ** -0.5) @ rated
         features.append(sparse.hstack([sparse.identity(rated.shape[0]), history], format="csr"))
-    model = myfm.MyFMRegressor(rank=30).fit(
+    model = myfm.MyFMRegressor(rank=rank).fit(
         None,
         matrix.data,
         X_rel=list(map(myfm.RelationBlock, (matrix.row, matrix.col), features)),
