@@ -53,6 +53,7 @@ BUILT_IN = {
     "student": NoisyPMF(**PENALTIES, likelihood="student"),
     "informed": InformedPMF(rank=2, prior="spherical"),
     "censored": NoisyPMF(**PENALTIES, likelihood="censored"),
+    "lognormal": NoisyPMF(**PENALTIES, likelihood="lognormal"),
 }
 MODELS = BUILT_IN | {
     "new-likelihood": DriftingPMF(**PENALTIES, likelihood=Slips.kind, biases=False),

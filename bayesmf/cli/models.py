@@ -75,7 +75,9 @@ def prepare(name: str, options: dict[str, Any], *, sample: bool = False) -> Call
     if name == "recommender":
         inner = _kind(_rating_model(options))
         if (theirs := _popped(rest, inner)) or "rating_model" in own:
-            own["rating_model"] = inner(**theirs)
+            # An option such as --rank changes the default rating model in that alone.
+            default = {} if own.get("rating_model") else {"likelihood": "auto"}
+            own["rating_model"] = inner(**default | theirs)
     return partial(getattr(kind(**own), method), **rest)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from bayesmf.model.layout import Layout
+from bayesmf.model.likelihoods.base import Likelihood
 from bayesmf.model.part import State
 from bayesmf.model.spec import Spec
 from bayesmf.ops.shards import ByPair, ByUser, Shard
@@ -22,6 +23,7 @@ def start(spec: Spec, rng: np.random.Generator, *, tapered: bool = False) -> Sta
     residual = shards.fill(
         _centred,
         np.float32,
+        likelihood=spec.likelihood,
         mean=layout.ratings._mean,
         unit=layout.unit,
         centre=0.0 if spec.score.has_levels else layout.centre,
@@ -38,8 +40,10 @@ def start(spec: Spec, rng: np.random.Generator, *, tapered: bool = False) -> Sta
     return state | _factors(layout, residual, rng)
 
 
-def _centred(shard: Shard, mean: float, unit: float, centre: float) -> np.ndarray:
-    return ((shard.values - mean) / unit).astype(np.float32) + centre
+def _centred(
+    shard: Shard, likelihood: Likelihood, mean: float, unit: float, centre: float
+) -> np.ndarray:
+    return ((likelihood.warped(shard.values) - mean) / unit).astype(np.float32) + centre
 
 
 def _less(shard: Shard, values: np.ndarray, side: int, bias: np.ndarray) -> np.ndarray:

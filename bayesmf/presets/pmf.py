@@ -49,10 +49,12 @@ class PMF(BayesianModel):
     ----------
     rank : int
         The number of factors, at most 1,000.
-    likelihood : {"normal", "student", "censored", "ordinal"}
+    likelihood : {"normal", "student", "censored", "ordinal", "lognormal", "auto"}
         How a rating arises from its score. Student-t has heavy tails, and suits ratings with wild
         mistakes. Censored takes a rating at an end of the scale as "this or beyond", and suits
         ratings that pile up there. Ordinal learns the cut points between up to 41 levels.
+        Lognormal suits amounts with a heavy tail, such as hours or counts. Auto chooses from the
+        training ratings: the fit's repr says what and why, and its ``model`` holds the choice.
     priors : Priors, optional
         The sizes to expect of the noise, the biases and the factors, in rating units.
     time : bool

@@ -25,7 +25,7 @@ STATE = {"nu": np.array([2.5, 40.0]), "cutpoints": np.array([[1.5, 2.2, 3.6, 4.5
 
 
 def likelihood(kind):
-    return likelihoods()[kind].of((1.0, 5.0), LEVELS, 0.0)
+    return likelihoods()[kind].of(TRAIN, 0.0)
 
 
 def latent(kind):

@@ -118,6 +118,13 @@ def formula(model, s):
                 [ratings == 1, ratings == 5], [latent.logcdf(1.5), latent.logsf(4.5)], inside
             ).sum()
         )
+    if model.likelihood == "lognormal":
+        shift = np.quantile(ratings, 0.1)
+        logs = np.log(ratings + shift)
+        slope = ratings.std() / logs.std()
+        median = np.exp(logs.mean() + (mean - ratings.mean()) / slope)
+        each = stats.lognorm.logpdf(ratings, sd / slope, -shift, median)
+        return total + np.sum(each - (0.15 / sd) ** 2 / 2)
     if "level_widths" not in s:
         blur = 0.15**2 * precision[AT].sum() / 2 if "user_noise_weight" in s else 0
         return total + normal(RATINGS.values, mean, precision[AT]) - blur

@@ -95,7 +95,11 @@ class _Row:
 
     def optimum(self, row: Any, weight: np.ndarray) -> State:
         """Alternate between the row, and the expectations of the noise weight and any latents."""
-        working = Working(self.ratings) if row is None else self.working(row, weight)
+        working = (
+            Working(self.likelihood.warped(self.ratings))
+            if row is None
+            else self.working(row, weight)
+        )
         for _ in range(_MAX_STEPS):
             last, (modes, system) = row, self._modes(weight, working, row)
             row, variance = system.pick(modes), system.pick(1 / np.diagonal(system.gram, 0, -2, -1))
@@ -119,7 +123,7 @@ class _Row:
         """Draw exactly where the row is Gaussian, and by a short Markov chain where it is not."""
         weight, working, gaussian = (
             np.ones((1, 1, 1)),
-            Working(self.ratings),
+            Working(self.likelihood.warped(self.ratings)),
             self.likelihood.is_gaussian,
         )
         gram = self.design.mT * self.precision[..., None, :] @ self.design * self.link.span**2

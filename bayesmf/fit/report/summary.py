@@ -63,23 +63,15 @@ def identified(record: Record) -> xr.Dataset:
         else slice(None)
     )
     pairs = record.training_pairs[at]
-    expected = predictor.link(predictor.scores(pairs))
-    quantities = {"mean_rating": expected.mean(1), "prediction_sd": expected.std(1)}
-    slope = np.mean(predictor.link.slope(expected))
-    for name, effect in (
-        _effects(predictor, record) | contributions(predictor, train, pairs)
-    ).items():
-        quantities[name] = slope * effect
-    quantities |= {
-        name: values[name]
-        for name in (
-            "sigma",
-            "user_noise_shape",
-            "item_noise_shape",
-            *predictor.description.reported,
-        )
-        if name in values
-    }
+    likelihood, location = predictor.likelihood, predictor.link(predictor.scores(pairs))
+    expected = predictor.predictive(pairs).expected if likelihood.is_bounded else location
+    slope = np.mean(predictor.link.slope(location))
+    effects = _effects(predictor, record) | contributions(predictor, train, pairs)
+    sizes = {"prediction_sd": location.std(1)} | {name: slope * x for name, x in effects.items()}
+    sizes |= {"sigma": values["sigma"]} if "sigma" in values else {}
+    others = "user_noise_shape", "item_noise_shape", *predictor.description.reported
+    quantities = {"mean_rating": expected.mean(1)} | likelihood.for_summary(sizes)
+    quantities |= {name: values[name] for name in others if name in values}
     shape = predictor.posterior.sizes["chain"], predictor.posterior.sizes["draw"]
     return xr.Dataset(
         {

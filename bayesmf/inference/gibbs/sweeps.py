@@ -152,7 +152,9 @@ def _draw_noise(spec: Spec, at: Position, rng: Any, settled: bool) -> None:
     if not spec.likelihood.is_gaussian:
         predictive = spec.likelihood.predictive(at.values, *_location_and_sd(spec, at))
         log_density = predictive.log_likelihood(spec.layout.ratings.values, None).sum(dtype=float)
-    error = ratings - (fitted.clip(0, 1) if spec.likelihood.is_bounded else fitted)
+    if spec.likelihood.is_bounded:
+        fitted = link.to_unit(spec.likelihood.unwarped(link(at.scores_of(spec)))).clip(0, 1)
+    error = ratings - fitted
     rmse = link.span * np.sqrt(np.square(error, out=error).mean())
     at.stats |= {"data_log_density": float(log_density), "train_rmse": float(rmse)}
 

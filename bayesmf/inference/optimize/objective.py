@@ -56,7 +56,7 @@ class Objective:
         def likelihood() -> Density:
             (mean,), low = model.replace_rvs_by_values([location(spec, model)]), model["scale_low"]
             if spec.likelihood.is_bounded:
-                mean = mean.clip(low, low + model["scale_span"])
+                mean = spec.likelihood.unwarped(mean, model).clip(low, low + model["scale_span"])
             return Density(model, on_shards, moving, ((mean - model["rating_data"]) ** 2).sum())
 
         self._likelihood = cached(on_shards, others, likelihood)

@@ -77,6 +77,18 @@ class Likelihood(Part, ABC):
     def predictive(self, state: State, location: np.ndarray, sd: np.ndarray) -> Predictive:
         """Return the distribution of new ratings."""
 
+    def warped(self, ratings: Any) -> Any:
+        """Return the locations that these ratings stand for."""
+        return ratings
+
+    def unwarped(self, location: Any, model: Symbols | None = None) -> Any:
+        """Invert `warped`, for arrays or for the variables of a PyMC model."""
+        return location
+
+    def for_summary(self, sizes: State) -> State:
+        """Return sizes in units of the location under the names, and in the units, to show."""
+        return sizes
+
     def data(self) -> Data:
         return {"jitter": ((), self.blur)} if self.blur else {}
 

@@ -35,8 +35,13 @@ def _logp(value: Any, location: Any, sd: Any, blur: Any, *warp: Any) -> Any:
 
 
 def _simulate(location: Any, sd: Any, blur: Any, *warp_and_size: Any) -> Any:
-    shift, intercept, slope, size = warp_and_size
-    return pt.exp((pm.Normal.dist(location, sd, size=size) - intercept) / slope) - shift
+    *warp, size = warp_and_size
+    return _unwarped(pm.Normal.dist(location, sd, size=size), pt, *warp)
+
+
+def _unwarped(location: Any, xp: Any, *warp: Any) -> Any:
+    shift, intercept, slope = warp
+    return xp.exp((location - intercept) / slope) - shift
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,9 +81,23 @@ class LogNormal(Likelihood):
         # A test rating can lie below the scale. It is then very unlikely, and not an error.
         return np.log(np.maximum(ratings + self.shift, 1e-12 * self.shift))
 
+    def warped(self, ratings: Any) -> Any:
+        return self.intercept + self.slope * self.log(ratings)
+
+    def unwarped(self, location: Any, model: Symbols | None = None) -> Any:
+        if model is None:
+            return _unwarped(np.asarray(location, float), np, *self._warp)
+        return _unwarped(location, pt, *(model[name] for name in _DATA))
+
+    def for_summary(self, sizes: State) -> State:
+        return {f"{name}_of_log": size / self.slope for name, size in sizes.items()}
+
+    @property
+    def _warp(self) -> tuple[float, float, float]:
+        return self.shift, self.intercept, self.slope
+
     def data(self) -> Data:
-        values = self.shift, self.intercept, self.slope
-        return super().data() | {name: ((), x) for name, x in zip(_DATA, values, strict=True)}
+        return super().data() | {name: ((), x) for name, x in zip(_DATA, self._warp, strict=True)}
 
     def declare(self, model: Symbols, location: Any, sd: Any, **observed: Any) -> None:
         parameters = location, sd, self.declared_blur(model), *(model[name] for name in _DATA)
@@ -88,7 +107,7 @@ class LogNormal(Likelihood):
     def working(
         self, state: State, ratings: np.ndarray, location: Any, sd: Any, rng: Any = None
     ) -> Working:
-        return Working(self.intercept + self.slope * self.log(ratings), variance=self.blur**2)
+        return Working(self.warped(ratings), variance=self.blur**2)
 
     def predictive(self, state: State, location: np.ndarray, sd: np.ndarray) -> Predictive:
         mean = (np.asarray(location, float) - self.intercept) / self.slope
