@@ -10,6 +10,7 @@ import xarray as xr
 
 from bayesmf.data import Ratings, splits
 from bayesmf.data.feedback import has_values, liking_threshold, training_feedback
+from bayesmf.data.pairs import Pairs
 from bayesmf.fit.choices.base import Choices
 from bayesmf.fit.choices.interactions import Interactions
 from bayesmf.fit.choices.popular import PopularChoices
@@ -18,6 +19,8 @@ from bayesmf.fit.predictors.impersonal import ItemMeans, NoRatings
 from bayesmf.fit.recommend import ranking
 from bayesmf.fit.record import Record
 from bayesmf.inference.choices.ease import fit_ease
+from bayesmf.inference.expected_error import MOST_MISSES, Misses, with_expected_error
+from bayesmf.inference.validation import some_rows
 from bayesmf.runtime import options
 from bayesmf.runtime.progress import progress_bar
 
@@ -151,7 +154,9 @@ def _record(model: object, train: Ratings, choices: Choices, message: str) -> Re
     weight = np.bincount(items, minlength=size) + _PSEUDO_RATINGS
     bias = np.bincount(items, train.values - offset, size) / weight
     # Leaving a rating out of its item's mean divides its residual by one minus its leverage.
-    left_out = (train.values - offset - bias[items]) / (1 - 1 / weight[items])
+    pairs = Pairs.of(train)[rows := some_rows(train, MOST_MISSES)]
+    errors = (offset + bias[pairs.items] - train.values[rows]) / (1 - 1 / weight[pairs.items])
     point = xr.Dataset({"offset": offset, "item_bias": ("item", bias)}, {"item": train.items})
     predictor = ItemMeans(point.expand_dims(chain=[0], draw=[0]))
-    return Record(predictor=predictor, error_sd=float(np.sqrt(np.mean(left_out**2))), **common)
+    record = Record(predictor=predictor, **common)
+    return with_expected_error(record, Misses.left_out(train, pairs, errors))

@@ -14,9 +14,9 @@ from bayesmf.fit.predictors.factors import FactorPredictor
 from bayesmf.fit.predictors.populations import population_group
 from bayesmf.fit.record import Record
 from bayesmf.inference.biases import PENALTY, FittedBiases, alternate
-from bayesmf.inference.expected_error import Misses, with_expected_error
+from bayesmf.inference.expected_error import MOST_MISSES, Misses, with_expected_error
 from bayesmf.inference.iterations import Iterate, explain, follow
-from bayesmf.inference.validation import hold_out
+from bayesmf.inference.validation import hold_out, some_rows
 from bayesmf.model.blocks import Side
 from bayesmf.model.description import Description
 from bayesmf.model.part import State
@@ -76,7 +76,8 @@ class _Averages(ABC):
             history=outcome.history,
         )
         if held_out is None:
-            misses = Misses.left_out(fitted, Pairs.of(fitted), outcome.value.left_out())
+            rows = some_rows(fitted, MOST_MISSES)
+            misses = Misses.left_out(fitted, Pairs.of(fitted)[rows], outcome.value.left_out(rows))
         else:
             misses = Misses.held_out(fitted, held_out, predictor.mean(held_out.pairs))
         return announce(with_expected_error(record, misses))

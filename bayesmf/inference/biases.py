@@ -33,7 +33,7 @@ class FittedBiases(NamedTuple):
         offset = np.full(len(pairs), self.state["offset"])
         return sum((self._biases(side, pairs) for side in self.penalties), offset)
 
-    def left_out(self, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
+    def left_out(self, rows: np.ndarray) -> np.ndarray:
         """Return about the error on each of these training ratings, had it been left out."""
         pairs, values = Pairs.of(self.ratings)[rows], self.ratings.values[rows]
         biases = {side: self._biases(side, pairs) for side in self.penalties}

@@ -19,6 +19,9 @@ from bayesmf.model.blocks import SIDES
 _LEAST_ERROR = 0.01
 """As a share of the ratings' sd. A fit that expected none would find every rating impossible."""
 
+MOST_MISSES = 1 << 20
+"""More would cost memory, and tell nothing more."""
+
 _HALVES = (1.0, 3.0, 10.0, 30.0, 100.0)
 _LEAST_FLOOR = 0.1
 _FEWEST_FOR_A_PROFILE = 50

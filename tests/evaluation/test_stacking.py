@@ -3,7 +3,9 @@ import pytest
 from scipy.optimize import minimize_scalar
 from scipy.stats import norm
 
+import bayesmf as bmf
 from bayesmf.evaluation.stacking import stacking_weights
+from tests.fit.helpers import all_pairs, by_hand
 
 
 def mixed(size, shares, means):
@@ -24,6 +26,19 @@ def test_they_recover_a_mixture_and_leave_out_a_stranger():
     shares = [0.6, 0.3, 0.1, 0.0]
     weights = stacking_weights(mixed(200_000, shares, [0.0, 1.0, -2.0, 9.0]))
     np.testing.assert_allclose(weights, shares, atol=0.01)
+
+
+def test_compare_finds_the_mixture_that_made_a_million_ratings():
+    rng, frame = np.random.default_rng(0), all_pairs(range(1100), range(1000))
+    frame["rating"] = rng.normal(rng.choice([3.0, 3.4], len(frame), p=[0.25, 0.75]), 0.5)
+    train, test = bmf.Ratings.from_frame(frame).split(10 / 11)
+    users, items = np.ones((1, 1100, 1)), np.ones((1, 1000, 1))
+    fits = {
+        mean: by_hand(train, {"user_factors": mean * users, "item_factors": items})
+        for mean in (3.0, 5.0, 3.4)
+    }
+    weights = bmf.compare(fits, test)["weight"].to_dict()
+    assert weights == pytest.approx({3.4: 0.75, 3.0: 0.25, 5.0: 0}, abs=0.005)
 
 
 def test_equal_fits_share_a_weight():

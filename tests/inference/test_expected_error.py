@@ -7,7 +7,7 @@ import xarray as xr
 from scipy.stats import norm
 
 import bayesmf as bmf
-from bayesmf.baselines import RBM, Biases, GlobalMean, ItemMean, MaxMargin
+from bayesmf.baselines import RBM, Biases, GlobalMean, ItemMean, MaxMargin, Popular
 from bayesmf.data.pairs import Pairs
 from bayesmf.fit.error_profile import ErrorProfile
 from bayesmf.inference import audit
@@ -110,6 +110,13 @@ def test_a_newcomer_gets_the_larger_error_that_it_has(model, side):
     fit = model.fit(frame)
     errors = fit.predict(new)["mean"] - new["rating"]
     assert np.mean(sds(fit, new) ** 2) == pytest.approx(np.mean(errors**2), rel=0.2)
+    assert np.all(sds(fit, new) > sds(fit, TEST.to_frame()))
+
+
+def test_a_baseline_for_lists_expects_more_error_on_a_new_item():
+    fit, new = Popular().fit(TRAIN), TEST.to_frame().assign(item=-1 - np.arange(len(TEST)))
+    errors = fit.predict(new)["mean"] - new["rating"]
+    assert np.mean(sds(fit, new) ** 2) == pytest.approx(np.mean(errors**2), rel=0.1)
     assert np.all(sds(fit, new) > sds(fit, TEST.to_frame()))
 
 
