@@ -1,5 +1,6 @@
 """The lognormal likelihood agrees with SciPy, and answers in the ratings' own units."""
 
+import math
 from dataclasses import replace
 from functools import cache
 
@@ -18,7 +19,7 @@ pytestmark = pytest.mark.slow
 MODELS = (bmf.PMF, bmf.ConstrainedPMF, bmf.AdaptivePMF, bmf.HierarchicalPMF)
 TRAIN, TEST = amounts().split()
 
-OWN = LogNormal(low=0.0, high=60.0, shift=0.5, intercept=1.0, slope=4.0)
+OWN = LogNormal(low=0.0, high=60.0, shift=0.5, intercept=1.0, slope=4.0, tail=30, tail_mean=41)
 LOCATION, SD = np.array([[-3.0, 5.0, 16.0], [0.0, 8.0, 22.0]]), np.array([[3.0], [6.0]])
 EXACT = stats.lognorm(SD / 4, -0.5, np.exp((LOCATION - 1) / 4))
 FOUND = OWN.predictive({}, LOCATION, SD)
@@ -38,17 +39,23 @@ def test_its_densities_and_probabilities_are_scipys():
         np.testing.assert_allclose(EXACT.cdf(FOUND.quantile(tail)).mean(0), tail, rtol=0.01)
 
 
-def test_its_moments_and_simulations_are_those_of_the_clipped_rating():
+def test_its_sd_and_simulations_are_those_of_the_clipped_rating():
     first, second = (
         integrate.quad_vec(lambda x, k=k: k * x ** (k - 1) * EXACT.sf(x), 0, 60)[0] for k in (1, 2)
     )
     sd = np.sqrt(second.mean(0) - first.mean(0) ** 2)
-    np.testing.assert_allclose(FOUND.expected, first)
     np.testing.assert_allclose(FOUND.sd(), sd)
     many = OWN.predictive({}, LOCATION.repeat(50_000, 0), SD.repeat(50_000, 0))
     simulated = many.sample(np.random.default_rng(0))
     np.testing.assert_allclose(simulated.mean(0), first.mean(0), rtol=0.03)
     np.testing.assert_allclose(simulated.std(0), sd, rtol=0.03)
+
+
+def test_its_mean_takes_the_far_tail_from_the_training_ratings():
+    below = integrate.quad_vec(lambda x: x * EXACT.pdf(x), 0, 30)[0]
+    np.testing.assert_allclose(FOUND.expected, below + 41 * EXACT.sf(30))
+    top = np.sort(TRAIN.values)[-math.ceil(0.005 * (len(TRAIN) - 2)) :]
+    assert LogNormal.of(TRAIN, 0).tail_mean == pytest.approx(top.mean())
 
 
 @cache
@@ -67,11 +74,26 @@ def test_every_model_predicts_amounts_in_their_own_units(model, method, tmp_path
     assert fit.predict(TEST)["mean"].mean() == pytest.approx(TEST.values.mean(), rel=0.15)
     assert fit.summary().loc["mean_rating", "mean"] == pytest.approx(TRAIN.values.mean(), rel=0.15)
     if method == "sample":
-        assert inside(fit._record, TEST, [0.89]).mean() == pytest.approx(0.89, abs=0.03)
         assert fit.score(TEST)["elpd"] > fitted(model, method, "normal").score(TEST)["elpd"]
     own = TRAIN.to_frame().query("user == 5")
     twin = np.log(fit.fold_in(own.assign(user=999)).to_dense())
     assert np.abs(twin.sel(user=999) - twin.sel(user=5)).max() < (0.03 if method == "fit" else 0.3)
+
+
+@pytest.mark.filterwarnings("ignore:.*outside the model's scale")
+@pytest.mark.parametrize("model", MODELS)
+def test_its_intervals_are_those_of_a_normal_model_of_the_logs(model):
+    """They are calibrated if the priors are learned. Fixed ones are too tight for these ratings."""
+    shift = np.quantile(TRAIN.values, 0.1)
+    train, test = (
+        replace(x, values=np.log(x.values + shift), scale=tuple(np.log(np.add(x.scale, shift))))
+        for x in (TRAIN, TEST)
+    )
+    normal = model(rank=2).sample(train, draws=40, tune=60)
+    found = inside(fitted(model, "sample")._record, TEST, [0.89]).mean()
+    assert found == pytest.approx(inside(normal._record, test, [0.89]).mean(), abs=0.015)
+    if not issubclass(model, bmf.PMF):
+        assert found == pytest.approx(0.89, abs=0.03)
 
 
 def test_the_summary_gives_the_noise_of_the_logs():

@@ -25,6 +25,9 @@ from bayesmf.model.part import Data, State, Symbols
 SHIFT_QUANTILE = 0.1
 """The shift is this quantile of the positive ratings, so that a zero lies just below them."""
 
+TAIL_QUANTILE = 0.995
+"""Beyond this quantile of the ratings, too few are seen to tell whether the tail is lognormal."""
+
 _DATA = ("log_shift", "log_intercept", "log_slope")
 
 
@@ -49,8 +52,10 @@ class LogNormal(Likelihood):
     """``intercept + slope * log(rating + shift) ~ Normal(location, sd**2)``.
 
     The line gives the logs the mean and the sd of the ratings, so priors are sized as for any
-    other likelihood. A new rating is clipped to the scale, ``low`` to ``high``: a lognormal's
-    own mean can lie far beyond anything that was ever seen.
+    other likelihood. A new rating is clipped to the scale, ``low`` to ``high``.
+
+    A lognormal's mean can be ruled by values beyond any that were seen. So in an expected rating,
+    all that exceed ``tail`` count as ``tail_mean``, the mean of such training ratings.
     """
 
     kind = "lognormal"
@@ -60,6 +65,8 @@ class LogNormal(Likelihood):
     shift: float
     intercept: float
     slope: float
+    tail: float
+    tail_mean: float
 
     @classmethod
     def of(cls, ratings: Ratings, blur: float) -> Self:
@@ -75,7 +82,11 @@ class LogNormal(Likelihood):
         logs = np.log(values + shift)
         slope = float(ratings._sd / logs.std())
         intercept = float(ratings._mean - slope * logs.mean())
-        return cls(blur=blur, low=low, high=high, shift=shift, intercept=intercept, slope=slope)
+        tail = float(np.quantile(values[values > low], TAIL_QUANTILE))
+        top = {"tail": tail, "tail_mean": float(values[values >= tail].mean())}
+        return cls(
+            blur=blur, low=low, high=high, shift=shift, intercept=intercept, slope=slope, **top
+        )
 
     def log(self, ratings: Any) -> Any:
         # A test rating can lie below the scale. It is then very unlikely, and not an error.
@@ -118,29 +129,31 @@ class LogNormal(Likelihood):
 class LogNormalPredictive(Predictive):
     """``logs`` is the distribution of ``log(rating + shift)``.
 
-    The moments and `sample` are those of the rating clipped to the scale.
+    `sd` and `sample` are those of the rating clipped to the scale.
     """
 
     logs: NormalPredictive
     likelihood: LogNormal
 
-    def _moment(self, power: int) -> np.ndarray:
-        """Return each draw's expectation of ``(rating + shift) ** power``."""
+    def _moment(self, power: int, top: float, beyond: float) -> np.ndarray:
+        """Return each draw's ``E[(rating + shift) ** power]``, with ``beyond`` for all over top."""
         own, mean, sd = self.likelihood, self.logs.expected, self.logs.noise
-        low, high = own.log(own.low), own.log(own.high)
+        low, high = own.log(own.low), own.log(top)
         # A Gaussian density times exp(power * x) is another Gaussian, moved and scaled.
         moved = NormalPredictive(mean + power * sd**2, sd).log_between(low, high)
         inside = np.exp(power * mean + (power * sd) ** 2 / 2 + moved)
         below, above = ndtr((low - mean) / sd), ndtr((mean - high) / sd)
-        return inside + below * np.exp(power * low) + above * np.exp(power * high)
+        return inside + below * np.exp(power * low) + above * (beyond + own.shift) ** power
 
     @cached_property
     def expected(self) -> np.ndarray:  # type: ignore[override]
-        return self._moment(1) - self.likelihood.shift
+        own = self.likelihood
+        return self._moment(1, own.tail, own.tail_mean) - own.shift
 
     def sd(self) -> np.ndarray:
-        mean = self.mean() + self.likelihood.shift
-        return np.sqrt(np.maximum(self._moment(2).mean(0) - mean**2, 0))
+        high = self.likelihood.high
+        first, second = (self._moment(power, high, high).mean(0) for power in (1, 2))
+        return np.sqrt(np.maximum(second - first**2, 0))
 
     def cdf(self, values: np.ndarray) -> np.ndarray:
         return self.logs.cdf(self.likelihood.log(values))
