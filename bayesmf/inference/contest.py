@@ -34,6 +34,9 @@ wild rating has one."""
 _SURE = 3.0
 """The standard errors from which further slices would not change a verdict."""
 
+_SLIGHT = 0.01
+"""The trials end once no form can have an RMSE this far below the winner's, as a share of it."""
+
 type Engine = Callable[[Spec, Pairs, np.random.Generator], Sequence[np.ndarray]]
 """Fits a spec and predicts the pairs: once, or from each half of a chain."""
 
@@ -47,6 +50,7 @@ class Verdict(NamedTuple):
 
 
 def short_chain(progress: bool | None) -> Engine:
+    """Return the engine whose trials stand in for a posterior."""
     plan = Plan(draws=30, tune=30, chains=1, thin=1, progress=progress)
 
     def engine(spec: Spec, pairs: Pairs, rng: np.random.Generator) -> list[np.ndarray]:
@@ -59,6 +63,7 @@ def short_chain(progress: bool | None) -> Engine:
 
 
 def rough_fit(adapt: Adapt, settings: Settings) -> Engine:
+    """Return the engine whose trials stand in for a point fit."""
     rough = replace(settings, optimizer="lbfgs", max_iter=60, tol=0.03)
     # Joint adaptation is no good without validation ratings, and these are for judging.
     adapt = adapt and "marginal"
@@ -86,13 +91,15 @@ def contest(train: Ratings, forms: Sequence[Callable[[Ratings], Spec]], engine: 
             spec = forms[k](kept)
             held = Validation.of(kept, rest, spec.score.columns)
             errors = [held.missed_by(means) for means in engine(spec, held.pairs, rng)]
+            # Each half of a chain has its own Monte Carlo error, which drops out of this.
             squares[k] = np.r_[squares[k], errors[0] * errors[-1]]
         judged += len(rest)
         best = min(running, key=lambda k: squares[k].mean())
         gaps = {k: Excess.of(squares[k], squares[best]) for k in running}
         winner = next(k for k, gap in gaps.items() if gap.share <= _CLEAR * gap.se)
         running = [k for k, gap in gaps.items() if gap.share <= _SURE * gap.se]
-        if len(running) == 1:
+        regrets = (Excess.of(squares[winner], squares[k]) for k in running)
+        if all(regret.share + _SURE * regret.se < _SLIGHT for regret in regrets):
             break
     if not judged:
         raise DataError("Nearly all the ratings are equal.")

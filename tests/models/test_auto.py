@@ -97,6 +97,17 @@ def test_a_clear_loser_leaves_early_and_its_excess_is_reported():
     assert scripted(1, 2)[1] == [1, 1]
 
 
+def test_forms_that_predict_alike_need_one_trial_each():
+    train, calls = KINDS["normal"], []
+
+    def engine(spec, pairs, rng):
+        calls.append(spec)
+        return [np.zeros(len(pairs))]
+
+    assert contest.contest(train, [bmf.PMF(rank=1)._spec] * 2, engine).winner == 0
+    assert len(calls) == 2
+
+
 def test_the_earlier_form_wins_unless_it_is_clearly_worse():
     assert scripted(1.002, 1, 1)[0].winner == 0
     assert scripted(1.1, 1)[0].winner == 1
