@@ -64,7 +64,7 @@ def moves(spec: Spec) -> list[Move]:
     sweep += [move for name in spec.effects for move in _effect_moves(spec, spec.prior_of(name))]
     sweep += [move for side in spec.layout.sides for move in _shortcuts(spec, side)]
     factors = [spec.priors_of(side)[0] for side in spec.layout.sides]
-    if all(len(x.spread.stretches) > 1 for x in factors):
+    if all(len(x.spread.stretches) for x in factors):
         names = set().union(*map(_variables, factors))
         sweep.append(Move(names, partial(draw_balance, factors), True, True))
     sweep += [Move({x.coarse, x.fine}, partial(draw_trade, spec, x), True) for x in trades(spec)]
@@ -165,7 +165,9 @@ def _draw_noise(spec: Spec, at: Position, rng: Any, settled: bool) -> None:
     if not spec.likelihood.is_gaussian:
         predictive = spec.likelihood.predictive(at.values, *_location_and_sd(spec, at))
         log_density = predictive.log_likelihood(spec.layout.ratings.values, None).sum(dtype=float)
-    error = ratings - (fitted.clip(0, 1) if spec.likelihood.is_bounded else fitted)
+    if spec.likelihood.is_bounded:
+        fitted = link.to_unit(spec.likelihood.unwarped(link(at.scores_of(spec)))).clip(0, 1)
+    error = ratings - fitted
     rmse = link.span * np.sqrt(np.square(error, out=error).mean())
     at.stats |= {"data_log_density": float(log_density), "train_rmse": float(rmse)}
 
