@@ -4,6 +4,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from inspect import signature
 from numbers import Real
 from typing import Any, ClassVar, Literal, Self
@@ -19,6 +20,7 @@ from bayesmf.errors import DataError, DataWarning, warn
 from bayesmf.fit.fit import Fit, announce
 from bayesmf.fit.fold_in import unrated
 from bayesmf.fit.record import Record, Status
+from bayesmf.fit.report.diagnosis import needs_more
 from bayesmf.inference import labelling, traces, yardstick
 from bayesmf.inference.audit import Audit
 from bayesmf.inference.gibbs import sweeps
@@ -35,7 +37,10 @@ from bayesmf.model.spec import Spec
 from bayesmf.runtime import memory, options
 from bayesmf.runtime.progress import fitting
 
-_SAMPLERS = {"gibbs": (run_gibbs, sweeps.TUNE), "nuts": (run_nuts, 500)}
+_SAMPLERS: dict[str, tuple[Callable[..., Draws], int]] = {
+    "gibbs": (run_gibbs, sweeps.TUNE),
+    "nuts": (run_nuts, 500),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -283,7 +288,8 @@ class FactorModel(ABC):
             The same seed gives the same draws, whatever the number of threads.
         draws : int, optional
             Each chain's iterations after the warm-up. By default 600, of which every third is
-            kept.
+            kept. Until they pass `Fit.diagnose`, default Gibbs chains then go on to 1,200 and
+            2,400, and are thinned to the same number of draws.
         tune : int, optional
             Each chain's iterations of warm-up, none of which is kept. By default 150, or 500
             for NUTS.
@@ -332,9 +338,11 @@ class FactorModel(ABC):
         model, choice = self._resolved(train := training_ratings(train), plan)
         whole, spec = model._spec(train), model._working_spec(train)
         unrated.check_room(train, (self.rank + 2) * plan.chains * plan.kept)
+        recorded = partial(model._posterior, whole, method=sampler, choice=choice)
+        if draws is None and sampler == "gibbs":
+            run = partial(run_gibbs, needs_more=lambda x, room: needs_more(recorded(x), room))
         with fitting:
-            result = run(spec, plan, rng := options.generator(seed), type(self).__name__)
-            record = model._posterior(whole, result, sampler, choice)
+            record = recorded(run(spec, plan, rng := options.generator(seed), type(self).__name__))
             record = self._audit(model, rng, sampled=True).posterior(record, plan)
         return _finished(record)
 

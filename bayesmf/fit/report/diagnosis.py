@@ -11,10 +11,7 @@ from bayesmf.fit.record import Record
 
 PAIRS = 200
 MAX_RHAT = 1.05
-MIN_ESS = 50
-MAX_SCALAR_RHAT = 1.2
-"""The noise and the log density average over every rating, so they show up a drift in the priors
-that is far too slight to move a prediction. Below this it is mentioned, and is no failure."""
+MIN_ESS = 100
 
 
 @dataclass(frozen=True)
@@ -28,7 +25,7 @@ class Diagnosis:
         What was found, and what to do about it.
     table : DataFrame
         For a posterior, R-hat and the bulk effective sample size of a sample of predictions, of
-        the noise and of the log density. Factors are left out, since good chains rotate them.
+        the log density and of every scalar. Factors are left out, since good chains rotate them.
     """
 
     ok: bool
@@ -52,27 +49,37 @@ def diagnose(record: Record) -> Diagnosis:
         )
     table = _table(_identified(record, predictor), split=chains == 1)
     problems = [] if record.ok else [record.message]
-    predictions = table.index.str.startswith("predictions")
-    mixed, enough = table["r_hat"] <= MAX_RHAT, table["ess_bulk"] >= MIN_ESS
-    agree = mixed.where(predictions, table["r_hat"] <= MAX_SCALAR_RHAT)
-    if len(apart := table.index[~agree]):
+    if len(apart := table.index[~(table["r_hat"] <= MAX_RHAT)]):
         problems.append(
             f"The chains disagree on {_listed(apart)}. Raise tune and draws, with thin to save "
             "memory."
         )
-    elif len(few := table.index[predictions & ~enough]):
+    elif len(few := table.index[~(table["ess_bulk"] >= MIN_ESS)]):
         problems.append(
             f"There are fewer than {MIN_ESS} effective draws of {_listed(few)}. Raise draws, with "
             "thin to save memory."
         )
+    if not (passed := _passes(table)).all() and passed.iloc[:2].all():
+        problems.append("The predictions themselves have mixed.")
     stats = record.groups.get("sample_stats", xr.Dataset())
     if divergent := int(np.sum(stats.get("diverging", 0))):
         problems.append(f"NUTS diverged {divergent} times. Use sampler='gibbs', or raise tune.")
     good = "The chains agree" if chains > 1 else "The halves of the one chain agree"
-    if len(slow := table.index[~(mixed & enough)]):
-        good += f" on predictions, but mix slowly in {_listed(slow)}. Raise draws before you "
-        good += "quote the model's own parameters"
     return Diagnosis(not problems, " ".join(problems) or f"{good}.", table)
+
+
+def needs_more(record: Record, room: int) -> bool:
+    """Return whether chains have not mixed, and might if they ran ``room`` times as long.
+
+    A small effective sample size is a rough estimate, so it may fall short by half.
+    """
+    if record.predictor.draws < 2 * MIN_ESS or (table := diagnose(record).table).empty:
+        return False
+    return not _passes(table).all() and 2 * room * table["ess_bulk"].min() >= MIN_ESS
+
+
+def _passes(table: pd.DataFrame) -> pd.Series:
+    return (table["r_hat"] <= MAX_RHAT) & (table["ess_bulk"] >= MIN_ESS)
 
 
 def _identified(record: Record, predictor: FactorPredictor) -> xr.Dataset:
@@ -85,8 +92,9 @@ def _identified(record: Record, predictor: FactorPredictor) -> xr.Dataset:
     shape = predictor.posterior.sizes["chain"], predictor.posterior.sizes["draw"]
     draws = xr.Dataset({"predictions": (("chain", "draw", "pair"), expected.reshape(*shape, -1))})
     draws["noise"] = ("chain", "draw"), predictor.values["sigma"].reshape(shape)
-    for name in predictor.description.reported:
-        draws[name] = ("chain", "draw"), predictor.values[name].reshape(shape)
+    for name, values in predictor.posterior.data_vars.items():
+        if values.ndim == 2 and name not in ("sigma", "noise_precision"):
+            draws[name] = ("chain", "draw"), values.to_numpy()
     stats = record.groups.get("sample_stats", xr.Dataset())
     for name in ("lp", "data_log_density"):
         if name in stats:
@@ -111,5 +119,7 @@ def _table(draws: xr.Dataset, *, split: bool) -> pd.DataFrame:
 
 
 def _listed(rows: pd.Index) -> str:
-    *others, last = dict.fromkeys(f"the {row.partition(' (')[0]}" for row in rows)
+    *others, last = dict.fromkeys(
+        row if "_" in row else f"the {row.partition(' (')[0]}" for row in rows
+    )
     return f"{', '.join(others)} and {last}" if others else last

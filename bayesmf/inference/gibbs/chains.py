@@ -1,9 +1,10 @@
 """Run Gibbs chains side by side, and keep their draws within the memory there is."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +22,9 @@ from bayesmf.model.spec import Spec
 from bayesmf.runtime import cluster, memory, options
 from bayesmf.runtime.progress import deferred_interrupt, fitting, progress_bar
 from bayesmf.runtime.threads import in_parallel
+
+LONGEST = 4
+"""How many times its planned length a run may become. It is a power of two."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,139 +84,159 @@ class Draws(NamedTuple):
     finished: bool
 
 
+@dataclass
 class _Chain:
-    """A state, its own random stream, and what has been kept of it."""
+    """Where a chain stands after so many ``sweeps``, and what it has kept beside its draws."""
 
-    def __init__(self, spec: Spec, rough: State, rng: np.random.Generator) -> None:
-        self.spec, self.moves, self.rng = spec, sweeps.moves(spec), rng
-        self.position = Position(dispersed(spec, rough, rng))
-        self.stats: list[dict[str, float]] = []
-        self.populations: list[Populations] = []
+    position: Position
+    rng: np.random.Generator
+    sweeps: int = 0
+    stats: list[dict[str, float]] = field(default_factory=list)
+    populations: list[Populations] = field(default_factory=list)
 
-    def advance(self, done: int, tune: int) -> None:
-        due, settled = sweeps.due(self.moves, done), sweeps.is_settled(done, tune)
-        self.position = sweeps.sweep(self.spec, due, self.position, self.rng, settled=settled)
+    def advance(self, spec: Spec, moves: list[sweeps.Move], plan: Plan, store: State) -> None:
+        due, settled = sweeps.due(moves, self.sweeps), sweeps.is_settled(self.sweeps, plan.tune)
+        self.position = sweeps.sweep(spec, due, self.position, self.rng, settled=settled)
+        self.sweeps += 1
+        if self.sweeps > plan.tune and (self.sweeps - plan.tune) % plan.thin == 0:
+            self.keep(spec, store)
 
-    def keep(self, store: State) -> None:
+    def keep(self, spec: Spec, store: State) -> None:
+        values, shifts = self.position.values, self.position.shifts
         for name, array in store.items():
-            array[len(self.stats)] = self.position.values[name]
-        self.populations.append(
-            labelling.populations(self.spec, self.position.values, self.position.shifts)
-        )
+            array[len(self.stats)] = values[name]
+        self.populations.append(labelling.populations(spec, values, shifts))
         self.stats.append(self.position.stats)
 
-
-class _Kept(NamedTuple):
-    """Chains that each ``made`` so many draws. Arrays start with a chain axis and a draw axis."""
-
-    draws: State
-    populations: list[list[Populations]]
-    stats: list[list[dict[str, float]]]
-    made: int
+    def halve(self, store: State) -> None:
+        """Forget every other draw."""
+        self.stats, self.populations = self.stats[1::2], self.populations[1::2]
+        for array, draw in product(store.values(), range(len(self.stats))):
+            array[draw] = array[2 * draw + 1]
 
 
-def run_gibbs(spec: Spec, plan: Plan, rng: np.random.Generator, label: str) -> Draws:
-    """Sample until done or interrupted."""
+def run_gibbs(
+    spec: Spec,
+    plan: Plan,
+    rng: np.random.Generator,
+    label: str,
+    needs_more: Callable[[Draws, int], bool] = lambda *_: False,
+) -> Draws:
+    """Sample until done or interrupted.
+
+    ``needs_more`` is given the draws, and how many times as long the run may still become. While it
+    says yes, ``draws`` and ``thin`` are doubled, so the run keeps as many draws as it planned to.
+    """
     plan.check_memory(spec)
-    if plan.client is not None:
-        kept = _on_cluster(spec, plan, rng, label)
-    else:
-        with progress_bar(label, plan.sweeps, plan.progress) as bar, deferred_interrupt() as stop:
-            kept = _run(spec, plan, rng, range(plan.chains), stop, bar.update)
+    rough = start(spec, rng)
+    chains = [_Chain(Position(dispersed(spec, rough, own)), own) for own in rng.spawn(plan.chains)]
+    store = _store(rough, plan.chains, plan.kept)
+    parts = [{name: array[k] for name, array in store.items()} for k in range(plan.chains)]
+    run, room = _locally if plan.client is None else _on_cluster, LONGEST
+    while True:
+        is_whole = run(spec, plan, chains, parts, label)
+        draws = _draws(spec, chains, store, parts, finished=is_whole)
+        if not is_whole or room == 1 or not needs_more(draws, room):
+            return draws
+        plan, room = replace(plan, draws=2 * plan.kept * plan.thin, thin=2 * plan.thin), room // 2
+        for chain, part in zip(chains, parts, strict=True):
+            chain.halve(part)
+
+
+def _store(like: State, *leading: int) -> State:
+    return {name: np.empty((*leading, *np.shape(x)), np.float32) for name, x in like.items()}
+
+
+def _draws(
+    spec: Spec, chains: list[_Chain], store: State, parts: list[State], *, finished: bool
+) -> Draws:
+    """Label what has been kept. After Ctrl-C, that is the draws which all warm chains have made."""
+    if not any(chain.stats for chain in chains):  # where a warm-up stands is better than nothing
+        for chain, part in zip(chains, parts, strict=True):
+            chain.keep(spec, part)
+    used = [k for k, chain in enumerate(chains) if chain.stats]
+    made = min(len(chains[k].stats) for k in used)
     stats = {
-        name: (("chain", "draw"), [[row[name] for row in chain] for chain in kept.stats])
+        name: (("chain", "draw"), [[row[name] for row in chains[k].stats[:made]] for k in used])
         for name in sweeps.STATS
     }
-    chains, draws = len(kept.stats), len(kept.stats[0])
+    values = {name: _first_draws(array, used, made) for name, array in store.items()}
     return Draws(
-        labelling.predictor(spec, kept.draws, kept.populations),
-        xr.Dataset(stats, {"chain": np.arange(chains), "draw": np.arange(draws)}),
-        finished=kept.made == plan.kept and chains == plan.chains,
+        labelling.predictor(spec, values, [chains[k].populations[:made] for k in used]),
+        xr.Dataset(stats, {"chain": np.arange(len(used)), "draw": np.arange(made)}),
+        finished,
     )
 
 
 def _run(
     spec: Spec,
     plan: Plan,
-    rng: np.random.Generator,
-    numbers: Sequence[int],
+    chains: list[_Chain],
+    parts: list[State],
     stop: Any,
     after_sweep: Callable[[], object] = lambda: None,
-) -> _Kept:
-    """Run the chains with these numbers in step, until they are done or ``stop`` is set."""
-    rough, streams = start(spec, rng), rng.spawn(plan.chains)
-    chains = [_Chain(spec, rough, streams[k]) for k in numbers]
-    store = {
-        name: np.empty((len(chains), plan.kept, *np.shape(value)), np.float32)
-        for name, value in rough.items()
-    }
-    parts = [{name: array[k] for name, array in store.items()} for k in range(len(chains))]
-
-    def advance(k: int) -> None:
-        chains[k].advance(done, plan.tune)
-        if done >= plan.tune and (done + 1 - plan.tune) % plan.thin == 0:
-            chains[k].keep(parts[k])
-
-    for done in range(plan.sweeps):  # noqa: B007  (`advance` reads it)
-        in_parallel(advance, range(len(chains)))
+) -> None:
+    """Run chains in step, until they are done or ``stop`` is set."""
+    moves = sweeps.moves(spec)
+    while chains[0].sweeps < plan.sweeps:
+        in_parallel(lambda k: chains[k].advance(spec, moves, plan, parts[k]), range(len(chains)))
         after_sweep()
         if stop.is_set():
             break
-    if not (made := len(chains[0].stats)):  # where a warm-up stands is better than nothing
-        for chain, part in zip(chains, parts, strict=True):
-            chain.keep(part)
-    return _Kept(
-        {name: _first_draws(array, max(made, 1)) for name, array in store.items()},
-        [chain.populations for chain in chains],
-        [chain.stats for chain in chains],
-        made,
-    )
 
 
-def _on_cluster(spec: Spec, plan: Plan, rng: np.random.Generator, label: str) -> _Kept:
-    """Run each chain as a task. Ctrl-C tells them to stop, and keeps those that had warmed up."""
+def _locally(spec: Spec, plan: Plan, chains: list[_Chain], parts: list[State], label: str) -> bool:
+    """Run the chains on threads, and return whether they got to the end."""
+    left = plan.sweeps - chains[0].sweeps
+    with progress_bar(label, left, plan.progress) as bar, deferred_interrupt() as stop:
+        _run(spec, plan, chains, parts, stop, bar.update)
+    return chains[0].sweeps == plan.sweeps
+
+
+def _on_cluster(
+    spec: Spec, plan: Plan, chains: list[_Chain], parts: list[State], label: str
+) -> bool:
+    """Like `_locally`, with each chain as a task. Ctrl-C tells them to stop."""
     from distributed import Event
 
-    stop = Event(client=plan.client)
-    shared = spec, replace(plan, client=None), rng
+    stop, had = Event(client=plan.client), len(chains[0].stats)
+    shared = spec, replace(plan, client=None), chains
     futures = cluster.start(plan.client, partial(_run_one, stop.name), shared, range(plan.chains))
     try:
         with progress_bar(label, plan.chains, plan.progress) as bar:
-            chains = cluster.gather(futures, bar.update)
+            results = cluster.gather(futures, bar.update)
     except KeyboardInterrupt:
         stop.set()
-        chains = cluster.gather(futures)
+        results = cluster.gather(futures)
     except Exception:
         stop.set()
         raise
-    chains = [chain for chain in chains if chain.made] or chains
-    made = min(chain.made for chain in chains)
-    first = slice(max(made, 1))
-    return _Kept(
-        # Each chain's array is let go as soon as it has been copied.
-        {
-            name: np.concatenate([chain.draws.pop(name)[:, first] for chain in chains])
-            for name in list(chains[0].draws)
-        },
-        [chain.populations[0][first] for chain in chains],
-        [chain.stats[0][first] for chain in chains],
-        made,
-    )
+    for k, (chain, new) in enumerate(results):
+        chains[k] = chain
+        for name, array in parts[k].items():
+            array[had : len(chain.stats)] = new.pop(name)
+    return all(chain.sweeps == plan.sweeps for chain in chains)
 
 
-def _run_one(stop: str, shared: tuple[Spec, Plan, np.random.Generator], number: int) -> _Kept:
+def _run_one(
+    stop: str, shared: tuple[Spec, Plan, list[_Chain]], number: int
+) -> tuple[_Chain, State]:
+    """Return a chain at the end of its run, and its new draws."""
     from distributed import Event
 
-    spec, plan, rng = shared
+    spec, plan, chains = shared
+    chain = deepcopy(chains[number])
+    store, had = _store(chain.position.values, plan.kept), len(chain.stats)
     with fitting:
-        return _run(spec, plan, deepcopy(rng), [number], Event(stop))
+        _run(spec, plan, [chain], [store], Event(stop))
+    return chain, {name: array[had : len(chain.stats)] for name, array in store.items()}
 
 
-def _first_draws(array: np.ndarray, kept: int) -> np.ndarray:
-    """Return ``array[:, :kept]`` as one contiguous array, in the memory that it already has."""
-    chains, planned, *shape = array.shape
-    flat = array.reshape(chains * planned, *shape)
-    if kept < planned:
-        for chain, draw in np.ndindex(chains, kept):
-            flat[chain * kept + draw] = flat[chain * planned + draw]
-    return flat[: chains * kept].reshape(chains, kept, *shape)
+def _first_draws(array: np.ndarray, chains: list[int], kept: int) -> np.ndarray:
+    """Return ``array[chains, :kept]`` as a contiguous array, in the memory that it already has."""
+    if array.shape[:2] == (len(chains), kept):
+        return array
+    flat = array.reshape(-1, *array.shape[2:])
+    for at, (chain, draw) in enumerate(product(chains, range(kept))):
+        flat[at] = array[chain, draw]
+    return flat[: len(chains) * kept].reshape(len(chains), kept, *array.shape[2:])

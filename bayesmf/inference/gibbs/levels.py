@@ -20,7 +20,6 @@ from bayesmf.model.spec import Spec
 from bayesmf.ops.collapsed import log_evidence, without_factors
 from bayesmf.ops.groups import add_by_group, regression_sums
 
-ROUNDS = 2
 OVERSHOOT = 0.5
 
 
@@ -48,19 +47,15 @@ def draw_without_rows(spec: Spec, side: Side, at: Position, rng: Any, settled: b
     """
     (factors, bias), reduced = spec.priors_of(side), reduced_side(spec, side, at)
     scale = factors.spread.precision_scale(factors.spread.population(at.values))
-    start = _level(bias, at)[0]
+    level, variance = _level(bias, at)
 
     def log_likelihood(multiplier: np.ndarray) -> float:
         evidence, bend, slope = without_factors(reduced, scale * multiplier)
-        moved = level - start
-        evidence += (slope - bend * moved / 2) @ moved
-        return evidence + log_evidence(bend, slope - bend * moved, variance, 1.0)
+        return evidence + log_evidence(bend, slope, variance, 1.0)
 
-    for _ in range(ROUNDS):
-        level, variance = _level(bias, at)
-        scale = scale * stretch(factors.spread, at.values, log_likelihood, rng)
-        _, bend, slope = without_factors(reduced, scale)
-        _draw_prior(spec, side, at, bend, start + slope / bend, [], rng)
+    multiplier = stretch(factors.spread, at.values, log_likelihood, rng)
+    _, bend, slope = without_factors(reduced, scale * multiplier)
+    _draw_prior(spec, side, at, bend, level + slope / bend, [], rng)
     draw_side(spec, side, 0.0, at, rng, settled)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from bayesmf.inference.gibbs.columns import has_own_precisions
 from bayesmf.inference.gibbs.position import Position
 from bayesmf.model.part import State
 from bayesmf.model.priors.prior import Prior
@@ -38,8 +39,8 @@ def draw_balance(priors: list[Prior], at: Position, rng: Any, settled: bool) -> 
     No score changes, and no Gaussian term, so only the priors of the precisions have a say.
     """
     state, log_ratio = at.values, 0.0
-    by_column = all(len(spread.stretches) for prior in priors for spread in prior.spreads)
-    count = priors[0].block.width if by_column else 1  # features' columns share their precisions
+    by_column = all(has_own_precisions(spread) for prior in priors for spread in prior.spreads)
+    count = priors[0].block.width if by_column else 1
     step = rng.normal(0, 0.3 * (count / priors[0].block.width) ** 0.5, count)
     for prior, c in zip(priors, np.exp([step, -step]), strict=True):
         for spread in prior.spreads:
@@ -52,4 +53,5 @@ def draw_balance(priors: list[Prior], at: Position, rng: Any, settled: bool) -> 
         for spread in prior.spreads:
             for name in (spread.block.name, *map(spread.key, spread.regressors)):
                 state[name] = state[name] * c
-            state[spread.key("precision")] = state[spread.key("precision")] / c**2
+            name = spread.key("precision")
+            state[name] = (state[name] / c**2).reshape(state[name].shape)
