@@ -99,6 +99,12 @@ def test_chains_equal_the_local_ones(client, posterior):
     xr.testing.assert_identical(there.idata, posterior.idata)
 
 
+def test_a_default_run_that_goes_on_equals_the_local_one(client, monkeypatch):
+    monkeypatch.setattr("bayesmf.presets.base.needs_more", lambda record, room: room > 2)
+    there, here = (bmf.PMF(rank=2).sample(TRAIN, client=x) for x in (client, None))
+    xr.testing.assert_identical(there.idata, here.idata)
+
+
 @pytest.mark.parametrize("rank_by", ["mean", "lower", "thompson"])
 def test_lists_equal_the_local_ones(client, posterior, rank_by, monkeypatch):
     monkeypatch.setattr(top, "BLOCK_ENTRIES", 40 * 20)  # so that the users make several tasks

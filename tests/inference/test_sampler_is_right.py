@@ -9,9 +9,10 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(autouse=True)
-def every_trade(monkeypatch):
+def every_move(monkeypatch):
     """So few ratings would otherwise not be worth all the moves."""
     monkeypatch.setattr("bayesmf.inference.gibbs.trades.WELL_RATED", 0)
+    monkeypatch.setattr("bayesmf.model.priors.means.base.DIRECTIONS", 2)  # leaves some loose
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -5,8 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pymc as pm
 import pytest
+from scipy.signal import lfilter
 
 import bayesmf as bmf
+from bayesmf.fit.predictors.factors import FactorPredictor
+from bayesmf.fit.report.diagnosis import needs_more
 from bayesmf.inference import nuts
 from bayesmf.inference.gibbs import sweeps
 from bayesmf.runtime import memory
@@ -54,17 +57,48 @@ def test_a_short_run_is_diagnosed_with_a_cure():
     assert "Raise tune" in repr(diagnosis)
 
 
-@pytest.mark.parametrize(
-    ("shift", "ok", "words"), [(0.9, True, "mix slowly"), (3, False, "disagree")]
-)
-def test_chains_that_differ_in_log_density_alone_are_mentioned_or_fail(fit, shift, ok, words):
-    values = np.random.default_rng(0).normal(size=(2, 200)) + np.array([[0], [shift]])
-    stats = (
-        fit.idata["sample_stats"].to_dataset().assign(data_log_density=(("chain", "draw"), values))
-    )
+APART = np.random.default_rng(0).normal(size=(2, 200)) + np.array([[0], [0.9]])
+
+
+def test_chains_that_differ_in_log_density_alone_fail(fit):
+    stats = fit.idata["sample_stats"].to_dataset()
+    stats["data_log_density"] = ("chain", "draw"), APART
     diagnosis = bmf.Fit(replace(fit._record, groups={"sample_stats": stats})).diagnose()
-    assert diagnosis.ok is ok
-    assert f"{words} {'in' if ok else 'on'} the log density" in diagnosis.message
+    assert not diagnosis.ok
+    assert "disagree on the log density." in diagnosis.message
+
+
+def test_every_scalar_is_diagnosed_and_one_is_enough_to_fail(fit):
+    predictor = fit._record.predictor
+    scalars = {name for name, x in predictor.posterior.items() if x.ndim == 2}
+    assert scalars - set(fit.diagnose().table.index) == {"sigma", "noise_precision"}
+    posterior = predictor.posterior.assign(user_factors_power=(("chain", "draw"), APART))
+    record = replace(fit._record, predictor=FactorPredictor(posterior, predictor.population))
+    diagnosis = bmf.Fit(record).diagnose()
+    assert not diagnosis.ok
+    assert "disagree on user_factors_power." in diagnosis.message
+    assert diagnosis.message.endswith("The predictions themselves have mixed.")
+
+
+@pytest.mark.parametrize(("refusals", "longer"), [(0, 1), (1, 2), (9, 4)])
+def test_a_default_run_goes_on_until_it_has_mixed_or_is_four_times_as_long(
+    monkeypatch, refusals, longer
+):
+    verdicts = iter(range(refusals, -1, -1))
+    monkeypatch.setattr("bayesmf.presets.base.needs_more", lambda *_: next(verdicts))
+    model = bmf.PMF(rank=2)
+    default, given = model.sample(SMALL), model.sample(SMALL, draws=600 * longer, thin=3 * longer)
+    assert default.idata.identical(given.idata)
+
+
+@pytest.mark.parametrize(
+    ("correlation", "room", "goes_on"), [(0, 4, False), (0.8, 2, True), (0.999, 2, False)]
+)
+def test_a_run_goes_on_only_if_that_could_help(fit, correlation, room, goes_on):
+    shocks = np.random.default_rng(0).normal(size=(2, 200))
+    stats = fit.idata["sample_stats"].to_dataset()
+    stats["data_log_density"] = ("chain", "draw"), lfilter([1], [1, -correlation], shocks)
+    assert needs_more(replace(fit._record, groups={"sample_stats": stats}), room) == goes_on
 
 
 def test_one_chain_is_diagnosed_by_its_halves():
@@ -119,6 +153,7 @@ def test_ctrl_c_keeps_the_draws_made(monkeypatch, ctrl_c, call, kept):
 
 def test_results_do_not_depend_on_threads_when_the_ratings_are_shared_out(monkeypatch):
     ratings = bmf.datasets.simulate(users=4000, items=300, ratings=260_000)
+    monkeypatch.setattr(sweeps, "PLAIN_SWEEPS", 2)
 
     def run(threads):
         monkeypatch.setenv("BAYESMF_THREADS", threads)

@@ -16,6 +16,7 @@ from bayesmf.fit.predictors.populations import Populations
 from bayesmf.inference import labelling
 from bayesmf.inference.gibbs import sweeps
 from bayesmf.inference.gibbs.position import Position
+from bayesmf.inference.gibbs.sweeps import Move
 from bayesmf.inference.start import dispersed, start
 from bayesmf.model.part import State
 from bayesmf.model.spec import Spec
@@ -94,7 +95,7 @@ class _Chain:
     stats: list[dict[str, float]] = field(default_factory=list)
     populations: list[Populations] = field(default_factory=list)
 
-    def advance(self, spec: Spec, moves: list[sweeps.Move], plan: Plan, store: State) -> None:
+    def advance(self, spec: Spec, moves: list[Move], plan: Plan, store: State) -> None:
         due, settled = sweeps.due(moves, self.sweeps), sweeps.is_settled(self.sweeps, plan.tune)
         self.position = sweeps.sweep(spec, due, self.position, self.rng, settled=settled)
         self.sweeps += 1

@@ -43,9 +43,10 @@ def draw_columns(spec: Spec, side: Side, at: Position, rng: Any, settled: bool) 
         bend, slope = collapsed.column_sums(side.groups, *by_rating, steps[d - 1], facing[d], x)
         new = old * own.draw_variance(d, bend, slope, old, rng)
         inflation = 1 + bend * new
-        of_means, moved = bend / inflation, np.zeros_like(x)
-        for part in (own, *means):
-            moved += part.draw(d, of_means, (slope - bend * moved) / inflation, rng)
+        of_means = bend / inflation
+        moved = own.draw(d, of_means, slope / inflation, rng)
+        for mean in means:
+            moved += mean.draw(d, of_means, (slope - bend * moved) / inflation, rng)
         steps[d] = collapsed.entry_steps(bend, slope, x, (old, new), moved, noise[d], OVERSHOOT)
     state |= own.values() | {prior.block.name: state[prior.block.name] + steps.T}
     for mean in means:
@@ -60,7 +61,9 @@ class _Spread:
     def __init__(self, spread: Spread, state: State) -> None:
         self.spread, self.precision = spread, state[spread.key("precision")].copy()
         self.names, block = list(map(spread.key, spread.regressors)), spread.block
-        self.design = np.float32([*spread.regressors.values()]).reshape(-1, block.axis.size)
+        self.design = np.array([*spread.regressors.values()], np.float32).reshape(
+            -1, block.axis.size
+        )
         self.coefficients = np.reshape([state[x] for x in self.names], (-1, block.width)).T.copy()
 
     def draw_variance(

@@ -33,8 +33,8 @@ def trends_of(prior: Prior, state: State) -> list[Trend]:
         found.append(Trend(regressor[:, None], own[..., None], -own * value))
     for shift in prior.shifts:
         directions, design = shift.design.leading
-        own = shift.spread.conditional(state)
-        unit, weighted = np.diagonal(own.precision[0]), directions.T * own.scale
+        weights = shift.spread.conditional(state)
+        unit, weighted = np.diagonal(weights.precision[0]), directions.T * weights.scale
         gram, linear = weighted @ directions, -(weighted @ shift.weights(state) * unit).T
         found.append(Trend(design, unit[:, None, None] * gram, linear))
     return found
