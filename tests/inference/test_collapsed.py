@@ -48,12 +48,10 @@ def test_the_evidence_of_reduced_rows_is_the_density_of_their_ratings(rank):
     assert ours == pytest.approx(theirs, abs=0.01)
 
 
-def test_a_shortcut_spares_the_move_that_it_includes_only_once_it_is_due():
+def test_shortcuts_start_late_and_every_variable_is_drawn_before_and_after():
     moves = sweeps.moves(bmf.HierarchicalPMF(rank=2)._spec(RATINGS))
     early, late = (sweeps.due(moves, sweeps.PLAIN_SWEEPS + x) for x in (-1, 0))
-    spared = [move.spares for move in late if move.spares]
-    assert [move.names for move in spared] == [
-        {f"{x}_factors", f"{x}_bias"} for x in ("user", "item")
-    ]
-    assert all(move in early and move not in late for move in spared)
-    assert not any(move.is_shortcut for move in early)
+    assert [any(move.is_shortcut for move in x) for x in (early, late)] == [False, True]
+    assert [{"user_factors", "user_bias"} in (x.names for x in y) for y in (early, late)] == [1, 0]
+    for due in (early, late):
+        assert set().union(*(x.names for x in due)) == set().union(*(x.names for x in moves))

@@ -21,15 +21,15 @@ def stretch(
     # Turning about the rows that have the ratings makes a power nearly independent of the level.
     directions, amounts = np.eye(len(features)), np.zeros(len(features))
     directions[1:, 0] = -features[1:] @ counts / counts.sum()
-    width = min(2.0, 40 / np.sqrt(len(counts)))
+    width, log_prior = min(2.0, 40 / np.sqrt(len(counts))), spread.stretch_prior(state)
 
     def log_density(at: np.ndarray) -> float:
-        return log_likelihood(np.exp(at @ features)) + spread.stretched(state, at)[1]
+        return log_likelihood(np.exp(at @ features)) + log_prior(at)
 
     for direction in directions:
         along = slice_step(lambda x: log_density(amounts + x * direction), 0.0, width, rng)  # noqa: B023
         amounts += along * direction
-    state |= spread.stretched(state, amounts)[0]
+    state |= spread.stretched(state, amounts)
     return np.exp(amounts @ features)
 
 

@@ -6,6 +6,7 @@ preserve it.
 
 from collections.abc import Callable
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,7 +40,7 @@ class Move(NamedTuple):
     """A draw of some variables given the rest: ``draw(position, rng, settled)``, in place.
 
     An extra move only speeds the chain up: it can be left out, and cannot stand in for the others.
-    A shortcut is an extra move for the sake of the priors' parameters. It ``spares`` any move that
+    A shortcut is an extra move for the sake of the priors' parameters. It ``spares`` any moves that
     it includes.
     """
 
@@ -47,7 +48,7 @@ class Move(NamedTuple):
     draw: Callable[[Position, np.random.Generator, bool], None]
     is_extra: bool = False
     is_shortcut: bool = False
-    spares: "Move | None" = None
+    spares: tuple["Move", ...] = ()
 
 
 def moves(spec: Spec) -> list[Move]:
@@ -56,17 +57,19 @@ def moves(spec: Spec) -> list[Move]:
     for side in spec.layout.sides:
         priors = spec.priors_of(side)
         rows = Move({x.block.name for x in priors}, partial(draw_side, spec, side, OVERSHOOT))
+        of_factors, *of_biases = map(_moves_of, priors)
         sweep.append(rows)
-        if spec.layout.link.is_linear and len(priors[0].spread.stretches) > 1 and priors[1:]:
+        if spec.layout.link.is_linear and len(priors[0].spread.stretches) > 1 and of_biases:
             names = {"offset", *_variables(Prior(priors[0].spread)), *_variables(priors[1])}
-            sweep.append(Move(names, partial(draw_without_rows, spec, side), True, True, rows))
-        sweep += [move for prior in priors for move in _moves_of(prior)]
+            draw, spared = partial(draw_without_rows, spec, side), (rows, *of_biases[0])
+            sweep.append(Move(names, draw, is_extra=True, is_shortcut=True, spares=spared))
+        sweep += chain(of_factors, *of_biases)
     sweep += [move for name in spec.effects for move in _effect_moves(spec, spec.prior_of(name))]
     sweep += [move for side in spec.layout.sides for move in _shortcuts(spec, side)]
     factors = [spec.priors_of(side)[0] for side in spec.layout.sides]
     if all(len(x.spread.stretches) for x in factors):
         names = set().union(*map(_variables, factors))
-        sweep.append(Move(names, partial(draw_balance, factors), True, True))
+        sweep.append(Move(names, partial(draw_balance, factors), is_extra=True, is_shortcut=True))
     sweep += [Move({x.coarse, x.fine}, partial(draw_trade, spec, x), True) for x in trades(spec)]
     sweep.append(Move(set(spec.noise.start()), partial(_draw_noise, spec)))
     # This comes last, since it leaves the latent ratings out of date.
@@ -78,7 +81,8 @@ def due(moves: list[Move], sweeps: int) -> list[Move]:
     """Return the moves to make after so many sweeps."""
     if sweeps < PLAIN_SWEEPS:
         return [move for move in moves if not move.is_shortcut]
-    return [move for move in moves if all(move is not other.spares for other in moves)]
+    spared = {other.draw for move in moves for other in move.spares}
+    return [move for move in moves if move.draw not in spared]
 
 
 def is_settled(sweeps: int, tune: int) -> bool:

@@ -1,5 +1,6 @@
 """A learned Gaussian that changes with how many ratings a row has."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, cast
@@ -68,10 +69,13 @@ class ActivitySpread(Spread):
     def regressors(self) -> State:
         return dict(zip(self._terms, self.stretches[::-1], strict=False))
 
-    def stretched(self, state: State, amounts: np.ndarray) -> tuple[State, float]:
-        new, log_prior = super().stretched(state, amounts)
+    def stretched(self, state: State, amounts: np.ndarray) -> State:
         power = np.array(state[self.key("power")] + amounts[1])
-        return new | {self.key("power"): power}, log_prior - float(power / POWER_SD) ** 2 / 2
+        return super().stretched(state, amounts) | {self.key("power"): power}
+
+    def stretch_prior(self, state: State) -> Callable[[np.ndarray], float]:
+        of_level, power = super().stretch_prior(state), float(state[self.key("power")])
+        return lambda amounts: of_level(amounts) - ((power + amounts[1]) / POWER_SD) ** 2 / 2
 
     def data(self) -> Data:
         side = self.block.axis.name

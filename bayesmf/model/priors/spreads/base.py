@@ -1,6 +1,8 @@
 """What the engines need from a spread."""
 
+import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
@@ -101,14 +103,19 @@ class Spread(ABC):
         """Its own variables can add any ``amounts @ stretches`` to the rows' log precisions."""
         return np.empty((0, self.block.axis.size))
 
-    def stretched(self, state: State, amounts: np.ndarray) -> tuple[State, float]:
-        """Return those variables, and their log prior as a density of the ``amounts``."""
-        precision = np.array(state[self.key("precision")] * np.exp(amounts[0]))
-        shape, rate = self.block.expected.given()
-        log_prior = np.sum(shape * np.log(precision) - rate * precision)
-        for name in map(self.key, self.regressors):
-            log_prior += np.sum(np.log(precision) - MEAN_WEIGHT * precision * state[name] ** 2) / 2
-        return {self.key("precision"): precision}, float(log_prior)
+    def stretched(self, state: State, amounts: np.ndarray) -> State:
+        """Return those variables."""
+        return {self.key("precision"): np.array(state[self.key("precision")] * np.exp(amounts[0]))}
+
+    def stretch_prior(self, state: State) -> Callable[[np.ndarray], float]:
+        """Return their log prior, as a density of the ``amounts``."""
+        precision = state[self.key("precision")]
+        squares = sum(state[self.key(name)] ** 2 for name in self.regressors)
+        count = len(self.regressors) * self.block.width / precision.size
+        shape, rate = self.block.expected.given(count)
+        shape *= precision.size
+        rate = float(np.sum(rate * precision) + MEAN_WEIGHT * np.sum(precision * squares) / 2)
+        return lambda amounts: shape * amounts[0] - rate * math.exp(amounts[0])
 
     def noise_evidence(self, rows: np.ndarray) -> tuple[float, float]:
         """Return the count and sum of squares that it adds to the noise's conditional."""
