@@ -42,7 +42,7 @@ def test_the_evidence_of_reduced_rows_is_the_density_of_their_ratings(rank):
         )
         return evidence + log_evidence(bend, slope, variance, 1.0)
 
-    priors = [(rng.lognormal(x, 1, users.size), rng.lognormal(-4, 1, users.size)) for x in (-2, 1)]
+    priors = [(rng.lognormal(x, 1, users.size), rng.lognormal(-4, 1, users.size)) for x in (-4, 3)]
     ours, theirs = (density(*priors[0]) - density(*priors[1]) for density in (reduced, dense))
     assert abs(theirs) > 10
     assert ours == pytest.approx(theirs, abs=0.01)

@@ -14,6 +14,7 @@ from bayesmf.model.part import Data, Part, Symbols
 from bayesmf.ops.subspace import leading_directions
 
 DIRECTIONS = 48
+"""The most `Design.leading` directions."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +53,9 @@ class Design:
     def leading(self) -> tuple[np.ndarray, np.ndarray]:
         """Orthonormal weights that move the rows the most, and the design times them."""
         shape, rng = (self.side.size, self.axis.size), np.random.default_rng(0)
-        right = leading_directions(self.times, self.transposed_times, shape, DIRECTIONS, rng)[2]
+        # Each costs as much as a dense column, so a very sparse design is given few.
+        count = min(DIRECTIONS, 8 + 2 * len(self.rows) // self.side.size)
+        right = leading_directions(self.times, self.transposed_times, shape, count, rng)[2]
         right = np.linalg.qr(right).Q
         return right, self.times(np.ascontiguousarray(right))
 
