@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -89,19 +90,30 @@ class Audit:
         return with_expected_error(record, misses, excess.rmse_on(biases))
 
     def posterior(self, record: Record, plan: Plan) -> Record:
-        """Judge a posterior by short chains, each about a twelfth as long as its own in all."""
+        """Judge a posterior by short chains, each about a twelfth as long as its own in all.
+
+        A chain that has not settled predicts badly, so a loss must be confirmed by longer ones.
+        """
         if not self._applies(record) or plan.chains * plan.kept < _FEWEST_DRAWS:
             return record
         half = int(np.clip(plan.chains * plan.sweeps // 24, 24, 60))
         short = replace(plan, tune=half, draws=half, thin=2, chains=1)
 
-        def trial(kept: Ratings, pairs: Pairs) -> list[np.ndarray]:
-            draws = run_gibbs(self.spec_of(kept), short, self.rng, f"Checking {self.label}")
+        def trial(chain: Plan, kept: Ratings, pairs: Pairs) -> list[np.ndarray]:
+            draws = run_gibbs(self.spec_of(kept), chain, self.rng, f"Checking {self.label}")
             if not draws.finished:
                 raise KeyboardInterrupt
             return means_of_halves(draws.predictor, pairs)
 
-        return yardstick.tried(record, trial, self.rng, self.cure, _MOST_FOR_A_POSTERIOR)[0]
+        def judged_by(chain: Plan) -> Record:
+            run = partial(trial, chain)
+            return yardstick.tried(record, run, self.rng, self.cure, _MOST_FOR_A_POSTERIOR)[0]
+
+        judged = judged_by(short)
+        if judged.excess_error is None or plan.tune + plan.draws // 2 <= 2 * half:
+            return judged
+        draws = max(plan.draws // 2, half)
+        return judged_by(replace(short, tune=plan.tune, draws=draws, thin=max(draws // 100, 2)))
 
     def _applies(self, record: Record) -> bool:
         return bool(self.cure) and yardstick.applies(record)

@@ -205,13 +205,13 @@ class FactorModel(ABC):
         with fitting:
             record, has_factors = attempt(settings, "it found no tastes beyond the averages")
             # Under a wrong likelihood, the bound prefers factors that fit a few extreme ratings.
-            if record.excess_error and has_factors and self._may_drop_factors(spec):
+            if (loss := record.excess_error) and has_factors and self._may_drop_factors(spec):
                 reason = "with them it predicted held-out ratings worse than the averages do"
                 bare, _ = attempt(replace(settings, factors=False), reason)
                 if bare.status == "interrupted":
                     note = "The fit is whole, but a second one without factors was interrupted."
                     record = replace(record, status=bare.status, message=f"{record.message} {note}")
-                elif (bare.excess_error or 0) < record.excess_error:
+                elif (bare.excess_error or 0) < loss:
                     record = bare
         return _finished(record)
 

@@ -63,6 +63,35 @@ def test_a_posterior_that_loses_says_so():
     assert fit.idata.attrs["excess_error"] == pytest.approx(excess(fit, PLAIN_TEST), rel=0.5)
 
 
+def test_the_cure_that_the_warning_names_works():
+    with pytest.warns(bmf.FitWarning, match=r'HierarchicalPMF\(likelihood="auto"\).sample'):
+        fit = bmf.PMF(lambda_user=0.002, lambda_item=0.002).fit(TRAIN, tol=0.1)
+    assert excess(fit, TEST) > 0.01
+    cured = bmf.HierarchicalPMF(rank=5, likelihood="auto").sample(TRAIN, draws=50, tune=50)
+    assert excess(cured, TEST) < 0
+
+
+def test_the_cure_is_not_told_to_use_itself():
+    stiff = bmf.Priors(user_sd=0.001, item_sd=0.001, interaction_sd=0.001)
+    model = bmf.HierarchicalPMF(rank=1, likelihood="auto", noise="shared", priors=stiff)
+    with pytest.warns(bmf.FitWarning, match=r"that of Biases\. Use baselines\.Biases\(\)\.$"):
+        model.sample(PLAIN, draws=50, tune=10)
+
+
+def test_a_loss_that_only_unsettled_chains_show_is_not_reported(monkeypatch):
+    run_gibbs, warm_ups = audit.run_gibbs, []
+
+    def poor_if_short(spec, plan, *rest):
+        warm_ups.append(plan.tune)
+        poor = bmf.PMF(rank=1, biases=False)._working_spec(spec.layout.ratings)
+        return run_gibbs(poor if plan.tune < 60 else spec, plan, *rest)
+
+    monkeypatch.setattr(audit, "run_gibbs", poor_if_short)
+    fit = bmf.AdaptivePMF(rank=5).sample(TRAIN, draws=60, tune=60)
+    assert warm_ups[0] < warm_ups[-1] == 60
+    assert "excess_error" not in fit.idata.attrs
+
+
 def test_a_short_trial_chains_own_noise_is_not_held_against_a_posterior():
     fit = bmf.AdaptivePMF(rank=5).sample(PLAIN, draws=100, tune=50)
     assert "excess_error" not in fit.idata.attrs
