@@ -81,8 +81,9 @@ def myfm_implicit(train: pd.DataFrame, test: pd.DataFrame, sweeps: int, rank: in
 
     matrix, test_cells = coded(train, test)
     matrix = matrix.tocsr().tocoo()  # myFM is quicker on sorted ratings
+    pairs = sparse.coo_matrix((np.ones(matrix.nnz), (matrix.row, matrix.col)), matrix.shape)
     features = []
-    for rated in (matrix.tocsr().sign(), matrix.T.tocsr().sign()):
+    for rated in (pairs.tocsr(), pairs.T.tocsr()):
         history = sparse.diags(np.maximum(rated.getnnz(axis=1), 1) ** -0.5) @ rated
         features.append(sparse.hstack([sparse.identity(rated.shape[0]), history], format="csr"))
     model = myfm.MyFMRegressor(rank=rank).fit(
