@@ -10,7 +10,20 @@ import warnings
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from bayesmf.cli import compare, demo, evaluate, fit, fold_in, predict, recommend, similar
+from bayesmf.cli import (
+    compare,
+    demo,
+    effects,
+    evaluate,
+    explain,
+    factors,
+    fit,
+    fold_in,
+    predict,
+    recommend,
+    recommend_users,
+    similar,
+)
 from bayesmf.cli.inputs import flag
 from bayesmf.cli.output import say
 from bayesmf.errors import Advice, DataError, FitError
@@ -22,7 +35,11 @@ _COMMANDS = {
     "compare": compare,
     "predict": predict,
     "recommend": recommend,
+    "recommend-users": recommend_users,
     "similar": similar,
+    "explain": explain,
+    "effects": effects,
+    "factors": factors,
     "fold-in": fold_in,
 }
 

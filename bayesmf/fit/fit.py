@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -17,11 +18,12 @@ from bayesmf.fit.fold_in.unrated import add_unrated
 from bayesmf.fit.fold_in.users import fold_in
 from bayesmf.fit.predict import estimates, scoring
 from bayesmf.fit.recipe import model_from
-from bayesmf.fit.recommend import lists, ranking, similarity
+from bayesmf.fit.recommend import audiences, lists, ranking, similarity
 from bayesmf.fit.record import Record, Status
-from bayesmf.fit.report import export, summary
+from bayesmf.fit.report import effects, explanation, export, summary, vectors
 from bayesmf.fit.report.diagnosis import Diagnosis, diagnose
 from bayesmf.fit.storage import netcdf, tree
+from bayesmf.model.blocks import SIDES
 from bayesmf.runtime import options
 
 
@@ -327,10 +329,146 @@ class Fit:
         -------
         DataFrame
             ``item, rank, similar_item, similarity``. The similarity is the correlation, over
-            users, of the two items' factor terms, averaged over draws. Rotating the factors does
-            not change it. A `Recommender` with no such factors compares who chose the items.
+            users, of the two items' factor terms, and is nearer zero the less is known of either.
+            Rotating the factors does not change it. A fit that found no factors, or that has only
+            a model of choices, compares who chose the items.
         """
-        return similarity.similar_items(self._record, item, n)
+        return similarity.similar(self._record, "item", item, n)
+
+    def similar_users(self, user: Any = None, *, n: int = 10) -> pd.DataFrame:
+        """List the users who like the same items as a given one. See `similar_items`.
+
+        Parameters
+        ----------
+        user : id or list of ids, optional
+            By default, every user.
+        n : int
+
+        Returns
+        -------
+        DataFrame
+            ``user, rank, similar_user, similarity``.
+        """
+        return similarity.similar(self._record, "user", user, n)
+
+    def recommend_users(
+        self, item: Any = None, *, n: int = 10, candidates: Any = None, ci_prob: float | None = None
+    ) -> pd.DataFrame:
+        """List each item's best users by the rule of `recommend`, leaving out those who rated it.
+
+        Parameters
+        ----------
+        item : id or list of ids, optional
+            By default, every item.
+        n : int
+        candidates : list of ids, optional
+            The users to choose from. Unknown ones are left out, with a warning.
+        ci_prob : float, optional
+            As in `predict`.
+
+        Returns
+        -------
+        DataFrame
+            ``item, rank, user``, and then the ``score``, ``mean`` and interval of `recommend`.
+        """
+        return audiences.recommend_users(self._record, item, n, candidates, ci_prob)
+
+    def explain(
+        self,
+        user: Any,
+        item: Any,
+        *,
+        by: Literal["term", "rating"] = "term",
+        n: int = 10,
+        context: Mapping[str, Any] | None = None,
+    ) -> pd.DataFrame:
+        """Show what one prediction is made of, in rating units.
+
+        Parameters
+        ----------
+        user, item : id
+        by : {"term", "rating"}
+            The model's terms, or the user's own ratings.
+        n : int
+            How many of the user's ratings to list.
+        context : dict, optional
+            The ``"time"`` and any other columns that the model reads, as in `predict`.
+
+        Returns
+        -------
+        DataFrame
+            By term, ``term, contribution``, which adds up to the ``mean`` of `predict`. The terms
+            are ``average``, ``user``, ``item`` and, where they apply, ``interaction``,
+            ``occasion`` and ``limits``.
+
+            By rating, ``item, rating, influence``, the largest influence first: how much higher
+            the prediction is than if that rating were withheld. A model of choices adds, and
+            sorts by, ``lift``: how much higher the item's chance is than without that pair.
+        """
+        return explanation.explain(self._record, user, item, by, n, context)
+
+    def effects(
+        self, side: Literal["user", "item"], ids: Any = None, *, ci_prob: float | None = None
+    ) -> pd.DataFrame:
+        """Return how far each user's or item's ratings are above the average, all else equal.
+
+        An item's effect is how much higher an average rater would rate it than an average item.
+        Unlike its mean rating, it allows for who rated it, and for how few they were.
+
+        Parameters
+        ----------
+        side : {"user", "item"}
+        ids : id or list of ids, optional
+            By default, all.
+        ci_prob : float, optional
+            As in `predict`.
+
+        Returns
+        -------
+        DataFrame
+            ``mean`` and ``n_ratings``, indexed by id. A posterior adds ``sd, lower, upper``.
+        """
+        return effects.table(self._record, side, ids, ci_prob)
+
+    def effect_draws(self, side: Literal["user", "item"], ids: Any = None) -> xr.DataTree:
+        """Return the draws of `effects`, as a tree that ``az.plot_forest`` takes.
+
+        Parameters
+        ----------
+        side, ids
+            As in `effects`.
+
+        Returns
+        -------
+        xarray.DataTree
+            Its ``posterior`` has the variable ``effect``, with the ids in the order asked.
+        """
+        return effects.tree(self._record, side, ids)
+
+    def factors(self, side: Literal["user", "item"]) -> pd.DataFrame:
+        """Return a vector for each user or item, such as a vector index takes.
+
+        A user's times an item's is the expected rating before clipping, biases included. With a
+        logistic link, or an ordinal, censored or lognormal likelihood, it is the latent score,
+        with which the expected rating rises. For a posterior the vectors approximate the mean
+        over its draws.
+
+        Parameters
+        ----------
+        side : {"user", "item"}
+
+        Returns
+        -------
+        DataFrame
+            Indexed by id. Its ``attrs["rmse"]`` is how far the products are from the scores, on a
+            sample of pairs.
+        """
+        options.choice("side", side, SIDES)
+        return self._vectors[side].copy()
+
+    @cached_property
+    def _vectors(self) -> dict[str, pd.DataFrame]:
+        return vectors.vectors(self._record)
 
     def fold_in(
         self,

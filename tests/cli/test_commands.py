@@ -106,6 +106,15 @@ def test_validation_and_withheld_files(run):
             lambda fit: fit.recommend(candidates=[1, 2, 3], rank_by="thompson", seed=4),
         ),
         ("similar model.nc --item 3 -n 4", lambda fit: fit.similar_items(3, n=4)),
+        ("similar model.nc --user 3 -n 4", lambda fit: fit.similar_users(3, n=4)),
+        ("similar model.nc --user -n 1", lambda fit: fit.similar_users(n=1)),
+        ("recommend-users model.nc --item 3 5 -n 2", lambda fit: fit.recommend_users([3, 5], n=2)),
+        ("explain model.nc --user 2 --item 3", lambda fit: fit.explain(2, 3)),
+        (
+            "explain model.nc --user 2 --item 3 --by rating -n 2",
+            lambda fit: fit.explain(2, 3, by="rating", n=2),
+        ),
+        ("effects model.nc user --id 4", lambda fit: fit.effects("user", 4).reset_index()),
     ],
 )
 def test_every_format_holds_what_the_api_returns(run, line, call):
@@ -117,6 +126,15 @@ def test_every_format_holds_what_the_api_returns(run, line, call):
         found = getattr(pd, f"read_{suffix}")(f"result.{suffix}")
         pd.testing.assert_frame_equal(found, expected, check_dtype=False)
     assert len(run(line).out.splitlines()) == len(expected) + 1
+
+
+def test_exported_factors_are_the_apis_and_come_with_their_error(run):
+    captured, expected = (
+        run("factors model.nc item --out items.parquet"),
+        bmf.load("model.nc").factors("item"),
+    )
+    pd.testing.assert_frame_equal(pd.read_parquet("items.parquet"), expected.reset_index())
+    assert f"RMSE of {expected.attrs['rmse']:.4f}" in captured.err
 
 
 def test_fold_in_adds_a_user(run):
@@ -145,6 +163,9 @@ def test_fold_in_adds_a_user(run):
         ("predict model.nc test.csv --ci-prob 89", "must be a number"),
         ("recommend model.nc -n 0", "n must be"),
         ("similar model.nc --item nope", "no item 'nope'"),
+        ("effects model.nc user --id nope", "no user 'nope'"),
+        ("explain model.nc --user 2 --item 3 --context tv", "NAME=VALUE"),
+        ("explain model.nc --user 2 --item 3 --context device=tv", "does not read 'device'"),
         ("fold-in model.nc --out m.nc", "Give a file"),
     ],
 )

@@ -184,6 +184,42 @@ def test_similarity_is_the_correlation_of_scores_whatever_the_basis():
         np.testing.assert_allclose(similar["similarity"], expected[best])
 
 
+def test_users_are_similar_as_items_would_be_if_the_roles_were_swapped():
+    rng = np.random.default_rng(0)
+    users, items = rng.normal(size=(1, 40, 3)), rng.normal(size=(1, 25, 3))
+    swapped = TRAIN.to_frame().rename(columns={"user": "item", "item": "user"})
+    found = by_hand(TRAIN, {"user_factors": users, "item_factors": items}).similar_users()
+    expected = by_hand(swapped, {"user_factors": items, "item_factors": users}).similar_items()
+    assert found.columns.tolist() == ["user", "rank", "similar_user", "similarity"]
+    np.testing.assert_allclose(found, expected)
+
+
+def test_a_point_fit_is_less_sure_that_a_little_known_item_is_similar():
+    counts = {"a": 200, "b": 200, "c": 1}
+    train = [(user, item, 3) for item, count in counts.items() for user in range(count)]
+    values = {
+        "user_factors": np.resize([0.5, -0.5], (1, 200, 1)),
+        "item_factors": np.ones((1, 3, 1)),
+    }
+    # The scores' variance is 1/4, and so is the noise's: n ratings leave 1 / (1 + n) of it unknown.
+    sure = {item: (1 + 1 / (1 + count)) ** -0.5 for item, count in counts.items()}
+    found = by_hand(train, values).similar_items("a").set_index("similar_item")["similarity"]
+    assert found.to_dict() == pytest.approx({x: sure["a"] * sure[x] for x in "bc"})
+
+
+def test_a_fit_without_factors_compares_who_rated_and_says_so():
+    values = {"user_factors": np.zeros((1, 40, 2)), "item_factors": np.zeros((1, 25, 2))}
+    with pytest.warns(bmf.DataWarning, match="has no factors, so items are compared by the users"):
+        found = by_hand(TRAIN, values).similar_items(0, n=1).iloc[0]
+    raters = TRAIN.to_frame().groupby("item")["user"].agg(set)
+    each = raters.drop(0).map(
+        lambda x: len(x & raters[0]) / np.sqrt((len(x) + 10) * (len(raters[0]) + 10))
+    )
+    assert (found["similar_item"], found["similarity"]) == pytest.approx(
+        (each.idxmax(), each.max())
+    )
+
+
 def test_similar_items_says_what_it_cannot_do():
     with pytest.raises(bmf.DataError, match="no item 'nope'"):
         random_fit("point").similar_items("nope")

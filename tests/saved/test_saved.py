@@ -18,7 +18,9 @@ FILES = sorted(HERE.glob("format-*/*.nc"))
 
 @pytest.mark.filterwarnings("ignore:.*may be listed", "ignore:.*assumes an occasion")
 @pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}/{path.stem}")
-def test_it_gives_the_answers_that_it_gave(path):
+def test_it_gives_the_answers_that_it_gave(path, monkeypatch):
+    # The kept similarities of point fits are plain correlations, which take each row as certain.
+    monkeypatch.setattr("bayesmf.fit.recommend.similarity.unseen_variance", lambda *_: 0)
     fit = bmf.load(path)
     found = answers(fit)
     for name, table in json.loads(path.with_suffix(".json").read_text()).items():

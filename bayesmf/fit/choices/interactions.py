@@ -38,6 +38,17 @@ class Interactions:
     def __getitem__(self, users: np.ndarray) -> Self:
         return type(self)(self.entries[users], None if self.times is None else self.times[users])
 
+    def without_each(self, entries: np.ndarray) -> Self:
+        """Return copies of the first row, each of which lacks one of these of its entries."""
+        size = self.sizes[0]
+        kept = np.nonzero(np.arange(size) != entries[:, None])[1]
+
+        def copies(row: sparse.csr_array) -> sparse.csr_array:
+            parts = row.data[kept], row.indices[kept], (size - 1) * np.arange(len(entries) + 1)
+            return sparse.csr_array(parts, (len(entries), row.shape[1]))
+
+        return type(self)(copies(self.entries), None if self.times is None else copies(self.times))
+
     def among_first(self, items: int) -> Self:
         """Return the pairs of the first so many items."""
         if items == self.entries.shape[1]:

@@ -26,10 +26,10 @@ def optimum(histories: Histories, user: int, before: Histories | None) -> State:
     """
     row, start, weight = _Row(histories, user, slice(None)), None, np.ones((1, 1, 1))
     if before is not None:
-        old, index = _Row(before, user, slice(None)), np.array([user])
-        fitted = histories.predictor.side("user", index)
-        start = np.concatenate([np.atleast_3d(fitted[name]) for name in row.places], axis=-1)
-        weight = weight * histories.predictor.noise_weight("user", index)
+        old, (start, weight) = (
+            _Row(before, user, slice(None)),
+            _fitted(histories, user, slice(None)),
+        )
         system = old.prior + old.linearised(start, weight, old.working(start, weight))
         row.residual = RowSystem(linear=system.gradient(start))
     return row.optimum(start, weight)
@@ -37,11 +37,43 @@ def optimum(histories: Histories, user: int, before: Histories | None) -> State:
 
 def draws(histories: Histories, user: int, rng: np.random.Generator) -> State:
     """Return each user variable under each draw."""
+    parts = [_Row(histories, user, some).draw(rng) for some in _runs(histories, user)]
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def influences(histories: Histories, user: int, item: np.ndarray) -> np.ndarray:
+    """Return what each rating adds to a user's score of an item, with the axes (draw, rating).
+
+    Leaving out a rating of weight ``w``, error ``e`` and design ``d`` moves the row's mode by
+    ``-G^-1 d w e / (1 - w d' G^-1 d)``. That is exact if the row is Gaussian.
+    """
+    predictor, parts = histories.predictor, []
+    for some in _runs(histories, user):
+        row, (start, weight) = _Row(histories, user, some), _fitted(histories, user, some)
+        working = row.working(start, weight)
+        weights, targets = row.tangent(start, weight, working)
+        system = row.prior + row.linearised(start, weight, working)
+        pulls = np.linalg.solve(system.gram, row.design.mT)
+        errors = targets - times(row.design, system.mode)
+        leverage = weights * np.vecdot(row.design, pulls.mT)
+        asked = predictor.score.design("user", predictor.side("item", item, some), start.copy())
+        parts.append(system.pick(times(pulls.mT, asked) * weights * errors / (1 - leverage))[:, 0])
+    return np.concatenate(parts)
+
+
+def _runs(histories: Histories, user: int) -> list[slice]:
+    """Cut the draws into runs whose regressions fit in a block."""
     predictor, count = histories.predictor, histories.side.counts[user]
     width, components = predictor.rank + 1, predictor.populations["user_factors"].share.shape[1]
-    size = _BLOCK_ENTRIES // (components * width * max(count, width))
-    parts = [_Row(histories, user, some).draw(rng) for some in blocks(predictor.draws, size)]
-    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    return blocks(predictor.draws, _BLOCK_ENTRIES // (components * width * max(count, width)))
+
+
+def _fitted(histories: Histories, user: int, draws: slice) -> tuple[np.ndarray, np.ndarray]:
+    """Return a known user's row and noise weight, as `_Row` takes them."""
+    predictor, index = histories.predictor, np.array([user])
+    own = predictor.side("user", index, draws)
+    row = np.concatenate([np.atleast_3d(own[x]) for x in predictor.score.blocks("user")], axis=-1)
+    return row, predictor.noise_weight("user", index, draws)[..., None].astype(float)
 
 
 class _Row:
@@ -77,12 +109,15 @@ class _Row:
         sd = (weight * self.precision) ** -0.5
         return self.likelihood.working(self.state, self.ratings, self.location(row), sd, rng)
 
-    def linearised(self, rows: np.ndarray, weight: Any, working: Working) -> RowSystem:
-        """Return the ratings' system, with the link replaced by its tangent at these rows."""
+    def tangent(self, rows: np.ndarray, weight: Any, working: Working) -> tuple[Any, Any]:
+        """Return the ratings' weights and targets, under the link's tangent at these rows."""
         location = self.location(rows)
         slope = np.maximum(self.link.slope(location), 1e-12 * self.link.span)
         weights = weight * self.precision * working.weight * slope**2
-        targets = (working.target - location) / slope + times(self.design, rows)
+        return weights, (working.target - location) / slope + times(self.design, rows)
+
+    def linearised(self, rows: np.ndarray, weight: Any, working: Working) -> RowSystem:
+        weights, targets = self.tangent(rows, weight, working)
         return RowSystem.of_ratings(self.design, weights, targets) + self._penalty(weights)
 
     def _penalty(self, weights: np.ndarray) -> RowSystem:

@@ -90,6 +90,16 @@ class FactorPredictor(Predictor):
         weight = self.noise_weight("user", pairs.users) * self.noise_weight("item", pairs.items)
         return self._predictive(scores, weight, _ALL)
 
+    def expected(self, scores: np.ndarray) -> np.ndarray:
+        """Return the rating to expect at scores with an axis of draws, under the usual noise."""
+        if self.likelihood.is_bounded:
+            return self._predictive(scores, np.ones(scores.shape), _ALL).expected
+        return self.link(scores)
+
+    def usual_occasion(self) -> Any:
+        """Return what time and context add to an average training rating's score, by draw."""
+        return sum(mean for mean, _ in self.averages.values())
+
     def _predictive(self, scores: np.ndarray, weight: np.ndarray, draws: slice) -> Predictive:
         noise = self._arrays["sigma"][draws, None] / np.sqrt(weight)
         return self.likelihood.predictive(self.shared(draws), self.link(scores), noise)
@@ -102,8 +112,8 @@ class FactorPredictor(Predictor):
         scores, width = np.empty((self.draws, len(pairs)), self._dtype), self.rank + 2
         for at in blocks(len(pairs), _CACHE_ENTRIES // width):
             for draws in blocks(self.draws, _CACHE_ENTRIES // width // max(len(pairs), 1)):
-                users = self._packed("user", pairs.users[at], draws)
-                items = self._packed("item", pairs.items[at], draws)
+                users = self.packed("user", pairs.users[at], draws)
+                items = self.packed("item", pairs.items[at], draws)
                 scores[draws, at] = np.einsum("spt,spt->sp", users, items)
         effects, variance = self.effects(pairs)
         scores += effects
@@ -170,8 +180,8 @@ class FactorPredictor(Predictor):
         size = _STACKED_ENTRIES // (max(len(users), len(items)) * (self.rank + 2))
 
         def product(draws: slice) -> np.ndarray:
-            left = np.hstack(list(self._packed("user", users, draws) / self.draws))
-            return left @ np.hstack(list(self._packed("item", items, draws))).T
+            left = np.hstack(list(self.packed("user", users, draws) / self.draws))
+            return left @ np.hstack(list(self.packed("item", items, draws))).T
 
         first, *others = blocks(self.draws, size)
         total = product(first)
@@ -186,7 +196,7 @@ class FactorPredictor(Predictor):
         size = _CACHE_ENTRIES // max(len(items) * len(users), len(items) * self.rank, 1)
         for part in blocks(len(draws), size):
             some = slice(draws.start + part.start, draws.start + part.stop)
-            scores = self._packed("user", users, some) @ self._packed("item", items, some).mT
+            scores = self.packed("user", users, some) @ self.packed("item", items, some).mT
             shape, scores = scores.shape, scores.reshape(len(scores), -1)
             if self.score.others:
                 scores += self.effects(
@@ -225,7 +235,8 @@ class FactorPredictor(Predictor):
     def _dtype(self) -> np.dtype:
         return self._arrays["user_factors" if self.rank else "offset"].dtype
 
-    def _packed(self, side: str, index: np.ndarray, draws: slice) -> np.ndarray:
+    def packed(self, side: str, index: np.ndarray, draws: slice = _ALL) -> np.ndarray:
+        """Return `Score.packed` for these members of a side, with the axes (draw, row, column)."""
         zeros = np.zeros((len(range(self.draws)[draws]), len(index)), self._dtype)
         return self.score.packed(side, self.side(side, index, draws), zeros=zeros)
 

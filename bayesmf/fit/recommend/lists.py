@@ -93,14 +93,22 @@ def _lists(query: _Query, piece: tuple[pd.Index, np.ndarray, list[Part]]) -> pd.
     )
     barred = record.rated, record.withheld
     picks = best_items(record, rule, users, query.items, query.n, barred, fetched)
-    who, what, score = users[picks.row], query.items[picks.column], picks.score.astype(float)
-    columns = {} if record.choices is None else {"score": score}
-    if record.choices is None and not record.is_posterior:
-        columns["mean"] = np.clip(score, *record.train.scale)
-    elif has_values(record.train):
-        columns |= estimates.estimates(record, Pairs(who, what), query.ci_prob, query.include_noise)
+    who, what = users[picks.row], query.items[picks.column]
+    columns = described(record, Pairs(who, what), picks.score, query.ci_prob, query.include_noise)
     head = {"user": asked[picks.row], "rank": picks.rank, "item": record.train.items[what]}
     return pd.DataFrame(head | columns | {"known_user": who >= 0})
+
+
+def described(
+    record: Record, pairs: Pairs, score: np.ndarray, ci_prob: float | None, include_noise: bool
+) -> estimates.Columns:
+    """Return what a list says of its pairs, which were ranked by ``score``."""
+    columns = {} if record.choices is None else {"score": score.astype(float)}
+    if record.choices is None and not record.is_posterior:
+        columns["mean"] = np.clip(score.astype(float), *record.train.scale)
+    elif has_values(record.train):
+        columns |= estimates.estimates(record, pairs, ci_prob, include_noise)
+    return columns
 
 
 def to_dense(record: Record) -> xr.DataArray:

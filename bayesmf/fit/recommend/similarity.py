@@ -1,64 +1,100 @@
-"""Items that appeal to the same users."""
+"""Items that appeal to the same users, and users who like the same items."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from bayesmf.data.tables.table import show
-from bayesmf.errors import DataError
-from bayesmf.fit.choices.logit import LogitChoices
+from bayesmf.errors import DataError, DataWarning, warn
 from bayesmf.fit.predictors.factors import FactorPredictor
-from bayesmf.fit.recommend.top import request, top
+from bayesmf.fit.recommend.top import known_request, top
 from bayesmf.fit.record import Record
+from bayesmf.model.blocks import FACING
 from bayesmf.runtime import memory, options
 
+DOUBT = 10.0
+"""Where only pairs are compared, each row is taken to have so many more that match nothing."""
 
-def similar_items(record: Record, item: Any, n: int) -> pd.DataFrame:
-    predictor, known = record.factor_model, record.train.items
-    if predictor is not None and predictor.rank:
-        directions, draws = _directions(predictor), predictor.draws
-    elif isinstance(record.choices, LogitChoices):
-        added = len(known) - len(record.choices.directions)  # these resemble nothing
-        directions, draws = np.pad(record.choices.directions, ((0, added), (0, 0))), 1
-    else:
-        raise DataError(f"{record.model} has no item factors to compare. Fit a factor model.")
-    asked, items = request(known, item, "item")
-    if len(unknown := asked[items < 0]):
-        raise DataError(
-            f"The model has no item {show(unknown[0])}. Its ids look like {show(known[0])}."
-        )
+_NEGLIGIBLE = 0.01
+"""Factor terms are not compared if their sd is below this share of the noise's."""
+
+
+def similar(record: Record, side: str, wanted: Any, n: int) -> pd.DataFrame:
+    known = getattr(record.train, f"{side}s")
+    asked, index = known_request(known, wanted, side)
     options.whole("n", n)
+    similarities = _measure(record, side)
 
     def scores_of(rows: slice) -> np.ndarray:
-        scores = np.clip(directions[items[rows]] @ directions.T / draws, -1, 1)
-        scores[np.arange(len(scores)), items[rows]] = -np.inf
+        scores = np.clip(similarities(index[rows]), -1, 1)
+        scores[np.arange(len(scores)), index[rows]] = -np.inf
         return scores
 
-    picks = top(scores_of, (len(items), len(known)), n)
+    picks = top(scores_of, (len(index), len(known)), n)
     return pd.DataFrame(
         {
-            "item": asked[picks.row],
+            side: asked[picks.row],
             "rank": picks.rank,
-            "similar_item": known[picks.column],
+            f"similar_{side}": known[picks.column],
             "similarity": picks.score.astype(float),
         }
     )
 
 
-def _directions(predictor: FactorPredictor) -> np.ndarray:
-    """Return a row an item, holding a unit vector for each draw.
+def _measure(record: Record, side: str) -> Callable[[np.ndarray], np.ndarray]:
+    """Return a function from some rows to their similarity with every row."""
+    predictor = record.factor_model
+    if predictor is not None and predictor.rank:
+        if (directions := _directions(record, predictor, side)) is not None:
+            return lambda rows: directions[rows] @ directions.T / predictor.draws
+        if record.choices is None:
+            shared = "users who rated them" if side == "item" else "items that they rated"
+            warn(f"This fit has no factors, so {side}s are compared by the {shared}.", DataWarning)
+    elif record.choices is None:
+        raise DataError(f"{record.model} has no {side} factors to compare. Fit a factor model.")
+    if record.totals is not None:
+        raise DataError("This fit has no factors to compare, and its ratings were on a cluster.")
+    chosen = record.interactions.chosen[:-1]
+    chosen = (chosen if side == "user" else chosen.T).tocsr()
+    unit = chosen.multiply((chosen.sum(1) + DOUBT)[:, None] ** -0.5).tocsr()
+    return lambda rows: (unit[rows] @ unit.T).toarray()
 
-    Two of those multiply to the correlation, over users, of the items' scores. Unlike the cosine
-    of the factors, that depends only on what the model predicts.
+
+def _directions(record: Record, predictor: FactorPredictor, side: str) -> np.ndarray | None:
+    """Return a vector for each row and draw, side by side, or None if the factors are negligible.
+
+    Two of those multiply to the correlation, over the other side, of the rows' scores. Unlike the
+    cosine of the factors, that depends only on what the model predicts.
     """
-    users, items = predictor.values["user_factors"], predictor.values["item_factors"]
-    memory.room_for(items.nbytes, "Comparing items", "Sample with fewer draws.")
-    directions = np.empty((items.shape[1], predictor.draws, predictor.rank), items.dtype)
+    own, facing = (predictor.values[f"{x}_factors"] for x in (side, FACING[side]))
+    memory.room_for(own.nbytes, f"Comparing {side}s", "Sample with fewer draws.")
+    directions = np.empty((own.shape[1], predictor.draws, predictor.rank), own.dtype)
     for draw in range(predictor.draws):
-        centred = users[draw] - users[draw].mean(0)
-        variances, axes = np.linalg.eigh(centred.T @ centred)
-        rows = items[draw] @ (axes * np.sqrt(variances.clip(0)))
-        lengths = np.linalg.norm(rows, axis=1, keepdims=True)
-        directions[:, draw] = rows / np.where(lengths > 0, lengths, 1)
+        centred = facing[draw] - facing[draw].mean(0)
+        variances, axes = np.linalg.eigh(centred.T @ centred / len(centred))
+        rows = own[draw] @ (axes * np.sqrt(variances.clip(0)))
+        squares = np.sum(rows**2, axis=1)
+        if not record.is_posterior:  # whose draws differ as far as the rows are in doubt
+            counts, noise = record.counts(side), _noise_variance(record, predictor)
+            if counts @ squares < _NEGLIGIBLE**2 * noise * counts.sum():
+                return None
+            squares += unseen_variance(rows, counts, noise)
+        directions[:, draw] = rows / np.sqrt(np.where(squares > 0, squares, 1))[:, None]
     return directions.reshape(len(directions), -1)
+
+
+def unseen_variance(rows: np.ndarray, counts: np.ndarray, noise: float) -> np.ndarray:
+    """Return the variance that each row's ratings leave unknown of its scores.
+
+    The facing rows are white here. So along an axis on which rows have the variance ``s``, ``n``
+    ratings leave ``1 / (1/s + n / noise)``.
+    """
+    spreads = np.linalg.eigvalsh(rows.T * (counts / counts.sum()) @ rows).clip(0)
+    return np.sum(spreads / (1 + np.outer(counts, spreads) / noise), axis=1)
+
+
+def _noise_variance(record: Record, predictor: FactorPredictor) -> float:
+    """Return it in units of the score."""
+    sd = predictor.values["sigma"].item() if "sigma" in predictor.values else record.error_sd
+    return float((sd / predictor.link.slope(record.train.values.mean())) ** 2)

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from bayesmf.data import ids
+from bayesmf.data.tables.table import show
 from bayesmf.errors import DataError
 from bayesmf.runtime import memory, options
 from bayesmf.runtime.threads import blocks, share_out
@@ -95,6 +96,16 @@ def request(known: pd.Index, wanted: Any, role: str) -> tuple[pd.Index, np.ndarr
     positions = ids.locate(known, asked)
     # Where they can, ids come back as the fit writes them.
     return (known[positions] if np.all(positions >= 0) else asked), positions
+
+
+def known_request(known: pd.Index, wanted: Any, role: str) -> tuple[pd.Index, np.ndarray]:
+    """Like `request`, and refuse an id that is not known."""
+    asked, positions = request(known, wanted, role)
+    if len(unknown := asked[positions < 0]):
+        raise DataError(
+            f"The model has no {role} {show(unknown[0])}. Its ids look like {show(known[0])}."
+        )
+    return asked, positions
 
 
 def _best_columns(scores: np.ndarray, n: int) -> np.ndarray:

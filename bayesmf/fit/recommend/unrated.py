@@ -1,6 +1,6 @@
 """Rank the items that users have not rated, wherever their ratings lie."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,22 +20,22 @@ MOST_USERS_A_BATCH = 20_000
 """Sharded ratings are fetched for this many users at a time."""
 
 
-def eligible(record: Record, candidates: Any, min_ratings: int) -> np.ndarray:
+def eligible(record: Record, candidates: Any, min_ratings: int, side: str = "item") -> np.ndarray:
     """Return the sorted positions of the candidates that have enough training ratings."""
     options.whole("min_ratings", min_ratings, 0)
-    asked, items = request(record.train.items, candidates, "item")
+    asked, items = request(getattr(record.train, f"{side}s"), candidates, side)
     if len(unknown := asked[items < 0]):
         warn(
             f"{len(unknown):,} of the {len(asked):,} candidates, such as {show(unknown[0])}, are "
-            "not among the model's items, and were left out.",
+            f"not among the model's {side}s, and were left out.",
             DataWarning,
         )
     items = np.sort(items[items >= 0])
     if not min_ratings or not len(items):
         return items
-    counts = record.counts("item")[items]
+    counts = record.counts(side)[items]
     if counts.max() < min_ratings:
-        cause = f"No item on offer has over {counts.max():,} ratings, so the lists are empty."
+        cause = f"No {side} on offer has over {counts.max():,} ratings, so the lists are empty."
         warn(cause, DataWarning, "Lower {min_ratings}.")
     return items[counts >= min_ratings]
 
@@ -71,19 +71,36 @@ def best_items(
     fetched: Sequence[Part],
 ) -> Top:
     """Rank ``items`` for each user, leaving out the ``barred`` pairs and the ``fetched`` ones."""
-    if fetched:
-        barred = [*barred, record.pairs(*joined(fetched)[:2])]
-    column_of = np.full(len(record.train.items), -1)
-    column_of[items] = np.arange(len(items))
+    unrated = unrated_scores(record, rule, items, barred, fetched)
 
     def scores_of(rows: slice) -> np.ndarray:
-        scores = rule.scorer(users[rows], items)
-        for pairs in barred:
-            row, item = pairs[users[rows]].tocoo().coords
-            listed = column_of[item] >= 0
-            scores[row[listed], column_of[item[listed]]] = -np.inf
+        scores = unrated(users[rows])
         if (discount := rule.discount) is None:
             return scores
         return discounted(scores, lambda row, at: discount(Pairs(users[rows][row], items[at])), n)
 
     return top(scores_of, (len(users), len(items)), n)
+
+
+def unrated_scores(
+    record: Record,
+    rule: Rule,
+    items: np.ndarray,
+    barred: Sequence[sparse.csr_array],
+    fetched: Sequence[Part],
+) -> Callable[[np.ndarray], np.ndarray]:
+    """Return a function from users to their scores of ``items``: minus infinity if left out."""
+    if fetched:
+        barred = [*barred, record.pairs(*joined(fetched)[:2])]
+    column_of = np.full(len(record.train.items), -1)
+    column_of[items] = np.arange(len(items))
+
+    def scores_of(users: np.ndarray) -> np.ndarray:
+        scores = rule.scorer(users, items)
+        for pairs in barred:
+            row, item = pairs[users].tocoo().coords
+            listed = column_of[item] >= 0
+            scores[row[listed], column_of[item[listed]]] = -np.inf
+        return scores
+
+    return scores_of

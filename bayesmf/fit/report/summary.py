@@ -7,9 +7,9 @@ import pandas as pd
 import xarray as xr
 
 from bayesmf.data.feedback import has_values
-from bayesmf.fit.predictors.factors import FactorPredictor
 from bayesmf.fit.record import Record
 from bayesmf.fit.report.contributions import contributions
+from bayesmf.fit.report.effects import MainEffects
 
 
 def describe(record: Record) -> str:
@@ -66,7 +66,7 @@ def identified(record: Record) -> xr.Dataset:
     likelihood, location = predictor.likelihood, predictor.link(predictor.scores(pairs))
     expected = predictor.predictive(pairs).expected if likelihood.is_bounded else location
     slope = np.mean(predictor.link.slope(location))
-    effects = _effects(predictor, record) | contributions(predictor, train, pairs)
+    effects = MainEffects(record, "effects").sds() | contributions(predictor, train, pairs)
     sizes = {"prediction_sd": location.std(1)} | {name: slope * x for name, x in effects.items()}
     sizes |= {"sigma": values["sigma"]} if "sigma" in values else {}
     others = "user_noise_shape", "item_noise_shape", *predictor.description.reported
@@ -80,39 +80,3 @@ def identified(record: Record) -> xr.Dataset:
         },
         {"chain": np.arange(shape[0]), "draw": np.arange(shape[1])},
     )
-
-
-def _effects(predictor: FactorPredictor, record: Record) -> dict[str, np.ndarray]:
-    """Split the variation of scores into users' and items' main effects and their interaction.
-
-    A bias alone is not identified: a factor that all items share acts as a user bias too. Rows
-    count by their training ratings, since the rarely rated ones follow the prior and mix slowly.
-    """
-    values = predictor.values
-    sizes = predictor.posterior.sizes
-    effects: dict[str, list[float]] = {
-        "user_effect_sd": [],
-        "item_effect_sd": [],
-        "interaction_sd": [],
-    }
-    counts = {side: record.counts(side) for side in ("user", "item")}
-    shares = {side: each / each.sum() for side, each in counts.items()}
-    for draw in range(predictor.draws):
-        factors = {
-            side: values[f"{side}_factors"][draw]
-            if "factor" in sizes
-            else np.zeros((len(share), 1))
-            for side, share in shares.items()
-        }
-        centres = {side: share @ factors[side] for side, share in shares.items()}
-        covariances = []
-        for side, other in (("user", "item"), ("item", "user")):
-            share = shares[side]
-            bias = values[f"{side}_bias"][draw] if f"{side}_bias" in values else 0.0
-            effect = bias + factors[side] @ centres[other]
-            variance = float(share @ (effect - share @ effect) ** 2)
-            effects[f"{side}_effect_sd"].append(variance**0.5)
-            centred = factors[side] - centres[side]
-            covariances.append((share * centred.T) @ centred)
-        effects["interaction_sd"].append(np.sqrt(np.sum(covariances[0] * covariances[1])))
-    return {name: np.array(each) for name, each in effects.items()}
