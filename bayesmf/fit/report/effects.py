@@ -25,7 +25,7 @@ class MainEffects:
     """
 
     def __init__(self, record: Record, purpose: str) -> None:
-        self.predictor = predictor = terms_of(record, purpose)
+        self.predictor = terms_of(record, purpose)
         self.shares = {side: record.counts(side) / record.counts(side).sum() for side in SIDES}
         self.centres = {
             side: np.vstack([share @ rows for _, rows in self._everyone(side)])
