@@ -202,7 +202,7 @@ def test_a_point_fit_is_less_sure_that_a_little_known_item_is_similar():
         "item_factors": np.ones((1, 3, 1)),
     }
     # The scores' variance is 1/4, and so is the noise's: n ratings leave 1 / (1 + n) of it unknown.
-    sure = {item: (1 + 1 / (1 + count)) ** -0.5 for item, count in counts.items()}
+    sure = {item: (1 - 1 / (1 + count)) ** 0.5 for item, count in counts.items()}
     found = by_hand(train, values).similar_items("a").set_index("similar_item")["similarity"]
     assert found.to_dict() == pytest.approx({x: sure["a"] * sure[x] for x in "bc"})
 

@@ -20,10 +20,10 @@ def recommend_users(
     estimates.warn_if_no_interval(record, ci_prob)
     asked, items = known_request(record.train.items, item, "item")
     users, rule = eligible(record, candidates, 0, "user"), rules.rule_of(record)
-    check_size((len(items), len(users)), 3 * n if isinstance(n, int) else n)
+    check_size((len(items), len(users)), n)
     # A model of choices scores a user's whole catalogue at once, so users come a block at a time.
     width = len(items) if record.choices is None else len(record.train.items)
-    best = top(np.empty, (0, 0), n)
+    best = Top.none()
     for run, futures in batches(record, users, width):
         barred = record.rated, record.withheld
         scores_of = unrated_scores(record, rule, items, barred, [x.result() for x in futures])

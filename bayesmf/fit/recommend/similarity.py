@@ -73,25 +73,40 @@ def _directions(record: Record, predictor: FactorPredictor, side: str) -> np.nda
     for draw in range(predictor.draws):
         centred = facing[draw] - facing[draw].mean(0)
         variances, axes = np.linalg.eigh(centred.T @ centred / len(centred))
-        rows = own[draw] @ (axes * np.sqrt(variances.clip(0)))
-        squares = np.sum(rows**2, axis=1)
-        if not record.is_posterior:  # whose draws differ as far as the rows are in doubt
-            counts, noise = record.counts(side), _noise_variance(record, predictor)
-            if counts @ squares < _NEGLIGIBLE**2 * noise * counts.sum():
-                return None
-            squares += unseen_variance(rows, counts, noise)
-        directions[:, draw] = rows / np.sqrt(np.where(squares > 0, squares, 1))[:, None]
+        whiten = axes * np.sqrt(variances.clip(0))
+        rows = own[draw] @ whiten
+        lengths = np.linalg.norm(rows, axis=1, keepdims=True)
+        directions[:, draw] = rows / np.where(lengths > 0, lengths, 1)
+    if not record.is_posterior:  # whose draws differ as far as the rows are in doubt
+        counts, noise = record.counts(side), _noise_variance(record, predictor)
+        if counts @ lengths**2 < _NEGLIGIBLE**2 * noise * counts.sum():
+            return None
+        of_features = _of_features(record, predictor, side) @ whiten
+        directions *= np.sqrt(reliability(rows, of_features, counts, noise))[:, None, None]
     return directions.reshape(len(directions), -1)
 
 
-def unseen_variance(rows: np.ndarray, counts: np.ndarray, noise: float) -> np.ndarray:
-    """Return the variance that each row's ratings leave unknown of its scores.
+def reliability(
+    rows: np.ndarray, of_features: np.ndarray, counts: np.ndarray, noise: float
+) -> np.ndarray:
+    """Return the share of the variance of each row's scores that its features and ratings reveal.
 
-    The facing rows are white here. So along an axis on which rows have the variance ``s``, ``n``
-    ratings leave ``1 / (1/s + n / noise)``.
+    The facing rows are white here. So along an axis on which features leave the variance ``s``,
+    ``n`` ratings leave ``1 / (1/s + n / noise)``.
     """
-    spreads = np.linalg.eigvalsh(rows.T * (counts / counts.sum()) @ rows).clip(0)
-    return np.sum(spreads / (1 + np.outer(counts, spreads) / noise), axis=1)
+    shares, own = counts / counts.sum(), rows - of_features
+    spreads = np.linalg.eigvalsh(own.T * shares @ own).clip(0)
+    unknown = np.sum(spreads / (1 + np.outer(counts, spreads) / noise), axis=1)
+    return (1 - unknown / (spreads.sum() + shares @ np.sum(of_features**2, axis=1))).clip(0)
+
+
+def _of_features(record: Record, predictor: FactorPredictor, side: str) -> np.ndarray:
+    """Return what features add to each row of a point fit's factors."""
+    ids = getattr(record.train, f"{side}s")
+    if not (mean := predictor.description.features(side)).encodings:
+        return np.zeros((len(ids), predictor.rank))
+    design = mean.matrix(record.train._features(side), ids)
+    return design @ predictor.values[f"{side}_factors_features"][0]
 
 
 def _noise_variance(record: Record, predictor: FactorPredictor) -> float:

@@ -27,14 +27,18 @@ class Top(NamedTuple):
     column: np.ndarray
     score: np.ndarray
 
+    @classmethod
+    def none(cls) -> "Top":
+        nothing = np.empty(0, np.intp)
+        return cls(nothing, nothing, nothing, np.empty(0))
+
 
 def top(scores_of: Callable[[slice], np.ndarray], shape: tuple[int, int], n: int) -> Top:
     """Pick each row's ``n`` highest scores above minus infinity. Ties go to the earlier column."""
     check_size(shape, n)
     n = min(n, shape[1])
     if not shape[0] * n:
-        none = np.empty(0, np.intp)
-        return Top(none, none, none, np.empty(0))
+        return Top.none()
 
     def pick(rows: slice) -> Top:
         scores = scores_of(rows)
