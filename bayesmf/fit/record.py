@@ -41,6 +41,9 @@ class Record:
         For a point fit, the RMSE to expect on new ratings, estimated without any test rating.
     error_profile
         How that error follows the user's and the item's numbers of ratings, if it is known.
+    fitted_item_counts
+        Each item's number of ratings before any fold-in, which tells the items nothing. It is None
+        if that is still their number, or if there is no ``error_profile`` to need it.
     excess_error
         The share by which the RMSE on held-out ratings was above that of `baselines.Biases`, if
         it was by enough to matter. The fit is then not `ok`.
@@ -67,6 +70,7 @@ class Record:
     is_posterior: bool = False
     error_sd: float | None = None
     error_profile: ErrorProfile | None = None
+    fitted_item_counts: np.ndarray | None = None
     excess_error: float | None = None
     history: pd.DataFrame = field(default_factory=pd.DataFrame)
     groups: dict[str, xr.Dataset] = field(default_factory=dict)
@@ -99,13 +103,19 @@ class Record:
         return sd * np.sqrt(self.error_profile.at(*self.counts_of(pairs)))
 
     def counts_of(self, pairs: Pairs) -> tuple[np.ndarray, np.ndarray]:
-        """Return `counts` of each pair's user and of its item. An unknown id has none."""
+        """Return how many ratings each pair's user and item were learned from, if any."""
         users, items = self._padded_counts
         return users[pairs.users], items[pairs.items]
 
     @cached_property
     def _padded_counts(self) -> list[np.ndarray]:
-        return [np.append(self.counts(side), 0) for side in ("user", "item")]
+        return [np.append(x, 0) for x in (self.counts("user"), self.learned_item_counts())]
+
+    def learned_item_counts(self) -> np.ndarray:
+        """Return the items' `counts`, less any ratings that were folded in."""
+        if (fitted := self.fitted_item_counts) is None:
+            return self.counts("item")
+        return np.pad(fitted, (0, len(self.train.items) - len(fitted)))
 
     @property
     def training_pairs(self) -> Pairs:

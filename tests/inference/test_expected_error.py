@@ -154,6 +154,14 @@ def test_a_folded_in_user_is_no_longer_a_newcomer():
     np.testing.assert_allclose(before, unknown)
 
 
+def test_a_fold_in_leaves_the_error_of_other_users_alone(tmp_path):
+    fit = bmf.AdaptivePMF(rank=5).fit(TRAIN)
+    wider = fit.fold_in([(-1, item, 4) for item in TRAIN.items[:40]]).fold_in([(-2, 3, 1)])
+    wider.save(tmp_path / "model.nc")
+    for same in (wider, bmf.load(tmp_path / "model.nc")):
+        np.testing.assert_array_equal(sds(same, TEST.to_frame()), sds(fit, TEST.to_frame()))
+
+
 def test_the_profile_is_saved_and_a_damaged_one_is_refused(tmp_path):
     fit, path = Biases().fit(TRAIN), tmp_path / "model.nc"
     fit.save(path)

@@ -74,7 +74,8 @@ def _with_train(record: Record, train: Ratings) -> Record:
         for name, group in record.groups.items()
         if _DIMS_OF_THE_RATINGS.isdisjoint(group.dims)
     }
-    return replace(record, train=train, groups=groups)
+    counts = None if record.error_profile is None else record.learned_item_counts()
+    return replace(record, train=train, groups=groups, fitted_item_counts=counts)
 
 
 def _check_whole(record: Record, histories: Histories, users: np.ndarray) -> None:

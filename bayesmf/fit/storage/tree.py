@@ -42,6 +42,8 @@ def to_tree(record: Record) -> xr.DataTree:
         pairs["time"] = "obs", plain, {"numpy_type": times.dtype.name}
     if record.totals is not None:
         pairs = pairs.assign({f"{x}_total": (x, record.counts(x)) for x in record.totals})
+    if record.fitted_item_counts is not None:
+        pairs["item_fitted_count"] = "item", record.learned_item_counts()
     groups = record.groups | record.predictor.groups()
     if record.choices is not None:
         groups["choices"] = record.choices.group()
@@ -113,11 +115,13 @@ def from_tree(tree: xr.DataTree, history: pd.DataFrame) -> Record:
     totals = None
     if "user_total" in constant:
         totals = {side: constant[f"{side}_total"].to_numpy() for side in ("user", "item")}
+    fitted = constant.get("item_fitted_count")
     return Record(
         predictor=predictor,
         train=train,
         is_posterior=tree.attrs["estimate"] == "posterior",
         error_profile=_error_profile(tree),
+        fitted_item_counts=None if fitted is None else fitted.to_numpy(),
         history=history,
         groups=groups,
         totals=totals,
