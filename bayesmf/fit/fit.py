@@ -103,14 +103,13 @@ class Fit:
         size: int | None = 5000,
         seed: int | None = 0,
         log_prior: bool = False,
+        sizes_only: bool = False,
     ) -> xr.DataTree:
         """Return a small tree on which ArviZ's plots and statistics work without arguments.
 
         Unlike `idata`, its ``posterior`` has only the quantities of `summary`, which do not change
-        when factors are rotated. So that the rest can share an axis, ``mean_rating``, ``nu`` and
-        the noise's shapes are coordinates, which ``reset_coords()`` makes variables too.
-        It adds ``posterior_predictive`` ratings, rounded to the levels if there are any, and for a
-        posterior the model's own ``log_likelihood``.
+        when factors are rotated. It adds ``posterior_predictive`` ratings, rounded to the levels if
+        there are any, and for a posterior the model's own ``log_likelihood``.
 
         Parameters
         ----------
@@ -124,6 +123,9 @@ class Fit:
         log_prior : bool
             Whether to add a posterior's ``log_prior``, for ``az.psense_summary``. The ratings
             beyond ``size`` are then summed into ``other_ratings`` in ``log_likelihood``.
+        sizes_only : bool
+            Whether to leave out ``mean_rating``, ``nu`` and the noise's shapes, so that the rest
+            can share the axis of ``az.plot_forest``.
 
         Returns
         -------
@@ -134,7 +136,8 @@ class Fit:
         DataError
             If the result would not fit in memory.
         """
-        return export.to_arviz(self._record, prior, size, seed, log_prior)
+        found = export.to_arviz(self._record, prior, size, seed, log_prior)
+        return export.only_sizes(found) if sizes_only else found
 
     def predict(
         self, pairs: Any, *, ci_prob: float | None = None, include_noise: bool = True

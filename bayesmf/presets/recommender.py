@@ -145,14 +145,18 @@ class Recommender:
         plan = {"draws": draws, "tune": tune, "chains": chains, "thin": thin, "sampler": sampler}
         return self._joined("sample", train, seed, progress=progress, client=client, **plan)
 
-    def _joined(self, method: str, train: Ratings, seed: int | None, **rating_options: Any) -> Fit:
+    @property
+    def _of_ratings(self) -> Any:
         # Here, so that pairs alone do not wait for PyMC to load.
         from bayesmf.presets.hierarchical import HierarchicalPMF
 
-        threshold, model = (
-            liking_threshold(train, self.threshold),
-            self.rating_model or HierarchicalPMF(likelihood="auto"),
-        )
+        return self.rating_model or HierarchicalPMF(likelihood="auto")
+
+    def _log_prior(self, train: Ratings, *groups: Any) -> Any:
+        return self._of_ratings._resolved(train)[0]._log_prior(train, *groups)
+
+    def _joined(self, method: str, train: Ratings, seed: int | None, **rating_options: Any) -> Fit:
+        threshold, model = liking_threshold(train, self.threshold), self._of_ratings
         record = getattr(model, method)(train, seed=seed, **rating_options)._record
         learned = fit_choices(train, threshold, options.generator(seed))
         message = f"{record.message} {_remark(learned)}"

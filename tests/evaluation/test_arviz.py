@@ -1,7 +1,6 @@
 import arviz as az
 import matplotlib.pyplot as plt
 import numpy as np
-import pandas as pd
 import pymc as pm
 import pytest
 import xarray as xr
@@ -71,19 +70,15 @@ def test_arviz_plots_need_no_arguments(tree, name):
 
 @pytest.mark.filterwarnings("ignore:Estimated shape parameter")
 def test_arviz_statistics_need_no_arguments(fit, tree):
-    assert ["mean_rating", *az.summary(tree).index] == fit.summary().index.tolist()
+    assert az.summary(tree).index.tolist() == fit.summary().index.tolist()
     assert az.loo(tree).n_data_points == 120
 
 
-def test_what_would_squeeze_a_forest_plot_is_kept_as_a_coordinate():
+def test_what_would_squeeze_a_forest_plot_can_be_left_out():
     fit = random_fit("hierarchical")
-    posterior = fit.to_arviz(size=9).posterior.to_dataset()
-    assert all(name == "sigma" or name.endswith("_sd") for name in posterior.data_vars)
-    means = posterior.reset_coords().mean().to_pandas()
-    assert {"mean_rating", "user_noise_shape"} < set(means.index)
-    pd.testing.assert_series_equal(
-        means, fit.summary()["mean"], check_names=False, check_like=True, atol=1e-4
-    )
+    every, sizes = (fit.to_arviz(size=9, sizes_only=x).posterior for x in (False, True))
+    assert set(every) - set(sizes) == {"mean_rating", "user_noise_shape", "item_noise_shape"}
+    assert all(sizes[name].equals(every[name]) for name in ("sigma", "interaction_sd"))
 
 
 def test_the_seed_decides_and_the_fit_is_untouched(fit):

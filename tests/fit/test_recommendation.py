@@ -172,10 +172,19 @@ def test_ranking_metrics_by_hand():
         fit.score_ranking(test[-1:])
 
 
-def test_similarity_is_the_correlation_of_scores_whatever_the_basis():
+def test_similarity_is_the_attenuated_correlation_of_scores_whatever_the_basis():
     rng = np.random.default_rng(0)
     users, items = rng.normal(1, 1, (4, 40, 3)), rng.normal(size=(4, len(TRAIN.items), 3))
-    expected = np.mean([np.corrcoef(v @ u.T) for u, v in zip(users, items, strict=True)], axis=0)[2]
+    counts = np.bincount(TRAIN.item_index)
+
+    def attenuated(scores):
+        """Of each principal variance s, n ratings of precision 4 reveal s^2 / (s + 1 / 4n)."""
+        centred = scores - scores.mean(1, keepdims=True)
+        each = np.linalg.svdvals(centred * np.sqrt(counts / counts.sum() / 40)[:, None]) ** 2
+        trust = np.sqrt(np.sum(each**2 / (each + 1 / (4 * counts[:, None])), axis=1) / each.sum())
+        return np.corrcoef(scores) * np.outer(trust, trust)
+
+    expected = np.mean([attenuated(scores) for scores in items @ users.mT], axis=0)[2]
     best = np.argsort(-expected)[1:6]
     for change in (np.eye(3), rng.normal(size=(4, 3, 3))):
         values = {"user_factors": users @ change, "item_factors": items @ np.linalg.inv(change).mT}

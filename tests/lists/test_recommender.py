@@ -225,3 +225,11 @@ def test_new_items_are_as_likely_as_little_known_ones_and_rank_by_liking(tmp_pat
         assert chosen[new.index].between(*rare.quantile([0.3, 0.7])).all()
     best = wider.recommend(7, candidates=new.index, discovery=0.5)
     assert best["item"].tolist() == [901, 902, 900]
+
+
+def test_a_posterior_has_its_rating_models_log_prior():
+    alone = MODEL.rating_model.sample(TRAIN, draws=20, tune=20)
+    ours, its = (
+        x.to_arviz(size=9, log_prior=True)["log_prior"] for x in (fitted("posterior"), alone)
+    )
+    assert ours.to_dataset().equals(its.to_dataset())

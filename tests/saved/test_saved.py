@@ -21,7 +21,7 @@ FILES = sorted(HERE.glob("format-*/*.nc"))
 @pytest.mark.filterwarnings("ignore:.*may be listed", "ignore:.*assumes an occasion")
 @pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_it_gives_the_answers_that_it_gave(path, monkeypatch):
-    # The kept similarities of point fits are plain correlations, which take each row as certain.
+    # The kept similarities are plain correlations, which take each row as certain.
     monkeypatch.setattr(similarity, "reliability", lambda rows, *_: np.ones(len(rows)))
     fit = bmf.load(path)
     found = answers(fit)

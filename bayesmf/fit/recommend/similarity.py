@@ -64,25 +64,27 @@ def _measure(record: Record, side: str) -> Callable[[np.ndarray], np.ndarray]:
 def _directions(record: Record, predictor: FactorPredictor, side: str) -> np.ndarray | None:
     """Return a vector for each row and draw, side by side, or None if the factors are negligible.
 
-    Two of those multiply to the correlation, over the other side, of the rows' scores. Unlike the
-    cosine of the factors, that depends only on what the model predicts.
+    Two of those multiply to the correlation, over the other side, of the rows' scores, attenuated
+    by their `reliability`. Unlike the factors' cosine, that depends only on the predictions.
     """
     own, facing = (predictor.values[f"{x}_factors"] for x in (side, FACING[side]))
     memory.room_for(own.nbytes, f"Comparing {side}s", "Sample with fewer draws.")
     directions = np.empty((own.shape[1], predictor.draws, predictor.rank), own.dtype)
+    counts, noise = record.counts(side), _noise_variance(record, predictor)
+    mean, ids = predictor.description.features(side), getattr(record.train, f"{side}s")
+    features = mean.matrix(record.train._features(side), ids) if mean.encodings else None
     for draw in range(predictor.draws):
         centred = facing[draw] - facing[draw].mean(0)
         variances, axes = np.linalg.eigh(centred.T @ centred / len(centred))
         whiten = axes * np.sqrt(variances.clip(0))
         rows = own[draw] @ whiten
-        lengths = np.linalg.norm(rows, axis=1, keepdims=True)
-        directions[:, draw] = rows / np.where(lengths > 0, lengths, 1)
-    if not record.is_posterior:  # whose draws differ as far as the rows are in doubt
-        counts, noise = record.counts(side), _noise_variance(record, predictor)
-        if counts @ lengths**2 < _NEGLIGIBLE**2 * noise * counts.sum():
+        lengths, of_features = np.linalg.norm(rows, axis=1), np.zeros_like(rows)
+        if counts @ lengths**2 < _NEGLIGIBLE**2 * noise * counts.sum() and predictor.draws == 1:
             return None
-        of_features = _of_features(record, predictor, side) @ whiten
-        directions *= np.sqrt(reliability(rows, of_features, counts, noise))[:, None, None]
+        if features is not None:
+            of_features = features @ (predictor.values[f"{side}_factors_features"][draw] @ whiten)
+        trust = np.sqrt(reliability(rows, of_features, counts, noise))
+        directions[:, draw] = rows * (trust / np.where(lengths > 0, lengths, 1))[:, None]
     return directions.reshape(len(directions), -1)
 
 
@@ -100,16 +102,7 @@ def reliability(
     return (1 - unknown / (spreads.sum() + shares @ np.sum(of_features**2, axis=1))).clip(0)
 
 
-def _of_features(record: Record, predictor: FactorPredictor, side: str) -> np.ndarray:
-    """Return what features add to each row of a point fit's factors."""
-    ids = getattr(record.train, f"{side}s")
-    if not (mean := predictor.description.features(side)).encodings:
-        return np.zeros((len(ids), predictor.rank))
-    design = mean.matrix(record.train._features(side), ids)
-    return design @ predictor.values[f"{side}_factors_features"][0]
-
-
 def _noise_variance(record: Record, predictor: FactorPredictor) -> float:
     """Return it in units of the score."""
-    sd = predictor.values["sigma"].item() if "sigma" in predictor.values else record.error_sd
+    sd = record.error_sd or predictor.values["sigma"].mean()
     return float((sd / predictor.link.slope(record.train.values.mean())) ** 2)

@@ -50,7 +50,7 @@ def to_arviz(
             columns["log_likelihood"] = predictive.log_likelihood(values[at], None).astype(float).T
         return columns
 
-    posterior, obs = _on_one_scale(record), {"obs": rows}
+    posterior, obs = summary.identified(record), {"obs": rows}
     shape = posterior.sizes.get("chain", 1), posterior.sizes.get("draw", 1)
     samples = {"chain": np.arange(shape[0]), "draw": np.arange(shape[1])}
     groups = {
@@ -76,13 +76,11 @@ def to_arviz(
     return xr.DataTree.from_dict(groups)
 
 
-def _on_one_scale(record: Record) -> xr.Dataset:
-    """Return `summary.identified`, with `_OFF_SCALE` as coordinates, which ArviZ does not plot.
-
-    A mean rating or a shape parameter is many times an sd, and would squeeze those into a corner.
-    """
-    quantities = summary.identified(record)
-    return quantities.set_coords([name for name in _OFF_SCALE if name in quantities])
+def only_sizes(tree: xr.DataTree) -> xr.DataTree:
+    """Leave out a mean rating and shape parameters, which would squeeze the sds into a corner."""
+    for group in {"posterior", "prior"} & tree.children.keys():
+        tree[group] = tree[group].to_dataset().drop_vars(_OFF_SCALE, errors="ignore")
+    return tree
 
 
 def _log_prior(record: Record) -> xr.Dataset:
@@ -122,7 +120,7 @@ def _prior_groups(record: Record, prior: xr.DataTree, rows: np.ndarray) -> dict[
     unfitted = FactorPredictor(prior["prior"].to_dataset(), response)
     new = prior["prior_predictive"]["rating"].isel(obs=rows).assign_coords(obs=rows)
     return {
-        "prior": _on_one_scale(replace(record, predictor=unfitted)),
+        "prior": summary.identified(replace(record, predictor=unfitted)),
         "prior_predictive": new.copy(data=_as_given(record, new.to_numpy())).to_dataset(),
     }
 
