@@ -14,6 +14,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("ratings", nargs="?", metavar="RATINGS", help="the new ratings")
     add("--out", type=Path, required=True, metavar="MODEL", help="where to save; may be the same")
     add("--withheld", metavar="FILE", help="pairs known to be rated, whose values are unknown")
+    add(
+        "--new-items",
+        action="store_true",
+        help="let unknown items join, and learn from the ratings",
+    )
     add("--seed", type=int, default=0, help="for a posterior's draws (default: 0)")
     inputs.add_flags(parser)
     features.add_flags(parser, context=False)
@@ -31,6 +36,7 @@ def run(args: argparse.Namespace) -> None:
         withheld=inputs.pairs(args.withheld, args) if args.withheld else None,
         user_features=tables.get("user"),
         item_features=tables.get("item"),
+        new_items=args.new_items,
         seed=args.seed,
     )
     fit.save(args.out)

@@ -14,8 +14,8 @@ import xarray as xr
 
 from bayesmf.data import Ratings
 from bayesmf.errors import DataError, FitWarning, warn
+from bayesmf.fit.fold_in.items import fold_in
 from bayesmf.fit.fold_in.unrated import add_unrated
-from bayesmf.fit.fold_in.users import fold_in
 from bayesmf.fit.predict import estimates, scoring
 from bayesmf.fit.recipe import model_from
 from bayesmf.fit.recommend import audiences, lists, ranking, similarity
@@ -480,6 +480,7 @@ class Fit:
         withheld: Any = None,
         user_features: Any = None,
         item_features: Any = None,
+        new_items: bool = False,
         seed: int | None = 0,
     ) -> Fit:
         """Return a new fit that also knows these ratings, users or items, without a refit.
@@ -498,6 +499,9 @@ class Fit:
         user_features, item_features : DataFrame, optional
             New users or items, indexed by id, with the columns that the model was trained on, or
             with none. They need no ratings, and are added before any that are given.
+        new_items : bool
+            Whether items that the model was not trained on join it, and learn from these ratings
+            as users do. Otherwise pairs with an unknown item are left out.
         seed : int or None
             For a posterior's draws.
 
@@ -518,6 +522,7 @@ class Fit:
         """
         if all(x is None for x in (ratings, withheld, user_features, item_features)):
             raise DataError("Give ratings to fold in, or withheld pairs, or new ids' features.")
+        options.choice("new_items", new_items, (True, False))
         record, rng = self._record, options.generator(seed)
         for side, table in (("user", user_features), ("item", item_features)):
             if table is not None:
@@ -525,7 +530,7 @@ class Fit:
         if isinstance(ratings, list | tuple | pd.DataFrame) and not len(ratings):
             ratings = None
         if ratings is not None or withheld is not None:
-            record = fold_in(record, ratings, withheld, rng)
+            record = fold_in(record, ratings, withheld, new_items, rng)
         return Fit(record)
 
     def to_dense(self) -> xr.DataArray:

@@ -141,6 +141,8 @@ def test_fold_in_adds_a_user(run):
     Path("new.csv").write_text("user,item,rating\nann,1,5\nann,nope,5\n")
     assert "warning: 1 of the 2 pairs" in run("fold-in model.nc new.csv --out model.nc").err
     assert printed(run("recommend model.nc --user ann --json"))["known_user"].all()
+    assert "warning" not in run("fold-in model.nc new.csv --new-items --out model.nc").err
+    assert "nope" in bmf.load("model.nc").items
 
 
 @pytest.mark.parametrize(

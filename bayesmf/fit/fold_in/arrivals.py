@@ -15,8 +15,10 @@ from bayesmf.fit.record import Record
 from bayesmf.model.terms.context import numbers
 
 
-def arrivals(record: Record, given: Any, withheld: Any) -> tuple[pd.Index, Entries]:
-    """Return the fit's users with any new ones after them, and the entries on known items."""
+def arrivals(
+    record: Record, given: Any, withheld: Any, new_items: bool
+) -> tuple[pd.Index, pd.Index, Entries]:
+    """Return the fit's users and its items, with any new ones after them, and the entries."""
     train, parts, columns = record.train, [], record.train._columns
     if given is not None:
         ratings = as_new_ratings(given) if has_values(train) else as_new_pairs(given)
@@ -33,20 +35,21 @@ def arrivals(record: Record, given: Any, withheld: Any) -> tuple[pd.Index, Entri
     new = parts[0]
     if len(parts) > 1:  # as objects, since pandas would round a long integer joined to floats
         new = pd.concat([part.astype({"user": object, "item": object}) for part in parts])
-    items = ids.locate(train.items, new["item"])
+    catalogue = ids.extend(train.items, new["item"]) if new_items else train.items
+    items = ids.locate(catalogue, new["item"])
     if (unknown := items < 0).any():
         warn(
             f"{unknown.sum():,} of the {len(new):,} pairs were left out, since the model does not "
             f"know their items, such as {show(new['item'][unknown].iloc[0])}. A user with no other "
             "pair stays unknown.",
             DataWarning,
-            "Add the items with {item_features}, or refit.",
+            "Add the items with {new_items} or {item_features}, or refit.",
         )
     # A withheld pair's time and context are not kept, so any will do.
     columns = {name: np.resize(x[: len(new)], len(new))[~unknown] for name, x in columns.items()}
     users = ids.extend(train.users, (new := new[~unknown])["user"])
     positions = ids.locate(users, new["user"])
-    return users, Entries(positions, items[~unknown], new["rating"].to_numpy(), columns)
+    return users, catalogue, Entries(positions, items[~unknown], new["rating"].to_numpy(), columns)
 
 
 def _times(record: Record, ratings: Ratings) -> dict[str, np.ndarray]:

@@ -19,16 +19,20 @@ class Entries(NamedTuple):
     columns: dict[str, np.ndarray]
 
     @classmethod
-    def of(cls, train: Ratings, users: np.ndarray) -> Self:
-        """Return all that ``train`` holds of these users."""
-        mine = np.flatnonzero(np.isin(train.user_index, users))
-        held = np.flatnonzero(np.isin(train.withheld_user_index, users))
+    def of(cls, train: Ratings, rows: np.ndarray, side: str = "user") -> Self:
+        """Return all that ``train`` holds of these of a side's rows."""
+        mine = np.flatnonzero(np.isin(getattr(train, f"{side}_index"), rows))
+        held = np.flatnonzero(np.isin(getattr(train, f"withheld_{side}_index"), rows))
         return cls(
             np.r_[train.user_index[mine], train.withheld_user_index[held]],
             np.r_[train.item_index[mine], train.withheld_item_index[held]],
             np.r_[train.values[mine], np.full(len(held), np.nan)],
             {name: x[np.r_[mine, 0 * held]] for name, x in train._columns.items()},
         )
+
+    def take(self, at: np.ndarray) -> Self:
+        columns = {name: x[at] for name, x in self.columns.items()}
+        return type(self)(self.users[at], self.items[at], self.values[at], columns)
 
     def then(self, *older: Self) -> Self:
         """Join entries, in order of pair. A rating beats a withheld pair, then the new the old."""

@@ -1,5 +1,6 @@
-"""One user's row given the items: the optimum, or a draw for each of the fit's draws."""
+"""One row given the other side: the optimum, or a draw for each of the fit's draws."""
 
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from bayesmf.model.likelihoods.base import Working
 from bayesmf.model.noise import weight_posterior
 from bayesmf.model.part import State
 from bayesmf.model.row_system import RowSystem, times
-from bayesmf.runtime.threads import blocks
+from bayesmf.runtime.threads import blocks, share_out
 
 _BLOCK_ENTRIES = 1 << 20
 _MAX_STEPS = 200
@@ -18,26 +19,48 @@ _SWEEPS = 12
 """Enough for a chain on one row to forget its start, and a third of what latent ratings need."""
 
 
-def optimum(histories: Histories, user: int, before: Histories | None) -> State:
-    """Return each user variable of a point fit. ``before`` is what it had seen of a known user.
+def solved(
+    after: Histories,
+    rows: np.ndarray,
+    rng: np.random.Generator | None,
+    before: Histories | None = None,
+    known: Container[int] = (),
+) -> State:
+    """Return the variables of these rows, with the axes (draw, row). A point fit gives no ``rng``.
 
-    A fit that stopped short of its optimum left a gradient in the user's row. That is kept, so
+    ``before`` is what the fit had seen of those that are ``known``.
+    """
+    root = None if rng is None else int(rng.integers(1 << 62))
+
+    def solve(index: int) -> State:
+        if root is not None:  # a row's draws do not depend on which others are folded in
+            return _draws(after, index, np.random.default_rng([root, index]))
+        return _optimum(after, index, before if index in known else None)
+
+    each = share_out(solve, rows.tolist())
+    return {name: np.stack([row[name] for row in each], axis=1) for name in each[0]}
+
+
+def _optimum(histories: Histories, index: int, before: Histories | None) -> State:
+    """Return each of the row's variables of a point fit.
+
+    A fit that stopped short of its optimum left a gradient in the row. That is kept, so
     the row moves only as far as the new ratings ask.
     """
-    row, start, weight = _Row(histories, user, slice(None)), None, np.ones((1, 1, 1))
+    row, start, weight = _Row(histories, index, slice(None)), None, np.ones((1, 1, 1))
     if before is not None:
         old, (start, weight) = (
-            _Row(before, user, slice(None)),
-            _fitted(histories, user, slice(None)),
+            _Row(before, index, slice(None)),
+            _fitted(histories, index, slice(None)),
         )
         system = old.prior + old.linearised(start, weight, old.working(start, weight))
         row.residual = RowSystem(linear=system.gradient(start))
     return row.optimum(start, weight)
 
 
-def draws(histories: Histories, user: int, rng: np.random.Generator) -> State:
-    """Return each user variable under each draw."""
-    parts = [_Row(histories, user, some).draw(rng) for some in _runs(histories, user)]
+def _draws(histories: Histories, index: int, rng: np.random.Generator) -> State:
+    """Return each of the row's variables under each draw."""
+    parts = [_Row(histories, index, some).draw(rng) for some in _runs(histories, index)]
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
@@ -61,46 +84,51 @@ def influences(histories: Histories, user: int, item: np.ndarray) -> np.ndarray:
     return np.concatenate(parts)
 
 
-def _runs(histories: Histories, user: int) -> list[slice]:
+def _runs(histories: Histories, index: int) -> list[slice]:
     """Cut the draws into runs whose regressions fit in a block."""
-    predictor, count = histories.predictor, histories.side.counts[user]
-    width, components = predictor.rank + 1, predictor.populations["user_factors"].share.shape[1]
+    predictor, count = histories.predictor, histories.side.counts[index]
+    population = predictor.populations[f"{histories.side.name}_factors"]
+    width, components = predictor.rank + 1, population.share.shape[1]
     return blocks(predictor.draws, _BLOCK_ENTRIES // (components * width * max(count, width)))
 
 
-def _fitted(histories: Histories, user: int, draws: slice) -> tuple[np.ndarray, np.ndarray]:
-    """Return a known user's row and noise weight, as `_Row` takes them."""
-    predictor, index = histories.predictor, np.array([user])
-    own = predictor.side("user", index, draws)
-    row = np.concatenate([np.atleast_3d(own[x]) for x in predictor.score.blocks("user")], axis=-1)
-    return row, predictor.noise_weight("user", index, draws)[..., None].astype(float)
+def _fitted(histories: Histories, index: int, draws: slice) -> tuple[np.ndarray, np.ndarray]:
+    """Return a known row and its noise weight, as `_Row` takes them."""
+    predictor, side, at = histories.predictor, histories.side.name, np.array([index])
+    own = predictor.side(side, at, draws)
+    row = np.concatenate([np.atleast_3d(own[x]) for x in predictor.score.blocks(side)], axis=-1)
+    return row, predictor.noise_weight(side, at, draws)[..., None].astype(float)
 
 
 class _Row:
     """A small regression for each draw. Arrays have the axes (draw, component, ...).
 
-    ``weight`` is the user's own multiplier of the noise precision.
+    ``weight`` is the row's own multiplier of the noise precision.
     """
 
-    def __init__(self, histories: Histories, user: int, draws: slice) -> None:
-        predictor, (pairs, self.ratings) = histories.predictor, histories.ratings(user)
+    def __init__(self, histories: Histories, index: int, draws: slice) -> None:
+        predictor, (pairs, self.ratings) = histories.predictor, histories.ratings(index)
         score, self.link, self.likelihood = predictor.score, predictor.link, predictor.likelihood
-        self.prior, self.residual = histories.prior(user, draws), RowSystem()
-        self.places, shared = score.blocks("user"), predictor.shared(draws)
-        self.state = {name: x[:, None] for name, x in shared.items()}
-        items = predictor.side("item", pairs.items, draws)
-        shape = len(self.prior.gram), len(pairs), score.width("user")
-        self.design = score.design("user", items, np.empty(shape))[:, None]
-        rest = score.rest("user", items) + predictor.effects(pairs, draws)[0]
+        self.prior, self.residual = histories.prior(index, draws), RowSystem()
+        self.side, other = histories.side.name, histories.side.other
+        self.places, shared = score.blocks(self.side), predictor.shared(draws)
+        self.state, at = (
+            {name: x[:, None] for name, x in shared.items()},
+            getattr(pairs, f"{other}s"),
+        )
+        facing = predictor.side(other, at, draws)
+        shape = len(self.prior.gram), len(pairs), score.width(self.side)
+        self.design = score.design(self.side, facing, np.empty(shape))[:, None]
+        rest = score.rest(self.side, facing) + predictor.effects(pairs, draws)[0]
         self.rest = np.full(shape[:2], rest, float)[:, None]
         overall = self.state["noise_precision"][..., None] * np.ones(len(pairs))
-        self.precision = overall * predictor.noise_weight("item", pairs.items, draws)[:, None]
-        self.noise_shape, self.variance = self.state.get("user_noise_shape"), None
-        if "item_factors_variance" in shared:  # a variational fit expects the items to vary
-            each = {x: shared[f"{x}_variance"][:, pairs.items] for x in score.blocks("item")}
+        self.precision = overall * predictor.noise_weight(other, at, draws)[:, None]
+        self.noise_shape, self.variance = self.state.get(f"{self.side}_noise_shape"), None
+        if "item_factors_variance" in shared:  # a variational fit expects the facing rows to vary
+            each = {x: predictor.rows(f"{x}_variance", at, draws) for x in score.blocks(other)}
             each["offset"] = np.zeros(())
-            self.variance = score.design("user", each, np.empty(shape), one=0)[:, None]
-            self.rest_variance = score.rest("user", each)
+            self.variance = score.design(self.side, each, np.empty(shape), one=0)[:, None]
+            self.rest_variance = score.rest(self.side, each)
 
     def location(self, rows: np.ndarray) -> np.ndarray:
         return self.link(self.rest + times(self.design, rows))
@@ -121,7 +149,7 @@ class _Row:
         return RowSystem.of_ratings(self.design, weights, targets) + self._penalty(weights)
 
     def _penalty(self, weights: np.ndarray) -> RowSystem:
-        """Return the expected error that the variance of the items' factors adds."""
+        """Return the expected error that the variance of the facing factors adds."""
         if self.variance is None:
             return RowSystem()
         return RowSystem(
@@ -230,5 +258,5 @@ class _Row:
     def _named(self, row: np.ndarray, suffix: str = "", weight: Any = None) -> State:
         solved = {name + suffix: row[:, 0, at] for name, at in self.places.items()}
         if weight is not None and self.noise_shape is not None:
-            solved["user_noise_weight"] = weight[:, 0, 0]
+            solved[f"{self.side}_noise_weight"] = weight[:, 0, 0]
         return solved

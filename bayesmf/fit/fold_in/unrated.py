@@ -57,10 +57,8 @@ def add_unrated(record: Record, side: str, given: Any, rng: np.random.Generator)
             "Only a refit changes their features.",
         )
     table = table.loc[~rated, [name for name in used if name in table]]
-    if predictor is None:
-        return _with_ids(record, side, ids.extend(known, table.index))
     if not used:
-        return _grown(record, side, table, record.counts(side), rng)
+        return add_bare(record, side, table.index, rng)
     trained = record.train._features(side)
     table = features.conformed(table, trained)
     for encoding in encodings:
@@ -70,6 +68,13 @@ def add_unrated(record: Record, side: str, given: Any, rng: np.random.Generator)
     grown = _grown(record, side, table, record.counts(side), rng)
     whole = features.joined(trained, table)
     return replace(grown, train=replace(grown.train, **{f"{side}_features": whole}))
+
+
+def add_bare(record: Record, side: str, new: pd.Index, rng: np.random.Generator) -> Record:
+    """Add ids of which nothing is known yet."""
+    if record.factor_model is None:
+        return _with_ids(record, side, ids.extend(getattr(record.train, f"{side}s"), new))
+    return _grown(record, side, pd.DataFrame(index=new), record.counts(side), rng)
 
 
 def _with_ids(record: Record, side: str, everyone: pd.Index) -> Record:

@@ -1,33 +1,29 @@
 """Add ratings to a record, and solve again for the users who gave them."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from bayesmf.data import Ratings
 from bayesmf.data.tables.table import show
 from bayesmf.errors import DataError, DataWarning, warn
 from bayesmf.fit.fold_in import solving
-from bayesmf.fit.fold_in.arrivals import arrivals
 from bayesmf.fit.fold_in.histories import Histories
 from bayesmf.fit.fold_in.merging import Entries, merged
 from bayesmf.fit.predictors.folded import FoldedPredictor
 from bayesmf.fit.predictors.impersonal import IMPERSONAL
 from bayesmf.fit.record import Record
 from bayesmf.runtime import memory
-from bayesmf.runtime.threads import share_out
 
 _DIMS_OF_THE_RATINGS = {"user", "obs", "pair", "withheld"}
 
 
-def fold_in(record: Record, ratings: Any, withheld: Any, rng: np.random.Generator) -> Record:
-    if isinstance(record.predictor, IMPERSONAL):  # a model of choices needs only the pairs
-        users, new = arrivals(record, ratings, withheld)
-        theirs = new.then(Entries.of(record.train, new.users)).ratings(record.train, users)
-        return _with_train(record, merged(record.train, new.users, theirs))
-    predictor, train = record.factor_model, record.train
-    if predictor is None or "user_factors" not in predictor.populations:
+def check_foldable(record: Record) -> None:
+    """Refuse a fit that cannot take more ratings."""
+    if isinstance(record.predictor, IMPERSONAL):
+        return
+    if (predictor := record.factor_model) is None or "user_factors" not in predictor.populations:
         raise DataError(
             f"{record.model} has no prior over users' factors, which a fold-in needs. "
             "Fit it again on all the ratings, or use a factor model."
@@ -37,7 +33,14 @@ def fold_in(record: Record, ratings: Any, withheld: Any, rng: np.random.Generato
             "This fit has an extra_score that only PyMC can work out, and a fold-in would leave it "
             "out. Build and sample the model again on all the ratings."
         )
-    users, new = arrivals(record, ratings, withheld)
+
+
+def with_users(record: Record, users: pd.Index, new: Entries, rng: np.random.Generator) -> Record:
+    """Add entries by ``users``, who are the fit's and then any new ones."""
+    predictor, train = record.factor_model, record.train
+    if predictor is None:  # a model of choices needs only the pairs
+        theirs = new.then(Entries.of(train, new.users)).ratings(train, users)
+        return _with_train(record, merged(train, new.users, theirs))
     if not len(positions := np.unique(new.users)):
         return replace(record)
     returning = positions[positions < len(train.users)]
@@ -53,15 +56,8 @@ def fold_in(record: Record, ratings: Any, withheld: Any, rng: np.random.Generato
     if parts is None:
         _check_whole(record, after, returning)
         returning = np.setdiff1d(returning, record.absent(positions))
-    root, known = int(rng.integers(1 << 62)), set(returning.tolist())
-
-    def solve(user: int) -> dict[str, np.ndarray]:
-        if record.is_posterior:  # a user's draws do not depend on who else is folded in
-            return solving.draws(after, user, np.random.default_rng([root, user]))
-        return solving.optimum(after, user, before if user in known else None)
-
-    solved = share_out(solve, positions.tolist())
-    rows = {name: np.stack([each[name] for each in solved], axis=1) for name in solved[0]}
+    known = set(returning.tolist())
+    rows = solving.solved(after, positions, rng if record.is_posterior else None, before, known)
     train = merged(train, positions[positions < len(train.users)], theirs)
     folded = FoldedPredictor(predictor, users, positions, rows)
     return replace(_with_train(record, train), predictor=folded)
@@ -74,7 +70,7 @@ def _with_train(record: Record, train: Ratings) -> Record:
         for name, group in record.groups.items()
         if _DIMS_OF_THE_RATINGS.isdisjoint(group.dims)
     }
-    counts = None if record.error_profile is None else record.learned_item_counts()
+    counts = record.learned_item_counts()
     return replace(record, train=train, groups=groups, fitted_item_counts=counts)
 
 
