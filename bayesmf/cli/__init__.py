@@ -22,7 +22,9 @@ from bayesmf.cli import (
     predict,
     recommend,
     recommend_users,
+    remove,
     similar,
+    update,
 )
 from bayesmf.cli.inputs import flag
 from bayesmf.cli.output import say
@@ -41,6 +43,8 @@ _COMMANDS = {
     "effects": effects,
     "factors": factors,
     "fold-in": fold_in,
+    "update": update,
+    "remove": remove,
 }
 
 

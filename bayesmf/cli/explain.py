@@ -4,6 +4,7 @@ import argparse
 
 import bayesmf as bmf
 from bayesmf.cli import inputs, output
+from bayesmf.cli.models import parse_value
 from bayesmf.errors import DataError
 
 
@@ -26,6 +27,10 @@ def run(args: argparse.Namespace) -> None:
     output.check_out(args.out, args.model)
     if not all("=" in x for x in args.context or ()):
         raise DataError("Write each of --context as NAME=VALUE, such as device=tv.")
-    context = dict(x.split("=", 1) for x in args.context or ())
     fit, options = bmf.load(args.model), inputs.given(args, ("by", "n"))
+    trained = fit._record.train.context
+    context = {
+        name: text if text in set(trained.get(name, ())) else parse_value(text)
+        for name, text in (x.split("=", 1) for x in args.context or ())
+    }
     output.emit(fit.explain(args.user, args.item, context=context, **options), args)

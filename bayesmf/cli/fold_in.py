@@ -39,6 +39,10 @@ def run(args: argparse.Namespace) -> None:
         new_items=args.new_items,
         seed=args.seed,
     )
-    fit.save(args.out)
+    save(fit, args.out)
+
+
+def save(fit: bmf.Fit, path: Path) -> None:
+    fit.save(path)
     output.show(repr(fit))
-    output.say(f"saved {args.out}")
+    output.say(f"saved {path}")

@@ -14,6 +14,7 @@ import xarray as xr
 
 from bayesmf.data import Ratings
 from bayesmf.errors import DataError, FitWarning, warn
+from bayesmf.fit import removal, updating
 from bayesmf.fit.fold_in.items import fold_in
 from bayesmf.fit.fold_in.unrated import add_unrated
 from bayesmf.fit.predict import estimates, scoring
@@ -332,7 +333,7 @@ class Fit:
         -------
         DataFrame
             ``item, rank, similar_item, similarity``. The similarity is the correlation, over
-            users, of the two items' factor terms, and is nearer zero the less is known of either.
+            users, of the two items' interactions, and is nearer zero the less is known of either.
             Rotating the factors does not change it. A fit that found no factors, or that has only
             a model of choices, compares who chose the items.
         """
@@ -390,6 +391,7 @@ class Fit:
         Parameters
         ----------
         user, item : id
+            Both must be known.
         by : {"term", "rating"}
             The model's terms, or the user's own ratings.
         n : int
@@ -532,6 +534,53 @@ class Fit:
         if ratings is not None or withheld is not None:
             record = fold_in(record, ratings, withheld, new_items, rng)
         return Fit(record)
+
+    def update(self, ratings: Any = None, *, withheld: Any = None, **options: Any) -> Fit:
+        """Return the model fitted again to its ratings and these, starting from this fit.
+
+        Unlike in `fold_in`, every user, item and prior learns. Models other than the PMF ones and
+        `Recommender` start afresh.
+
+        Parameters
+        ----------
+        ratings, withheld
+            As in `fold_in`. Users and items may be new, and a new rating replaces an old one.
+        **options
+            For the model's ``fit`` or ``sample``, such as ``seed``. Those of the first fit are not
+            remembered. A posterior's chains go on from their last draws: by default for 10 sweeps
+            of warm-up, and then one for each draw that they had.
+
+        Returns
+        -------
+        Fit
+
+        Raises
+        ------
+        DataError
+            If a rating is outside the scale, or the fit is a blend, is sharded or is from a trace.
+        """
+        return updating.update(self._record, ratings, withheld, options)
+
+    def without(self, *, users: Any = None, items: Any = None) -> Fit:
+        """Return a new fit that holds no id, rating, feature or parameter of some users or items.
+
+        What the others learned from their ratings stays, so no other prediction changes. To forget
+        that too, fit ``ratings`` of the result afresh.
+
+        Parameters
+        ----------
+        users, items : id or list of ids, optional
+
+        Returns
+        -------
+        Fit
+
+        Raises
+        ------
+        DataError
+            If an id is unknown, if no rating would be left, or if the model is `baselines.EASE`.
+        """
+        return Fit(removal.without(self._record, users, items))
 
     def to_dense(self) -> xr.DataArray:
         """Return the predicted rating of every item by every user, with dims user and item.

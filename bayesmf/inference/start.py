@@ -3,7 +3,11 @@
 from typing import Any
 
 import numpy as np
+import pandas as pd
+import xarray as xr
 
+from bayesmf.data import ids
+from bayesmf.model.blocks import SIDES
 from bayesmf.model.layout import Layout
 from bayesmf.model.likelihoods.base import Likelihood
 from bayesmf.model.part import State
@@ -38,6 +42,31 @@ def start(spec: Spec, rng: np.random.Generator, *, tapered: bool = False) -> Sta
         )
         state |= {"offset": np.array(layout.centre), "item_bias": item_bias, "user_bias": user_bias}
     return state | _factors(layout, residual, rng)
+
+
+def resumed(spec: Spec, last: xr.Dataset, chain: int, rng: np.random.Generator) -> State:
+    """Return where a chain of an earlier fit stood. What it did not have starts at zero."""
+    state = {name: np.array(x) for name, x in spec.start(rng).items()}
+    last = last.isel(chain=chain % last.sizes["chain"])
+    for name in state.keys() & last.data_vars.keys() - spec.effects.keys():  # those are renumbered
+        dims, old = spec.dims.get(name, ()), last[name]
+        if old.dims != dims:
+            continue
+        at = [
+            _places(last, dim, spec, size)
+            for dim, size in zip(dims, state[name].shape, strict=True)
+        ]
+        known = np.ix_(*(x >= 0 for x in at))
+        state[name][known] = old.to_numpy()[np.ix_(*(x[x >= 0] for x in at))]
+    return state
+
+
+def _places(last: xr.Dataset, dim: str, spec: Spec, size: int) -> np.ndarray:
+    """Return where each member of a dimension was in an earlier fit, or -1."""
+    old, new = last.indexes[dim], pd.Index(spec.coords.get(dim, np.arange(size)))
+    if dim in SIDES:
+        return ids.locate(old, new)
+    return np.arange(size) if old.equals(new) else np.full(size, -1)
 
 
 def _centred(

@@ -21,6 +21,7 @@ from bayesmf.fit.fit import Fit, announce
 from bayesmf.fit.fold_in import unrated
 from bayesmf.fit.record import Record, Status
 from bayesmf.fit.report.diagnosis import needs_more
+from bayesmf.fit.updating import unpacked
 from bayesmf.inference import labelling, traces, yardstick
 from bayesmf.inference.audit import Audit
 from bayesmf.inference.gibbs import sweeps
@@ -30,6 +31,7 @@ from bayesmf.inference.log_prior import log_prior
 from bayesmf.inference.nuts import run_nuts
 from bayesmf.inference.optimize.adaptation import Adapt
 from bayesmf.inference.optimize.estimate import Settings, fit_point, lacks_factors
+from bayesmf.inference.start import resumed
 from bayesmf.inference.validation import hold_out
 from bayesmf.model import declaration
 from bayesmf.model.layout import by_user
@@ -50,6 +52,7 @@ class FactorModel(ABC):
     rank: int = 30
 
     _default_optimizer: ClassVar[str] = "lbfgs"
+    _starts_warm: ClassVar[bool] = True
     _fits_sharded: ClassVar[bool] = True
     _has_prior: ClassVar[bool] = True
 
@@ -178,6 +181,7 @@ class FactorModel(ABC):
         if validation is None and self._must_stop_early:
             validation = 0.1
         _warn_of_unused(settings, validation)
+        train, last = unpacked(train)
         if sharded := isinstance(train, ShardedRatings):
             self._check_sharded(train, settings, validation)
         train, rng = train if sharded else training_ratings(train), options.generator(seed)
@@ -190,8 +194,13 @@ class FactorModel(ABC):
         groups = {} if sharded else {"constant_data": labelling.constant_data(whole)}
 
         def attempt(settings: Settings, reason: str) -> tuple[Record, bool]:
-            outcome, left_out = fit_point(spec, self._adapt, held_out, settings, rng, audit.label)
-            has_factors = not lacks_factors(spec, outcome.value)
+            # An earlier fit has seen any ratings set aside, and cannot revive factors that it lost.
+            warm = None if last is None or held_out is not None else resumed(spec, last, 0, rng)
+            warm = None if warm is None or lacks_factors(spec, warm) else warm
+            outcome, left_out = fit_point(
+                spec, self._adapt, held_out, settings, rng, audit.label, warm
+            )
+            has_factors = not lacks_factors(spec, outcome.value.values)
             status, message = self._ending(outcome, has_factors, reason)
             record = Record(
                 predictor=outcome.value,
@@ -335,12 +344,15 @@ class FactorModel(ABC):
             raise DataError(
                 "Only the Gibbs sampler runs on a cluster. Leave sampler= or client= out."
             )
+        train, last = unpacked(train)
         model, choice = self._resolved(train := training_ratings(train), plan)
         whole, spec = model._spec(train), model._working_spec(train)
         unrated.check_room(train, (self.rank + 2) * plan.chains * plan.kept)
         recorded = partial(model._posterior, whole, method=sampler, choice=choice)
-        if draws is None and sampler == "gibbs":
-            run = partial(run_gibbs, needs_more=lambda x, room: needs_more(recorded(x), room))
+        if sampler == "gibbs":
+            run = partial(run, last=last)
+            if draws is None:
+                run = partial(run, needs_more=lambda x, room: needs_more(recorded(x), room))
         with fitting:
             record = recorded(run(spec, plan, rng := options.generator(seed), type(self).__name__))
             record = self._audit(model, rng, sampled=True).posterior(record, plan)

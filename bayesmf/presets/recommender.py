@@ -1,7 +1,7 @@
 """The model for lists."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from bayesmf.errors import DataError
 from bayesmf.fit.fit import Fit
 from bayesmf.fit.predictors.impersonal import NoRatings
 from bayesmf.fit.record import Record
+from bayesmf.fit.updating import packed, unpacked
 from bayesmf.inference.choices.logit import Learned, fit_choices
 from bayesmf.runtime import options
 
@@ -46,6 +47,8 @@ class Recommender:
 
     rating_model: Any = None
     threshold: float | None = None
+
+    _starts_warm: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         model = self.rating_model
@@ -84,11 +87,12 @@ class Recommender:
         -------
         Fit
         """
+        train, last = unpacked(train)
         train = training_feedback(train)
         if validation is not None:
             rating_options["validation"] = validation
         if has_values(train):
-            return self._joined("fit", train, seed, progress=progress, **rating_options)
+            return self._joined("fit", train, last, seed, progress=progress, **rating_options)
         refuse_threshold(self.threshold)
         if unused := [*rating_options, *["rating_model"] * (self.rating_model is not None)]:
             raise DataError(
@@ -138,12 +142,13 @@ class Recommender:
         Fit
             Its ratings have intervals. Its chances of being chosen are point estimates.
         """
+        train, last = unpacked(train)
         if not has_values(train := training_feedback(train)):
             raise DataError("Pairs alone have no ratings, and so no posterior. Fit them instead.")
         if self.rating_model is not None and not hasattr(self.rating_model, "sample"):
             raise DataError(f"{self.rating_model!r} has no posterior to sample. Fit it instead.")
         plan = {"draws": draws, "tune": tune, "chains": chains, "thin": thin, "sampler": sampler}
-        return self._joined("sample", train, seed, progress=progress, client=client, **plan)
+        return self._joined("sample", train, last, seed, progress=progress, client=client, **plan)
 
     @property
     def _of_ratings(self) -> Any:
@@ -153,14 +158,22 @@ class Recommender:
         return self.rating_model or HierarchicalPMF(likelihood="auto")
 
     def _log_prior(self, train: Ratings, *groups: Any) -> Any:
-        return self._of_ratings._resolved(train)[0]._log_prior(train, *groups)
+        return self._of_ratings._log_prior(train, *groups)
 
-    def _joined(self, method: str, train: Ratings, seed: int | None, **rating_options: Any) -> Fit:
+    def _joined(
+        self, method: str, train: Ratings, last: Any, seed: int | None, **rating_options: Any
+    ) -> Fit:
         threshold, model = liking_threshold(train, self.threshold), self._of_ratings
-        record = getattr(model, method)(train, seed=seed, **rating_options)._record
+        record = getattr(model, method)(
+            packed(model, train, last), seed=seed, **rating_options
+        )._record
         learned = fit_choices(train, threshold, options.generator(seed))
         message = f"{record.message} {_remark(learned)}"
-        return Fit(replace(record, choices=learned.choices, model=repr(self), message=message))
+        # The rating model is written as it was fitted, with anything that it chose.
+        text = repr(self).replace(
+            f"rating_model={self.rating_model!r}", f"rating_model={record.model}"
+        )
+        return Fit(replace(record, choices=learned.choices, model=text, message=message))
 
 
 def _remark(learned: Learned) -> str:

@@ -137,12 +137,33 @@ def test_exported_factors_are_the_apis_and_come_with_their_error(run):
     assert f"RMSE of {expected.attrs['rmse']:.4f}" in captured.err
 
 
+def test_context_to_explain_is_read_as_it_was_trained(run):
+    frame, odd = TEST.to_frame(), TEST.values > 3
+    frame = frame.assign(late=odd, code=pd.Series(odd).map({True: "007", False: "none"}))
+    fit = bmf.PMF(rank=2).fit(bmf.Ratings.from_frame(frame, context=["late", "code"]))
+    fit.save("context.nc")
+    found = run("explain context.nc --user 2 --item 3 --context late=true code=007 --json")
+    pd.testing.assert_frame_equal(
+        printed(found), fit.explain(2, 3, context={"late": True, "code": "007"})
+    )
+
+
 def test_fold_in_adds_a_user(run):
     Path("new.csv").write_text("user,item,rating\nann,1,5\nann,nope,5\n")
     assert "warning: 1 of the 2 pairs" in run("fold-in model.nc new.csv --out model.nc").err
     assert printed(run("recommend model.nc --user ann --json"))["known_user"].all()
     assert "warning" not in run("fold-in model.nc new.csv --new-items --out model.nc").err
     assert "nope" in bmf.load("model.nc").items
+
+
+def test_update_adds_ids_and_remove_takes_them_out(run):
+    Path("new.csv").write_text("user,item,rating\nann,1,5\nann,nope,5\n")
+    run("update model.nc new.csv --out later.nc --draws 9")
+    later = bmf.load("later.nc")
+    assert ("ann" in later.users, "nope" in later.items, len(later.history)) == (True, True, 18)
+    run("remove later.nc --user ann --item nope 1 --out later.nc")
+    later = bmf.load("later.nc")
+    assert ("ann" in later.users, len(later.items)) == (False, len(bmf.load("model.nc").items) - 1)
 
 
 @pytest.mark.parametrize(

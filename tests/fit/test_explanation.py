@@ -43,13 +43,11 @@ def test_a_forest_plot_takes_the_draws_of_effects():
     assert {"7", "3"} <= {text.get_text() for axes in figure.axes for text in axes.texts}
 
 
-@pytest.mark.parametrize("pair", [(3, 5), ("nobody", 5), (3, "nothing")])
-def test_the_terms_add_up_to_the_prediction(fit, pair):
-    terms = fit.explain(*pair).set_index("term")["contribution"]
+def test_the_terms_add_up_to_the_prediction(fit):
+    terms = fit.explain(3, 5).set_index("term")["contribution"]
     assert terms.index[:4].tolist() == ["average", "user", "item", "interaction"]
-    assert terms.sum() == pytest.approx(fit.predict([pair])["mean"].item(), abs=1e-9)
-    if pair[0] == 3:
-        assert terms["user"] == pytest.approx(fit.effects("user").loc[3, "mean"])
+    assert terms.sum() == pytest.approx(fit.predict([(3, 5)])["mean"].item(), abs=1e-9)
+    assert terms["user"] == pytest.approx(fit.effects("user").loc[3, "mean"])
 
 
 def test_the_terms_are_those_of_an_analysis_of_variance():
@@ -121,6 +119,8 @@ def test_a_recommender_gives_both_and_sorts_by_lift():
     found = lists.fitted("point").explain(7, 3, by="rating")
     assert found.columns.tolist() == ["item", "rating", "influence", "lift"]
     assert found["lift"].is_monotonic_decreasing
+    plain = bmf.Recommender(rating_model=bmf.baselines.Biases()).fit(lists.TRAIN)
+    assert plain.explain(7, 3, by="rating").equals(found.drop(columns="influence"))
 
 
 def test_a_point_fits_vectors_multiply_to_its_predictions():
@@ -177,7 +177,8 @@ def test_nothing_asked_gives_empty_tables():
         (lambda fit: fit.recommend_users("nope"), "no item 'nope'"),
         (lambda fit: fit.recommend_users(3, n=0), "n must be"),
         (lambda fit: fit.explain([1, 2], 3), "one user and one item"),
-        (lambda fit: fit.explain("nope", 3, by="rating"), "no user 'nope'"),
+        (lambda fit: fit.explain("nope", 3), "no user 'nope'"),
+        (lambda fit: fit.explain(1, 3, context="tv"), "one value for each column"),
         (lambda _: lists.fitted("pairs").effects("item"), "has no effects"),
     ],
 )

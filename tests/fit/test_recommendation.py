@@ -172,17 +172,18 @@ def test_ranking_metrics_by_hand():
         fit.score_ranking(test[-1:])
 
 
-def test_similarity_is_the_attenuated_correlation_of_scores_whatever_the_basis():
+def test_similarity_is_the_attenuated_correlation_of_interactions_whatever_the_basis():
     rng = np.random.default_rng(0)
-    users, items = rng.normal(1, 1, (4, 40, 3)), rng.normal(size=(4, len(TRAIN.items), 3))
+    users, items = rng.normal(1, 1, (4, 40, 3)), rng.normal(2, 1, (4, len(TRAIN.items), 3))
     counts = np.bincount(TRAIN.item_index)
 
     def attenuated(scores):
         """Of each principal variance s, n ratings of precision 4 reveal s^2 / (s + 1 / 4n)."""
-        centred = scores - scores.mean(1, keepdims=True)
+        centred = scores - np.average(scores, axis=0, weights=counts)
+        centred -= centred.mean(1, keepdims=True)
         each = np.linalg.svdvals(centred * np.sqrt(counts / counts.sum() / 40)[:, None]) ** 2
         trust = np.sqrt(np.sum(each**2 / (each + 1 / (4 * counts[:, None])), axis=1) / each.sum())
-        return np.corrcoef(scores) * np.outer(trust, trust)
+        return np.corrcoef(centred) * np.outer(trust, trust)
 
     expected = np.mean([attenuated(scores) for scores in items @ users.mT], axis=0)[2]
     best = np.argsort(-expected)[1:6]
@@ -204,15 +205,15 @@ def test_users_are_similar_as_items_would_be_if_the_roles_were_swapped():
 
 
 def test_a_point_fit_is_less_sure_that_a_little_known_item_is_similar():
-    counts = {"a": 200, "b": 200, "c": 1}
+    counts = {"a": 199, "b": 200, "c": 1, "d": 400}
     train = [(user, item, 3) for item, count in counts.items() for user in range(count)]
     values = {
-        "user_factors": np.resize([0.5, -0.5], (1, 200, 1)),
-        "item_factors": np.ones((1, 3, 1)),
+        "user_factors": np.resize([0.5, -0.5], (1, 400, 1)),
+        "item_factors": [[[1], [1], [1], [-1]]],
     }
     # The scores' variance is 1/4, and so is the noise's: n ratings leave 1 / (1 + n) of it unknown.
     sure = {item: (1 - 1 / (1 + count)) ** 0.5 for item, count in counts.items()}
-    found = by_hand(train, values).similar_items("a").set_index("similar_item")["similarity"]
+    found = by_hand(train, values).similar_items("a", n=2).set_index("similar_item")["similarity"]
     assert found.to_dict() == pytest.approx({x: sure["a"] * sure[x] for x in "bc"})
 
 

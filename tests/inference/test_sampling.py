@@ -91,6 +91,12 @@ def test_a_default_run_goes_on_until_it_has_mixed_or_is_four_times_as_long(
     assert default.idata.identical(given.idata)
 
 
+def test_ctrl_c_while_a_default_run_is_judged_keeps_it_as_it_is(monkeypatch, ctrl_c):
+    monkeypatch.setattr("bayesmf.presets.base.needs_more", ctrl_c(lambda *_: True, call=1))
+    model = bmf.PMF(rank=2)
+    assert model.sample(SMALL).idata.identical(model.sample(SMALL, draws=600, thin=3).idata)
+
+
 @pytest.mark.parametrize(
     ("correlation", "room", "goes_on"), [(0, 4, False), (0.8, 2, True), (0.999, 2, False)]
 )

@@ -23,7 +23,7 @@ def answers(fit):
     if fit.idata.attrs["predictor"] != "no ratings":
         tables |= {"predict": fit.predict(PAIRS), "levels": fit.predict_proba(PAIRS)}
     if "population" in fit.idata and "user_factors_mean" in fit.idata["population"]:
-        tables["similar"] = fit.similar_items(0, n=3)
+        tables["similar"] = _correlated(fit)
         if "sd" not in tables["predict"]:  # a posterior's fold-in is random
             new = pd.DataFrame({"user": "nobody", "item": [0, 3], "rating": [5, 1]})
             new = new.assign(**OCCASION) if "tables" in fit.idata else new
@@ -32,6 +32,21 @@ def answers(fit):
         tables["informed"] = fit.predict(tables["predict"][["user", "item"]].assign(**OCCASION))
         tables["summary"] = fit.summary()[["mean"]].reset_index()
     return {name: table.to_dict("split", index=False) for name, table in tables.items()}
+
+
+def _correlated(fit):
+    """Return the items whose factor terms correlate most with item 0's.
+
+    Format 1's release gave these as `similar_items`, without taking out the users' effects or
+    allowing for doubt. They show that the factors are whole.
+    """
+    posterior = fit.idata["posterior"].to_dataset().stack(each=("chain", "draw"))
+    users, items = (posterior[f"{x}_factors"].transpose("each", ...).data for x in ("user", "item"))
+    each = [np.corrcoef(scores)[fit.items.get_loc(0)] for scores in items @ users.mT]
+    best = pd.Series(np.mean(each, axis=0), fit.items).drop(0).nlargest(3)
+    return pd.DataFrame(
+        {"item": 0, "rank": [1, 2, 3], "similar_item": best.index, "similarity": best.array}
+    )
 
 
 def _sharded(frame):

@@ -3,14 +3,12 @@
 import json
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
 
 import bayesmf as bmf
 from bayesmf.fit.predictors.base import Predictor
-from bayesmf.fit.recommend import similarity
 from bayesmf.fit.storage.netcdf import FORMAT_VERSION
 from tests.saved.make import answers
 
@@ -20,9 +18,7 @@ FILES = sorted(HERE.glob("format-*/*.nc"))
 
 @pytest.mark.filterwarnings("ignore:.*may be listed", "ignore:.*assumes an occasion")
 @pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}/{path.stem}")
-def test_it_gives_the_answers_that_it_gave(path, monkeypatch):
-    # The kept similarities are plain correlations, which take each row as certain.
-    monkeypatch.setattr(similarity, "reliability", lambda rows, *_: np.ones(len(rows)))
+def test_it_gives_the_answers_that_it_gave(path):
     fit = bmf.load(path)
     found = answers(fit)
     for name, table in json.loads(path.with_suffix(".json").read_text()).items():

@@ -1,6 +1,7 @@
 """The same list for everyone."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
@@ -16,3 +17,6 @@ class PopularChoices(Choices):
 
     def scores(self, interactions: Interactions, users: np.ndarray) -> np.ndarray:
         return np.tile(self.popularity_among(interactions), (len(users), 1))
+
+    def among(self, items: np.ndarray) -> Self:
+        return replace(self, popularity=self.popularity[items[: len(self.popularity)]])

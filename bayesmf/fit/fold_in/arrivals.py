@@ -90,5 +90,6 @@ def _check_values(record: Record, values: np.ndarray) -> None:
     if levels is not None and len(between := values[~np.isin(values, levels)]):
         raise DataError(
             f"The rating {between[0]:g} is not one of this ordinal model's levels: "
-            f"{', '.join(f'{level:g}' for level in levels)}."
+            f"{', '.join(f'{level:g}' for level in levels)}. To allow it, fit the model with "
+            'likelihood="censored".'
         )

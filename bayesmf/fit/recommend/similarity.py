@@ -64,8 +64,8 @@ def _measure(record: Record, side: str) -> Callable[[np.ndarray], np.ndarray]:
 def _directions(record: Record, predictor: FactorPredictor, side: str) -> np.ndarray | None:
     """Return a vector for each row and draw, side by side, or None if the factors are negligible.
 
-    Two of those multiply to the correlation, over the other side, of the rows' scores, attenuated
-    by their `reliability`. Unlike the factors' cosine, that depends only on the predictions.
+    Two of those multiply to the correlation, over the other side, of the rows' interactions,
+    attenuated by their `reliability`. That depends only on the predictions, unlike a cosine.
     """
     own, facing = (predictor.values[f"{x}_factors"] for x in (side, FACING[side]))
     memory.room_for(own.nbytes, f"Comparing {side}s", "Sample with fewer draws.")
@@ -77,12 +77,13 @@ def _directions(record: Record, predictor: FactorPredictor, side: str) -> np.nda
         centred = facing[draw] - facing[draw].mean(0)
         variances, axes = np.linalg.eigh(centred.T @ centred / len(centred))
         whiten = axes * np.sqrt(variances.clip(0))
-        rows = own[draw] @ whiten
+        rows = _centred(own[draw], counts) @ whiten  # what all share is the facing rows' effect
         lengths, of_features = np.linalg.norm(rows, axis=1), np.zeros_like(rows)
         if counts @ lengths**2 < _NEGLIGIBLE**2 * noise * counts.sum() and predictor.draws == 1:
             return None
         if features is not None:
             of_features = features @ (predictor.values[f"{side}_factors_features"][draw] @ whiten)
+            of_features = _centred(of_features, counts)
         trust = np.sqrt(reliability(rows, of_features, counts, noise))
         directions[:, draw] = rows * (trust / np.where(lengths > 0, lengths, 1))[:, None]
     return directions.reshape(len(directions), -1)
@@ -100,6 +101,10 @@ def reliability(
     spreads = np.linalg.eigvalsh(own.T * shares @ own).clip(0)
     unknown = np.sum(spreads / (1 + np.outer(counts, spreads) / noise), axis=1)
     return (1 - unknown / (spreads.sum() + shares @ np.sum(of_features**2, axis=1))).clip(0)
+
+
+def _centred(rows: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    return rows - counts @ rows / counts.sum()
 
 
 def _noise_variance(record: Record, predictor: FactorPredictor) -> float:

@@ -31,16 +31,19 @@ def explain(
     options.whole("n", n)
     if any(map(pd.api.types.is_list_like, (user, item))):
         raise DataError("explain takes one user and one item.")
-    columns, context = record.predictor.columns, dict(context or {})
+    context = {} if context is None else context
+    if not hasattr(context, "items") or not all(
+        map(pd.api.types.is_scalar, dict(context).values())
+    ):
+        raise DataError("context must give one value for each column, such as {'device': 'tv'}.")
+    columns, context = record.predictor.columns, dict(context)
     if unused := sorted(map(str, context.keys() - set(columns))):
         raise DataError(f"This model does not read {unused[0]!r}. Leave it out of context.")
-    frame = pd.DataFrame([{"user": user, "item": item} | context])
-    pair = estimates.locate(record, pair_table(frame, columns))
-    if by == "term":
-        return _by_term(record, pair)
     known_request(record.train.users, user, "user")
     known_request(record.train.items, item, "item")
-    return _by_rating(record, pair).head(n)
+    frame = pd.DataFrame([{"user": user, "item": item} | context])
+    pair = estimates.locate(record, pair_table(frame, columns))
+    return _by_term(record, pair) if by == "term" else _by_rating(record, pair).head(n)
 
 
 def _by_term(record: Record, pair: Pairs) -> pd.DataFrame:
@@ -72,7 +75,7 @@ def _by_rating(record: Record, pair: Pairs) -> pd.DataFrame:
         raise DataError("This user's ratings were on a cluster. Fold them all in first.")
     own = record.interactions[pair.users].entries
     found = pd.DataFrame({"item": train.items[own.indices], "rating": own.data}, own.indices)
-    if record.choices is None or record.factor_model is not None:
+    if record.choices is None or _regresses(record.factor_model):
         influence = _on_the_rating(record, terms_of(record, "ratings that account for it"), pair)
         found["influence"] = influence.reindex(found.index, fill_value=0.0)
         order = found["influence"].abs()
@@ -82,9 +85,16 @@ def _by_rating(record: Record, pair: Pairs) -> pd.DataFrame:
     return found.loc[order.sort_values(ascending=False, kind="stable").index].reset_index(drop=True)
 
 
+def _regresses(predictor: FactorPredictor | None) -> bool:
+    """Return whether each user's row is a known regression on their ratings."""
+    if predictor is None:
+        return False
+    return "user_factors" in predictor.populations and "extra_score" not in predictor.columns
+
+
 def _on_the_rating(record: Record, predictor: FactorPredictor, pair: Pairs) -> pd.Series:
     """Return how much higher the prediction is than with each of the user's ratings withheld."""
-    if "user_factors" not in predictor.populations or "extra_score" in predictor.columns:
+    if not _regresses(predictor):
         raise DataError(f"{record.model} has no regression of a user's factors on their ratings.")
     train, user = record.train, int(pair.users[0])
     histories = Histories(predictor, Entries.of(train, pair.users).ratings(train, train.users))

@@ -17,7 +17,7 @@ from bayesmf.inference import labelling
 from bayesmf.inference.gibbs import sweeps
 from bayesmf.inference.gibbs.position import Position
 from bayesmf.inference.gibbs.sweeps import Move
-from bayesmf.inference.start import dispersed, start
+from bayesmf.inference.start import dispersed, resumed, start
 from bayesmf.model.part import State
 from bayesmf.model.spec import Spec
 from bayesmf.runtime import cluster, memory, options
@@ -122,26 +122,40 @@ def run_gibbs(
     rng: np.random.Generator,
     label: str,
     needs_more: Callable[[Draws, int], bool] = lambda *_: False,
+    last: xr.Dataset | None = None,
 ) -> Draws:
     """Sample until done or interrupted.
 
     ``needs_more`` is given the draws, and how many times as long the run may still become. While it
     says yes, ``draws`` and ``thin`` are doubled, so the run keeps as many draws as it planned to.
+    Chains go on from the ``last`` draws of an earlier fit, if those are given.
     """
     plan.check_memory(spec)
-    rough = start(spec, rng)
-    chains = [_Chain(Position(dispersed(spec, rough, own)), own) for own in rng.spawn(plan.chains)]
-    store = _store(rough, plan.chains, plan.kept)
+    chains = _started(spec, plan.chains, rng, last)
+    store = _store(chains[0].position.values, plan.chains, plan.kept)
     parts = [{name: array[k] for name, array in store.items()} for k in range(plan.chains)]
     run, room = _locally if plan.client is None else _on_cluster, LONGEST
     while True:
-        is_whole = run(spec, plan, chains, parts, label)
-        draws = _draws(spec, chains, store, parts, finished=is_whole)
-        if not is_whole or room == 1 or not needs_more(draws, room):
-            return draws
+        was_stopped = run(spec, plan, chains, parts, label)
+        with deferred_interrupt() as stop:
+            is_whole = all(chain.sweeps == plan.sweeps for chain in chains)
+            draws = _draws(spec, chains, store, parts, finished=is_whole)
+            if was_stopped or room == 1 or not needs_more(draws, room) or stop.is_set():
+                return draws
+            for chain, part in zip(chains, parts, strict=True):
+                chain.halve(part)
         plan, room = replace(plan, draws=2 * plan.kept * plan.thin, thin=2 * plan.thin), room // 2
-        for chain, part in zip(chains, parts, strict=True):
-            chain.halve(part)
+
+
+def _started(
+    spec: Spec, count: int, rng: np.random.Generator, last: xr.Dataset | None
+) -> list[_Chain]:
+    if last is not None:
+        return [
+            _Chain(Position(resumed(spec, last, k, x)), x) for k, x in enumerate(rng.spawn(count))
+        ]
+    rough = start(spec, rng)
+    return [_Chain(Position(dispersed(spec, rough, own)), own) for own in rng.spawn(count)]
 
 
 def _store(like: State, *leading: int) -> State:
@@ -187,11 +201,11 @@ def _run(
 
 
 def _locally(spec: Spec, plan: Plan, chains: list[_Chain], parts: list[State], label: str) -> bool:
-    """Run the chains on threads, and return whether they got to the end."""
+    """Run the chains on threads, and return whether Ctrl-C was pressed."""
     left = plan.sweeps - chains[0].sweeps
     with progress_bar(label, left, plan.progress) as bar, deferred_interrupt() as stop:
         _run(spec, plan, chains, parts, stop, bar.update)
-    return chains[0].sweeps == plan.sweeps
+    return stop.is_set()
 
 
 def _on_cluster(
@@ -216,7 +230,7 @@ def _on_cluster(
         chains[k] = chain
         for name, array in parts[k].items():
             array[had : len(chain.stats)] = new.pop(name)
-    return all(chain.sweeps == plan.sweeps for chain in chains)
+    return stop.is_set()
 
 
 def _run_one(

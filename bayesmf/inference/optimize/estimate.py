@@ -57,6 +57,7 @@ def fit_point(
     settings: Settings,
     rng: np.random.Generator,
     label: str,
+    warm: State | None = None,
 ) -> tuple[Outcome[FactorPredictor], LeftOut]:
     """Return how the fit went, and a way to estimate its errors without new ratings."""
     # L-BFGS holds about 30 vectors of parameters, and the rest about 4 of ratings.
@@ -65,7 +66,7 @@ def fit_point(
         # Each shard is sent every item's rows, and returns their gradient.
         size += 16 * len(ratings.runs) * len(ratings.items) * spec.layout.rank
     memory.room_for(size, f"A fit at rank {spec.layout.rank}", "Use a lower rank.")
-    problem = Problem(spec, adapt, rng, factors=settings.factors)
+    problem = Problem(spec, adapt, rng, factors=settings.factors, warm=warm)
     outcome = follow(
         _iterates(problem, validation, settings, rng),
         label=label,
@@ -127,10 +128,10 @@ def _predictor(spec: Spec, state: State) -> FactorPredictor:
     return labelling.predictor(spec, {x: np.asarray(state[x])[None, None] for x in state})
 
 
-def lacks_factors(spec: Spec, predictor: FactorPredictor) -> bool:
+def lacks_factors(spec: Spec, values: State) -> bool:
     """Return whether the factors of a point fit add next to nothing to its predictions."""
     layout = spec.layout
-    users, items = (predictor.values[f"{side.name}_factors"][0] for side in layout.sides)
+    users, items = (values[f"{side.name}_factors"].reshape(side.size, -1) for side in layout.sides)
     if spec.score.has_levels:  # a factor that all rows share is only another bias
         users, items = users - users.mean(0), items - items.mean(0)
     mean, square = layout.shards.product_sums(users, items) / len(layout.ratings)

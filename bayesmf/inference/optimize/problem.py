@@ -18,13 +18,19 @@ class Problem:
     """
 
     def __init__(
-        self, spec: Spec, adapt: Adapt, rng: np.random.Generator, *, factors: bool = True
+        self,
+        spec: Spec,
+        adapt: Adapt,
+        rng: np.random.Generator,
+        *,
+        factors: bool = True,
+        warm: State | None = None,
     ) -> None:
         self.spec, self.adapt = spec, adapt
         # Under fixed priors and Gaussian noise, the noise has no say in the optimum.
         self.adapts = bool(adapt or spec.integrated) or not spec.likelihood.is_gaussian
         self.objective = Objective(spec)
-        self._held = start(spec, rng, tapered=True)
+        self._held = warm or start(spec, rng, tapered=True)
         self.start = self.objective.flatten(self._held) if factors else self._bare(self._held)
         self.geometry, self._has_pruned = adaptation.flat(spec), not factors
         self._coupled = [
