@@ -114,7 +114,8 @@ def common_levels(records: Mapping[Hashable, Record], values: np.ndarray) -> Lev
         if support is not None and (levels is None or not np.array_equal(levels, support)):
             raise DataError(
                 f"{name!r} is ordinal, and gives no probability to some values in the test "
-                "ratings or in another fit's. Fit every model to ratings with all the levels."
+                "ratings or in another fit's. Fit every model to ratings with all the levels, "
+                'or with likelihood="censored".'
             )
     ends = (x.ends for x in likelihoods.values() if x.ends)
     return next(ends, None) if levels is None else levels

@@ -14,7 +14,8 @@ from bayesmf.model.spec import Spec
 class Problem:
     """A loss over one vector, whose priors, noise and curvature are refreshed now and then.
 
-    Without ``factors`` they start at zero, where no gradient moves them.
+    Without ``factors`` they start at zero, where no gradient moves them. ``warm`` is a state to
+    start from.
     """
 
     def __init__(
@@ -39,7 +40,9 @@ class Problem:
             for shift in prior.shifts
             for scale in [prior.spread.conditional(self._held).scale[:, None]]
         ]
-        self.refresh(self.start, priors=False, noise=False)
+        # Each side's variances depend on the other's, so a warm start needs a few rounds.
+        for _ in range(3 if warm and adapt == "marginal" else 1):
+            self.refresh(self.start, priors=False, noise=False)
 
     def state(self, vector: np.ndarray) -> State:
         return self._held | self.objective.unflatten(vector)
