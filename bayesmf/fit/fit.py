@@ -547,7 +547,8 @@ class Fit:
             As in `fold_in`. Users and items may be new, and a new rating replaces an old one.
         **options
             For the model's ``fit`` or ``sample``, such as ``seed``. Those of the first fit are not
-            remembered. A posterior's chains go on from their last draws: by default for 10 sweeps
+            remembered. A point fit's ``tol`` is 0.05 by default.
+            A posterior's chains go on from their last draws: by default for 10 sweeps
             of warm-up, and then one for each draw that they had.
 
         Returns

@@ -15,6 +15,9 @@ from bayesmf.fit.record import Record
 TUNE = 10
 """The sweeps of warm-up that a chain needs to take up new ratings."""
 
+TOLERANCE = 0.05
+"""A point fit's ``tol``. A warm start is so near the optimum that less would gain nothing."""
+
 
 class WarmStart(NamedTuple):
     """What a model's ``fit`` or ``sample`` is given in place of ratings, if it can start warm.
@@ -57,7 +60,8 @@ def update(record: Record, ratings: Any, withheld: Any, options: dict[str, Any])
     if not record.is_posterior or predictor is None:
         if unused := sorted(options.keys() & {"draws", "tune", "thin", "chains"}):
             raise DataError(f"This is a point fit, so {unused[0]} has no use. Leave it out.")
-        return model.fit(given, **options)
+        is_optimised = record.method in ("map", "variational EM") and isinstance(given, WarmStart)
+        return model.fit(given, **({"tol": TOLERANCE} if is_optimised else {}) | options)
     sizes = predictor.posterior.sizes
     return model.sample(
         given, **{"chains": sizes["chain"], "draws": sizes["draw"], "tune": TUNE} | options
