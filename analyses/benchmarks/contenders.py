@@ -148,7 +148,6 @@ CONTENDERS = {
     "bayesmf, PMF": partial(ours, model="PMF", options={}),
     "bayesmf, ConstrainedPMF": partial(ours, model="ConstrainedPMF", options={}),
     "bayesmf, AdaptivePMF": partial(ours, model="AdaptivePMF", options={}),
-    "bayesmf, HierarchicalPMF sampled": _sampled("HierarchicalPMF", {}),
     "Surprise": surprise_svd,
     "Cornac": cornac_mf,
     "cmfrec": partial(cmfrec_implicit, options={"k": 50, "lambda_": 0.08}),
