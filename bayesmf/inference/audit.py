@@ -66,6 +66,11 @@ class Audit:
         assert record.factor_model is not None
         ratings, sample = left_out.spec.layout.ratings, left_out.sample(record.factor_model)
         misses = Misses.left_out(ratings, sample.pairs, sample.errors)
+        if isinstance(ratings, ShardedRatings) and not record.factor_model.likelihood.is_bounded:
+            # The training error of all shards shows how typical the client's sample of them is.
+            own = ratings._local.values[sample.rows] - record.predictor.mean(sample.pairs)
+            correction = record.history["train_rmse"].iloc[-1] / np.sqrt(np.mean(own**2))
+            return with_expected_error(record, misses, correction * misses.rmse)
         if isinstance(ratings, ShardedRatings) or len(ratings) < FEWEST_RATINGS:
             return with_expected_error(record, misses)
         biases = FittedBiases.of(ratings)
