@@ -1,5 +1,7 @@
 """Add new users, items or ratings to a saved model, without a refit."""
 
+from __future__ import annotations
+
 import argparse
 from pathlib import Path
 
