@@ -149,7 +149,7 @@ def spectrum(fits: Fit | Fits, *, ax: Axes | None = None) -> Axes:
     """
     curves = {}
     for name, record in _records(fits).items():
-        if (predictor := record.factor_model) is None or not predictor.rank:
+        if (predictor := record.whole("A spectrum").factor_model) is None or not predictor.rank:
             raise DataError(f"{name!r} has no factors, so it has no spectrum.")
         draws = slice(None, None, -(-predictor.draws // _SPECTRUM_DRAWS))
         users, items = (predictor.values[f"{side}_factors"][draws] for side in ("user", "item"))

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from bayesmf.cli import (
+    compact,
     compare,
     demo,
     effects,
@@ -23,6 +24,7 @@ from bayesmf.cli import (
     recommend,
     recommend_users,
     remove,
+    resume,
     similar,
     update,
 )
@@ -44,7 +46,9 @@ _COMMANDS = {
     "factors": factors,
     "fold-in": fold_in,
     "update": update,
+    "resume": resume,
     "remove": remove,
+    "compact": compact,
 }
 
 

@@ -1,9 +1,13 @@
 """Fit a model to a file of ratings, and save it."""
 
+from __future__ import annotations
+
 import argparse
 from pathlib import Path
 
+import bayesmf as bmf
 from bayesmf.cli import features, feedback, inputs, models, output
+from bayesmf.cli.fold_in import save
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -17,6 +21,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help=f"{', '.join(models.MODELS)} (default: adaptive, or for pairs recommender)",
     )
     add("--sample", action="store_true", help="draw from the posterior, which gives intervals")
+    add(
+        "--checkpoint",
+        metavar="FILE",
+        help="with --sample: save here as it goes, and go on from it",
+    )
     feedback.add_flag(parser)
     models.add_flags(
         parser,
@@ -35,12 +44,15 @@ def run(args: argparse.Namespace) -> int:
     train = features.added(feedback.read(args.ratings, args, pairs=args.pairs), args)
     train = feedback.with_withheld(train, args)
     options = feedback.with_validation(models.flagged(args), train, args)
-    fit = models.prepare(name, options, sample=args.sample)(train)
-    fit.save(args.out)
-    output.show(repr(fit))
-    output.say(f"saved {args.out}")
+    options |= inputs.given(args, ("checkpoint",))
+    return report(models.prepare(name, options, sample=args.sample)(train), args.out)
+
+
+def report(fit: bmf.Fit, path: Path) -> int:
+    """Save a fresh fit, say how it ended, and return the exit status."""
+    save(fit, path)
     if fit.status == "interrupted":
         return 130
-    if args.sample and not (diagnosis := fit.diagnose()).ok:
+    if fit._record.is_posterior and not (diagnosis := fit.diagnose()).ok:
         output.say(f"warning: {diagnosis.message}")
     return 0

@@ -119,7 +119,7 @@ def _first(records: dict[Hashable, Record]) -> Record:
     """Return the first record, if all the others have its ratings."""
     first, train = next((name, record.train) for name, record in records.items())
     for name, record in records.items():
-        other = record.train
+        other = record.whole("Blending").train
         if not (
             train.users.equals(other.users)
             and train.items.equals(other.items)

@@ -156,7 +156,7 @@ def _leave_one_out(
 ) -> list[Loo]:
     first, train = next((name, record.train) for name, record in records.items())
     for name, record in records.items():
-        if not record.is_posterior:
+        if not record.whole("Comparing without test ratings").is_posterior:
             raise DataError(
                 f"{name!r} is a point fit. Leaving a rating out works by reweighting draws, and it "
                 "has only one. Pass test ratings, or sample the model."

@@ -14,7 +14,7 @@ import xarray as xr
 
 from bayesmf.data import Ratings
 from bayesmf.errors import DataError, FitWarning, warn
-from bayesmf.fit import removal, updating
+from bayesmf.fit import compaction, removal, updating
 from bayesmf.fit.fold_in.items import fold_in
 from bayesmf.fit.fold_in.unrated import add_unrated
 from bayesmf.fit.predict import estimates, scoring
@@ -64,7 +64,7 @@ class Fit:
         """The training ratings, with any that were folded in."""
         if self._record.totals is not None:
             raise DataError("This fit's ratings were on a cluster, and it keeps only a sample.")
-        train = self._record.train
+        train = self._record.whole("ratings").train
         return train if type(train) is Ratings else replace(train)  # joined once, for quick use
 
     @property
@@ -137,7 +137,7 @@ class Fit:
         DataError
             If the result would not fit in memory.
         """
-        found = export.to_arviz(self._record, prior, size, seed, log_prior)
+        found = export.to_arviz(self._record.whole("to_arviz"), prior, size, seed, log_prior)
         return export.only_sizes(found) if sizes_only else found
 
     def predict(
@@ -410,7 +410,7 @@ class Fit:
             the prediction is than if that rating were withheld. A model of choices adds, and
             sorts by, ``lift``: how much higher the item's chance is than without that pair.
         """
-        return explanation.explain(self._record, user, item, by, n, context)
+        return explanation.explain(self._record.whole("explain"), user, item, by, n, context)
 
     def effects(
         self, side: Literal["user", "item"], ids: Any = None, *, ci_prob: float | None = None
@@ -433,7 +433,7 @@ class Fit:
         DataFrame
             ``mean`` and ``n_ratings``, indexed by id. A posterior adds ``sd, lower, upper``.
         """
-        return effects.table(self._record, side, ids, ci_prob)
+        return effects.table(self._record.whole("effects"), side, ids, ci_prob)
 
     def effect_draws(self, side: Literal["user", "item"], ids: Any = None) -> xr.DataTree:
         """Return the draws of `effects`, as a tree that ``az.plot_forest`` takes.
@@ -448,7 +448,7 @@ class Fit:
         xarray.DataTree
             Its ``posterior`` has the variable ``effect``, with the ids in the order asked.
         """
-        return effects.tree(self._record, side, ids)
+        return effects.tree(self._record.whole("effect_draws"), side, ids)
 
     def factors(self, side: Literal["user", "item"]) -> pd.DataFrame:
         """Return a vector for each user or item, such as a vector index takes.
@@ -525,7 +525,7 @@ class Fit:
         if all(x is None for x in (ratings, withheld, user_features, item_features)):
             raise DataError("Give ratings to fold in, or withheld pairs, or new ids' features.")
         options.choice("new_items", new_items, (True, False))
-        record, rng = self._record, options.generator(seed)
+        record, rng = updating.without_state(self._record.whole("fold_in")), options.generator(seed)
         for side, table in (("user", user_features), ("item", item_features)):
             if table is not None:
                 record = add_unrated(record, side, table, rng)
@@ -560,7 +560,37 @@ class Fit:
         DataError
             If a rating is outside the scale, or the fit is a blend, is sharded or is from a trace.
         """
-        return updating.update(self._record, ratings, withheld, options)
+        return updating.update(self._record.whole("update"), ratings, withheld, options)
+
+    def resume(
+        self,
+        draws: int = 0,
+        *,
+        checkpoint: str | os.PathLike[str] | None = None,
+        progress: bool | None = None,
+    ) -> Fit:
+        """Return the posterior with its Gibbs chains run further, also after `load`.
+
+        There is no new warm-up, and the draws are those of a run that had never stopped.
+
+        Parameters
+        ----------
+        draws : int
+            How many iterations to add to each chain's planned ones, thinned as those are. With 0,
+            an interrupted run is finished as planned.
+        checkpoint, progress
+            As in the model's ``sample``.
+
+        Returns
+        -------
+        Fit
+
+        Raises
+        ------
+        DataError
+            If the fit is not from the Gibbs sampler, or is the result of `fold_in` or `without`.
+        """
+        return updating.resume(self._record.whole("resume"), draws, checkpoint, progress)
 
     def without(self, *, users: Any = None, items: Any = None) -> Fit:
         """Return a new fit that holds no id, rating, feature or parameter of some users or items.
@@ -581,7 +611,32 @@ class Fit:
         DataError
             If an id is unknown, if no rating would be left, or if the model is `baselines.EASE`.
         """
-        return Fit(removal.without(self._record, users, items))
+        return Fit(removal.without(self._record.whole("without"), users, items))
+
+    def compact(self) -> Fit:
+        """Return a small and quick form of a posterior, for serving.
+
+        It keeps the mean and the variance of every score in place of the draws. It predicts, with
+        intervals, recommends, finds similar rows and is scored. It cannot learn or explain, so keep
+        this fit too. It still holds the ids and who rated what, though not the ratings themselves,
+        except in a `Recommender`.
+
+        Returns
+        -------
+        Fit
+            Its repr says how near its predictions are to this fit's.
+
+        Raises
+        ------
+        DataError
+            If the fit is not a posterior.
+
+        Warns
+        -----
+        FitWarning
+            If its means or sds typically differ by over a tenth of the predictive sd.
+        """
+        return self if self._record.compact else Fit(compaction.compacted(self._record))
 
     def to_dense(self) -> xr.DataArray:
         """Return the predicted rating of every item by every user, with dims user and item.
@@ -595,7 +650,7 @@ class Fit:
 
     def summary(self) -> pd.DataFrame:
         """Return a short table of the quantities that do not change when factors are rotated."""
-        return summary.table(self._record)
+        return summary.table(self._record.whole("summary"))
 
     def diagnose(self) -> Diagnosis:
         """Check the fit: that it converged or, for a posterior, that its chains agree.

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 import pandas as pd
@@ -12,10 +12,12 @@ from scipy import sparse
 from bayesmf.data import Ratings, ShardedRatings
 from bayesmf.data.levels import rating_levels
 from bayesmf.data.pairs import Pairs
+from bayesmf.errors import DataError
 from bayesmf.fit.choices.base import Choices
 from bayesmf.fit.choices.interactions import Interactions, shape_of
 from bayesmf.fit.error_profile import ErrorProfile
 from bayesmf.fit.predictors.base import Predictor
+from bayesmf.fit.predictors.compact import CompactPredictor
 from bayesmf.fit.predictors.factors import FactorPredictor
 
 type Status = Literal[
@@ -89,6 +91,19 @@ class Record:
     def factor_model(self) -> FactorPredictor | None:
         """The predictor, if it is a sum of terms."""
         return self.predictor if isinstance(self.predictor, FactorPredictor) else None
+
+    @property
+    def compact(self) -> CompactPredictor | None:
+        """The predictor, if `Fit.compact` made it. The values of ``train`` may then be NaN."""
+        return self.predictor if isinstance(self.predictor, CompactPredictor) else None
+
+    def whole(self, purpose: str) -> Self:
+        """Return the record, or refuse if it is compact."""
+        if self.compact:
+            raise DataError(
+                f"{purpose} needs what a compact fit has dropped. Use the fit it was made from."
+            )
+        return self
 
     @property
     def ok(self) -> bool:

@@ -18,6 +18,9 @@ TUNE = 10
 TOLERANCE = 0.05
 """A point fit's ``tol``. A warm start is so near the optimum that less would gain nothing."""
 
+STATE = "sampler_state"
+"""The group from which a Gibbs run can go on."""
+
 
 class WarmStart(NamedTuple):
     """What a model's ``fit`` or ``sample`` is given in place of ratings, if it can start warm.
@@ -41,6 +44,20 @@ def packed(model: Any, train: Ratings, last: xr.Dataset | None) -> Ratings | War
 def unpacked(given: Any) -> tuple[Any, xr.Dataset | None]:
     """Return the ratings that a model was given, and any values to start from."""
     return given if isinstance(given, WarmStart) else (given, None)
+
+
+def without_state(record: Record) -> Record:
+    """Return a record that cannot be resumed, since its draws will no longer be the sampler's."""
+    return replace(record, groups={name: x for name, x in record.groups.items() if name != STATE})
+
+
+def resume(record: Record, draws: int, checkpoint: Any, progress: bool | None) -> Any:
+    if STATE not in record.groups:
+        raise DataError(
+            "Only a posterior from the Gibbs sampler can be resumed, and only until ratings or ids "
+            "are added or taken out. Update this fit instead."
+        )
+    return model_from(record.model)._resume(record, draws, checkpoint, progress)
 
 
 def update(record: Record, ratings: Any, withheld: Any, options: dict[str, Any]) -> Any:

@@ -13,10 +13,11 @@ from bayesmf.fit.record import Record
 from bayesmf.inference import yardstick
 from bayesmf.inference.biases import FittedBiases
 from bayesmf.inference.expected_error import Misses, with_expected_error
-from bayesmf.inference.gibbs.chains import Plan, run_gibbs
+from bayesmf.inference.gibbs.chains import run_gibbs
 from bayesmf.inference.optimize.adaptation import Adapt
 from bayesmf.inference.optimize.estimate import Settings, fit_point
 from bayesmf.inference.optimize.left_out import LeftOut
+from bayesmf.inference.plan import Plan
 from bayesmf.inference.validation import Validation
 from bayesmf.inference.yardstick import FEWEST_RATINGS, Excess
 from bayesmf.model.spec import Spec

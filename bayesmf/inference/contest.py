@@ -10,9 +10,10 @@ from bayesmf.data import Ratings
 from bayesmf.data.pairs import Pairs
 from bayesmf.errors import DataError
 from bayesmf.inference.audit import means_of_halves
-from bayesmf.inference.gibbs.chains import Plan, run_gibbs
+from bayesmf.inference.gibbs.chains import run_gibbs
 from bayesmf.inference.optimize.adaptation import Adapt
 from bayesmf.inference.optimize.estimate import Settings, fit_point
+from bayesmf.inference.plan import Plan
 from bayesmf.inference.trials import corner, slices
 from bayesmf.inference.validation import Validation
 from bayesmf.inference.yardstick import Excess

@@ -6,7 +6,7 @@ import numpy as np
 import pymc as pm
 
 from bayesmf.errors import FitError
-from bayesmf.inference.gibbs.chains import Draws, Plan
+from bayesmf.inference.plan import Draws, Plan
 from bayesmf.inference.start import dispersed, start
 from bayesmf.inference.traces import draws_in
 from bayesmf.model.declaration import build

@@ -9,7 +9,7 @@ import xarray as xr
 from bayesmf.errors import DataError, DataWarning, warn
 from bayesmf.fit.predictors.factors import FactorPredictor
 from bayesmf.inference import labelling
-from bayesmf.inference.gibbs.chains import Draws
+from bayesmf.inference.plan import Draws
 from bayesmf.model.declaration import CHECKSUM, checksum
 from bayesmf.model.score import Score
 from bayesmf.model.spec import Spec

@@ -1,10 +1,10 @@
 """What the probabilistic factor models can all do."""
 
+import os
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from inspect import signature
 from numbers import Real
 from typing import Any, ClassVar, Literal, Self
@@ -21,16 +21,18 @@ from bayesmf.fit.fit import Fit, announce
 from bayesmf.fit.fold_in import unrated
 from bayesmf.fit.record import Record, Status
 from bayesmf.fit.report.diagnosis import needs_more
-from bayesmf.fit.updating import unpacked
+from bayesmf.fit.updating import STATE, unpacked
 from bayesmf.inference import labelling, traces, yardstick
 from bayesmf.inference.audit import Audit
-from bayesmf.inference.gibbs import sweeps
-from bayesmf.inference.gibbs.chains import Draws, Plan, run_gibbs
+from bayesmf.inference.checkpoint import Checkpoint, run_digest
+from bayesmf.inference.gibbs import state, sweeps
+from bayesmf.inference.gibbs.chains import run_gibbs
 from bayesmf.inference.iterations import Outcome, explain
 from bayesmf.inference.log_prior import log_prior
 from bayesmf.inference.nuts import run_nuts
 from bayesmf.inference.optimize.adaptation import Adapt
 from bayesmf.inference.optimize.estimate import Settings, fit_point, lacks_factors
+from bayesmf.inference.plan import LONGEST, Draws, Plan
 from bayesmf.inference.start import resumed
 from bayesmf.inference.validation import hold_out
 from bayesmf.model import declaration
@@ -39,10 +41,7 @@ from bayesmf.model.spec import Spec
 from bayesmf.runtime import memory, options
 from bayesmf.runtime.progress import fitting
 
-_SAMPLERS: dict[str, tuple[Callable[..., Draws], int]] = {
-    "gibbs": (run_gibbs, sweeps.TUNE),
-    "nuts": (run_nuts, 500),
-}
+_TUNE = {"gibbs": sweeps.TUNE, "nuts": 500}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -287,6 +286,7 @@ class FactorModel(ABC):
         sampler: Literal["gibbs", "nuts"] = "gibbs",
         progress: bool | None = None,
         client: Any = None,
+        checkpoint: str | os.PathLike[str] | None = None,
     ) -> Fit:
         """Sample the posterior. Ctrl-C keeps the draws made so far.
 
@@ -312,6 +312,9 @@ class FactorModel(ABC):
             As in `fit`.
         client : dask.distributed.Client, optional
             Run each Gibbs chain on a worker of this cluster. The draws are the same as without.
+        checkpoint : path, optional
+            A file to save the fit to, at most once a minute and at the end. After a kill, the same
+            call goes on from it, as does `Fit.resume` after `load`.
 
         Returns
         -------
@@ -328,35 +331,79 @@ class FactorModel(ABC):
         ------
         DataError
             If the draws would not fit in memory. The message names a ``thin`` that would do.
+            Also if ``checkpoint`` holds anything but this run.
         """
         self._require_prior()
-        options.choice("sampler", sampler, _SAMPLERS)
-        run, default_tune = _SAMPLERS[sampler]
+        options.choice("sampler", sampler, _TUNE)
         plan = Plan(
             draws=600 if draws is None else draws,
-            tune=default_tune if tune is None else tune,
+            tune=_TUNE[sampler] if tune is None else tune,
             chains=chains,
             thin=(3 if draws is None else 1) if thin is None else thin,
             progress=progress,
             client=client,
+            room=LONGEST if draws is None else 1,
         )
         if client is not None and sampler != "gibbs":
             raise DataError(
                 "Only the Gibbs sampler runs on a cluster. Leave sampler= or client= out."
             )
+        if checkpoint is not None and (client is not None or sampler != "gibbs"):
+            raise DataError("Only the Gibbs sampler writes checkpoints, and not on a cluster.")
+        file, rng = Checkpoint.at(checkpoint), options.generator(seed)
         train, last = unpacked(train)
         model, choice = self._resolved(train := training_ratings(train), plan)
-        whole, spec = model._spec(train), model._working_spec(train)
+        run = run_digest(train, repr(model), seed, plan.draws, plan.tune, plan.chains, plan.thin)
+        if earlier := file and file.earlier(run):
+            plan = state.plan_in(earlier, progress)
+        notes = {"choice": choice, "run": run}
+        return model._sampled(train, plan, rng, sampler, notes, file, last=last, earlier=earlier)
+
+    def _resume(self, record: Record, draws: int, checkpoint: Any, progress: bool | None) -> Fit:
+        plan, file = state.plan_in(record, progress).extended(draws), Checkpoint.at(checkpoint)
+        if not draws and state.is_done(record):
+            warn("This run has ended, so it is unchanged.", DataWarning, "Pass {draws} for more.")
+            return Fit(record)
+        notes = {name: record.groups[STATE].attrs[name] for name in ("choice", "run")}
+        if file:
+            file.earlier(notes["run"])
+        train, rng = state.ratings_in(record), np.random.default_rng(0)
+        return self._sampled(train, plan, rng, "gibbs", notes, file, earlier=record)
+
+    def _sampled(
+        self,
+        train: Ratings,
+        plan: Plan,
+        rng: np.random.Generator,
+        sampler: str,
+        notes: dict[str, str],
+        file: Checkpoint | None,
+        **start: Any,
+    ) -> Fit:
+        """Sample a resolved model. The ``notes`` are kept with the sampler's state."""
+        whole, spec, label = self._spec(train), self._working_spec(train), type(self).__name__
         unrated.check_room(train, (self.rank + 2) * plan.chains * plan.kept)
-        recorded = partial(model._posterior, whole, method=sampler, choice=choice)
-        if sampler == "gibbs":
-            run = partial(run, last=last)
-            if draws is None:
-                run = partial(run, needs_more=lambda x, room: needs_more(recorded(x), room))
+
+        def recorded(draws: Draws) -> Record:
+            groups = {} if draws.state is None else {STATE: draws.state.assign_attrs(notes)}
+            return self._posterior(whole, draws, sampler, notes["choice"], **groups)
+
+        def watch(so_far: Callable[[], Draws]) -> None:
+            if file:
+                file.save_if_due(lambda: recorded(so_far()))
+
+        def unmixed(draws: Draws, room: int) -> bool:
+            return needs_more(recorded(draws), room)
+
         with fitting:
-            record = recorded(run(spec, plan, rng := options.generator(seed), type(self).__name__))
-            record = self._audit(model, rng, sampled=True).posterior(record, plan)
-        return _finished(record)
+            if sampler == "nuts":
+                draws = run_nuts(spec, plan, rng, label)
+            else:
+                draws = run_gibbs(
+                    spec, plan, rng, label, needs_more=unmixed, watcher=watch, **start
+                )
+            record = self._audit(self, rng, sampled=True).posterior(recorded(draws), plan)
+        return _finished(record, file)
 
     def from_trace(self, train: Any, trace: xr.DataTree) -> Fit:
         """Make a fit from your own ``pm.sample`` run on ``build(train)``.
@@ -445,9 +492,12 @@ class FactorModel(ABC):
             return pm.sample_prior_predictive(draws, random_seed=options.generator(seed))
 
 
-def _finished(record: Record) -> Fit:
+def _finished(record: Record, file: Checkpoint | None = None) -> Fit:
     with fitting:
-        return announce(unrated.with_catalogues(record, np.random.default_rng(0)))
+        record = unrated.with_catalogues(record, np.random.default_rng(0))
+    if file:
+        file.save(record)
+    return announce(record)
 
 
 def _warn_of_unused(settings: Settings, validation: Any) -> None:

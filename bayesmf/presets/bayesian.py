@@ -9,8 +9,8 @@ from bayesmf.data import Ratings
 from bayesmf.data.levels import rating_levels
 from bayesmf.errors import DataError
 from bayesmf.inference import contest
-from bayesmf.inference.gibbs.chains import Plan
 from bayesmf.inference.optimize.estimate import Settings
+from bayesmf.inference.plan import Plan
 from bayesmf.inference.shortlist import shortlist
 from bayesmf.model.description import likelihoods
 from bayesmf.model.layout import Layout

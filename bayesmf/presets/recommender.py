@@ -1,6 +1,8 @@
 """The model for lists."""
 
+import os
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -13,6 +15,7 @@ from bayesmf.fit.fit import Fit
 from bayesmf.fit.predictors.impersonal import NoRatings
 from bayesmf.fit.record import Record
 from bayesmf.fit.updating import packed, unpacked
+from bayesmf.inference.checkpoint import Checkpoint
 from bayesmf.inference.choices.logit import Learned, fit_choices
 from bayesmf.runtime import options
 
@@ -128,13 +131,14 @@ class Recommender:
         sampler: Literal["gibbs", "nuts"] = "gibbs",
         progress: bool | None = None,
         client: Any = None,
+        checkpoint: str | os.PathLike[str] | None = None,
     ) -> Fit:
         """Fit the model of choices, and sample the rating model's posterior.
 
         Parameters
         ----------
         train : Ratings or DataFrame
-        seed, draws, tune, chains, thin, sampler, progress, client
+        seed, draws, tune, chains, thin, sampler, progress, client, checkpoint
             As in `HierarchicalPMF.sample`.
 
         Returns
@@ -148,7 +152,8 @@ class Recommender:
         if self.rating_model is not None and not hasattr(self.rating_model, "sample"):
             raise DataError(f"{self.rating_model!r} has no posterior to sample. Fit it instead.")
         plan = {"draws": draws, "tune": tune, "chains": chains, "thin": thin, "sampler": sampler}
-        return self._joined("sample", train, last, seed, progress=progress, client=client, **plan)
+        how = {"progress": progress, "client": client, "checkpoint": checkpoint}
+        return self._joined("sample", train, last, seed, **plan, **how)
 
     @property
     def _of_ratings(self) -> Any:
@@ -160,20 +165,32 @@ class Recommender:
     def _log_prior(self, train: Ratings, *groups: Any) -> Any:
         return self._of_ratings._log_prior(train, *groups)
 
+    def _resume(self, record: Record, draws: int, checkpoint: Any, progress: bool | None) -> Fit:
+        def joined(longer: Record) -> Record:
+            message = f"{longer.message} {record.message.rpartition('. ')[2]}"  # the `_remark`
+            return replace(longer, choices=record.choices, model=record.model, message=message)
+
+        file = Checkpoint.at(checkpoint, joined)
+        return Fit(joined(self._of_ratings._resume(record, draws, file, progress)._record))
+
     def _joined(
         self, method: str, train: Ratings, last: Any, seed: int | None, **rating_options: Any
     ) -> Fit:
         threshold, model = liking_threshold(train, self.threshold), self._of_ratings
-        record = getattr(model, method)(
-            packed(model, train, last), seed=seed, **rating_options
-        )._record
-        learned = fit_choices(train, threshold, options.generator(seed))
-        message = f"{record.message} {_remark(learned)}"
-        # The rating model is written as it was fitted, with anything that it chose.
-        text = repr(self).replace(
-            f"rating_model={self.rating_model!r}", f"rating_model={record.model}"
-        )
-        return Fit(replace(record, choices=learned.choices, model=text, message=message))
+        learned = cache(lambda: fit_choices(train, threshold, options.generator(seed)))
+
+        def joined(record: Record) -> Record:
+            message = f"{record.message} {_remark(learned())}"
+            # The rating model is written as it was fitted, with anything that it chose.
+            text = repr(self).replace(
+                f"rating_model={self.rating_model!r}", f"rating_model={record.model}"
+            )
+            return replace(record, choices=learned().choices, model=text, message=message)
+
+        if file := Checkpoint.at(rating_options.pop("checkpoint", None), joined):
+            rating_options["checkpoint"] = file
+        fit = getattr(model, method)(packed(model, train, last), seed=seed, **rating_options)
+        return Fit(joined(fit._record))
 
 
 def _remark(learned: Learned) -> str:

@@ -158,12 +158,29 @@ def test_fold_in_adds_a_user(run):
 
 def test_update_adds_ids_and_remove_takes_them_out(run):
     Path("new.csv").write_text("user,item,rating\nann,1,5\nann,nope,5\n")
+    run("fit train.csv --model pmf --rank 3 --sample --draws 4 --tune 4 --out model.nc")
     run("update model.nc new.csv --out later.nc --draws 9")
     later = bmf.load("later.nc")
     assert ("ann" in later.users, "nope" in later.items, len(later.history)) == (True, True, 18)
     run("remove later.nc --user ann --item nope 1 --out later.nc")
     later = bmf.load("later.nc")
     assert ("ann" in later.users, len(later.items)) == (False, len(bmf.load("model.nc").items) - 1)
+
+
+def test_a_checkpoint_is_resumed_for_more_draws(run):
+    line = "fit train.csv --model pmf --rank 3 --sample --tune 4"
+    run(f"{line} --draws 4 --checkpoint run.nc --out short.nc")
+    run("resume run.nc --draws 5 --checkpoint run.nc --out longer.nc")
+    run(f"{line} --draws 9 --out whole.nc")
+    assert len({run(f"predict {x}.nc test.csv --csv").out for x in ("run", "longer", "whole")}) == 1
+
+
+def test_a_compact_model_serves(run):
+    assert "compact posterior" in run("compact model.nc --out small.nc").out
+    whole, small = (
+        json.loads(run(f"evaluate {x}.nc test.csv --json").out) for x in ("model", "small")
+    )
+    assert small == pytest.approx(whole, rel=0.01)
 
 
 @pytest.mark.parametrize(
@@ -190,6 +207,9 @@ def test_update_adds_ids_and_remove_takes_them_out(run):
         ("explain model.nc --user 2 --item 3 --context tv", "NAME=VALUE"),
         ("explain model.nc --user 2 --item 3 --context device=tv", "does not read 'device'"),
         ("fold-in model.nc --out m.nc", "Give a file"),
+        ("fit train.csv --out m.nc --checkpoint run.nc", "Add --sample"),
+        ("resume model.nc --out m.nc", "Only a posterior from the Gibbs sampler"),
+        ("compact model.nc --out model.nc", "would overwrite model.nc"),
     ],
 )
 def test_an_error_is_one_line(run, line, message):

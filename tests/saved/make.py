@@ -5,6 +5,7 @@ file: what a release wrote is what later releases must open.
 """
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -30,6 +31,9 @@ def answers(fit):
             tables["fold_in"] = fit.fold_in(new).predict(PAIRS)
     if "tables" in fit.idata:
         tables["informed"] = fit.predict(tables["predict"][["user", "item"]].assign(**OCCASION))
+    if "compact" in fit.idata:
+        tables["similar"] = fit.similar_items(0, n=3)
+    elif "tables" in fit.idata:
         tables["summary"] = fit.summary()[["mean"]].reset_index()
     return {name: table.to_dict("split", index=False) for name, table in tables.items()}
 
@@ -123,6 +127,8 @@ def _makers():
         "pairs": lambda: bmf.Recommender().fit(frame[["user", "item"]]),
         "dual-ease": lambda: points["ease"].fit(frame[frame["user"].str.len() == 2]),
         "text": lambda: bmf.baselines.MFMSR(rank=2).fit(_described(frame), max_iter=2),
+        "resumable": lambda: bmf.HierarchicalPMF(rank=2).sample(train, **short),
+        "compact": lambda: replace(ordinal, time=True).sample(informed, **short).compact(),
         "sharded": lambda: _sharded(frame),
     }
 

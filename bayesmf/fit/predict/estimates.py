@@ -35,12 +35,12 @@ def estimates(record: Record, pairs: Pairs, ci_prob: float | None, include_noise
         return {"mean": np.clip(means(record, pairs), *scale)}
     tails = tails_of(ci_prob)
 
-    def summarise(predictive: Predictive, _: np.ndarray) -> Columns:
+    def summarise(predictive: Predictive, at: np.ndarray) -> Columns:
         if include_noise:
             sd, bounds = predictive.sd(), np.array([predictive.quantile(tail) for tail in tails])
         else:
-            expected = predictive.expected.astype(float)
-            sd, bounds = expected.std(0), np.quantile(expected, tails, axis=0)
+            sd = predictive.expected.std(0, dtype=float)
+            bounds = record.predictor.credible(pairs[at], predictive, tails)
         mean, (lower, upper) = np.clip(predictive.mean(), *scale), np.clip(bounds, *scale)
         return {"mean": mean, "sd": sd, "lower": lower, "upper": upper}
 
@@ -72,7 +72,7 @@ def locate(record: Record, asked: Ratings | pd.DataFrame) -> Pairs:
             DataWarning,
         )
     warn_of_averaged(record, pairs.columns.keys())
-    for effect in model.score.effects if (model := record.factor_model) else ():
+    for effect in parts.score.effects if (parts := record.predictor.description) else ():
         if isinstance(effect, Category) and effect.column in pairs.columns:
             effect.warn_if_unmatched(pairs)
     return pairs
@@ -80,10 +80,7 @@ def locate(record: Record, asked: Ratings | pd.DataFrame) -> Pairs:
 
 def warn_of_averaged(record: Record, given: Set[str]) -> None:
     """Say what is assumed of a time or a context that the model reads, and is not given."""
-    if (model := record.factor_model) is None:
-        return
-    read = {name for x in model.score.effects if x.name in model.averages for name in x.columns}
-    if missing := ", ".join(map(show, sorted(read - given))):
+    if missing := ", ".join(map(show, sorted(record.predictor.averaged - set(given)))):
         warn(
             f"This model uses each rating's {missing}. None is given, so it assumes an occasion "
             "like an average training rating's.",

@@ -109,7 +109,8 @@ def common_levels(records: Mapping[Hashable, Record], values: np.ndarray) -> Lev
         known = np.concatenate(each)
         union = np.union1d(known, pd.unique(values).clip(known.min(), known.max()))
         levels = union if len(union) <= MAX_LEVELS else None
-    likelihoods = {name: x.factor_model.likelihood for name, x in records.items() if x.factor_model}
+    described = {name: record.predictor.description for name, record in records.items()}
+    likelihoods = {name: parts.likelihood for name, parts in described.items() if parts}
     for name, support in ((name, x.support) for name, x in likelihoods.items()):
         if support is not None and (levels is None or not np.array_equal(levels, support)):
             raise DataError(

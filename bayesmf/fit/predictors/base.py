@@ -1,7 +1,7 @@
 """What a `Fit` needs from the numbers inside it."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import xarray as xr
@@ -9,6 +9,7 @@ import xarray as xr
 from bayesmf.data import Ratings
 from bayesmf.data.pairs import Pairs
 from bayesmf.errors import DataError
+from bayesmf.model.description import Description
 from bayesmf.model.likelihoods.distributions import Predictive
 
 BLOCK_ENTRIES = 1 << 21
@@ -28,6 +29,11 @@ class Predictor(ABC):
 
     columns: tuple[str, ...] = ()
     """Those of `Pairs.columns` that predictions depend on."""
+
+    averaged: frozenset[str] = frozenset()
+    """Those of `columns` for which an average occasion can stand in."""
+
+    description: Description | None = None
 
     kinds: ClassVar[dict[str, type["Predictor"]]] = {}
 
@@ -70,9 +76,13 @@ class Predictor(ABC):
         """Return the distribution of each pair's rating. Only a posterior is asked for it."""
         raise NotImplementedError
 
+    def credible(self, pairs: Pairs, predictive: Predictive, tails: Any) -> np.ndarray:
+        """Return quantiles of the pairs' expected ratings, given their `predictive`."""
+        return np.quantile(predictive.expected.astype(float), tails, axis=0)
+
     @abstractmethod
     def groups(self) -> dict[str, xr.Dataset]:
-        """Return all that `restore` needs, as groups of a DataTree with a ``posterior``."""
+        """Return all that `restore` needs, as groups of a DataTree."""
 
     @classmethod
     @abstractmethod

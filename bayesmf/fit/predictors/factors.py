@@ -31,6 +31,7 @@ class FactorPredictor(Predictor):
     """
 
     kind = "factors"
+    description: Description
 
     def __init__(self, posterior: xr.Dataset, population: xr.Dataset) -> None:
         self._posterior, self.population = posterior, population
@@ -120,7 +121,7 @@ class FactorPredictor(Predictor):
         if spread and self.draws > 1 and (pairs.cold.any() or variance.any()):
             variance, cold = np.full_like(scores, variance), np.flatnonzero(pairs.cold)
             for some in (cold[at] for at in blocks(len(cold), 256)):
-                variance[:, some] += self._cold_variance(pairs[some])
+                variance[:, some] += self.cold_variance(pairs[some])
             scores += np.sqrt(variance) * self._normal_quantiles[:, None]
         return scores
 
@@ -147,6 +148,11 @@ class FactorPredictor(Predictor):
                     variance + self.moments[effect.name][1][draws, 0] * (index < 0) * value**2
                 )
         return total, variance
+
+    @cached_property
+    def averaged(self) -> frozenset[str]:  # type: ignore[override]
+        effects = (x for x in self.score.effects if x.name in self.averages)
+        return frozenset(name for effect in effects for name in effect.columns)
 
     @cached_property
     def averages(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
@@ -240,7 +246,7 @@ class FactorPredictor(Predictor):
         zeros = np.zeros((len(range(self.draws)[draws]), len(index)), self._dtype)
         return self.score.packed(side, self.side(side, index, draws), zeros=zeros)
 
-    def _cold_variance(self, pairs: Pairs) -> np.ndarray:
+    def cold_variance(self, pairs: Pairs) -> np.ndarray:
         """Return ``design' covariance design`` for each unknown id, under each draw."""
         variance, index = (
             np.zeros((self.draws, len(pairs))),

@@ -38,6 +38,8 @@ def check(record: Record, rank_by: RankBy, discovery: float) -> None:
     options.number("discovery", discovery, 0, 1)
     if rank_by != "mean" and not record.is_posterior:
         raise DataError(f"Ranking by {rank_by!r} needs a posterior. Sample the model for one.")
+    if rank_by == "thompson":
+        record.whole("Thompson sampling")
     if discovery and record.choices is None:
         raise DataError(
             f"{record.model} ranks by rating alone, and does not favour familiar items.",
@@ -97,7 +99,7 @@ def _liked(
         def chance(predictive: Predictive, at: np.ndarray) -> estimates.Columns:
             centre = mean = predictive.mean()
             if tail is not None:
-                centre = np.quantile(predictive.expected, tail, axis=0)
+                centre = record.predictor.credible(pairs[at], predictive, tail)
             elif draws is not None:
                 centre = predictive.expected[draws[pairs.users[at]], np.arange(len(at))]
             return {"liked": 1 - predictive.cdf(cut + mean - centre)}
@@ -119,7 +121,7 @@ def _lower_bound(record: Record, tail: float, include_noise: bool) -> Scorer:
                 if include_noise:
                     bounds[row, some] = predictive.quantile(tail)
                 else:
-                    bounds[row, some] = np.quantile(predictive.expected, tail, axis=0)
+                    bounds[row, some] = predictor.credible(pairs, predictive, tail)
         return bounds
 
     return scorer

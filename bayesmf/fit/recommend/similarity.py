@@ -44,9 +44,12 @@ def similar(record: Record, side: str, wanted: Any, n: int) -> pd.DataFrame:
 
 def _measure(record: Record, side: str) -> Callable[[np.ndarray], np.ndarray]:
     """Return a function from some rows to their similarity with every row."""
+    if compact := record.compact:
+        short = compact.arrays[f"{side}_direction"][:-1]
+        return lambda rows: short[rows] @ short.T
     predictor = record.factor_model
     if predictor is not None and predictor.rank:
-        if (directions := _directions(record, predictor, side)) is not None:
+        if (directions := directions_of(record, predictor, side)) is not None:
             return lambda rows: directions[rows] @ directions.T / predictor.draws
         if record.choices is None:
             shared = "users who rated them" if side == "item" else "items that they rated"
@@ -61,7 +64,7 @@ def _measure(record: Record, side: str) -> Callable[[np.ndarray], np.ndarray]:
     return lambda rows: (unit[rows] @ unit.T).toarray()
 
 
-def _directions(record: Record, predictor: FactorPredictor, side: str) -> np.ndarray | None:
+def directions_of(record: Record, predictor: FactorPredictor, side: str) -> np.ndarray | None:
     """Return a vector for each row and draw, side by side, or None if the factors are negligible.
 
     Two of those multiply to the correlation, over the other side, of the rows' interactions,
@@ -100,7 +103,8 @@ def reliability(
     shares, own = counts / counts.sum(), rows - of_features
     spreads = np.linalg.eigvalsh(own.T * shares @ own).clip(0)
     unknown = np.sum(spreads / (1 + np.outer(counts, spreads) / noise), axis=1)
-    return (1 - unknown / (spreads.sum() + shares @ np.sum(of_features**2, axis=1))).clip(0)
+    whole = spreads.sum() + shares @ np.sum(of_features**2, axis=1)
+    return (1 - unknown / (whole or 1)).clip(0)
 
 
 def _centred(rows: np.ndarray, counts: np.ndarray) -> np.ndarray:

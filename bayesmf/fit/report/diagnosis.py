@@ -40,6 +40,8 @@ class Diagnosis:
 def diagnose(record: Record) -> Diagnosis:
     """Judge a point fit by how it stopped, and a posterior by how its chains mixed."""
     nothing = pd.DataFrame(columns=["r_hat", "ess_bulk"])
+    if compact := record.compact:
+        return Diagnosis(bool(compact.group.attrs["ok"]), record.message, nothing)
     if not record.is_posterior or (predictor := record.factor_model) is None:
         return Diagnosis(record.ok, record.message, nothing)
     chains, draws = predictor.posterior.sizes["chain"], predictor.posterior.sizes["draw"]

@@ -15,6 +15,7 @@ from bayesmf.fit.choices.kinds import restore_choices
 from bayesmf.fit.error_profile import ErrorProfile
 from bayesmf.fit.predictors import blend, impersonal, rbm, thresholds  # noqa: F401  (lists kinds)
 from bayesmf.fit.predictors.base import Predictor
+from bayesmf.fit.predictors.compact import CompactPredictor
 from bayesmf.fit.record import Record
 from bayesmf.fit.storage.tables import tables_group, tables_in
 
@@ -49,7 +50,8 @@ def to_tree(record: Record) -> xr.DataTree:
         groups["choices"] = record.choices.group()
     if tables := tables_group(train):
         groups["tables"] = tables
-    groups["observed_data"] = xr.Dataset({"rating": ("obs", train.values)}, obs)
+    if not (record.compact and record.choices is None):
+        groups["observed_data"] = xr.Dataset({"rating": ("obs", train.values)}, obs)
     groups["constant_data"] = groups.get("constant_data", xr.Dataset()).assign(pairs)
     groups["constant_data"] = groups["constant_data"].assign_coords(pairs.coords)
     tree = xr.DataTree.from_dict({name: read_only(group) for name, group in groups.items()})
@@ -88,10 +90,14 @@ def from_tree(tree: xr.DataTree, history: pd.DataFrame) -> Record:
         for name in ("user_index", "item_index", "withheld_user_index", "withheld_item_index")
     }
     low, high = constant["scale"].to_numpy().tolist()
+    if tree.attrs["predictor"] == CompactPredictor.kind and "choices" not in tree.children:
+        values = np.full(len(indexes["user_index"]), np.nan)
+    else:
+        values = tree["observed_data"]["rating"].to_numpy()
     train = Ratings(
         users=_ids(constant["user"]),
         items=_ids(constant["item"]),
-        values=tree["observed_data"]["rating"].to_numpy(),
+        values=values,
         scale=(low, high),
         times=_times(constant),
         **indexes,
@@ -105,7 +111,7 @@ def from_tree(tree: xr.DataTree, history: pd.DataFrame) -> Record:
     # A missing array should show now, and not at the first prediction.
     if has_values(train):
         first = Pairs.of(train, predictor.columns)[:1]
-        zeros = dict.fromkeys(predictor.columns, np.zeros(1))
+        zeros = dict.fromkeys(set(predictor.columns) - predictor.averaged, np.zeros(1))
         predictor.mean(replace(first, columns=zeros | dict(first.columns)))
     groups = {node.path.strip("/"): node.to_dataset() for node in tree.descendants}
     numbers: dict[str, Any] = {x: float(tree.attrs[x]) for x in _NUMBERS if x in tree.attrs}

@@ -1,7 +1,7 @@
 """Where a chain stands."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -42,6 +42,12 @@ class Position:
     weights: np.ndarray | None = None
     working: Working = field(init=False)
     stats: dict[str, float] = field(default_factory=dict)
+
+    def plain(self) -> Self:
+        """Leave only contiguous arrays, as a file gives back. Other forms can round otherwise."""
+        self.values = {name: np.asarray(x, order="C") for name, x in self.values.items()}
+        self.shifts = {x: np.asarray(y, order="C") for x, y in self.shifts.items() if np.ndim(y)}
+        return self
 
     def shift(self, prior: Prior) -> Any:
         if prior.block.name not in self.shifts:

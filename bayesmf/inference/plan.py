@@ -1,0 +1,96 @@
+"""What a sampler is asked for, and what it returns."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
+
+import xarray as xr
+
+from bayesmf.errors import DataError
+from bayesmf.fit.predictors.factors import FactorPredictor
+from bayesmf.model.spec import Spec
+from bayesmf.runtime import cluster, memory, options
+
+LONGEST = 4
+"""The `Plan.room` of a default run."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """The options of `FactorModel.sample`.
+
+    ``room`` is how many times as long the run may still become. It is a power of two.
+    """
+
+    draws: int
+    tune: int
+    chains: int
+    thin: int
+    progress: bool | None
+    client: Any = None
+    room: int = 1
+
+    def __post_init__(self) -> None:
+        options.whole("draws", self.draws)
+        options.whole("tune", self.tune, 0)
+        options.whole("chains", self.chains)
+        options.whole("thin", self.thin, 1, self.draws)
+        cluster.check(self.client)
+
+    @property
+    def kept(self) -> int:
+        return self.draws // self.thin
+
+    @property
+    def sweeps(self) -> int:
+        return self.tune + self.kept * self.thin
+
+    def doubled(self) -> Self:
+        """Return the plan of a run twice as long, which keeps as many draws."""
+        thin = 2 * self.thin
+        return replace(self, draws=self.kept * thin, thin=thin, room=self.room // 2)
+
+    def extended(self, draws: int) -> Self:
+        """Return the plan of a run that is longer by exactly so many iterations."""
+        options.whole("draws", draws, 0)
+        if not draws:
+            return self
+        longer = replace(self, draws=self.draws + draws, room=1)
+        if longer.kept == self.kept:
+            raise DataError(
+                f"This run keeps one iteration in {self.thin}, so {draws} more would add no draw.",
+                f"Pass {{draws:{self.thin}}} or more.",
+            )
+        return longer
+
+    def check_memory(self, spec: Spec, *, may_thin: bool = True) -> None:
+        """Refuse a run whose draws cannot fit, and name the ``thin`` with which they would."""
+        layout, entries = spec.layout, spec.entries
+        a_draw = 4 * (entries + layout.user.size + layout.item.size) + 96 * layout.rank**2
+        working = self.chains * (40 * entries + 12 * len(layout.ratings)) + 24 * len(layout.ratings)
+        if self.client is not None:  # the chains work elsewhere, and their draws are joined here
+            a_chain = working / self.chains + a_draw * self.kept
+            if a_chain > (allowed := cluster.worker_memory(self.client)):
+                raise DataError(
+                    f"A chain of {self.kept:,} draws would need {a_chain / 1e9:,.1f} GB of memory, "
+                    f"and a worker is allowed {allowed / 1e9:,.1f} GB. Raise thin=, lower the rank "
+                    "or use larger workers."
+                )
+            a_draw, working = 2 * a_draw, 0
+        # The margin keeps the advice good when free memory has dropped a little by the next try.
+        room = int((0.9 * memory.free_memory() - working) // (a_draw * self.chains))
+        cure = "Use a lower rank or fewer chains."
+        if not may_thin:
+            cure = "Ask for fewer draws."
+        elif room >= 1:
+            cure = f"Pass thin={-(-self.draws // room)} to keep fewer of them."
+        size = working + a_draw * self.chains * self.kept
+        memory.room_for(size, f"Keeping {self.chains} x {self.kept:,} draws", cure)
+
+
+class Draws(NamedTuple):
+    """What a sampler returns. ``state`` is what it needs to go on, if it can."""
+
+    predictor: FactorPredictor
+    stats: xr.Dataset
+    finished: bool
+    state: xr.Dataset | None = None
