@@ -1,4 +1,4 @@
-"""Saved models: one NetCDF file of plain arrays, described in docs/file-format.md."""
+"""Saved models: one NetCDF file of plain arrays, described in docs/reference/file-format.md."""
 
 import io
 import os
