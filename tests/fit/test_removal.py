@@ -22,6 +22,10 @@ def test_the_file_no_longer_names_them_and_other_predictions_stay(path, tmp_path
         with pytest.raises(bmf.DataError, match="Fit the model again"):
             fit.without(users="u0")
         return
+    if "compact" in fit.idata:
+        with pytest.raises(bmf.DataError, match="Use the fit it was made from"):
+            fit.without(users="u0")
+        return
     fit.without(users="u17", items=[1, 4]).save(tmp_path / "less.nc")
     less = bmf.load(tmp_path / "less.nc")
     assert b"u17" in path.read_bytes()
@@ -37,6 +41,13 @@ def test_the_file_no_longer_names_them_and_other_predictions_stay(path, tmp_path
     if fit.idata.attrs["predictor"] != "no ratings":
         pairs = after if "time" in after else all_pairs(less.users, less.items).assign(**OCCASION)
         pd.testing.assert_frame_equal(less.predict(pairs), fit.predict(pairs), atol=1e-5)
+
+
+def test_a_fit_that_is_compacted_after_a_removal_does_not_name_them(tmp_path):
+    whole = bmf.load(SAVED[0].parents[1] / "format-2" / "resumable.nc")
+    whole.without(users="u17").compact().save(tmp_path / "less.nc")
+    assert b"u17" not in (tmp_path / "less.nc").read_bytes()
+    assert bmf.load(tmp_path / "less.nc").users.tolist() == whole.users.drop("u17").tolist()
 
 
 def test_features_go_with_their_ids():
