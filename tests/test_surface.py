@@ -72,7 +72,7 @@ def test_the_surface_is_the_pinned_one():
 
 
 def test_the_manual_names_all_of_it():
-    docs = Path(__file__).parents[1] / "docs"
+    docs = Path(__file__).parents[1] / "docs" / "reference"
     api, commands = ((docs / name).read_text() for name in ("api.md", "cli.md"))
     names = {line.partition("(")[0].rpartition(".")[2] for line in python_surface()}
     assert names - set(re.findall(r"\w+", api)) == set()

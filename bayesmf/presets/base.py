@@ -189,7 +189,7 @@ class FactorModel(ABC):
         fitted, held_out = hold_out(train, validation, rng, whole.score.columns)
         spec = model._working_spec(fitted)
         unrated.check_room(train, self.rank + 2)
-        audit = self._audit(model, rng)
+        audit = model._audit(rng)
         groups = {} if sharded else {"constant_data": labelling.constant_data(whole)}
 
         def attempt(settings: Settings, reason: str) -> tuple[Record, bool]:
@@ -251,13 +251,14 @@ class FactorModel(ABC):
             return outcome.status, explain(outcome)
         return outcome.status, f"{explain(outcome)} It has no factors, since {reason}."
 
-    def _audit(self, resolved: Self, rng: np.random.Generator, *, sampled: bool = False) -> Audit:
+    def _audit(self, rng: np.random.Generator, *, auto_posterior: bool = False) -> Audit:
+        """Return a resolved model's audit, whose cure is never the call that has just been made."""
         name, cure = type(self).__name__, yardstick.CURE
         if not self._has_prior:  # such a model is itself a baseline
             cure = ""
-        elif sampled and f'{name}(likelihood="{getattr(self, "likelihood", "")}")' in cure:
+        elif auto_posterior and cure.startswith(f"Use {name}("):
             cure = "Use baselines.Biases()."
-        return Audit(resolved._working_spec, name, cure, rng)
+        return Audit(self._working_spec, name, cure, rng)
 
     def _check_sharded(self, train: ShardedRatings, settings: Settings, validation: Any) -> None:
         if not self._fits_sharded:
@@ -402,7 +403,8 @@ class FactorModel(ABC):
                 draws = run_gibbs(
                     spec, plan, rng, label, needs_more=unmixed, watcher=watch, **start
                 )
-            record = self._audit(self, rng, sampled=True).posterior(recorded(draws), plan)
+            audit = self._audit(rng, auto_posterior=bool(notes["choice"]))
+            record = audit.posterior(recorded(draws), plan)
         return _finished(record, file)
 
     def from_trace(self, train: Any, trace: xr.DataTree) -> Fit:

@@ -43,6 +43,28 @@ def test_a_forest_plot_takes_the_draws_of_effects():
     assert {"7", "3"} <= {text.get_text() for axes in figure.axes for text in axes.texts}
 
 
+def test_a_forest_plot_shows_labels_as_plain_text_and_tells_twins_apart():
+    titles = {"4": "Heat", "2": "Heat", "3": "$_ to $^", "5": None, "999": "Unasked"}
+    tree = random_fit("hierarchical").effect_draws("item", [4, 3, 2, 5, 1], labels=titles)
+    expected = ["Heat (4)", r"\$_ to \$^", "Heat (2)", "5", "1"]
+    assert tree["posterior"]["item"].to_numpy().tolist() == expected
+    az.plot_forest(tree, combined=True).viz["figure"].item().canvas.draw()
+
+
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [
+        (["Heat", "Up"], "indexed by id"),
+        ({}, "none of these ids"),
+        ({"Heat": 4}, "none of these ids"),
+        (pd.Series(["Heat", "Up"], [4, 4]), "the id 4 twice"),
+    ],
+)
+def test_labels_that_cannot_be_looked_up_are_refused(labels, message):
+    with pytest.raises(bmf.DataError, match=message):
+        random_fit("hierarchical").effect_draws("item", [4, 2], labels=labels)
+
+
 def test_the_terms_add_up_to_the_prediction(fit):
     terms = fit.explain(3, 5).set_index("term")["contribution"]
     assert terms.index[:4].tolist() == ["average", "user", "item", "interaction"]

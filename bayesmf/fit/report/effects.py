@@ -1,11 +1,12 @@
 """Each user's and each item's main effect: how far their average score is from everyone's."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
+from bayesmf.data.ids import locate
 from bayesmf.errors import DataError
 from bayesmf.fit.predict import estimates
 from bayesmf.fit.predictors.base import BLOCK_ENTRIES
@@ -89,8 +90,10 @@ def table(record: Record, side: str, ids: object, ci_prob: float | None) -> pd.D
     return pd.DataFrame(columns | {"n_ratings": record.counts(side)[index]}, asked.rename(side))
 
 
-def tree(record: Record, side: str, ids: object) -> xr.DataTree:
+def tree(record: Record, side: str, ids: object, labels: object) -> xr.DataTree:
     asked, index = _request(record, side, ids)
+    if labels is not None:
+        asked = _labelled(asked, labels)
     effects = MainEffects(record, "effects")
     size = 32 * record.predictor.draws * len(index)
     memory.room_for(size, f"The draws of {len(index):,} effects", "Ask for fewer ids.")
@@ -99,6 +102,22 @@ def tree(record: Record, side: str, ids: object) -> xr.DataTree:
     coords = {"chain": np.arange(chains), "draw": np.arange(count), side: asked.to_numpy()}
     posterior = xr.Dataset({"effect": (tuple(coords), draws)}, coords)
     return xr.DataTree.from_dict({"posterior": posterior})
+
+
+def _labelled(asked: pd.Index, labels: object) -> pd.Index:
+    if not isinstance(labels, pd.Series | Mapping):
+        raise DataError("labels must be a Series indexed by id, or a dict from id to text.")
+    known = pd.Series(labels).dropna()
+    if known.index.has_duplicates:
+        raise DataError(f"labels has the id {known.index[known.index.duplicated()][0]} twice.")
+    at = locate(known.index, asked)
+    if (at < 0).all():
+        raise DataError("labels has none of these ids. Index it by id.")
+    own = asked.astype(str)
+    text = own.where(at < 0, known.iloc[at].astype(str).to_numpy())
+    text = text.where(~text.duplicated(keep=False), text + " (" + own + ")")
+    # Matplotlib reads what lies between two dollar signs as a formula.
+    return text.where(text.str.count(r"\$") < 2, text.str.replace("$", r"\$"))
 
 
 def _request(record: Record, side: str, ids: object) -> tuple[pd.Index, np.ndarray]:
