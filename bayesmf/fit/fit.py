@@ -436,7 +436,7 @@ class Fit:
         return effects.table(self._record.whole("effects"), side, ids, ci_prob)
 
     def effect_draws(
-        self, side: Literal["user", "item"], ids: Any = None, *, labels: Any = None
+        self, side: Literal["user", "item"], ids: Any = None, *, titles: Any = None
     ) -> xr.DataTree:
         """Return the draws of `effects`, as a tree that ``az.plot_forest`` takes.
 
@@ -444,16 +444,16 @@ class Fit:
         ----------
         side, ids
             As in `effects`.
-        labels : Series or dict, optional
-            Text to plot in place of the ids, such as titles, looked up by id. An id with no label
-            stays, and a label that two ids share gets the id added.
+        titles : Series or dict, optional
+            Text to plot in place of the ids, looked up by id. An id with no title stays, and a
+            title that two ids share gets the id added.
 
         Returns
         -------
         xarray.DataTree
             Its ``posterior`` has the variable ``effect``, with the ids in the order asked.
         """
-        return effects.tree(self._record.whole("effect_draws"), side, ids, labels)
+        return effects.tree(self._record.whole("effect_draws"), side, ids, titles)
 
     def factors(self, side: Literal["user", "item"]) -> pd.DataFrame:
         """Return a vector for each user or item, such as a vector index takes.

@@ -43,16 +43,16 @@ def test_a_forest_plot_takes_the_draws_of_effects():
     assert {"7", "3"} <= {text.get_text() for axes in figure.axes for text in axes.texts}
 
 
-def test_a_forest_plot_shows_labels_as_plain_text_and_tells_twins_apart():
+def test_a_forest_plot_shows_titles_as_plain_text_and_tells_twins_apart():
     titles = {"4": "Heat", "2": "Heat", "3": "$_ to $^", "5": None, "999": "Unasked"}
-    tree = random_fit("hierarchical").effect_draws("item", [4, 3, 2, 5, 1], labels=titles)
+    tree = random_fit("hierarchical").effect_draws("item", [4, 3, 2, 5, 1], titles=titles)
     expected = ["Heat (4)", r"\$_ to \$^", "Heat (2)", "5", "1"]
     assert tree["posterior"]["item"].to_numpy().tolist() == expected
     az.plot_forest(tree, combined=True).viz["figure"].item().canvas.draw()
 
 
 @pytest.mark.parametrize(
-    ("labels", "message"),
+    ("titles", "message"),
     [
         (["Heat", "Up"], "indexed by id"),
         ({}, "none of these ids"),
@@ -60,9 +60,9 @@ def test_a_forest_plot_shows_labels_as_plain_text_and_tells_twins_apart():
         (pd.Series(["Heat", "Up"], [4, 4]), "the id 4 twice"),
     ],
 )
-def test_labels_that_cannot_be_looked_up_are_refused(labels, message):
+def test_titles_that_cannot_be_looked_up_are_refused(titles, message):
     with pytest.raises(bmf.DataError, match=message):
-        random_fit("hierarchical").effect_draws("item", [4, 2], labels=labels)
+        random_fit("hierarchical").effect_draws("item", [4, 2], titles=titles)
 
 
 def test_the_terms_add_up_to_the_prediction(fit):

@@ -90,10 +90,10 @@ def table(record: Record, side: str, ids: object, ci_prob: float | None) -> pd.D
     return pd.DataFrame(columns | {"n_ratings": record.counts(side)[index]}, asked.rename(side))
 
 
-def tree(record: Record, side: str, ids: object, labels: object) -> xr.DataTree:
+def tree(record: Record, side: str, ids: object, titles: object) -> xr.DataTree:
     asked, index = _request(record, side, ids)
-    if labels is not None:
-        asked = _labelled(asked, labels)
+    if titles is not None:
+        asked = _titled(asked, titles)
     effects = MainEffects(record, "effects")
     size = 32 * record.predictor.draws * len(index)
     memory.room_for(size, f"The draws of {len(index):,} effects", "Ask for fewer ids.")
@@ -104,15 +104,15 @@ def tree(record: Record, side: str, ids: object, labels: object) -> xr.DataTree:
     return xr.DataTree.from_dict({"posterior": posterior})
 
 
-def _labelled(asked: pd.Index, labels: object) -> pd.Index:
-    if not isinstance(labels, pd.Series | Mapping):
-        raise DataError("labels must be a Series indexed by id, or a dict from id to text.")
-    known = pd.Series(labels).dropna()
+def _titled(asked: pd.Index, titles: object) -> pd.Index:
+    if not isinstance(titles, pd.Series | Mapping):
+        raise DataError("titles must be a Series indexed by id, or a dict from id to text.")
+    known = pd.Series(titles).dropna()
     if known.index.has_duplicates:
-        raise DataError(f"labels has the id {known.index[known.index.duplicated()][0]} twice.")
+        raise DataError(f"titles has the id {known.index[known.index.duplicated()][0]} twice.")
     at = locate(known.index, asked)
     if (at < 0).all():
-        raise DataError("labels has none of these ids. Index it by id.")
+        raise DataError("titles has none of these ids. Index it by id.")
     own = asked.astype(str)
     text = own.where(at < 0, known.iloc[at].astype(str).to_numpy())
     text = text.where(~text.duplicated(keep=False), text + " (" + own + ")")
