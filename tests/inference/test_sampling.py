@@ -80,6 +80,13 @@ def test_every_scalar_is_diagnosed_and_one_is_enough_to_fail(fit):
     assert diagnosis.message.endswith("The predictions themselves have mixed.")
 
 
+def outcome(fit):
+    """All that a run gives, without the checksum of the options that it was asked with."""
+    tree = fit.idata.copy()
+    del tree["sampler_state"].attrs["run"]
+    return tree
+
+
 @pytest.mark.parametrize(("refusals", "longer"), [(0, 1), (1, 2), (9, 4)])
 def test_a_default_run_goes_on_until_it_has_mixed_or_is_four_times_as_long(
     monkeypatch, refusals, longer
@@ -88,13 +95,15 @@ def test_a_default_run_goes_on_until_it_has_mixed_or_is_four_times_as_long(
     monkeypatch.setattr("bayesmf.presets.base.needs_more", lambda *_: next(verdicts))
     model = bmf.PMF(rank=2)
     default, given = model.sample(SMALL), model.sample(SMALL, draws=600 * longer, thin=3 * longer)
-    assert default.idata.identical(given.idata)
+    assert outcome(default).identical(outcome(given))
 
 
 def test_ctrl_c_while_a_default_run_is_judged_keeps_it_as_it_is(monkeypatch, ctrl_c):
     monkeypatch.setattr("bayesmf.presets.base.needs_more", ctrl_c(lambda *_: True, call=1))
     model = bmf.PMF(rank=2)
-    assert model.sample(SMALL).idata.identical(model.sample(SMALL, draws=600, thin=3).idata)
+    stopped, given = outcome(model.sample(SMALL)), outcome(model.sample(SMALL, draws=600, thin=3))
+    given["sampler_state"].attrs["room"] = 4  # the stopped run may still double when it is resumed
+    assert stopped.identical(given)
 
 
 @pytest.mark.parametrize(
