@@ -18,7 +18,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         choices=("term", "rating"),
         help="the model's terms (default), or the user's ratings",
     )
-    add("-n", type=int, help="how many of the user's ratings (default: 10)")
+    add("-n", type=int, help="with --by rating: how many to list (default: 10)")
     add("--context", action="extend", nargs="+", metavar="NAME=VALUE", help="the time or context")
     output.add_flags(parser)
 

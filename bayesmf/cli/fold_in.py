@@ -27,7 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    if not (args.ratings or args.withheld or any(features.files(args))):
+    if not (args.ratings or args.withheld or args.new_items or any(features.files(args))):
         raise DataError("Give a file of ratings, or --withheld FILE, or a file of features.")
     output.check_model_out(args.out, args.ratings, args.withheld, *features.files(args))
     fit = bmf.load(args.model)

@@ -383,7 +383,7 @@ class Fit:
         item: Any,
         *,
         by: Literal["term", "rating"] = "term",
-        n: int = 10,
+        n: int | None = None,
         context: Mapping[str, Any] | None = None,
     ) -> pd.DataFrame:
         """Show what one prediction is made of, in rating units.
@@ -394,8 +394,8 @@ class Fit:
             Both must be known.
         by : {"term", "rating"}
             The model's terms, or the user's own ratings.
-        n : int
-            How many of the user's ratings to list.
+        n : int, optional
+            With ``by="rating"``, how many of the user's ratings to list: 10 by default.
         context : dict, optional
             The ``"time"`` and any other columns that the model reads, as in `predict`.
 
@@ -452,6 +452,11 @@ class Fit:
         -------
         xarray.DataTree
             Its ``posterior`` has the variable ``effect``, with the ids in the order asked.
+
+        Raises
+        ------
+        DataError
+            If this is a point fit, which has no draws.
         """
         return effects.tree(self._record.whole("effect_draws"), side, ids, titles)
 
@@ -507,8 +512,9 @@ class Fit:
             New users or items, indexed by id, with the columns that the model was trained on, or
             with none. They need no ratings, and are added before any that are given.
         new_items : bool
-            Whether items that the model was not trained on join it, and learn from these ratings
-            as users do. Otherwise pairs with an unknown item are left out.
+            Whether items that the model was not trained on join it, and learn as users do from
+            these ratings and any folded in before. Otherwise pairs with an unknown item are left
+            out.
         seed : int or None
             For a posterior's draws.
 
@@ -526,17 +532,20 @@ class Fit:
         -----
         DataWarning
             If pairs are left out because the model does not know their items.
+        FitWarning
+            If the priors keep a new item far from its ratings. `update` cures that.
         """
-        if all(x is None for x in (ratings, withheld, user_features, item_features)):
-            raise DataError("Give ratings to fold in, or withheld pairs, or new ids' features.")
         options.choice("new_items", new_items, (True, False))
+        given = ratings, withheld, user_features, item_features
+        if not new_items and all(x is None for x in given):
+            raise DataError("Give ratings to fold in, or withheld pairs, or new ids' features.")
         record, rng = updating.without_state(self._record.whole("fold_in")), options.generator(seed)
         for side, table in (("user", user_features), ("item", item_features)):
             if table is not None:
                 record = add_unrated(record, side, table, rng)
         if isinstance(ratings, list | tuple | pd.DataFrame) and not len(ratings):
             ratings = None
-        if ratings is not None or withheld is not None:
+        if new_items or ratings is not None or withheld is not None:
             record = fold_in(record, ratings, withheld, new_items, rng)
         return Fit(record)
 

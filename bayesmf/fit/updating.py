@@ -1,6 +1,7 @@
 """Fit a record's model again, to its ratings and more, starting from where it stands."""
 
 from dataclasses import replace
+from inspect import signature
 from typing import Any, NamedTuple
 
 import xarray as xr
@@ -78,8 +79,23 @@ def update(record: Record, ratings: Any, withheld: Any, options: dict[str, Any])
         if unused := sorted(options.keys() & {"draws", "tune", "thin", "chains"}):
             raise DataError(f"This is a point fit, so {unused[0]} has no use. Leave it out.")
         is_optimised = record.method in ("map", "variational EM") and isinstance(given, WarmStart)
+        _check_names(model.fit, options)
         return model.fit(given, **({"tol": TOLERANCE} if is_optimised else {}) | options)
+    _check_names(model.sample, options)
     sizes = predictor.posterior.sizes
     return model.sample(
         given, **{"chains": sizes["chain"], "draws": sizes["draw"], "tune": TUNE} | options
     )
+
+
+def _check_names(method: Any, options: dict[str, Any]) -> None:
+    parameters = signature(method).parameters
+    passes_on = any(x.kind is x.VAR_KEYWORD for x in parameters.values())
+    for name in sorted(options.keys() - parameters.keys()):
+        if name.endswith("_features"):
+            raise DataError(f"Give {name} to fold_in, and then update the fit that it returns.")
+        if not passes_on:
+            raise DataError(
+                f"update takes the options of {method.__name__}, and {name} is not one. "
+                "To change the model, fit a new one to this fit's ratings."
+            )

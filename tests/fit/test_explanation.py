@@ -207,3 +207,13 @@ def test_nothing_asked_gives_empty_tables():
 def test_a_wrong_request_is_named(ask, message):
     with pytest.raises(bmf.DataError, match=message):
         ask(random_fit("point"))
+
+
+def test_a_point_fit_is_not_plotted_as_if_it_were_certain():
+    with pytest.raises(bmf.DataError, match="no draws"):
+        bmf.baselines.Biases().fit(TRAIN).effect_draws("item")
+
+
+def test_a_count_of_ratings_is_refused_where_none_are_listed():
+    with pytest.raises(bmf.DataError, match="by='rating'"):
+        random_fit("posterior").explain(3, 5, n=2)

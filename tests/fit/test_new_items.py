@@ -23,6 +23,7 @@ def regression(users):
     return precision, np.linalg.solve(precision, 4 * users[:8].T @ [x[2] for x in FIRST])
 
 
+@pytest.mark.filterwarnings("ignore:The model's priors keep")  # random raters explain little
 def test_a_point_fits_new_item_is_the_ridge_regression_on_its_raters():
     rng = np.random.default_rng(0)
     users, items = rng.normal(size=(1, 40, 3)), rng.normal(size=(1, 25, 3))
@@ -32,6 +33,7 @@ def test_a_point_fits_new_item_is_the_ridge_regression_on_its_raters():
     np.testing.assert_allclose(rows_of(wider, "item", 900)[0], regression(users[0])[1])
 
 
+@pytest.mark.filterwarnings("ignore:The model's priors keep")  # random raters explain little
 def test_a_posteriors_new_item_is_drawn_from_that_regression():
     rng = np.random.default_rng(0)
     users, items = (np.tile(rng.normal(size=(n, 3)), (2000, 1, 1)) for n in (40, 25))
@@ -85,3 +87,42 @@ def test_a_recommender_lists_the_item(name):
     wider = lists.fitted(name).fold_in(ratings.iloc[:, : 3 - (name == "pairs")], new_items=True)
     assert wider.recommend(77, candidates=[900])["item"].tolist() == [900]
     assert wider.recommend(7, candidates=[900]).empty
+
+
+@pytest.mark.parametrize("more", [None, [(30, 3, 4)]], ids=["no ratings", "another item's"])
+def test_it_learns_from_ratings_that_an_earlier_call_only_stored(more):
+    fit = bmf.PMF(rank=2).fit(TRAIN)
+    stored = fit.fold_in(FIRST[:2], new_items=True).fold_in(FIRST[2:])
+    later, at_once = stored.fold_in(more, new_items=True), fit.fold_in(FIRST, new_items=True)
+    before, after, expected = (
+        x.effects("item", 900)["mean"].item() for x in (stored, later, at_once)
+    )
+    assert after == pytest.approx(expected, abs=0.05)
+    assert abs(before - expected) > 0.2
+
+
+def test_with_no_new_item_and_no_ratings_nothing_changes(fit):
+    assert fit.fold_in(new_items=True).predict(OTHERS).equals(fit.predict(OTHERS))
+
+
+def test_an_item_that_the_priors_hold_back_is_named():
+    # The raters' factors are so small that a row from its N(0, 1) prior cannot reach a rating of 5.
+    values = {"user_factors": np.full((1, 40, 3), 0.01), "item_factors": np.ones((1, 25, 3))}
+    with pytest.warns(bmf.FitWarning, match="900 averages 5, and is predicted at .*Update"):
+        by_hand(TRAIN, values).fold_in([(user, 900, 5) for user in range(40)], new_items=True)
+
+
+@pytest.mark.filterwarnings("error::bayesmf.FitWarning", "error::bayesmf.DataWarning")
+def test_an_ordinary_item_gives_no_warning():
+    frame = TRAIN.to_frame()
+    new = frame["item"] == frame["item"].mode()[0]
+    wider = bmf.PMF(rank=2).fit(frame[~new]).fold_in(frame[new], new_items=True)
+    assert len(wider.ratings) == len(TRAIN)
+
+
+def test_a_batch_that_shares_no_id_with_the_model_is_questioned():
+    fit, strangers = bmf.PMF(rank=2).fit(TRAIN), [(f"u{k}", f"i{k}", 3) for k in range(10)]
+    with pytest.warns(bmf.DataWarning, match="share no user and no item"):
+        fit.fold_in(strangers, new_items=True)
+    with pytest.warns(bmf.DataWarning, match="share no user and no item"):
+        fit.update(strangers)

@@ -90,3 +90,11 @@ def test_what_cannot_be_updated_says_why():
         fit.update(draws=5)
     with pytest.raises(bmf.DataError, match="scale"):
         fit.update([(1, 1, 9)])
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("rank", "rank is not one"), ("item_features", "to fold_in, and then")]
+)
+def test_an_option_that_update_lacks_is_refused_with_the_way_to_go(name, message):
+    with pytest.raises(bmf.DataError, match=message):
+        bmf.PMF(rank=3).fit(TRAIN).update(**{name: 8})

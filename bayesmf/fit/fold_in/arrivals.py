@@ -14,12 +14,17 @@ from bayesmf.fit.fold_in.merging import Entries
 from bayesmf.fit.record import Record
 from bayesmf.model.terms.context import numbers
 
+_BATCH = 10
+"""So many pairs are unlikely all to be by new users of new items."""
+
 
 def arrivals(
     record: Record, given: Any, withheld: Any, new_items: bool
 ) -> tuple[pd.Index, pd.Index, Entries]:
     """Return the fit's users and its items, with any new ones after them, and the entries."""
     train, parts, columns = record.train, [], record.train._columns
+    if given is None and withheld is None:
+        return train.users, train.items, Entries.of(train, np.array([], int))
     if given is not None:
         ratings = as_new_ratings(given) if has_values(train) else as_new_pairs(given)
         _check_values(record, ratings.values)
@@ -35,6 +40,8 @@ def arrivals(
     new = parts[0]
     if len(parts) > 1:  # as objects, since pandas would round a long integer joined to floats
         new = pd.concat([part.astype({"user": object, "item": object}) for part in parts])
+    if new_items:
+        _warn_if_unconnected(train, new)
     catalogue = ids.extend(train.items, new["item"]) if new_items else train.items
     items = ids.locate(catalogue, new["item"])
     if (unknown := items < 0).any():
@@ -50,6 +57,17 @@ def arrivals(
     users = ids.extend(train.users, (new := new[~unknown])["user"])
     positions = ids.locate(users, new["user"])
     return users, catalogue, Entries(positions, items[~unknown], new["rating"].to_numpy(), columns)
+
+
+def _warn_if_unconnected(train: Ratings, new: pd.DataFrame) -> None:
+    known = ids.locate(train.users, new["user"]), ids.locate(train.items, new["item"])
+    if len(new) >= _BATCH and np.max(known) < 0:
+        warn(
+            f"The {len(new):,} new pairs share no user and no item with the model, whose ids look "
+            f"like {show(train.users[0])} and {show(train.items[0])}. Are the columns swapped, or "
+            "the ids written another way?",
+            DataWarning,
+        )
 
 
 def _times(record: Record, ratings: Ratings) -> dict[str, np.ndarray]:

@@ -91,6 +91,8 @@ def table(record: Record, side: str, ids: object, ci_prob: float | None) -> pd.D
 
 
 def tree(record: Record, side: str, ids: object, titles: object) -> xr.DataTree:
+    if not record.is_posterior:
+        raise DataError("A point fit has no draws. Use effects(), or sample the model.")
     asked, index = _request(record, side, ids)
     if titles is not None:
         asked = _titled(asked, titles)

@@ -25,10 +25,15 @@ type By = Literal["term", "rating"]
 
 
 def explain(
-    record: Record, user: Any, item: Any, by: By, n: int, context: Mapping[str, Any] | None
+    record: Record, user: Any, item: Any, by: By, n: int | None, context: Mapping[str, Any] | None
 ) -> pd.DataFrame:
     options.choice("by", by, ("term", "rating"))
-    options.whole("n", n)
+    if n is not None:
+        options.whole("n", n)
+        if by == "term":
+            raise DataError(
+                "n counts the user's ratings, which are not listed.", "Pass {by:'rating'}."
+            )
     if any(map(pd.api.types.is_list_like, (user, item))):
         raise DataError("explain takes one user and one item.")
     context = {} if context is None else context
@@ -43,7 +48,7 @@ def explain(
     known_request(record.train.items, item, "item")
     frame = pd.DataFrame([{"user": user, "item": item} | context])
     pair = estimates.locate(record, pair_table(frame, columns))
-    return _by_term(record, pair) if by == "term" else _by_rating(record, pair).head(n)
+    return _by_term(record, pair) if by == "term" else _by_rating(record, pair).head(n or 10)
 
 
 def _by_term(record: Record, pair: Pairs) -> pd.DataFrame:
