@@ -38,8 +38,10 @@ class Entries(NamedTuple):
         """Join entries, in order of pair. A rating beats a withheld pair, then the new the old."""
         parts = self, *older
         users, items, values = (np.concatenate([part[k] for part in parts]) for k in range(3))
-        order = np.argsort(np.isnan(values), kind="stable")
-        keep = order[np.unique(pair_keys(users, items)[order], return_index=True)[1]]
+        # Ties are settled after the sort, since a stable one is several times slower.
+        order, count = np.argsort(keys := pair_keys(users, items)), len(values)
+        starts = np.flatnonzero(np.diff(keys[order], prepend=-1))
+        keep = np.minimum.reduceat(order + count * np.isnan(values)[order], starts) % count
         columns = {
             x: np.concatenate([part.columns[x] for part in parts])[keep] for x in self.columns
         }
