@@ -89,7 +89,7 @@ def error_by_activity(fits: Fit | Fits, test: Any, *, ax: Axes | None = None) ->
         mse, se = np.transpose([_mean_and_se(squares[at], test.user_index[at]) for at in parts])
         curves[name] = np.arange(len(used)) + aside, np.sqrt(mse)
         errors.append(se / 2 / np.sqrt(np.maximum(mse, 1e-30)))
-    xlabel = "User's number of training ratings (test ratings in brackets)"
+    xlabel = "User's number of training ratings\n(test ratings in brackets)"
     ax = _axes(ax, xlabel, "Test RMSE ± 1 s.e. (rating units)")
     spans = [f"{low + 1}-{high}" if high else "0" for low, high in pairwise(edges)]
     labels = [f"{spans[k]}\n({size:,})" for k, size in zip(used, np.bincount(group), strict=True)]
@@ -125,7 +125,7 @@ def calibration(fits: Fit | Fits, test: Any, *, ax: Axes | None = None) -> Axes:
         found, se = np.transpose([_mean_and_se(x, test.user_index) for x in shares])
         curves[name] = claimed + aside / 20, 100 * (found - claimed)
         errors.append(100 * se)
-    xlabel = f"Probability of the interval ({len(test):,} test ratings at each)"
+    xlabel = f"Probability of the interval\n({len(test):,} test ratings at each)"
     ax = _axes(ax, xlabel, "Excess inside it ± 1 s.e. (points)")
     ax.axhline(0, color="0.6", linestyle=":")
     ax.xaxis.set_major_formatter(PercentFormatter(1))

@@ -3,6 +3,7 @@ import os
 import signal
 from pathlib import Path
 
+import matplotlib as mpl
 import pytest
 
 
@@ -12,6 +13,13 @@ def data_folder():
     if folder := os.environ.get("BAYESMF_DATA"):
         return Path(folder)
     return pytest.skip("set BAYESMF_DATA to run the tests on real ratings")
+
+
+@pytest.fixture(autouse=True)
+def _own_plot_style():
+    """A style that one test sets must not reach the next."""
+    with mpl.rc_context():
+        yield
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -1,5 +1,6 @@
 from itertools import combinations
 
+import arviz as az
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
@@ -102,7 +103,10 @@ def test_recommendations_show_the_intervals_and_titles():
         plots.spectrum,
     ],
 )
-def test_names_stay_text_and_nothing_overlaps(draw):
+@pytest.mark.parametrize("style", [None, "arviz-variat"])
+def test_names_stay_text_and_nothing_overlaps(draw, style):
+    if style:
+        az.style.use(style)
     ax = draw(dict.fromkeys([*AWKWARD, "long " * 50], POSTERIOR))
     ax.figure.draw_without_rendering()
     legend = ax.get_legend()
