@@ -5,6 +5,8 @@ distance from its prior mean. With ``x ~ Normal(0, variance)`` integrated out, t
 that mean, divided by ``1 + bend variance``.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from bayesmf.ops.groups import Groups
@@ -13,31 +15,86 @@ from bayesmf.ops.simd import kernel
 _LOGS = 16  # one logarithm serves the product of so many terms
 
 
+class Biases(NamedTuple):
+    """Each row's bias has a ``prior`` precision, and lies ``apart`` from its prior mean.
+
+    ``freedom`` is its variance given all else, or zero if the model has no biases.
+    """
+
+    prior: np.ndarray
+    freedom: np.ndarray
+    apart: np.ndarray
+
+
+class Column(NamedTuple):
+    """What the ratings say of one entry of each row, once the bias is integrated out.
+
+    A step ``t`` of the bias's prior mean adds ``(level_slope - cross x) t - level_bend t^2 / 2``.
+    """
+
+    bend: np.ndarray
+    slope: np.ndarray
+    cross: np.ndarray
+    level_bend: np.ndarray
+    level_slope: np.ndarray
+
+
 @kernel
 def column_sums(
     groups: Groups,
-    weights: np.ndarray,
-    errors: np.ndarray,
-    regressor: np.ndarray,
-    step: np.ndarray,
+    by_rating: tuple[np.ndarray, np.ndarray, np.ndarray],
+    steps: tuple[np.ndarray, np.ndarray],
     facing: np.ndarray,
     x: np.ndarray,
-) -> tuple[np.ndarray, np.ndarray]:
-    """Take the last column's ``step`` off the errors, and return the next one's bend and slope.
+    biases: Biases,
+    out: Column,
+) -> None:
+    """Take the ``steps`` of the last column and of the biases off the errors, and sum the next.
 
-    ``regressor`` holds what multiplied the last column in each rating, and is refilled from the
-    next ``facing`` column. All that goes by rating is in the order of ``groups``.
+    ``by_rating`` has weights, errors and what multiplied the last column, in the order of
+    ``groups``. The last is refilled from the next ``facing`` column.
     """
-    bend, slope = np.empty_like(x), np.empty_like(x)
+    weights, errors, regressor = by_rating
     for i in range(len(x)):
-        own_bend = own_slope = np.float32(0)
+        step, bias_step = steps[0][i], steps[1][i]
+        squares = products = values = left = np.float32(0)
         for k in range(np.uintp(groups.starts[i]), np.uintp(groups.starts[i + 1])):
-            errors[k] = error = errors[k] - step[i] * regressor[k]
+            errors[k] = error = errors[k] - step * regressor[k] - bias_step
             regressor[k] = value = facing[np.uintp(groups.columns[k])]
-            own_bend += weights[k] * value * value
-            own_slope += weights[k] * value * error
-        bend[i], slope[i] = own_bend, own_slope + own_bend * x[i]
-    return bend, slope
+            weighted = weights[k] * value
+            squares += weighted * value
+            products += weighted * error
+            values += weighted
+            left += weights[k] * error
+        prior, freedom = biases.prior[i], biases.freedom[i]
+        wanted = freedom * (left - prior * biases.apart[i])  # the bias's step to its mean
+        out.bend[i] = max(squares - freedom * values * values, 0)
+        out.cross[i] = prior * freedom * values
+        out.slope[i] = products - values * wanted + out.bend[i] * x[i]
+        out.level_bend[i] = prior * (1 - prior * freedom)
+        out.level_slope[i] = prior * (wanted + biases.apart[i]) + out.cross[i] * x[i]
+
+
+@kernel
+def weigh_trends(
+    design: np.ndarray, column: Column, variance: np.ndarray, centre: float, out: np.ndarray
+) -> None:
+    """Write regressors and a last row of targets, in units of their noise, for steps ``s``.
+
+    These add ``s @ design`` to the column's prior means, and take ``centre`` times that from the
+    biases'. Entries of this ``variance`` are integrated out.
+    """
+    bend, slope, cross, level_bend, level_slope = column
+    c, roots = np.float32(centre), np.empty_like(bend)
+    for i in range(len(bend)):
+        share = np.float32(1) / (np.float32(1) + bend[i] * variance[i])
+        leak = c * cross[i] * variance[i] * share  # what an entry takes up of the biases' step
+        own = share * bend[i] + c * (c * level_bend[i] - (share + share + leak) * cross[i])
+        roots[i] = np.sqrt(max(own, np.float32(1e-12)))
+        out[-1, i] = ((share + leak) * slope[i] - c * level_slope[i]) / roots[i]
+    for t in range(len(design)):
+        for i in range(len(roots)):
+            out[t, i] = design[t, i] * roots[i]
 
 
 @kernel
@@ -76,53 +133,54 @@ def without_factors(reduced: np.ndarray, scale: np.ndarray) -> tuple[float, np.n
 
 
 @kernel
-def draw_coefficients(
-    design: np.ndarray,
-    bend: np.ndarray,
-    slope: np.ndarray,
-    values: np.ndarray,
-    precision: float,
-    noise: np.ndarray,
-    overshoot: float,
-) -> np.ndarray:
-    """Draw in turn, and in place, zero-mean ``values`` that each add a row of ``design`` to means.
-
-    Here ``bend`` and ``slope`` are the means'. Return how far those moved.
-    """
-    moved = np.zeros_like(slope)
-    for t, own in enumerate(design):
-        total, linear = np.float32(0), np.float32(0)
-        for i in range(len(own)):
-            total += bend[i] * own[i] * own[i]
-            linear += (slope[i] - bend[i] * moved[i]) * own[i]
-        variance = 1 / (total + precision)
-        step = (1 + overshoot) * (linear - precision * values[t]) * variance
-        step += np.sqrt((1 - overshoot**2) * variance) * noise[t]
-        values[t] += step
-        for i in range(len(own)):
-            moved[i] += np.float32(step) * own[i]
-    return moved
+def regress_pair(
+    first: np.ndarray,
+    second: np.ndarray,
+    column: Column,
+    variance: np.ndarray,
+    moved: np.ndarray,
+    lift: np.ndarray,
+) -> tuple[np.float32, ...]:
+    """Return the Gram matrix's three entries, and both slopes, for two more steps of the means."""
+    a = b = c = d = e = np.float32(0)
+    for i in range(len(first)):
+        share = np.float32(1) / (np.float32(1) + column.bend[i] * variance[i])
+        bend = share * column.bend[i]
+        slope = share * (column.slope[i] - column.cross[i] * lift[i]) - bend * moved[i]
+        a += bend * first[i] * first[i]
+        b += bend * first[i] * second[i]
+        c += bend * second[i] * second[i]
+        d += slope * first[i]
+        e += slope * second[i]
+    return a, b, c, d, e
 
 
 @kernel
 def entry_steps(
-    bend: np.ndarray,
-    slope: np.ndarray,
+    column: Column,
+    biases: Biases,
     x: np.ndarray,
     variances: tuple[np.ndarray, np.ndarray],
     moved: np.ndarray,
+    lift: np.ndarray,
     noise: np.ndarray,
     overshoot: float,
-) -> np.ndarray:
-    """Draw each entry once its prior's mean has ``moved``, and its variance from one to the other.
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the steps of each entry and bias, once their priors have changed. Keep ``apart`` true.
 
-    An entry's standard score under its conditional is independent of the prior. So it can be
-    over-relaxed, although the prior was drawn with the entries integrated out.
+    A standard score under a conditional is independent of the prior. So an entry's can be
+    over-relaxed and a bias's kept, although the prior was drawn with both integrated out.
     """
-    steps, one, kept = np.empty_like(x), np.float32(1), np.float32(overshoot)
+    steps, bias_steps = np.empty_like(x), np.empty_like(x)
+    one, kept = np.float32(1), np.float32(overshoot)
+    bend, slope, cross, level_bend, _ = column
     for i in range(len(x)):
         old = variances[0][i] / (one + bend[i] * variances[0][i])
         new = variances[1][i] / (one + bend[i] * variances[1][i])
         score = np.sqrt(one - kept**2) * noise[i] - kept * (x[i] - old * slope[i]) / np.sqrt(old)
-        steps[i] = moved[i] + new * (slope[i] - bend[i] * moved[i]) + np.sqrt(new) * score - x[i]
-    return steps
+        pull = slope[i] - cross[i] * lift[i] - bend[i] * moved[i]
+        steps[i] = moved[i] + new * pull + np.sqrt(new) * score - x[i]
+        made_up = (cross[i] * steps[i] + level_bend[i] * lift[i]) / biases.prior[i]
+        bias_steps[i] = lift[i] - made_up
+        biases.apart[i] -= made_up
+    return steps, bias_steps

@@ -5,14 +5,18 @@ accumulated as one matrix, with the targets as a last column. Factorising that a
 ``z = R'^-1 b`` in the last column, and ``x = R^-1 (z + noise)`` is a draw.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from llvmlite.binding import get_host_cpu_features
 
 from bayesmf.ops.groups import Groups
 from bayesmf.ops.simd import aligned_zeros, fma, kernel, lanes, load, splat, store, total
 
 _CHUNK = 96  # ratings gathered at a time: they stay in the fastest cache
+_WEAKEST = 1e4  # the most that one rating may outweigh its prior by in `_solve_few`
+# The rows of a Gram matrix that are summed at once. Any more would not fit in the registers.
+_TILE = 8 if get_host_cpu_features().get("avx512f") else 4
 
 
 class Evidence(NamedTuple):
@@ -62,12 +66,21 @@ def draw_rows(
     back over its own path less.
     """
     width, stride = rows.shape[1], evidence.design.shape[1]
-    gram, work = aligned_zeros(stride, stride, rows), aligned_zeros(_CHUNK + 1, stride, rows)
-    x, fresh = work[_CHUNK], np.sqrt(1 - overshoot**2)
+    gram, work = aligned_zeros(stride, stride, rows), aligned_zeros(_CHUNK, stride, rows)
+    spare, fresh = aligned_zeros(6, stride, rows), np.sqrt(1 - overshoot**2)
+    x, few = spare[0], min(_CHUNK, width // 2) if is_diagonal(priors.precision) else -1
     for i in range(first, first + len(noise)):
-        _normal_equations(i, groups, evidence, priors, x, False, gram, work)
-        _factorise(gram, width, x)
-        _solve(gram, 1 + overshoot, fresh, noise[i - first], x)
+        start, count = groups.starts[i], groups.starts[i + 1] - groups.starts[i]
+        solved = False
+        if count <= few:
+            _gather(i, start, count, width, groups, evidence, x, False, work)
+            solved = _solve_few(
+                i, priors, work, count, 1 + overshoot, fresh, noise[i - first], gram, spare
+            )
+        if not solved:
+            _normal_equations(i, groups, evidence, priors, x, False, gram, work)
+            _factorise(gram, width, x)
+            _solve(gram, 1 + overshoot, fresh, noise[i - first], x)
         for d in range(width):
             rows[i, d] = x[d] - overshoot * rows[i, d]
 
@@ -182,6 +195,14 @@ def _reflect(
 
 
 @kernel
+def is_diagonal(precisions: np.ndarray) -> bool:
+    for k, d, e in np.ndindex(precisions.shape):
+        if d != e and precisions[k, d, e] != 0:
+            return False
+    return True
+
+
+@kernel
 def _normal_equations(
     i: int,
     groups: Groups,
@@ -193,31 +214,114 @@ def _normal_equations(
     work: np.ndarray,
 ) -> float:
     """Fill ``gram`` for row ``i``. If ``logistic``, return the negative log density at ``x``."""
-    design, shift, own, other, target, extra, each = evidence
-    starts, columns, positions = groups
-    width, stride, single = priors.linear.shape[1], design.shape[1], design.dtype.type
-    loss, zero = _start_from_prior(i, priors, x, logistic, gram), splat(single(0))
-    for first in range(starts[i], starts[i + 1], _CHUNK):
-        count = min(_CHUNK, starts[i + 1] - first)
-        for n in range(count):
-            j, at = np.uintp(columns[first + n]), positions[first + n]
-            weight = np.sqrt(own[i] * other[j] * each[at] if len(each) else own[i] * other[j])
-            rest = shift[j] + extra[at] if len(extra) else shift[j]
-            if logistic:
-                dot = _dot(design, np.intp(j) * stride, x)
-                value = single(1) / (single(1) + np.exp(-dot - rest))
-                error = weight * (target[at] - value)
-                loss += error * error / 2
-                weight *= value * (single(1) - value)
-                aim = weight * dot + error
-            else:
-                aim = weight * (target[at] - rest)
-            for d in range(0, stride, lanes(design)):
-                row = load(design, np.intp(j) * stride + d)
-                store(work, n * stride + d, fma(splat(weight), row, zero))
-            work[n, width] = aim
+    width, end = priors.linear.shape[1], groups.starts[i + 1]
+    loss = _start_from_prior(i, priors, x, logistic, gram)
+    for first in range(groups.starts[i], end, _CHUNK):
+        count = min(_CHUNK, end - first)
+        loss += _gather(i, first, count, width, groups, evidence, x, logistic, work)
         _add_gram(work, count, width, gram)
     return loss
+
+
+@kernel
+def _gather(
+    i: int,
+    first: int,
+    count: int,
+    width: int,
+    groups: Groups,
+    evidence: Evidence,
+    x: np.ndarray,
+    logistic: bool,
+    work: np.ndarray,
+) -> float:
+    """Write some ratings' regressors and targets into ``work``, in units of their noise."""
+    design, shift, own, other, target, extra, each = evidence
+    _, columns, positions = groups
+    stride, single = design.shape[1], design.dtype.type
+    loss, zero = 0.0, splat(single(0))
+    for n in range(count):
+        j, at = np.uintp(columns[first + n]), positions[first + n]
+        weight = np.sqrt(own[i] * other[j] * each[at] if len(each) else own[i] * other[j])
+        rest = shift[j] + extra[at] if len(extra) else shift[j]
+        if logistic:
+            dot = _dot(design, np.intp(j) * stride, x)
+            value = single(1) / (single(1) + np.exp(-dot - rest))
+            error = weight * (target[at] - value)
+            loss += error * error / 2
+            weight *= value * (single(1) - value)
+            aim = weight * dot + error
+        else:
+            aim = weight * (target[at] - rest)
+        for d in range(0, stride, lanes(design)):
+            row = load(design, np.intp(j) * stride + d)
+            store(work, n * stride + d, fma(splat(weight), row, zero))
+        work[n, width] = aim
+    return loss
+
+
+@kernel
+def _solve_few(
+    i: int,
+    priors: Priors,
+    regressors: np.ndarray,
+    count: int,
+    of_mean: float,
+    of_noise: float,
+    noise: np.ndarray,
+    root: np.ndarray,
+    spare: np.ndarray,
+) -> bool:
+    """Like `_solve`, into ``spare[0]``, with an equation for each rating and not for each factor.
+
+    In units of the sds of a diagonal prior, let the regressors be ``Z`` and ``I + Z Z' = L L'``.
+    Errors ``r`` move the mean by ``Z' L'^-1 L^-1 r``, and ``I - Z' L'^-1 (L + I)^-1 Z`` is a root
+    of the covariance (Andrews, 1968). Return False if the prior is too weak for single precision.
+    """
+    width, stride, single = len(noise), regressors.shape[1], regressors.dtype.type
+    mean, sd, draw, own, of_errors, of_draw = (
+        spare[0],
+        spare[1],
+        spare[2],
+        spare[3],
+        spare[4],
+        spare[5],
+    )
+    for d in range(width):
+        sd[d] = priors.scale[i] * priors.precision[priors.component[i], d, d]
+    sd[width - 1] += priors.bias_precision[i]
+    for d in range(width):
+        sd[d] = single(1) / np.sqrt(sd[d])
+        mean[d], draw[d] = priors.linear[i, d] * sd[d], of_noise * noise[d]
+    for n in range(count):
+        error = regressors[n, width]
+        for d in range(stride):
+            regressors[n, d] = own[d] = regressors[n, d] * sd[d]
+        error, drawn = error - _dot(own, 0, mean), _dot(own, 0, draw)
+        left = single(1) + _dot(own, 0, own)
+        if not left < _WEAKEST:
+            return False
+        for m in range(n):
+            entry = _dot(regressors, m * stride, own)
+            for k in range(m):
+                entry -= root[n, k] * root[m, k]
+            root[n, m] = entry = entry / root[m, m]
+            left -= entry * entry
+            error -= entry * of_errors[m]
+            drawn -= entry * of_draw[m]
+        root[n, n] = pivot = np.sqrt(max(left, single(1)))
+        of_errors[n], of_draw[n] = error / pivot, drawn / (pivot + single(1))
+    for n in range(count):
+        own[n] = of_mean * of_errors[n] - of_draw[n]
+    for n in range(count - 1, -1, -1):
+        solved = own[n] / root[n, n]
+        for m in range(n):
+            own[m] -= root[n, m] * solved
+        for d in range(0, stride, lanes(draw)):
+            store(draw, d, fma(splat(solved), load(regressors, n * stride + d), load(draw, d)))
+    for d in range(width):
+        mean[d] = sd[d] * (of_mean * mean[d] + draw[d])
+    return True
 
 
 @kernel
@@ -242,7 +346,7 @@ def _start_from_prior(
 def _add_gram(work: np.ndarray, count: int, width: int, gram: np.ndarray) -> None:
     """Add the upper triangle of ``work[:count].T @ work[:count]``, in register-sized tiles."""
     stride, step, flat = gram.shape[1], lanes(gram), work.reshape(-1)
-    for top in range(0, width, 8):
+    for top in range(0, width, _TILE):
         for left in range(top // step * step, stride, step):
             a = b = c = d = e = f = g = h = splat(gram.dtype.type(0))
             for n in range(count):
@@ -251,14 +355,22 @@ def _add_gram(work: np.ndarray, count: int, width: int, gram: np.ndarray) -> Non
                 b = fma(splat(flat[at + np.uintp(1)]), row, b)
                 c = fma(splat(flat[at + np.uintp(2)]), row, c)
                 d = fma(splat(flat[at + np.uintp(3)]), row, d)
-                e = fma(splat(flat[at + np.uintp(4)]), row, e)
-                f = fma(splat(flat[at + np.uintp(5)]), row, f)
-                g = fma(splat(flat[at + np.uintp(6)]), row, g)
-                h = fma(splat(flat[at + np.uintp(7)]), row, h)
-            one, corner = splat(gram.dtype.type(1)), top * stride + left
-            for sums in (a, b, c, d, e, f, g, h):
-                store(gram, corner, fma(one, sums, load(gram, corner)))
-                corner += stride
+                if _TILE > 4:
+                    e = fma(splat(flat[at + np.uintp(4)]), row, e)
+                    f = fma(splat(flat[at + np.uintp(5)]), row, f)
+                    g = fma(splat(flat[at + np.uintp(6)]), row, g)
+                    h = fma(splat(flat[at + np.uintp(7)]), row, h)
+            corner = top * stride + left
+            _add_tile(gram, corner, (a, b, c, d))
+            if _TILE > 4:
+                _add_tile(gram, corner + 4 * stride, (e, f, g, h))
+
+
+@kernel
+def _add_tile(gram: np.ndarray, corner: int, rows: tuple[Any, ...]) -> None:
+    for row in rows:
+        store(gram, corner, fma(splat(gram.dtype.type(1)), row, load(gram, corner)))
+        corner += gram.shape[1]
 
 
 @kernel

@@ -1,4 +1,4 @@
-"""A draw of each factor's prior, with that column of the rows integrated out.
+"""A draw of each factor's prior, with that column of the rows and the biases integrated out.
 
 The ratings say little of any one entry of a weak factor. So the entries follow their prior, and a
 prior that is drawn given them can hardly move.
@@ -11,15 +11,18 @@ import numpy as np
 
 from bayesmf.inference.gibbs.effects import rescaling
 from bayesmf.inference.gibbs.position import Position
+from bayesmf.inference.gibbs.trends import ColumnTrends
 from bayesmf.model.blocks import Side
 from bayesmf.model.part import State
-from bayesmf.model.priors.prior import Shift
+from bayesmf.model.priors.prior import Prior, Shift
 from bayesmf.model.priors.spreads.base import MEAN_WEIGHT, Spread
 from bayesmf.model.slice_sampling import slice_step
 from bayesmf.model.spec import Spec
 from bayesmf.ops import collapsed
+from bayesmf.ops.collapsed import Biases, Column
 
 OVERSHOOT = 0.8
+SINGLE = np.float32
 
 
 def has_own_precisions(spread: Spread) -> bool:
@@ -28,67 +31,66 @@ def has_own_precisions(spread: Spread) -> bool:
 
 
 def draw_columns(spec: Spec, side: Side, at: Position, rng: Any, settled: bool) -> None:
-    prior, state, order = spec.priors_of(side)[0], at.values, side.groups.positions
+    (prior, *bias), state, order = spec.priors_of(side), at.values, side.groups.positions
     rows = prior.spread.conditional(state, at.shift(prior))
     around, facing = map(
         _by_column, (prior.rows(state) - rows.mean, state[f"{side.other}_factors"])
     )
-    variances = np.outer(1 / np.diagonal(rows.precision[0]), 1 / rows.scale).astype(np.float32)
-    own = _Spread(prior.spread, state)
+    variances = 1 / np.outer(*(x.astype(SINGLE) for x in prior.spread.precisions(state)))
+    trends, biases = ColumnTrends(spec, side, state), _biases(spec, side, at)
     means = [_Weights(x, state) for x in prior.shifts if has_own_precisions(x.spread)]
     weights, errors = at.weights_of(spec)[order], (at.working.target - at.scores_of(spec))[order]
     by_rating = weights, errors, np.zeros_like(weights)
-    steps, noise = np.zeros_like(around), rng.standard_normal(around.shape, np.float32)
+    column, last = (
+        Column(*np.empty((5, side.size), SINGLE)),
+        tuple(np.zeros((2, side.size), SINGLE)),
+    )
+    steps, bias_steps = np.empty_like(around), np.zeros(side.size)
+    noise, growth = rng.standard_normal(around.shape, SINGLE), np.ones(len(around))
     for d, (x, old) in enumerate(zip(around, variances, strict=True)):
-        bend, slope = collapsed.column_sums(side.groups, *by_rating, steps[d - 1], facing[d], x)
-        new = old * own.draw_variance(d, bend, slope, old, rng)
-        inflation = 1 + bend * new
-        of_means = bend / inflation
-        moved = own.draw(d, of_means, slope / inflation, rng)
+        collapsed.column_sums(side.groups, by_rating, last, facing[d], x, biases, column)
+        growth[d] = factor = _draw_variance(prior.spread, state, d, column, old, rng)
+        new = old * factor
+        moved, lift = trends.draw(d, column, new, factor, rng)
         for mean in means:
-            moved += mean.draw(d, of_means, (slope - bend * moved) / inflation, rng)
-        steps[d] = collapsed.entry_steps(bend, slope, x, (old, new), moved, noise[d], OVERSHOOT)
-    state |= own.values() | {prior.block.name: state[prior.block.name] + steps.T}
+            step = trends.steps[d, trends.places[mean.shift.mean.kind]]
+            moved += mean.rescale(d, step, (column, new, moved, lift), rng)
+        last = collapsed.entry_steps(
+            column, biases, x, (old, new), moved, lift, noise[d], OVERSHOOT
+        )
+        steps[d] = last[0]
+        bias_steps += last[1]
+    state[prior.block.name] = state[prior.block.name] + steps.T
+    state[prior.spread.key("precision")] = state[prior.spread.key("precision")] / growth
+    state |= {x.block.name: state[x.block.name] + bias_steps for x in bias}
+    trends.take(at)
     for mean in means:
-        at.set_weights(prior, mean.shift, mean.weights(), mean.moved.T)
-        state[mean.shift.spread.key("precision")] = mean.precision
+        mean.take(prior, at)
     at.scores = None
 
 
-class _Spread:
-    """The precision and the regressors' coefficients of each column of the rows."""
+def _biases(spec: Spec, side: Side, at: Position) -> Biases:
+    prior, freedom, apart = np.ones(side.size), np.zeros(side.size), np.zeros(side.size)
+    for bias in spec.priors_of(side)[1:]:
+        rows = bias.spread.conditional(at.values, at.shift(bias))
+        prior, apart = rows.diagonal()[:, 0], at.values[bias.block.name] - rows.mean[:, 0]
+        freedom = 1 / (prior + np.bincount(side.index, at.weights_of(spec), side.size))
+    return Biases(*np.array([prior, freedom, apart], SINGLE))
 
-    def __init__(self, spread: Spread, state: State) -> None:
-        self.spread, self.precision = spread, state[spread.key("precision")].copy()
-        self.names, block = list(map(spread.key, spread.regressors)), spread.block
-        self.design = np.array([*spread.regressors.values()], np.float32).reshape(
-            -1, block.axis.size
-        )
-        self.coefficients = np.reshape([state[x] for x in self.names], (-1, block.width)).T.copy()
 
-    def draw_variance(
-        self, d: int, bend: np.ndarray, slope: np.ndarray, variance: np.ndarray, rng: Any
-    ) -> float:
-        """Draw a column's precision, and return what its variances are multiplied by."""
-        own = self.coefficients[d]
-        shape, rate = self.spread.block.expected.given(len(own), MEAN_WEIGHT * own @ own)
-        rate = float(rate * self.precision[d])
+def _draw_variance(
+    spread: Spread, state: State, d: int, column: Column, variance: np.ndarray, rng: Any
+) -> float:
+    """Return what a column's variances are multiplied by."""
+    squares = sum(state[spread.key(name)][d] ** 2 for name in spread.regressors)
+    shape, rate = spread.block.expected.given(len(spread.regressors), MEAN_WEIGHT * squares)
+    rate = float(rate * state[spread.key("precision")][d])
 
-        def log_density(log_factor: float) -> float:
-            evidence = collapsed.log_evidence(bend, slope, variance, math.exp(log_factor))
-            return evidence - shape * log_factor - rate * math.exp(-log_factor)
+    def log_density(log_factor: float) -> float:
+        evidence = collapsed.log_evidence(column.bend, column.slope, variance, math.exp(log_factor))
+        return evidence - shape * log_factor - rate * math.exp(-log_factor)
 
-        factor = math.exp(slice_step(log_density, 0.0, 1.5, rng))
-        self.precision[d] /= factor
-        return factor
-
-    def draw(self, d: int, bend: np.ndarray, slope: np.ndarray, rng: Any) -> np.ndarray:
-        precision = MEAN_WEIGHT * self.precision[d]
-        return _draw(self.design, bend, slope, self.coefficients[d], precision, rng)
-
-    def values(self) -> State:
-        coefficients = dict(zip(self.names, self.coefficients.T, strict=True))
-        return coefficients | {self.spread.key("precision"): self.precision}
+    return math.exp(slice_step(log_density, 0.0, 1.5, rng))
 
 
 class _Weights:
@@ -99,42 +101,28 @@ class _Weights:
         pinned, self.loose = shift.design.split(shift.weights(state))
         self.pinned, self.design = pinned.T.copy(), _by_column(shift.design.leading[1])
         self.of_loose = _by_column(shift.design.times(self.loose))
-        self.of_pinned = self.pinned.astype(np.float32) @ self.design
-        self.moved, self.growth = np.zeros_like(self.of_loose), np.ones(len(self.precision))
+        self.moved, self.growth = np.zeros_like(self.of_loose), np.ones((2, len(self.precision)))
 
-    def draw(self, d: int, bend: np.ndarray, slope: np.ndarray, rng: Any) -> np.ndarray:
-        """Draw the pinned weights. Rescale the loose ones with their sd, and then all of them."""
-        pinned, moved, expected = self.pinned[d], self.moved[d], self.shift.spread.block.expected
+    def rescale(self, d: int, step: np.ndarray, evidence: tuple[Any, ...], rng: Any) -> np.ndarray:
+        """Rescale a column's loose weights with their sd, and then all. Return the means' step."""
+        pinned, expected = self.pinned[d] + step, self.shift.spread.block.expected
+        of_loose, of_pinned = self.of_loose[d], pinned.astype(SINGLE) @ self.design
+        a, b, c, loose, slope = collapsed.regress_pair(of_loose, of_pinned, *evidence)
+        gamma = expected.given(len(pinned), pinned @ pinned)
+        first = rescaling(gamma, self.precision[d], a, loose + a, rng)
+        bend = first**2 * a + 2 * first * b + c
+        slope += first * loose - (first - 1) * (first * a + b)
+        both = rescaling(expected.given(), self.precision[d] / first**2, bend, slope + bend, rng)
+        self.precision[d] /= (first * both) ** 2
+        self.growth[:, d] = first, both
+        self.moved[d] = (first * both - 1) * of_loose + (both - 1) * of_pinned
+        return self.moved[d]
 
-        def rescale(added: np.ndarray, gamma: tuple[float, float]) -> float:
-            weighted = bend * added
-            own_bend, own_slope = float(weighted @ added), float(slope @ added - weighted @ moved)
-            factor = rescaling(gamma, self.precision[d], own_bend, own_slope + own_bend, rng)
-            self.precision[d] /= factor**2
-            self.growth[d] *= factor
-            moved[:] += (factor - 1) * added
-            return factor
-
-        moved += _draw(self.design, bend, slope, pinned, self.precision[d], rng)
-        rescale(self.of_loose[d], expected.given(len(pinned), pinned @ pinned))
-        pinned *= rescale(self.of_loose[d] + self.of_pinned[d] + moved, expected.given())
-        return moved
-
-    def weights(self) -> np.ndarray:
-        return self.shift.design.leading[0] @ self.pinned.T + self.loose * self.growth
-
-
-def _draw(
-    design: np.ndarray,
-    bend: np.ndarray,
-    slope: np.ndarray,
-    values: np.ndarray,
-    precision: float,
-    rng: Any,
-) -> np.ndarray:
-    noise = rng.standard_normal(len(values))
-    return collapsed.draw_coefficients(design, bend, slope, values, precision, noise, OVERSHOOT)
+    def take(self, prior: Prior, at: Position) -> None:
+        weights = self.shift.weights(at.values) + (self.growth[0] - 1) * self.loose
+        at.set_weights(prior, self.shift, weights * self.growth[1], self.moved.T)
+        at.values[self.shift.spread.key("precision")] = self.precision
 
 
 def _by_column(matrix: np.ndarray) -> np.ndarray:
-    return np.ascontiguousarray(matrix.T, np.float32)
+    return np.ascontiguousarray(matrix.T, SINGLE)

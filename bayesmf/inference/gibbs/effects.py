@@ -76,10 +76,14 @@ def draw_with_biases(
     at.add_to_effect(spec, name, step)
 
 
-def gaussian(gram: np.ndarray, linear: np.ndarray, rng: Any) -> np.ndarray:
-    """Draw from the density ``exp(linear . x - x' gram x / 2)``, or from a stack of them."""
+def gaussian(gram: np.ndarray, linear: np.ndarray, rng: Any, overshoot: float = 0.0) -> np.ndarray:
+    """Draw from the density ``exp(linear . x - x' gram x / 2)``, or from a stack of them.
+
+    With an ``overshoot``, it is an over-relaxed step from zero.
+    """
     noise = np.linalg.cholesky(gram) @ rng.standard_normal((*linear.shape, 1))
-    return np.linalg.solve(gram, linear[..., None] + noise)[..., 0]
+    aim = (1 + overshoot) * linear[..., None] + math.sqrt(1 - overshoot**2) * noise
+    return np.linalg.solve(gram, aim)[..., 0]
 
 
 def _evidence(spec: Spec, name: str, at: Position) -> tuple[np.ndarray, np.ndarray]:

@@ -12,7 +12,7 @@ from bayesmf.inference.gibbs.effects import rescaling
 from bayesmf.inference.gibbs.position import Position
 from bayesmf.inference.gibbs.sides import draw_side, reduced_side
 from bayesmf.inference.gibbs.stretches import stretch
-from bayesmf.inference.gibbs.trends import Trend, draw_steps, take_steps, trends_of
+from bayesmf.inference.gibbs.trends import Trend, draw_steps, offset_trend, take_steps, trends_of
 from bayesmf.model.blocks import Side
 from bayesmf.model.priors.prior import Prior, Shift
 from bayesmf.model.priors.spreads.base import RowPrior
@@ -120,17 +120,16 @@ def _draw_trends(
     Adding ``d`` to all the facing factors and to their mean adds ``u_i . d`` to row ``i``'s scores,
     as a bias would. So ``d`` is drawn with them.
     """
-    (factors, bias), state, ones = spec.priors_of(side), at.values, np.ones((side.size, 1))
-    own, held = trends_of(bias, state), np.full((1, 1), spec.offset[1] ** -2)
-    trends = [*own, Trend(ones, held[None], held * (spec.offset[0] - state["offset"]))]
+    (factors, bias), state = spec.priors_of(side), at.values
+    trends = trends_of(bias, state) | {"offset": offset_trend(spec, side, state)}
     if shared:
         gram = spec.priors_of(side.facing)[0].spread.regressor_precision(state)
-        trends.append(Trend(factors.rows(state), gram[None], -state[shared[1]][None] @ gram))
+        trends["shared"] = Trend(factors.rows(state), gram[None], -state[shared[1]][None] @ gram)
     steps = draw_steps(trends, left[:, None], precision, np.ones(1), rng)
-    take_steps(bias, steps[: len(own)], at)
-    state["offset"] = np.array(state["offset"] + steps[len(own)].item())
-    state |= {name: state[name] + steps[-1][:, 0] for name in shared}
-    return factors.rows(state) @ steps[-1][:, 0] if shared else 0.0
+    take_steps(bias, steps, at)
+    state["offset"] = np.array(state["offset"] + steps["offset"].item())
+    state |= {name: state[name] + steps["shared"][:, 0] for name in shared}
+    return factors.rows(state) @ steps["shared"][:, 0] if shared else 0.0
 
 
 def shared_factors(spec: Spec, side: Side) -> list[str]:

@@ -49,7 +49,7 @@ def draw_balance(priors: list[Prior], at: Position, rng: Any, settled: bool) -> 
             log_ratio += change.reshape(-1, count).sum(0)
     step[log_ratio < -rng.exponential(size=len(step))] = 0
     for prior, c in zip(priors, np.exp([step, -step]), strict=True):
-        at.shifts[prior.block.name] = at.shift(prior) * c
+        at.shifts.pop(prior.block.name, None)
         for spread in prior.spreads:
             for name in (spread.block.name, *map(spread.key, spread.regressors)):
                 state[name] = state[name] * c

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bayesmf.inference.gibbs.basis import draw_basis
 from bayesmf.inference.gibbs.columns import draw_columns, has_own_precisions
 from bayesmf.inference.gibbs.effects import FEW_GROUPS, draw_effect, draw_with_biases
 from bayesmf.inference.gibbs.levels import draw_levels, draw_without_rows, shared_factors
@@ -67,8 +68,10 @@ def moves(spec: Spec) -> list[Move]:
     sweep += [move for name in spec.effects for move in _effect_moves(spec, spec.prior_of(name))]
     sweep += [move for side in spec.layout.sides for move in _shortcuts(spec, side)]
     factors = [spec.priors_of(side)[0] for side in spec.layout.sides]
+    names = set().union(*map(_variables, factors))
+    if all(has_own_precisions(x.spread) for x in factors):
+        sweep.append(Move(names, partial(draw_basis, factors), is_extra=True, is_shortcut=True))
     if all(len(x.spread.stretches) for x in factors):
-        names = set().union(*map(_variables, factors))
         sweep.append(Move(names, partial(draw_balance, factors), is_extra=True, is_shortcut=True))
     sweep += [Move({x.coarse, x.fine}, partial(draw_trade, spec, x), True) for x in trades(spec)]
     sweep.append(Move(set(spec.noise.start()), partial(_draw_noise, spec)))
@@ -123,8 +126,9 @@ def _shortcuts(spec: Spec, side: Side) -> list[Move]:
     """Return the extra moves that let a side's learned priors cross their posterior quickly."""
     (factors, *biases), found = spec.priors_of(side), []
     if spec.layout.link.is_linear and has_own_precisions(factors.spread):
-        found.append((_variables(factors), partial(draw_columns, spec, side)))
-    if factors.shifts and len(factors.spread.stretches):
+        names = set().union(*map(_variables, [factors, *biases]), ["offset"] * len(biases))
+        found.append((names, partial(draw_columns, spec, side)))
+    elif factors.shifts and len(factors.spread.stretches):
         found.append((_variables(factors), partial(draw_trends, factors)))
     if spec.layout.link.is_linear and biases and len(biases[0].spread.stretches):
         names = {"offset", *_variables(biases[0]), *shared_factors(spec, side)}

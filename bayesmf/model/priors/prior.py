@@ -117,7 +117,7 @@ class Prior:
     ) -> tuple[np.ndarray, np.ndarray]:
         """Draw one mean's weights given that ``seen ~ rows``. Also return how the means moved."""
         residuals, weights = seen - rows.mean, own.weights(state)
-        precision = own.spread.conditional(state).diagonal()
+        precision = np.outer(*own.spread.precisions(state)[::-1])
         noise = rng.standard_normal(weights.shape, np.float32)
 
         def regress(scale: Any, unit: Any, residuals: Any, at: slice) -> tuple[Any, Any]:

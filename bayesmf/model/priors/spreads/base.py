@@ -133,6 +133,14 @@ class Spread(ABC):
     def precision_scale(self, population: Population) -> np.ndarray:
         return population.precision_scale(self.counts)
 
+    def precisions(self, state: State) -> tuple[np.ndarray, np.ndarray]:
+        """Return a number for each column and one for each row, whose products are the precisions.
+
+        That holds for one Gaussian with independent columns.
+        """
+        population = self.population(state)
+        return np.diagonal(population.precision[0]), self.precision_scale(population)
+
     def conditional(self, state: State, shift: Any = 0.0, rng: Any = None) -> RowPrior:
         """Return each row's Gaussian prior. ``rng`` draws the components of a mixture."""
         population = self.population(state)

@@ -41,9 +41,11 @@ class GroupedSpread(Spread):
     def population(self, state: State) -> Population:
         return Population.gaussian(np.zeros(self.block.width), np.eye(self.block.width))
 
+    def precisions(self, state: State) -> tuple[np.ndarray, np.ndarray]:
+        return np.ones(self.block.width), state[self.key("precision")][self.group]
+
     def conditional(self, state: State, shift: Any = 0.0, rng: Any = None) -> RowPrior:
-        unit = super().conditional(state, shift)
-        return unit._replace(scale=state[self.key("precision")][self.group])
+        return super().conditional(state, shift)._replace(scale=self.precisions(state)[1])
 
     def start(self, rng: np.random.Generator, *, tapered: bool = False) -> State:
         return {self.key("precision"): np.full(self.groups.size, self.block.expected.sd**-2)}
