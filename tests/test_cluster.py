@@ -100,7 +100,7 @@ def test_chains_equal_the_local_ones(client, posterior):
 
 
 def test_a_default_run_that_goes_on_equals_the_local_one(client, monkeypatch):
-    monkeypatch.setattr("bayesmf.presets.base.needs_more", lambda record, room: room > 2)
+    monkeypatch.setattr("bayesmf.presets.base.needs_more", lambda record, room: room > 8)
     there, here = (bmf.PMF(rank=2).sample(TRAIN, client=x) for x in (client, None))
     xr.testing.assert_identical(there.idata, here.idata)
 

@@ -31,6 +31,7 @@ _MOST_INFLATION = 1.4
 """If leaving out multiplies the training RMSE by more, one Newton step is too short to trust."""
 
 _MOST_FOR_A_POSTERIOR = 20_000
+_LONGEST_TRIAL = 300
 _FEWEST_DRAWS = 100
 """A run with fewer is a rehearsal, and has too few for `Fit.diagnose` to pass it."""
 
@@ -103,7 +104,7 @@ class Audit:
         if not self._applies(record) or plan.chains * plan.kept < _FEWEST_DRAWS:
             return record
         half = int(np.clip(plan.chains * plan.sweeps // 24, 24, 60))
-        short = replace(plan, tune=half, draws=half, thin=2, chains=1)
+        short = replace(plan, tune=half, draws=half, thin=2, chains=1, room=1)
 
         def trial(chain: Plan, kept: Ratings, pairs: Pairs) -> list[np.ndarray]:
             draws = run_gibbs(self.spec_of(kept), chain, self.rng, f"Checking {self.label}")
@@ -118,7 +119,7 @@ class Audit:
         judged = judged_by(short)
         if judged.excess_error is None or plan.tune + plan.draws // 2 <= 2 * half:
             return judged
-        draws = max(plan.draws // 2, half)
+        draws = int(np.clip(plan.draws // 2, half, _LONGEST_TRIAL))
         return judged_by(replace(short, tune=plan.tune, draws=draws, thin=max(draws // 100, 2)))
 
     def _applies(self, record: Record) -> bool:

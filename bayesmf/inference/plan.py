@@ -10,8 +10,11 @@ from bayesmf.fit.predictors.factors import FactorPredictor
 from bayesmf.model.spec import Spec
 from bayesmf.runtime import cluster, memory, options
 
-LONGEST = 4
-"""The `Plan.room` of a default run."""
+KEPT = 200
+"""The draws that a default chain keeps."""
+
+LONGEST = 3200
+"""The most sweeps that a default chain makes after its warm-up."""
 
 
 @dataclass(frozen=True, kw_only=True)

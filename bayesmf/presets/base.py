@@ -32,7 +32,7 @@ from bayesmf.inference.log_prior import log_prior
 from bayesmf.inference.nuts import run_nuts
 from bayesmf.inference.optimize.adaptation import Adapt
 from bayesmf.inference.optimize.estimate import Settings, fit_point, lacks_factors
-from bayesmf.inference.plan import LONGEST, Draws, Plan
+from bayesmf.inference.plan import KEPT, LONGEST, Draws, Plan
 from bayesmf.inference.start import resumed
 from bayesmf.inference.validation import hold_out
 from bayesmf.model import declaration
@@ -297,9 +297,9 @@ class FactorModel(ABC):
         seed : int or None
             The same seed gives the same draws, whatever the number of threads.
         draws : int, optional
-            Each chain's iterations after the warm-up. By default 600, of which every third is
-            kept. Until they pass `Fit.diagnose`, default Gibbs chains then go on to 1,200 and
-            2,400, and are thinned to the same number of draws.
+            Each chain's iterations after the warm-up. By default Gibbs chains make 200, and
+            double until they pass `Fit.diagnose` or have made 3,200. They are thinned to 200
+            draws. With ``thin`` they start at 600. NUTS makes 600, and keeps every third.
         tune : int, optional
             Each chain's iterations of warm-up, none of which is kept. By default 150, or 500
             for NUTS.
@@ -336,14 +336,17 @@ class FactorModel(ABC):
         """
         self._require_prior()
         options.choice("sampler", sampler, _TUNE)
+        grows = draws is None
+        if draws is None:  # a run that may double starts as short as it can
+            draws = KEPT if thin is None and sampler == "gibbs" else 3 * KEPT
         plan = Plan(
-            draws=600 if draws is None else draws,
+            draws=draws,
             tune=_TUNE[sampler] if tune is None else tune,
             chains=chains,
-            thin=(3 if draws is None else 1) if thin is None else thin,
+            thin=(draws // KEPT if grows else 1) if thin is None else thin,
             progress=progress,
             client=client,
-            room=LONGEST if draws is None else 1,
+            room=2 ** int(np.log2(LONGEST / draws)) if grows else 1,
         )
         if client is not None and sampler != "gibbs":
             raise DataError(
@@ -404,7 +407,9 @@ class FactorModel(ABC):
                     spec, plan, rng, label, needs_more=unmixed, watcher=watch, **start
                 )
             audit = self._audit(rng, auto_posterior=bool(notes["choice"]))
-            record = audit.posterior(recorded(draws), plan)
+            record = recorded(draws)
+            made = state.plan_in(record, plan.progress) if STATE in record.groups else plan
+            record = audit.posterior(record, replace(made, client=plan.client))
         return _finished(record, file)
 
     def from_trace(self, train: Any, trace: xr.DataTree) -> Fit:

@@ -93,10 +93,10 @@ def test_ctrl_c_can_be_taken_back(ctrl_c, monkeypatch):
 
 def test_a_default_run_still_doubles_after_a_stop(ctrl_c, monkeypatch):
     model = bmf.PMF(**tiny.PENALTIES)
-    monkeypatch.setattr(base, "needs_more", lambda _, room: room > 2)
+    monkeypatch.setattr(base, "needs_more", lambda _, room: room > 8)
     expected = model.sample(tiny.RATINGS, tune=4, chains=1)
-    assert expected.idata["sampler_state"].attrs["sweeps"] == 1204
-    for call, status in ((300, "interrupted"), (604, "completed"), (900, "interrupted")):
+    assert expected.idata["sampler_state"].attrs["sweeps"] == 404
+    for call, status in ((100, "interrupted"), (204, "completed"), (300, "interrupted")):
         pressed = patch.object(Chain, "advance", ctrl_c(Chain.advance, call=call))
         with pressed, warnings.catch_warnings(action="ignore", category=bmf.FitWarning):
             stopped = model.sample(tiny.RATINGS, tune=4, chains=1)

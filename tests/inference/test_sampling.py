@@ -87,27 +87,33 @@ def outcome(fit):
     return tree
 
 
-@pytest.mark.parametrize(("refusals", "longer"), [(0, 1), (1, 2), (9, 4)])
-def test_a_default_run_goes_on_until_it_has_mixed_or_is_four_times_as_long(
+@pytest.mark.parametrize(("refusals", "longer"), [(0, 1), (1, 2), (9, 16)])
+def test_a_default_run_doubles_until_it_has_mixed_or_has_made_3200_sweeps(
     monkeypatch, refusals, longer
 ):
     verdicts = iter(range(refusals, -1, -1))
     monkeypatch.setattr("bayesmf.presets.base.needs_more", lambda *_: next(verdicts))
     model = bmf.PMF(rank=2)
-    default, given = model.sample(SMALL), model.sample(SMALL, draws=600 * longer, thin=3 * longer)
+    default, given = model.sample(SMALL), model.sample(SMALL, draws=200 * longer, thin=longer)
     assert outcome(default).identical(outcome(given))
+
+
+def test_a_default_run_that_is_given_thin_starts_at_600_sweeps(monkeypatch):
+    monkeypatch.setattr("bayesmf.presets.base.needs_more", lambda *_: False)
+    assert len(bmf.PMF(rank=2).sample(SMALL, thin=6, chains=1).history) == 100
 
 
 def test_ctrl_c_while_a_default_run_is_judged_keeps_it_as_it_is(monkeypatch, ctrl_c):
     monkeypatch.setattr("bayesmf.presets.base.needs_more", ctrl_c(lambda *_: True, call=1))
     model = bmf.PMF(rank=2)
-    stopped, given = outcome(model.sample(SMALL)), outcome(model.sample(SMALL, draws=600, thin=3))
-    given["sampler_state"].attrs["room"] = 4  # the stopped run may still double when it is resumed
+    stopped, given = outcome(model.sample(SMALL)), outcome(model.sample(SMALL, draws=200))
+    given["sampler_state"].attrs["room"] = 16  # the stopped run may still double when it is resumed
     assert stopped.identical(given)
 
 
 @pytest.mark.parametrize(
-    ("correlation", "room", "goes_on"), [(0, 4, False), (0.8, 2, True), (0.999, 2, False)]
+    ("correlation", "room", "goes_on"),
+    [(0, 4, False), (0.8, 2, True), (0.999, 2, False), (0.999, 8, True)],
 )
 def test_a_run_goes_on_only_if_that_could_help(fit, correlation, room, goes_on):
     shocks = np.random.default_rng(0).normal(size=(2, 200))

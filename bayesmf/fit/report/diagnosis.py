@@ -73,11 +73,13 @@ def diagnose(record: Record) -> Diagnosis:
 def needs_more(record: Record, room: int) -> bool:
     """Return whether chains have not mixed, and might if they ran ``room`` times as long.
 
-    A small effective sample size is a rough estimate, so it may fall short by half.
+    A small effective sample size is a rough estimate, so it may fall well short. That of a run
+    which is still short says nothing.
     """
     if record.predictor.draws < 2 * MIN_ESS or (table := diagnose(record).table).empty:
         return False
-    return not _passes(table).all() and 2 * room * table["ess_bulk"].min() >= MIN_ESS
+    might = room > 4 or 3 * room * table["ess_bulk"].min() >= MIN_ESS
+    return might and not _passes(table).all()
 
 
 def _passes(table: pd.DataFrame) -> pd.Series:

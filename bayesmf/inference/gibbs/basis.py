@@ -37,9 +37,11 @@ def draw_basis(priors: list[Prior], at: Position, rng: Any, settled: bool) -> No
 
 def _scatter(spread: Spread, state: State, shift: Any) -> tuple[np.ndarray, np.ndarray]:
     """Return ``S`` and ``p``, such that a spread's log density is ``-sum(p[d] S[d, d]) / 2``."""
-    rows = spread.conditional(state, shift)
-    apart, precision = state[spread.block.name] - rows.mean, np.diagonal(rows.precision[0])
-    scatter = apart.T * rows.scale @ apart
+    (precision, scale), apart = spread.precisions(state), state[spread.block.name]
+    if spread.regressors or np.ndim(shift):
+        apart = apart - spread.conditional(state, shift).mean
+    apart = apart * np.sqrt(scale)[:, None]
+    scatter = apart.T @ apart
     for own in (state[spread.key(name)] for name in spread.regressors):
         scatter += np.outer(own, own) * spread.regressor_precision(state)[0, 0] / precision[0]
     return scatter, precision

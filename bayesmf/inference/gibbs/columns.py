@@ -20,6 +20,7 @@ from bayesmf.model.slice_sampling import slice_step
 from bayesmf.model.spec import Spec
 from bayesmf.ops import collapsed
 from bayesmf.ops.collapsed import Biases, Column
+from bayesmf.ops.groups import regression_sums
 
 OVERSHOOT = 0.8
 SINGLE = np.float32
@@ -74,7 +75,9 @@ def _biases(spec: Spec, side: Side, at: Position) -> Biases:
     for bias in spec.priors_of(side)[1:]:
         rows = bias.spread.conditional(at.values, at.shift(bias))
         prior, apart = rows.diagonal()[:, 0], at.values[bias.block.name] - rows.mean[:, 0]
-        freedom = 1 / (prior + np.bincount(side.index, at.weights_of(spec), side.size))
+        errors = at.working.target, at.scores_of(spec)
+        bend, _ = regression_sums(side.index, None, at.weights_of(spec), *errors, side.size)
+        freedom = 1 / (prior + bend)
     return Biases(*np.array([prior, freedom, apart], SINGLE))
 
 

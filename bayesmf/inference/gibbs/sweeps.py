@@ -42,7 +42,8 @@ class Move(NamedTuple):
 
     An extra move only speeds the chain up: it can be left out, and cannot stand in for the others.
     A shortcut is an extra move for the sake of the priors' parameters. It ``spares`` any moves that
-    it includes.
+    it includes. The costly ones take turns, on even sweeps or on odd ones: that mixes as well in
+    less time.
     """
 
     names: set[str]
@@ -50,6 +51,7 @@ class Move(NamedTuple):
     is_extra: bool = False
     is_shortcut: bool = False
     spares: tuple["Move", ...] = ()
+    turn: int | None = None
 
 
 def moves(spec: Spec) -> list[Move]:
@@ -63,7 +65,7 @@ def moves(spec: Spec) -> list[Move]:
         if spec.layout.link.is_linear and len(priors[0].spread.stretches) > 1 and of_biases:
             names = {"offset", *_variables(Prior(priors[0].spread)), *_variables(priors[1])}
             draw, spared = partial(draw_without_rows, spec, side), (rows, *of_biases[0])
-            sweep.append(Move(names, draw, is_extra=True, is_shortcut=True, spares=spared))
+            sweep.append(Move(names, draw, is_extra=True, is_shortcut=True, spares=spared, turn=0))
         sweep += chain(of_factors, *of_biases)
     sweep += [move for name in spec.effects for move in _effect_moves(spec, spec.prior_of(name))]
     sweep += [move for side in spec.layout.sides for move in _shortcuts(spec, side)]
@@ -84,6 +86,7 @@ def due(moves: list[Move], sweeps: int) -> list[Move]:
     """Return the moves to make after so many sweeps."""
     if sweeps < PLAIN_SWEEPS:
         return [move for move in moves if not move.is_shortcut]
+    moves = [move for move in moves if move.turn in (None, sweeps % 2)]
     spared = {other.draw for move in moves for other in move.spares}
     return [move for move in moves if move.draw not in spared]
 
@@ -125,15 +128,17 @@ def _moves_of(prior: Prior) -> list[Move]:
 def _shortcuts(spec: Spec, side: Side) -> list[Move]:
     """Return the extra moves that let a side's learned priors cross their posterior quickly."""
     (factors, *biases), found = spec.priors_of(side), []
+    shortcut = partial(Move, is_extra=True, is_shortcut=True)
+    of_levels = {"offset", *_variables(biases[0])} if biases else set()
     if spec.layout.link.is_linear and has_own_precisions(factors.spread):
-        names = set().union(*map(_variables, [factors, *biases]), ["offset"] * len(biases))
-        found.append((names, partial(draw_columns, spec, side)))
+        draw = partial(draw_columns, spec, side)
+        found.append(shortcut(_variables(factors) | of_levels, draw, turn=1))
     elif factors.shifts and len(factors.spread.stretches):
-        found.append((_variables(factors), partial(draw_trends, factors)))
+        found.append(shortcut(_variables(factors), partial(draw_trends, factors)))
     if spec.layout.link.is_linear and biases and len(biases[0].spread.stretches):
-        names = {"offset", *_variables(biases[0]), *shared_factors(spec, side)}
-        found.append((names, partial(draw_levels, spec, side)))
-    return [Move(names, draw, is_extra=True, is_shortcut=True) for names, draw in found]
+        names = of_levels.union(shared_factors(spec, side))
+        found.append(shortcut(names, partial(draw_levels, spec, side)))
+    return found
 
 
 def _variables(prior: Prior) -> set[str]:

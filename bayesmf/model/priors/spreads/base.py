@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -131,7 +132,13 @@ class Spread(ABC):
         return f"{self.block.name}_{parameter}"
 
     def precision_scale(self, population: Population) -> np.ndarray:
-        return population.precision_scale(self.counts)
+        distinct, which = self._distinct_counts
+        return population.precision_scale(distinct)[which]
+
+    @cached_property
+    def _distinct_counts(self) -> tuple[np.ndarray, np.ndarray]:
+        """Rows share few counts, so what follows from a count is worked out once for each."""
+        return np.unique(self.counts, return_inverse=True)
 
     def precisions(self, state: State) -> tuple[np.ndarray, np.ndarray]:
         """Return a number for each column and one for each row, whose products are the precisions.
@@ -147,7 +154,9 @@ class Spread(ABC):
         component = np.zeros(self.block.axis.size, np.intp)
         if len(population.share) > 1:
             component = population.assign(self.block.rows(state[self.block.name]) - shift, rng)
-        mean = population.mean[component]
-        mean += population.trend(self.counts)
+        distinct, which = self._distinct_counts
+        trend = population.trend(distinct) + np.zeros((len(distinct), 1))
+        means = population.mean[:, None] + trend
+        mean = means.reshape(-1, self.block.width).take(component * len(distinct) + which, axis=0)
         mean += shift
         return RowPrior(mean, population.precision, component, self.precision_scale(population))
