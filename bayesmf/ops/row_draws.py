@@ -2,7 +2,8 @@
 
 A row ``x`` is the small regression of `model.row_system`. Its Gram matrix and linear term ``b`` are
 accumulated as one matrix, with the targets as a last column. Factorising that as ``R'R`` leaves
-``z = R'^-1 b`` in the last column, and ``x = R^-1 (z + noise)`` is a draw.
+``z = R'^-1 b`` in the last column, and ``x = R^-1 (z + noise)`` is a draw. A row with far fewer
+ratings than factors solves a system the size of its ratings instead.
 """
 
 from typing import Any, NamedTuple
@@ -68,7 +69,7 @@ def draw_rows(
     width, stride = rows.shape[1], evidence.design.shape[1]
     gram, work = aligned_zeros(stride, stride, rows), aligned_zeros(_CHUNK, stride, rows)
     spare, fresh = aligned_zeros(6, stride, rows), np.sqrt(1 - overshoot**2)
-    x, few = spare[0], min(_CHUNK, width // 2) if is_diagonal(priors.precision) else -1
+    x, few = spare[0], min(_CHUNK, width // 2) if _is_diagonal(priors.precision) else -1
     for i in range(first, first + len(noise)):
         start, count = groups.starts[i], groups.starts[i + 1] - groups.starts[i]
         solved = False
@@ -195,7 +196,7 @@ def _reflect(
 
 
 @kernel
-def is_diagonal(precisions: np.ndarray) -> bool:
+def _is_diagonal(precisions: np.ndarray) -> bool:
     for k, d, e in np.ndindex(precisions.shape):
         if d != e and precisions[k, d, e] != 0:
             return False

@@ -48,10 +48,25 @@ def test_the_evidence_of_reduced_rows_is_the_density_of_their_ratings(rank):
     assert ours == pytest.approx(theirs, abs=0.01)
 
 
+@pytest.mark.parametrize("name", ["draw_basis", "draw_columns"])
+def test_a_move_leaves_true_what_it_keeps_up_to_date(name):
+    spec, rng = bmf.HierarchicalPMF(rank=7)._spec(RATINGS), np.random.default_rng(0)
+    moves, at = sweeps.moves(spec), Position(dispersed(spec, start(spec, rng), rng))
+    before = sweeps.sweep(spec, sweeps.due(moves, 0), at, rng)
+    after = sweeps.sweep(spec, [x for x in moves if x.draw.func.__name__ == name], before, rng)
+    assert not np.allclose(after.values["user_factors"], before.values["user_factors"], atol=0.01)
+    for prior in spec.priors:
+        np.testing.assert_allclose(after.shift(prior), prior.shift(after.values), atol=1e-5)
+    scores = [spec.products(x.values) for x in (before, after)]
+    assert np.allclose(*scores) == (name == "draw_basis")
+
+
 def test_shortcuts_start_late_and_every_variable_is_drawn_before_and_after():
     moves = sweeps.moves(bmf.HierarchicalPMF(rank=2)._spec(RATINGS))
     early, late = (sweeps.due(moves, sweeps.PLAIN_SWEEPS + x) for x in (-1, 0))
     assert [any(move.is_shortcut for move in x) for x in (early, late)] == [False, True]
     assert [{"user_factors", "user_bias"} in (x.names for x in y) for y in (early, late)] == [1, 0]
-    for due in (early, late):
+    odd = sweeps.due(moves, sweeps.PLAIN_SWEEPS + 1)
+    assert {move.draw for move in late + odd} == {move.draw for move in moves}
+    for due in (early, late, odd):
         assert set().union(*(x.names for x in due)) == set().union(*(x.names for x in moves))

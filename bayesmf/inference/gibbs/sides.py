@@ -27,7 +27,11 @@ def draw_side(
     rows = np.column_stack([at.values[name] for name in places]).astype(SINGLE, copy=False)
     evidence = _evidence(spec, side, at)
     priors = _priors(spec, side, at, rng, evidence.design.shape[1])
-    pieces = _pieces(side)
+    pieces, axes = _pieces(side), _principal_axes(spec, side, priors)
+    if axes is not None:
+        priors.precision[0] = np.diag(np.diagonal(axes.T @ priors.precision[0] @ axes))
+        for matrix in (evidence.design, priors.linear, rows):
+            matrix @= axes[: matrix.shape[1], : matrix.shape[1]]
 
     def draw(task: tuple[slice, np.random.Generator]) -> int:
         piece, own_rng = task
@@ -42,6 +46,8 @@ def draw_side(
 
     seeds = rng.integers(2**63, size=len(pieces))
     moved = in_parallel(draw, zip(pieces, map(np.random.default_rng, seeds), strict=True))
+    if axes is not None:
+        rows @= axes.T[: rows.shape[1], : rows.shape[1]]
     if not np.isfinite(rows.sum()):
         raise FitError(
             "The sampler's state is no longer finite. Use a larger penalty or a lower rank."
@@ -66,6 +72,17 @@ def reduced_side(spec: Spec, side: Side, at: Position) -> np.ndarray:
         _pieces(side),
     )
     return out
+
+
+def _principal_axes(spec: Spec, side: Side, priors: row_draws.Priors) -> np.ndarray | None:
+    """Return a rotation that makes a full prior diagonal, if that would speed up most rows."""
+    (precision, *others), rank = priors.precision, spec.layout.rank
+    is_full = np.count_nonzero(precision) > rank and not others
+    if not is_full or not spec.layout.link.is_linear or np.mean(2 * side.counts < rank) < 0.5:
+        return None
+    axes = np.eye(len(precision), dtype=SINGLE)
+    axes[:rank, :rank] = np.linalg.eigh(precision[:rank, :rank].astype(float)).eigenvectors
+    return axes
 
 
 def _pieces(side: Side) -> list[slice]:
