@@ -481,6 +481,8 @@ def as_ratings(data: Any, *, scale: Scale | None = None, context: Collection[str
         except DataError as error:
             if not error.options:
                 raise
+            if isinstance(data, list | tuple) and len(frame.columns) < 3:
+                raise DataError("Each entry needs a rating: [(user, item, rating), ...].") from None
             where = " That is an option of Ratings.from_frame: convert the table with it first."
             raise DataError(error.cause, error.cure + where) from None
     _ = data.values  # sharded ratings refuse here, before any work is done

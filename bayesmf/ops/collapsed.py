@@ -57,7 +57,7 @@ def column_sums(
     weights, errors, regressor = by_rating
     for i in range(len(x)):
         step, bias_step = steps[0][i], steps[1][i]
-        squares = products = values = left = np.float32(0)
+        squares = products = values = left = total = np.float32(0)
         for k in range(np.uintp(groups.starts[i]), np.uintp(groups.starts[i + 1])):
             errors[k] = error = errors[k] - step * regressor[k] - bias_step
             regressor[k] = value = facing[np.uintp(groups.columns[k])]
@@ -66,13 +66,14 @@ def column_sums(
             products += weighted * error
             values += weighted
             left += weights[k] * error
+            total += weights[k]
         prior, freedom = biases.prior[i], biases.freedom[i]
         wanted = freedom * (left - prior * biases.apart[i])  # the bias's step to its mean
         out.bend[i] = max(squares - freedom * values * values, 0)
         out.cross[i] = prior * freedom * values
         out.slope[i] = products - values * wanted + out.bend[i] * x[i]
-        out.level_bend[i] = prior * (1 - prior * freedom)
-        out.level_slope[i] = prior * (wanted + biases.apart[i]) + out.cross[i] * x[i]
+        out.level_bend[i] = prior * freedom * total
+        out.level_slope[i] = prior * freedom * (left + total * biases.apart[i] + values * x[i])
 
 
 @kernel

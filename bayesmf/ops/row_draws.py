@@ -380,7 +380,9 @@ def _factorise(gram: np.ndarray, width: int, floors: np.ndarray) -> None:
     stride, step, single = gram.shape[1], lanes(gram), gram.dtype.type
     zero = splat(single(0))
     for k in range(width):
-        floors[k] = single(1e-6) * gram[k, k]  # rounding must not make a pivot negative
+        # Rounding must not make a pivot negative, nor a small one blow up the rows below it.
+        floors[k] = single(1e-6) * gram[k, k]
+        gram[k, k] += floors[k]
     for k in range(width):
         pivot = np.sqrt(max(gram[k, k], floors[k]))
         for d in range(k // step * step, stride, step):

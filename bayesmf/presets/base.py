@@ -357,7 +357,8 @@ class FactorModel(ABC):
         file, rng = Checkpoint.at(checkpoint), options.generator(seed)
         train, last = unpacked(train)
         model, choice = self._resolved(train := training_ratings(train), plan)
-        run = run_digest(train, repr(model), seed, plan.draws, plan.tune, plan.chains, plan.thin)
+        asked = plan.draws, plan.tune, plan.chains, plan.thin, plan.room
+        run = run_digest(train, repr(model), seed, *asked)
         if earlier := file and file.earlier(run):
             plan = state.plan_in(earlier, progress)
         notes = {"choice": choice, "run": run}

@@ -3,6 +3,7 @@
 import gzip
 import io
 import tracemalloc
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -254,6 +255,7 @@ def table_of(values):
         (np.linspace(-10, 10, 90), [99] * 200),
         (range(1, 11), [-1] * 3),
         (range(101), [-1] * 20),
+        ([1, 2, 3, 4, 5] * 9, [-2, -1] * 3),
         ([*range(1, 11), 8, 8], [0] * 40),
     ],
 )
@@ -270,6 +272,7 @@ def test_a_rating_that_lies_apart_draws_a_warning(usual, odd):
         [-1, 0, 1] * 9,
         [-2, -1, 0, 1, 2] * 9,
         [1, 3, 4, 5] * 9,
+        [-3, -2, -1, 1, 2, 3] * 9,
         [0] * 500 + [1] * 20 + [2] * 9 + [3, 4, 5],
         np.random.default_rng(0).normal(size=500).clip(None, 0.1),
     ],
@@ -283,6 +286,31 @@ def test_row_numbers_in_place_of_users_draw_a_warning():
     with pytest.warns(DataWarning, match="every user has one rating, and they are 1 to 24"):
         read_ratings(path)
     assert rows(read_ratings(path, user=1, item=2, rating=3))[0] == (11, 101, 1)
+
+
+def test_a_shuffled_index_draws_that_warning_and_one_rating_a_user_does_not(write):
+    frame = bmf.datasets.simulate(users=40, items=30, ratings=300).to_frame()
+    frame = frame.sample(frac=0.8, random_state=0)
+    with pytest.warns(DataWarning, match="like row numbers"):
+        read_ratings(write(frame.to_csv(header=False)))
+    last = frame.drop_duplicates("user").assign(time=lambda x: 10**9 + x.index)
+    with warnings.catch_warnings(action="error"):
+        assert rows(read_ratings(write(last.to_csv(header=False, index=False)))) == rows(
+            last.iloc[:, :3]
+        )
+
+
+def test_a_tab_and_a_space_may_part_the_fields_of_every_row(write):
+    assert rows(read_ratings(write("1\t10 5\n1\t11 2\n2\t10 4\n"))) == [
+        (1, 10, 5),
+        (1, 11, 2),
+        (2, 10, 4),
+    ]
+
+
+def test_pairs_in_place_of_ratings_are_told_what_they_lack():
+    with pytest.raises(DataError, match=r"needs a rating: \[\(user, item, rating\)"):
+        bmf.baselines.ItemMean().fit([(7, 1), (7, 2)])
 
 
 def test_a_file_that_memory_cannot_hold_is_refused_with_its_size(write, monkeypatch):

@@ -130,6 +130,13 @@ def test_a_file_of_another_run_is_not_replaced(change, tmp_path):
     assert call["checkpoint"].read_bytes() == before
 
 
+def test_a_run_that_may_double_is_not_one_of_fixed_length(tmp_path):
+    call = {"train": tiny.RATINGS, "tune": 4, "chains": 1, "checkpoint": tmp_path / "run.nc"}
+    bmf.PMF(**tiny.PENALTIES).sample(**call, draws=200)
+    with pytest.raises(bmf.DataError, match="other ratings or options"):
+        bmf.PMF(**tiny.PENALTIES).sample(**call)
+
+
 def test_a_file_that_is_no_model_is_not_replaced(tmp_path):
     (path := tmp_path / "ratings.csv").write_text("user,item,rating\n")
     with pytest.raises(bmf.DataError, match="checkpoint cannot be used"):

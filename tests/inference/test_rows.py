@@ -67,3 +67,18 @@ def test_a_draw_has_the_conditionals_mean_and_covariance(name, sharpness, monkey
     root = whiten @ np.stack([x - centre for x in others], axis=-1)
     np.testing.assert_allclose(whiten @ (centre - means)[..., None], 0, atol=0.01)
     np.testing.assert_allclose(root @ root.mT - np.eye(means.shape[1]), 0, atol=0.01)
+
+
+def test_biases_that_are_held_at_zero_do_not_upset_the_shortcuts():
+    held = bmf.Priors(user_sd=1e-6, item_sd=1e-6, strength=1e6)
+    fit = bmf.AdaptivePMF(rank=3, priors=held).sample(RATINGS, tune=50, draws=20, chains=1)
+    assert fit.history["train_rmse"].max() < 1.2 * RATINGS.values.std()
+
+
+@pytest.mark.parametrize("rank", [4, 30])
+def test_ratings_without_noise_are_fitted_closely(rank):
+    frame = bmf.datasets.simulate(users=80, items=50, ratings=1200).to_frame()
+    users, items = np.random.default_rng(0).normal(size=(2, 100, 2))
+    frame["rating"] = np.vecdot(users[frame["user"]], items[frame["item"]])
+    model = bmf.AdaptivePMF(rank=rank, priors=bmf.Priors(noise_sd=1e-4))
+    assert model.sample(frame, tune=200, draws=20, chains=1).history["train_rmse"].max() < 0.01

@@ -200,7 +200,8 @@ def _separator(text: bytes, options: Options) -> str:
     fits = {separator: fit(separator) for separator in _SEPARATORS}
     best = max(fits, key=fits.__getitem__)
     words, tabs = ({len(line.strip().split(mark)) for line in sample} for mark in (None, "\t"))
-    if best == "\t" and len(words) == 1 and words != tabs:
+    is_tabbed = best == "\t" or (not fits[best][1] and min(tabs, default=0) > 1)
+    if is_tabbed and len(words) == 1 and words != tabs:
         numeric = all(numbers.is_number(word) for line in sample[1:] for word in line.split())
         if min(words) > min(tabs) and (numeric or min(tabs) < options.needed):
             return " "  # spaces here and tabs there

@@ -116,6 +116,11 @@ def _check_order(cells: Cells, options: Options) -> None:
         raise DataError(cause, cure + ", or {layout:'wide'} if each column is an item.")
     numbers = [str(n) for n in range(len(head) + 1)]
     counted = len(head) > 2 and list(head[:, 0]) in (numbers[:-1], numbers[1:])
-    if counted and width > 3 and options.wanted.get("user", 0) is None and cells.frame[0].is_unique:
+    if width < 4 or options.wanted.get("user", 0) is not None:
+        return
+    # In a shuffled table's index the sign is a fourth column with fewer values than the third.
+    distinct = cells.frame.head(1000).nunique()
+    shifted = len(head) == 20 and distinct[3] < distinct[2] and all(map(str.isdecimal, head[:, 0]))
+    if (counted or shifted) and cells.frame[0].head(1000).is_unique and cells.frame[0].is_unique:
         cause = f"every user has one rating, and they are {head[0, 0]} to {cells.frame[0].iloc[-1]}"
         warn(f"{cells.source}: {cause}, like row numbers.", DataWarning, cure + ".")

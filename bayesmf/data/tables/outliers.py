@@ -45,6 +45,9 @@ def _apart(values: np.ndarray) -> np.ndarray:
     few, many = sorted(np.split(levels, [gaps.argmax() + 1]), key=len)
     if len(few) <= 10 and gaps.max() >= np.ptp(many) and gaps.max() > 3 * np.diff(many).max():
         return few  # such as 99 beside -10 to 10
+    below = np.count_nonzero(levels < 0)
+    if 1 < below <= 3 and 3 * below < len(levels) and gaps[below - 1] >= 2 and levels[below] > 0:
+        return levels[:below]  # several codes, as surveys have, below a positive scale
     # A common 0 or -1 is a marker if it breaks the steps of the scale, or the fall of the counts.
     common = counts[0] >= max(3, len(values) / 20)
     stepped = gaps[0] > 1.5 * np.median(gaps[1:]) or levels[0] < 0 == levels[1] < levels[-1] / 4

@@ -33,10 +33,11 @@ def _facts(record: Record) -> dict[str, str]:
     kind = "compact posterior" if record.compact else kind
     who = f"by {len(train.users):,} users of {len(train.items):,} items"
     data = f"{size:,} ratings {who}, on a scale of {train.scale[0]:g} to {train.scale[1]:g}"
+    said = record.message.startswith(record.status)
     return {
         "Method": f"{kind} by {record.method}",
         "Data": data if has_values(train) else f"{size:,} pairs {who}",
-        "Status": f"{record.status}: {record.message}",
+        "Status": f"{record.status}: " * (not said) + record.message,
     }
 
 

@@ -110,11 +110,13 @@ class _Weights:
         """Rescale a column's loose weights with their sd, and then all. Return the means' step."""
         pinned, expected = self.pinned[d] + step, self.shift.spread.block.expected
         of_loose, of_pinned = self.of_loose[d], pinned.astype(SINGLE) @ self.design
-        a, b, c, loose, slope = collapsed.regress_pair(of_loose, of_pinned, *evidence)
+        sums = collapsed.regress_pair(of_loose, of_pinned, *evidence)
+        loose_bend, cross, pinned_bend, loose_slope, pinned_slope = sums
         gamma = expected.given(len(pinned), pinned @ pinned)
-        first = rescaling(gamma, self.precision[d], a, loose + a, rng)
-        bend = first**2 * a + 2 * first * b + c
-        slope += first * loose - (first - 1) * (first * a + b)
+        first = rescaling(gamma, self.precision[d], loose_bend, loose_slope + loose_bend, rng)
+        # The same along first * of_loose + of_pinned, after the step of (first - 1) * of_loose.
+        bend = first**2 * loose_bend + 2 * first * cross + pinned_bend
+        slope = first * loose_slope + pinned_slope - (first - 1) * (first * loose_bend + cross)
         both = rescaling(expected.given(), self.precision[d] / first**2, bend, slope + bend, rng)
         self.precision[d] /= (first * both) ** 2
         self.growth[:, d] = first, both

@@ -14,6 +14,7 @@ from bayesmf.model.part import State
 from bayesmf.model.priors.prior import Prior
 from bayesmf.model.spec import Spec
 from bayesmf.ops.collapsed import Column, weigh_trends
+from bayesmf.runtime.threads import blocks
 
 OVERSHOOT = 0.8
 
@@ -111,7 +112,9 @@ class ColumnTrends:
         for terms in (gram, linear):
             terms[: len(self.prior.spread.regressors)] /= growth
         weigh_trends(self.design, column, variance, centre, self._work)
-        sums = self._work @ self._work.T
+        # Trends can be collinear, and a long sum in single precision would outweigh their prior.
+        parts = [self._work[:, x] for x in blocks(len(variance), 8192)]
+        sums = np.sum([part @ part.T for part in parts], axis=0, dtype=float)
         gram = gram + sums[:-1, :-1] + centre**2 * self.theirs.gram[0]
         pull = self.theirs.linear[0] - self.theirs.gram[0] @ self.bias_steps
         self.steps[d] = gaussian(gram, linear + sums[-1, :-1] - centre * pull, rng, OVERSHOOT)
