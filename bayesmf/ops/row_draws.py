@@ -12,9 +12,10 @@ import numpy as np
 from llvmlite.binding import get_host_cpu_features
 
 from bayesmf.ops.groups import Groups
-from bayesmf.ops.simd import aligned_zeros, fma, kernel, lanes, load, splat, store, total
+from bayesmf.ops.simd import aligned_zeros, fma, kernel, lanes, load, prefetch, splat, store, total
 
 _CHUNK = 96  # ratings gathered at a time: they stay in the fastest cache
+_AHEAD = 24  # ratings by which fetching from memory leads the arithmetic
 _WEAKEST = 1e4  # the most that one rating may outweigh its prior by in `_solve_few`
 # The rows of a Gram matrix that are summed at once. Any more would not fit in the registers.
 _TILE = 8 if get_host_cpu_features().get("avx512f") else 4
@@ -242,6 +243,12 @@ def _gather(
     stride, single = design.shape[1], design.dtype.type
     loss, zero = 0.0, splat(single(0))
     for n in range(count):
+        ahead = np.uintp(min(first + n + _AHEAD, len(columns) - 1))
+        prefetch(target, positions[ahead])
+        prefetch(shift, columns[ahead])
+        prefetch(other, columns[ahead])
+        for d in range(0, stride, lanes(design)):
+            prefetch(design, columns[ahead] * stride + d)
         j, at = np.uintp(columns[first + n]), positions[first + n]
         weight = np.sqrt(own[i] * other[j] * each[at] if len(each) else own[i] * other[j])
         rest = shift[j] + extra[at] if len(extra) else shift[j]
