@@ -1,12 +1,14 @@
-"""The time of a sweep and of a point fit's iteration on 1M, beside another install of bayesmf."""
+"""The time of a sweep and of a point fit's iteration, beside another install of bayesmf."""
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import time
 import warnings
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 from splits import split
@@ -17,16 +19,22 @@ import bayesmf as bmf
 def work() -> dict:
     """Return functions that each make a given number of steps."""
     train = split("1M")[0]
+    books = bmf.read_ratings(Path(os.environ["BAYESMF_DATA"], "field", "book-crossing.csv"))
+    books, _ = books.split()
 
-    def sweeps(model: bmf.PMF, steps: int) -> None:
-        model.sample(train, chains=1, tune=12 + steps, draws=1)
+    def sweeps(model: bmf.PMF, ratings: bmf.Ratings, first: int, steps: int) -> None:
+        model.sample(ratings, chains=1, tune=first + steps, draws=1)
 
     def iterations(model: bmf.PMF, steps: int) -> None:
         model.fit(train, max_iter=5 + steps, tol=0)
 
+    full, best = bmf.AdaptivePMF(prior="full"), bmf.HierarchicalPMF()
     return {
-        "Bayesian PMF, sweep": partial(sweeps, bmf.AdaptivePMF(prior="full")),
-        "HierarchicalPMF, sweep": partial(sweeps, bmf.HierarchicalPMF()),
+        "Bayesian PMF, sweep": partial(sweeps, full, train, 12),
+        "HierarchicalPMF, sweep": partial(sweeps, best, train, 12),
+        "Bayesian PMF, sweep of books": partial(sweeps, full, books, 12),
+        "HierarchicalPMF, sweep of books": partial(sweeps, best, books, 12),
+        "HierarchicalPMF, sweep of books with shortcuts": partial(sweeps, best, books, 52),
         "PMF, iteration": partial(iterations, bmf.PMF()),
         "AdaptivePMF, iteration": partial(iterations, bmf.AdaptivePMF()),
     }

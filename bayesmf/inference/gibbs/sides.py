@@ -74,11 +74,16 @@ def reduced_side(spec: Spec, side: Side, at: Position) -> np.ndarray:
     return out
 
 
+def is_sparse(spec: Spec, side: Side) -> bool:
+    """Return whether most of a side's rows have far fewer ratings than factors."""
+    return bool(np.mean(2 * side.counts < spec.layout.rank) > 0.5)
+
+
 def _principal_axes(spec: Spec, side: Side, priors: row_draws.Priors) -> np.ndarray | None:
     """Return a rotation that makes a full prior diagonal, if that would speed up most rows."""
     (precision, *others), rank = priors.precision, spec.layout.rank
     is_full = np.count_nonzero(precision) > rank and not others
-    if not is_full or not spec.layout.link.is_linear or np.mean(2 * side.counts < rank) < 0.5:
+    if not is_full or not spec.layout.link.is_linear or not is_sparse(spec, side):
         return None
     axes = np.eye(len(precision), dtype=SINGLE)
     axes[:rank, :rank] = np.linalg.eigh(precision[:rank, :rank].astype(float)).eigenvectors

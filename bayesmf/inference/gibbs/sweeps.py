@@ -16,7 +16,7 @@ from bayesmf.inference.gibbs.columns import draw_columns, has_own_precisions
 from bayesmf.inference.gibbs.effects import FEW_GROUPS, draw_effect, draw_with_biases
 from bayesmf.inference.gibbs.levels import draw_levels, draw_without_rows, shared_factors
 from bayesmf.inference.gibbs.position import Position
-from bayesmf.inference.gibbs.sides import draw_side
+from bayesmf.inference.gibbs.sides import draw_side, is_sparse
 from bayesmf.inference.gibbs.stretches import draw_balance
 from bayesmf.inference.gibbs.trades import draw_trade, trades
 from bayesmf.inference.gibbs.trends import draw_trends
@@ -54,6 +54,9 @@ class Move(NamedTuple):
     turn: int | None = None
 
 
+_shortcut = partial(Move, is_extra=True, is_shortcut=True)
+
+
 def moves(spec: Spec) -> list[Move]:
     """Return the moves of one sweep, in order."""
     sweep = []
@@ -65,16 +68,17 @@ def moves(spec: Spec) -> list[Move]:
         if spec.layout.link.is_linear and len(priors[0].spread.stretches) > 1 and of_biases:
             names = {"offset", *_variables(Prior(priors[0].spread)), *_variables(priors[1])}
             draw, spared = partial(draw_without_rows, spec, side), (rows, *of_biases[0])
-            sweep.append(Move(names, draw, is_extra=True, is_shortcut=True, spares=spared, turn=0))
+            turn = None if is_sparse(spec, side) else 0  # sparse rows need it most, and cost least
+            sweep.append(_shortcut(names, draw, spares=spared, turn=turn))
         sweep += chain(of_factors, *of_biases)
     sweep += [move for name in spec.effects for move in _effect_moves(spec, spec.prior_of(name))]
     sweep += [move for side in spec.layout.sides for move in _shortcuts(spec, side)]
     factors = [spec.priors_of(side)[0] for side in spec.layout.sides]
     names = set().union(*map(_variables, factors))
     if all(has_own_precisions(x.spread) for x in factors):
-        sweep.append(Move(names, partial(draw_basis, factors), is_extra=True, is_shortcut=True))
+        sweep.append(_shortcut(names, partial(draw_basis, factors)))
     if all(len(x.spread.stretches) for x in factors):
-        sweep.append(Move(names, partial(draw_balance, factors), is_extra=True, is_shortcut=True))
+        sweep.append(_shortcut(names, partial(draw_balance, factors)))
     sweep += [Move({x.coarse, x.fine}, partial(draw_trade, spec, x), True) for x in trades(spec)]
     sweep.append(Move(set(spec.noise.start()), partial(_draw_noise, spec)))
     # This comes last, since it leaves the latent ratings out of date.
@@ -128,16 +132,15 @@ def _moves_of(prior: Prior) -> list[Move]:
 def _shortcuts(spec: Spec, side: Side) -> list[Move]:
     """Return the extra moves that let a side's learned priors cross their posterior quickly."""
     (factors, *biases), found = spec.priors_of(side), []
-    shortcut = partial(Move, is_extra=True, is_shortcut=True)
     of_levels = {"offset", *_variables(biases[0])} if biases else set()
     if spec.layout.link.is_linear and has_own_precisions(factors.spread):
         draw = partial(draw_columns, spec, side)
-        found.append(shortcut(_variables(factors) | of_levels, draw, turn=1))
+        found.append(_shortcut(_variables(factors) | of_levels, draw, turn=1))
     elif factors.shifts and len(factors.spread.stretches):
-        found.append(shortcut(_variables(factors), partial(draw_trends, factors)))
+        found.append(_shortcut(_variables(factors), partial(draw_trends, factors)))
     if spec.layout.link.is_linear and biases and len(biases[0].spread.stretches):
         names = of_levels.union(shared_factors(spec, side))
-        found.append(shortcut(names, partial(draw_levels, spec, side)))
+        found.append(_shortcut(names, partial(draw_levels, spec, side)))
     return found
 
 
