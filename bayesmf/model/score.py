@@ -26,13 +26,14 @@ class Score:
         return [term for term in self.terms if isinstance(term, Effect)]
 
     @cached_property
-    def _products(self) -> list[Term]:
+    def products(self) -> list[Term]:
+        """The terms that have a row on each side."""
         return [term for term in self.terms if all(map(term.block, SIDES))]
 
     @cached_property
     def others(self) -> list[Term]:
         """The terms that `packed` leaves out."""
-        return [term for term in self.terms if not (term.has_level or term in self._products)]
+        return [term for term in self.terms if not (term.has_level or term in self.products)]
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -40,7 +41,7 @@ class Score:
 
     @property
     def rank(self) -> int:
-        return sum(term.width for term in self._products)
+        return sum(term.width for term in self.products)
 
     @cached_property
     def has_levels(self) -> bool:
@@ -50,23 +51,27 @@ class Score:
         """Return where each of a side's variables lies in its whole row. Factors come first."""
         places: dict[str, slice | int] = {}
         start = 0
-        for term in sorted(self.terms, key=lambda term: term not in self._products):
+        for term in sorted(self.terms, key=lambda term: term not in self.products):
             if name := term.block(side):
-                places[name] = slice(start, start + term.width) if term in self._products else start
+                places[name] = slice(start, start + term.width) if term in self.products else start
                 start += term.width
         return places
 
     def width(self, side: str) -> int:
         return sum(term.width for term in self.terms if term.block(side))
 
+    def level(self, side: str, values: Symbols, zeros: Any = 0) -> Any:
+        """Return what each row of a side adds, whatever it is paired with."""
+        return sum((term.level(side, values) for term in self.terms), zeros)
+
     def packed(self, side: str, values: Symbols, xp: Any = np, zeros: Any = 0, one: int = 1) -> Any:
         """Return a side's factors, and its level facing a column of ones: one pass does it all.
 
         ``xp`` is NumPy or ``pytensor.tensor``. ``zeros`` gives the shape if no term has these rows.
         """
-        columns = [values[str(term.block(side))] for term in self._products]
+        columns = [values[str(term.block(side))] for term in self.products]
         if self.has_levels:
-            level = sum((term.level(side, values) for term in self.terms), zeros)[..., None]
+            level = self.level(side, values, zeros)[..., None]
             columns += [level, xp.full_like(level, one)][:: 1 if side == "user" else -1]
         return xp.concatenate(columns, axis=-1) if len(columns) > 1 else columns[0]
 

@@ -4,6 +4,10 @@ import pytest
 from scipy import stats
 
 import bayesmf as bmf
+from bayesmf.data.pairs import Pairs
+from bayesmf.fit.predict import estimates
+from bayesmf.fit.predictors import runs
+from bayesmf.model.likelihoods.gaussian import cdf_and_density
 from tests.fit.helpers import all_pairs, by_hand, random_fit
 
 
@@ -46,6 +50,50 @@ def test_an_interval_holds_its_share_of_the_mixture():
     assert row["sd"] == pytest.approx(np.sqrt(expected.var() + 0.25))
     quiet = fit.predict([("a", "x")], include_noise=False)
     assert quiet["sd"].item() == pytest.approx(expected.std())
+
+
+def test_the_fast_mixture_is_scipys_far_into_the_tail():
+    rng = np.random.default_rng(0)
+    values = np.linspace(-12, 8, 5000, dtype=np.float32)
+    means, sds = (rng.uniform(x, 1, (30, 5000)).astype(np.float32) for x in (0, 0.8))
+    exact = stats.norm(means.astype(float), sds.astype(float))
+    cdf, density = cdf_and_density(values, means, sds)
+    np.testing.assert_allclose(cdf, exact.cdf(values).mean(0), rtol=3e-5, atol=1e-37)
+    np.testing.assert_allclose(density, exact.pdf(values).mean(0), rtol=3e-5, atol=1e-37)
+
+
+@pytest.mark.parametrize("ci_prob", [0.5, 0.89, 0.999])
+def test_many_intervals_are_those_of_the_draws_mixture(monkeypatch, ci_prob):
+    rng, train = np.random.default_rng(0), all_pairs(range(150), range(90)).assign(rating=3)
+    shapes = {"user_factors": (150, 4), "item_factors": (90, 4), "user_bias": (150,)}
+    drawn = {x: rng.normal(0, 0.4, (40, *shape)) for x, shape in shapes.items()}
+    drawn |= {"item_bias": rng.normal(0, 0.4, (40, 90)), "offset": rng.normal(3, 0.1, 40)}
+    drawn |= {"user_noise_weight": rng.gamma(5, 0.2, (40, 150)), "noise_precision": np.full(40, 4)}
+    single = {name: x.astype(np.float32) for name, x in drawn.items()}
+    fit = by_hand(bmf.Ratings.from_frame(train, scale=(-20, 20)), single)
+    asked = train.sample(11_000, random_state=0)
+    users, items = asked["user"].to_numpy(), asked["item"].to_numpy()
+    # Two bands that are cut into groups, and a last one that is too short for that.
+    monkeypatch.setattr(estimates, "_BAND_ENTRIES", 40 * 5000)
+    monkeypatch.setattr(estimates, "_PIECE_ENTRIES", 40 * 700)
+    assert runs.are_long(Pairs(users, items)[np.argsort(users)[:5000]])
+    found = fit.predict(asked, ci_prob=ci_prob)
+
+    means = (drawn["user_factors"] @ drawn["item_factors"].mT)[:, users, items]
+    means += drawn["user_bias"][:, users] + drawn["item_bias"][:, items] + drawn["offset"][:, None]
+    exact = stats.norm(means, (4 * drawn["user_noise_weight"][:, users]) ** -0.5)
+    np.testing.assert_allclose(found["mean"], means.mean(0), atol=1e-5)
+    np.testing.assert_allclose(found["sd"] ** 2, means.var(0) + exact.var().mean(0), rtol=1e-5)
+    for beyond in (exact.cdf(found["lower"]), exact.sf(found["upper"])):
+        np.testing.assert_allclose(beyond.mean(0), (1 - ci_prob) / 2, rtol=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["posterior", "logistic posterior", "hierarchical", "ordinal"])
+def test_a_long_request_gets_the_answers_of_a_short_one_for_unknown_ids_too(kind):
+    fit = random_fit(kind)
+    pairs = all_pairs([*fit.users[:9], -7], [*fit.items, -7])
+    long = fit.predict(pd.concat([pairs] * 20, ignore_index=True))
+    pd.testing.assert_frame_equal(long[: len(pairs)], fit.predict(pairs), rtol=1e-10)
 
 
 def test_results_are_in_the_users_units():

@@ -19,6 +19,12 @@ from bayesmf.runtime.threads import blocks, in_parallel
 
 type Columns = dict[str, np.ndarray]
 
+_BAND_ENTRIES = 1 << 25
+"""How many draws x pairs have their scores worked out together."""
+
+_PIECE_ENTRIES = 1 << 19
+"""How many of those are summarised at once, which is few enough to stay in the cache."""
+
 
 def predict(record: Record, asked: Any, ci_prob: float | None, include_noise: bool) -> pd.DataFrame:
     warn_if_no_interval(record, ci_prob, include_noise)
@@ -104,21 +110,32 @@ def over_predictive(
 
     A point fit's distribution is Gaussian, with the error that the fit expects on each pair.
     """
+    predictor = record.predictor
 
     def one_block(at: np.ndarray) -> Columns:
-        if record.is_posterior:
-            return summarise(record.predictor.predictive(pairs[at]), at)
-        mean, sd = record.predictor.mean(pairs[at]), record.error_sds(pairs[at])
+        mean, sd = predictor.mean(pairs[at]), record.error_sds(pairs[at])
         return summarise(NormalPredictive(mean[None], sd[None]), at)
 
-    return _in_blocks(record, pairs.users, one_block)
+    def one_band(band: np.ndarray) -> list[Columns]:
+        predictive = predictor.predictives(pairs[band])
+        pieces = blocks(len(band), _PIECE_ENTRIES // predictor.draws)
+        return in_parallel(lambda at: summarise(predictive(at), band[at]), pieces)
+
+    if not record.is_posterior:
+        return _in_blocks(record, pairs.users, one_block)
+    order = np.argsort(pairs.users, kind="stable")
+    bands = blocks(len(order), _BAND_ENTRIES // predictor.draws)
+    return _joined([part for at in bands for part in one_band(order[at])], order)
 
 
 def _in_blocks(record: Record, users: np.ndarray, task: Callable[[np.ndarray], Columns]) -> Columns:
     # A user's draws are fetched from memory once when their pairs are together.
     order = np.argsort(users, kind="stable")
     size = min(BLOCK_ENTRIES // record.predictor.draws, 1 << 16)
-    parts = in_parallel(task, (order[at] for at in blocks(len(order), size)))
+    return _joined(in_parallel(task, (order[at] for at in blocks(len(order), size))), order)
+
+
+def _joined(parts: list[Columns], order: np.ndarray) -> Columns:
     back = np.empty_like(order)
     back[order] = np.arange(len(order))
     return {name: np.concatenate([part[name] for part in parts])[back] for name in parts[0]}

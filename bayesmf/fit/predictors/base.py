@@ -1,6 +1,7 @@
 """What a `Fit` needs from the numbers inside it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -75,6 +76,13 @@ class Predictor(ABC):
     def predictive(self, pairs: Pairs) -> Predictive:
         """Return the distribution of each pair's rating. Only a posterior is asked for it."""
         raise NotImplementedError
+
+    def predictives(self, pairs: Pairs) -> Callable[[slice], Predictive]:
+        """Do the work that many pairs share, and return `predictive` for any run of them.
+
+        The pairs are in order of user.
+        """
+        return lambda at: self.predictive(pairs[at])
 
     def credible(self, pairs: Pairs, predictive: Predictive, tails: Any) -> np.ndarray:
         """Return quantiles of the pairs' expected ratings, given their `predictive`."""

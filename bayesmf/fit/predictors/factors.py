@@ -1,5 +1,6 @@
 """Predictions from a sum of terms, with one draw or many."""
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any, Self
 
@@ -9,6 +10,7 @@ from scipy.special import gammaincinv, ndtri
 
 from bayesmf.data import Ratings
 from bayesmf.data.pairs import Pairs
+from bayesmf.fit.predictors import runs
 from bayesmf.fit.predictors.base import Predictor
 from bayesmf.fit.predictors.populations import by_draw, populations_in
 from bayesmf.model.blocks import FACING, SIDES
@@ -18,6 +20,7 @@ from bayesmf.model.part import State
 from bayesmf.runtime.threads import blocks
 
 _CACHE_ENTRIES = 1 << 17
+_GATHERED_ENTRIES = 1 << 18
 _STACKED_ENTRIES = 1 << 21
 _FEW_USERS = 16
 _ALL = slice(None)
@@ -88,6 +91,20 @@ class FactorPredictor(Predictor):
         """``shift`` is added to each pair's score."""
         scores = self.scores(pairs)
         scores += shift
+        return self._around(scores, pairs)
+
+    def predictives(self, pairs: Pairs) -> Callable[[slice], Predictive]:
+        if not self.rank or not runs.are_long(pairs):
+            return super().predictives(pairs)
+        products = runs.products(self.packed, pairs, self.draws, self._dtype)
+
+        def predictive(at: slice) -> Predictive:
+            some = pairs[at]
+            return self._around(self._completed(products[:, at].copy(), some, spread=True), some)
+
+        return predictive
+
+    def _around(self, scores: np.ndarray, pairs: Pairs) -> Predictive:
         weight = self.noise_weight("user", pairs.users) * self.noise_weight("item", pairs.items)
         return self._predictive(scores, weight, _ALL)
 
@@ -110,20 +127,38 @@ class FactorPredictor(Predictor):
 
         Without ``spread``, whatever is unknown of a pair stays at its mean.
         """
-        scores, width = np.empty((self.draws, len(pairs)), self._dtype), self.rank + 2
-        for at in blocks(len(pairs), _CACHE_ENTRIES // width):
-            for draws in blocks(self.draws, _CACHE_ENTRIES // width // max(len(pairs), 1)):
-                users = self.packed("user", pairs.users[at], draws)
-                items = self.packed("item", pairs.items[at], draws)
-                scores[draws, at] = np.einsum("spt,spt->sp", users, items)
+        scores = np.zeros((self.draws, len(pairs)), self._dtype)
+        for side, index in zip(SIDES, (pairs.users, pairs.items), strict=True):
+            scores += self._levels(side, index)
+        for term in self.score.products:
+            user, item = (str(term.block(side)) for side in SIDES)
+            size = _GATHERED_ENTRIES // max(term.width, 1)
+            for at in blocks(len(pairs), size):
+                for draws in blocks(self.draws, size // max(len(pairs), 1)):
+                    users = self.rows(user, pairs.users[at], draws)
+                    items = self.rows(item, pairs.items[at], draws)
+                    scores[draws, at] += np.einsum("spt,spt->sp", users, items)
+        return self._completed(scores, pairs, spread=spread)
+
+    def _completed(self, scores: np.ndarray, pairs: Pairs, *, spread: bool) -> np.ndarray:
+        """Turn the products of the pairs' `packed` rows into their `scores`, in place."""
         effects, variance = self.effects(pairs)
-        scores += effects
-        if spread and self.draws > 1 and (pairs.cold.any() or variance.any()):
-            variance, cold = np.full_like(scores, variance), np.flatnonzero(pairs.cold)
-            for some in (cold[at] for at in blocks(len(cold), 256)):
-                variance[:, some] += self.cold_variance(pairs[some])
-            scores += np.sqrt(variance) * self._normal_quantiles[:, None]
+        if self.score.others:
+            scores += effects
+        if spread and self.draws > 1:
+            cold = pairs.cold
+            unsure = np.flatnonzero(cold | variance.any(0))
+            for some in (unsure[at] for at in blocks(len(unsure), 256) if len(unsure)):
+                own = np.broadcast_to(variance, scores.shape)[:, some].astype(scores.dtype)
+                if cold[some].any():
+                    own[:, cold[some]] += self.cold_variance(pairs[some[cold[some]]])
+                scores[:, some] += np.sqrt(own) * self._normal_quantiles[:, None]
         return scores
+
+    def _levels(self, side: str, index: np.ndarray) -> Any:
+        """Return `Score.level` for these members of a side, without fetching their factors."""
+        names = (term.block(side) for term in self.score.terms if term.has_level)
+        return self.score.level(side, self._arrays | {x: self.rows(x, index) for x in names if x})
 
     def effects(self, pairs: Pairs, draws: slice = _ALL) -> tuple[Any, Any]:
         """Return what the terms outside `Score.packed` add, and the variance of unknown groups."""

@@ -3,12 +3,14 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import log_ndtr, ndtr, ndtri
 
 from bayesmf.data.levels import boundaries, nearest
+from bayesmf.model.likelihoods import gaussian
 
 
 class Ends(NamedTuple):
@@ -87,33 +89,48 @@ class NormalPredictive(Predictive):
     def _log_pdf(self, z: np.ndarray) -> np.ndarray:
         return -(z**2 + math.log(2 * math.pi)) / 2
 
+    @cached_property
+    def _outline(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each pair's mean, its sd were the noise Gaussian, and its least noise under any draw."""
+        mean = self.mean()
+        deviations = self.expected - mean.astype(self.expected.dtype)
+        noise = np.broadcast_to(self.noise, deviations.shape)
+        squares = (np.einsum("sp,sp->p", x, x).astype(float) for x in (deviations, noise))
+        return mean, np.sqrt(sum(squares) / len(noise)), noise.min(0)
+
     def sd(self) -> np.ndarray:
-        return np.sqrt(self.expected.var(0, dtype=float) + np.mean(self.noise**2, axis=0))
+        return self._outline[1]
 
     def cdf(self, values: np.ndarray) -> np.ndarray:
         return self._cdf((values - self.expected) / self.noise).mean(0)
 
     def quantile(self, probability: float) -> np.ndarray:
-        sd, target = NormalPredictive.sd(self), ndtri(probability)
-        mean = self.mean()
+        (mean, sd, least_noise), target = self._outline, ndtri(probability)
         guess = mean + target * sd
-        noise = np.broadcast_to(self.noise, self.expected.shape)
         active = np.arange(len(guess))
         # Newton's method on the probit of the cdf, which is nearly a straight line.
         for iteration in range(50):
-            spread = noise[:, active]
-            z = (guess[active].astype(self.expected.dtype) - self.expected[:, active]) / spread
-            probit = ndtri(np.clip(self._cdf(z).mean(0, dtype=float), 1e-15, 1 - 1e-15))
-            slope = np.mean(np.exp(self._log_pdf(z)) / spread, axis=0)
+            below, slope = self._cdf_and_density(guess, active if iteration else slice(None))
+            probit = ndtri(np.clip(below, 1e-15, 1 - 1e-15))
             slope = slope * np.sqrt(2 * np.pi) * np.exp(probit**2 / 2)
             # The reach shrinks, so that the steps cannot cycle. A heavy tail needs it to be long.
             reach = np.maximum(sd, np.abs(guess - mean) / 2)[active] * 0.8**iteration
             step = np.clip((target - probit) / np.maximum(slope, 1e-30), -reach, reach)
             guess[active] += step
-            active = active[np.abs(step) > 0.01 * np.minimum(sd[active], spread.min(0))]
+            active = active[np.abs(step) > 0.01 * np.minimum(sd, least_noise)[active]]
             if not len(active):
                 break
         return guess
+
+    def _cdf_and_density(self, values: np.ndarray, at: Any) -> tuple[np.ndarray, np.ndarray]:
+        """Return `cdf` and its derivative for some of the pairs."""
+        expected = self.expected[:, at]
+        noise = np.broadcast_to(self.noise, self.expected.shape)[:, at]
+        values = values[at].astype(expected.dtype)
+        if type(self) is NormalPredictive and expected.dtype == np.float32:
+            return gaussian.cdf_and_density(values, expected, noise)
+        z = (values - expected) / noise
+        return self._cdf(z).mean(0, dtype=float), np.mean(np.exp(self._log_pdf(z)) / noise, axis=0)
 
     def log_likelihood(self, values: np.ndarray, levels: Levels) -> np.ndarray:
         if isinstance(levels, np.ndarray):
