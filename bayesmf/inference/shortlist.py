@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy.stats import kurtosis, skew
 
 from bayesmf.data import Ratings
 from bayesmf.data.levels import rating_levels
@@ -42,12 +41,17 @@ def shortlist(train: Ratings, *, posterior: bool, logs: bool = True) -> Shortlis
         # An uneven scale may have levels that nobody has used yet, which an ordinal fit refuses.
         is_even = np.allclose(np.diff(levels), levels[1] - levels[0])
         return Shortlist(("ordinal" if is_even else "censored",), fact)
-    if logs and train.scale[0] >= 0 and skew(values) > SKEWED:
+    if logs and train.scale[0] >= 0 and _moment(values, 3) > SKEWED:
         fact = "the ratings are amounts with a heavy tail"
         return Shortlist(("lognormal",) if posterior else ("lognormal", "normal"), fact)
     if (piled := np.isin(values, train.scale).mean()) >= PILED:
         fact = f"{piled:.0%} of the ratings are at an end of the scale"
         return Shortlist(("censored", "normal") if posterior else ("normal", "censored"), fact)
-    if kurtosis(values) > WILD:
+    if _moment(values, 4) - 3 > WILD:
         return Shortlist(("student", "normal"), "the ratings have heavy tails")
     return Shortlist(("normal",), "the ratings have neither heavy tails nor a pile at an end")
+
+
+def _moment(values: np.ndarray, order: int) -> float:
+    """Return a standardised moment. ``scipy.stats`` would add half a second to every start."""
+    return float(np.mean(((values - values.mean()) / (values.std() or 1)) ** order))

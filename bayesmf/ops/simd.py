@@ -14,7 +14,7 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
-from numba.extending import intrinsic, models, register_model
+from numba.extending import intrinsic, models, overload, register_jitable, register_model
 
 BYTES = 64
 VERSION = zlib.crc32(inspect.getsource(sys.modules[__name__]).encode())
@@ -26,7 +26,8 @@ def kernel(function: Any) -> Any:
     function.__qualname__ += f"_{VERSION:x}"
     # Reordering sums lets them vectorise. The flags that assume away NaN and infinity stay off.
     fast = {"reassoc", "contract", "nsz", "arcp"}
-    return numba.njit(function, fastmath=fast, error_model="numpy", nogil=True, cache=True)
+    options = {"error_model": "numpy", "nogil": True, "no_cfunc_wrapper": True}
+    return numba.njit(function, fastmath=fast, cache=True, **options)
 
 
 class Vector(types.Type):
@@ -138,20 +139,33 @@ def total(_: Any, vector: Any) -> Any:
     return vector.dtype(vector), emit
 
 
-@kernel
+@register_jitable
 def aligned_zeros(rows: int, width: int, like: np.ndarray) -> np.ndarray:
-    """Return zeros whose rows are whole vectors, each on its own cache line."""
-    stride = -(-width // lanes(like)) * lanes(like)
-    spare = np.zeros(rows * stride + lanes(like), dtype=like.dtype)
+    """Return zeros whose rows are whole vectors, each on its own cache line.
+
+    Like `aligned`, it is compiled only as part of a kernel that calls it.
+    """
+    step = BYTES // like.itemsize
+    stride = -(-width // step) * step
+    spare = np.zeros(rows * stride + step, dtype=like.dtype)
     skip = -np.intp(spare.ctypes.data) % BYTES // like.itemsize
     return spare[skip : skip + rows * stride].reshape(rows, stride)
 
 
-@kernel
 def aligned(matrix: np.ndarray) -> np.ndarray:
     """Copy a matrix into `aligned_zeros`."""
     out = aligned_zeros(matrix.shape[0], matrix.shape[1], matrix)
-    for i in range(matrix.shape[0]):
-        for d in range(matrix.shape[1]):
-            out[i, d] = matrix[i, d]
+    out[:, : matrix.shape[1]] = matrix
     return out
+
+
+@overload(aligned)
+def _aligned_in_a_kernel(matrix: Any) -> Any:
+    def copy(matrix: Any) -> Any:
+        out = aligned_zeros(matrix.shape[0], matrix.shape[1], matrix)
+        for i in range(matrix.shape[0]):  # an assignment to a slice takes seconds to compile
+            for d in range(matrix.shape[1]):
+                out[i, d] = matrix[i, d]
+        return out
+
+    return copy

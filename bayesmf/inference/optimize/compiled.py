@@ -12,22 +12,13 @@ import pytensor
 from pytensor.compile.mode import NUMBA, Mode
 from pytensor.graph import Constant, graph_inputs
 from pytensor.graph.replace import graph_replace
-from pytensor.link.numba.dispatch.basic import numba_njit
-from pytensor.link.numba.linker import NumbaLinker
 
+from bayesmf.inference.optimize.linker import LoopLinker
 from bayesmf.inference.signature import signature
 from bayesmf.model.part import State
 from bayesmf.ops.shards import frozen
 
 type Function = Callable[[State], tuple[np.ndarray, ...]]
-
-
-class _ThreadedLinker(NumbaLinker):
-    """PyTensor's numba backend, except that the result releases the GIL."""
-
-    def jit_compile(self, fn_and_cache: tuple[Any, str | None]) -> Any:
-        function, key = fn_and_cache
-        return numba_njit(function.py_func, final_function=True, cache=key is not None, nogil=True)
 
 
 class Density:
@@ -57,7 +48,7 @@ class Density:
 
 
 def _compile(inputs: list[Any], outputs: list[Any]) -> Function:
-    mode = Mode(_ThreadedLinker(), NUMBA.provided_optimizer)
+    mode = Mode(LoopLinker(), NUMBA.provided_optimizer)
     with pm.Model(check_bounds=False, model=None):  # the engines keep parameters valid
         # The wrapper keeps its arguments in itself, so threads could not share it.
         function = pm.pytensorf.compile(inputs, outputs, mode=mode).vm.jit_fn
