@@ -27,10 +27,12 @@ from bayesmf.cli import (
     resume,
     similar,
     update,
+    warm,
 )
 from bayesmf.cli.inputs import flag
 from bayesmf.cli.output import say
 from bayesmf.errors import Advice, DataError, FitError
+from bayesmf.runtime import garbage
 
 _COMMANDS = {
     "demo": demo,
@@ -49,6 +51,7 @@ _COMMANDS = {
     "resume": resume,
     "remove": remove,
     "compact": compact,
+    "warm": warm,
 }
 
 
@@ -56,7 +59,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
     args = _parser().parse_args(argv)
     try:
-        with warnings.catch_warnings():
+        with garbage.collected_rarely(), warnings.catch_warnings():
             warnings.showwarning = lambda x, *_: say(f"warning: {_with_flags(x)}")
             status = _COMMANDS[args.command].run(args)
         sys.stdout.flush()

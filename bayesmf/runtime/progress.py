@@ -51,8 +51,8 @@ class _CompileNotice(event.Listener):
     said = False
 
     def on_start(self, compiling: Any) -> None:
-        # PyTensor's lookups of BLAS routines take a moment in every process, and are never cached.
-        lookup = compiling.data["dispatcher"].py_func.__name__.endswith("_pointer")
+        # PyTensor's lookups of SciPy's routines take a moment in every process, and are not cached.
+        lookup = compiling.data["dispatcher"].py_func.__name__.endswith(("_pointer", "_ptr_func"))
         if not _CompileNotice.said and not lookup:
             _CompileNotice.said = True
             _log.warning(f"bayesmf is compiling code for this model. {caches.outlook()}")
