@@ -1,7 +1,8 @@
 """Products on a list of (row, column) pairs. Their gradients are again among them.
 
 Only the loops are kernels. What prepares their arrays is NumPy when Python calls it, and is
-compiled when a graph does.
+compiled when a graph does. Ratings are in order of user, so the loops can mostly take four pairs
+with one fetch of that user's row.
 """
 
 import numpy as np
@@ -15,10 +16,12 @@ def _check(index: np.ndarray, pairs: int, size: int) -> None:
     # Nothing else checks bounds, and users can put any index into a model with `set_data`.
     if index.size != pairs:
         raise ValueError("The arrays that describe the pairs differ in length.")
-    outside = False
+    if not pairs:
+        return
+    low = high = index[0]
     for k in range(index.size):
-        outside |= (index[k] < 0) | (index[k] >= size)
-    if outside:
+        low, high = min(low, index[k]), max(high, index[k])
+    if low < 0 or high >= size:
         raise IndexError("A user or item index is out of range.")
 
 
@@ -40,13 +43,23 @@ def sampled_dot(
 def _sample(
     a: np.ndarray, b: np.ndarray, rows: np.ndarray, columns: np.ndarray, out: np.ndarray
 ) -> None:
-    stride = a.shape[1]
-    for k in range(rows.size):
+    stride, zero, k = a.shape[1], splat(a.dtype.type(0)), 0
+    while k < rows.size:
         i, j = rows[k] * stride, columns[k] * stride
-        products = splat(a.dtype.type(0))
-        for d in range(0, stride, lanes(b)):
-            products = fma(load(a, i + d), load(b, j + d), products)
-        out[k] = total(products)
+        p = q = r = s = zero
+        if k + 3 < rows.size and rows[k] == rows[k + 1] == rows[k + 2] == rows[k + 3]:
+            j1, j2, j3 = columns[k + 1] * stride, columns[k + 2] * stride, columns[k + 3] * stride
+            for d in range(0, stride, lanes(b)):
+                x = load(a, i + d)
+                p, q = fma(x, load(b, j + d), p), fma(x, load(b, j1 + d), q)
+                r, s = fma(x, load(b, j2 + d), r), fma(x, load(b, j3 + d), s)
+            out[k], out[k + 1], out[k + 2], out[k + 3] = total(p), total(q), total(r), total(s)
+            k += 4
+        else:
+            for d in range(0, stride, lanes(b)):
+                p = fma(load(a, i + d), load(b, j + d), p)
+            out[k] = total(p)
+            k += 1
 
 
 @register_jitable
@@ -65,12 +78,31 @@ def sparse_dot(
 def _scatter(
     values: np.ndarray, b: np.ndarray, rows: np.ndarray, columns: np.ndarray, out: np.ndarray
 ) -> None:
-    stride = b.shape[1]
-    for k in range(rows.size):
-        i, j = rows[k] * stride, columns[k] * stride
-        value = splat(b.dtype.type(values[k]))
-        for d in range(0, stride, lanes(b)):
-            store(out, i + d, fma(value, load(b, j + d), load(out, i + d)))
+    stride, own, k = b.shape[1], b.dtype.type, 0
+    while k < rows.size:
+        i, j, p = rows[k] * stride, columns[k] * stride, splat(own(values[k]))
+        if k + 3 < rows.size and rows[k] == rows[k + 1] == rows[k + 2] == rows[k + 3]:
+            j1, j2, j3 = columns[k + 1] * stride, columns[k + 2] * stride, columns[k + 3] * stride
+            q, r, s = own(values[k + 1]), own(values[k + 2]), own(values[k + 3])
+            for d in range(0, stride, lanes(b)):
+                x = fma(splat(q), load(b, j1 + d), fma(p, load(b, j + d), load(out, i + d)))
+                x = fma(splat(s), load(b, j3 + d), fma(splat(r), load(b, j2 + d), x))
+                store(out, i + d, x)
+            k += 4
+        elif k + 3 < rows.size and columns[k] == columns[k + 1] == columns[k + 2] == columns[k + 3]:
+            i1, i2, i3 = rows[k + 1] * stride, rows[k + 2] * stride, rows[k + 3] * stride
+            q, r, s = own(values[k + 1]), own(values[k + 2]), own(values[k + 3])
+            for d in range(0, stride, lanes(b)):
+                x = load(b, j + d)
+                store(out, i + d, fma(p, x, load(out, i + d)))
+                store(out, i1 + d, fma(splat(q), x, load(out, i1 + d)))
+                store(out, i2 + d, fma(splat(r), x, load(out, i2 + d)))
+                store(out, i3 + d, fma(splat(s), x, load(out, i3 + d)))
+            k += 4
+        else:
+            for d in range(0, stride, lanes(b)):
+                store(out, i + d, fma(p, load(b, j + d), load(out, i + d)))
+            k += 1
 
 
 @register_jitable

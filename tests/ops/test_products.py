@@ -26,8 +26,11 @@ def problem(width=3, pairs=20, dtype=float, seed=0):
 
 @settings(derandomize=True, max_examples=60, deadline=None)
 @given(st.integers(1, 70), st.integers(0, 40), st.sampled_from([np.float32, np.float64]))
-def test_kernels_match_dense_products_at_any_width(width, pairs, dtype):
+@pytest.mark.parametrize("in_order", ["", "rows", "columns"])
+def test_kernels_match_dense_products_at_any_width(in_order, width, pairs, dtype):
     left, right, rows, columns, values = problem(width, pairs, dtype)
+    if in_order:
+        (rows if in_order == "rows" else columns).sort()
     dense = np.zeros((5, 7))
     np.add.at(dense, (rows, columns), values)
     tolerance = {"atol": 300 * np.finfo(dtype).eps}

@@ -56,8 +56,8 @@ _PERFORMED = (
     graph.SampledDot,
     graph.SparseDot,
 )
-# On NumPy's doubles these mean what PyTensor's do, in a tenth of the time.
-_ARITHMETIC: dict[type, Step] = {
+# On NumPy's doubles these do what PyTensor's scalar Ops do, and far sooner.
+_ARITHMETIC: dict[type, Any] = {
     scalar.Add: lambda *terms: sum(terms),
     scalar.Mul: lambda *factors: math.prod(factors),
     scalar.Neg: operator.neg,
