@@ -7,6 +7,7 @@ import itertools
 import os
 import pickle
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import dask
@@ -219,11 +220,12 @@ def test_after_ctrl_c_the_tasks_left_are_cancelled(client, monkeypatch, ctrl_c):
     assert [future.cancelled() for future in started] == [True] * 8
 
 
-def test_overlapping_saves_leave_dasks_settings_alone(client):
-    before, first, second = dask.config.get("scheduler"), cluster.set_aside(), cluster.set_aside()
-    first.__enter__(), second.__enter__()
-    first.__exit__(None, None, None), second.__exit__(None, None, None)
+def test_overlapping_saves_leave_dasks_settings_alone(client, local, tmp_path):
+    before, paths = dask.config.get("scheduler"), [tmp_path / f"{k}.nc" for k in range(4)]
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(local.save, paths))
     assert dask.config.get("scheduler") == before
+    assert all(bmf.load(path).users.equals(local.users) for path in paths)
 
 
 def test_few_candidates_do_not_make_one_huge_batch(fit):

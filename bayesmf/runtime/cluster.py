@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from functools import partial
 from math import inf
 from typing import TYPE_CHECKING, Any
@@ -16,12 +16,6 @@ if TYPE_CHECKING:
     from distributed import Client, Future
 
 
-def _without_client() -> AbstractContextManager[object]:
-    import dask
-
-    return dask.config.set(scheduler=dask.get)
-
-
 def _without_size_warning() -> AbstractContextManager[object]:
     import dask
 
@@ -29,7 +23,7 @@ def _without_size_warning() -> AbstractContextManager[object]:
 
 
 # Dask's settings belong to the process, so overlapping changes must be undone as one.
-_no_client, _any_size = threads.Shared(_without_client), threads.Shared(_without_size_warning)
+_any_size = threads.Shared(_without_size_warning)
 
 
 def check(client: Any) -> None:
@@ -44,11 +38,6 @@ def check(client: Any) -> None:
         )
     if client.status != "running":
         raise DataError("The Dask client is closed. Start another, or leave client= out.")
-
-
-def set_aside() -> AbstractContextManager[object]:
-    """Hide any running client from libraries that would turn to it unasked."""
-    return _no_client if "dask" in sys.modules else nullcontext()
 
 
 def submit[R](client: Client, task: partial[R], *args: Any, **kwargs: Any) -> Future:

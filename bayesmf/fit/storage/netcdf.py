@@ -15,7 +15,7 @@ from bayesmf.errors import DataError
 from bayesmf.fit.record import Record
 from bayesmf.fit.storage.migration import from_format_1
 from bayesmf.fit.storage.tree import from_tree
-from bayesmf.runtime import cluster, memory
+from bayesmf.runtime import memory
 from bayesmf.runtime.atomic import replacing
 from bayesmf.runtime.threads import blocks
 
@@ -33,24 +33,28 @@ def write(idata: xr.DataTree, record: Record, path: Path) -> None:
         {name: ("row", x.to_numpy()) for name, x in record.history.items()}
     )
     tree.attrs = tree.attrs | {"format": "bayesmf", "format_version": FORMAT_VERSION}
-    # These checksums still guard the numbers when the seal has been lost.
-    encoding = {
-        node.path: {
-            name: {"fletcher32": True}
-            for name, variable in node.dataset.variables.items()
-            if variable.ndim and variable.size and variable.dtype.kind in "iuf"
-        }
-        for node in tree.descendants
-    }
     memory.room_for(tree.nbytes, f"Saving {path}", "Free some memory, and save again.")
     with replacing(path) as file:
         # Built in memory, since HDF5 crashes the process when a write fails, as on a full disk.
         buffer = io.BytesIO()
-        with cluster.set_aside():  # xarray would ask the cluster to lock the buffer, which fails
-            tree.to_netcdf(buffer, engine="h5netcdf", encoding=encoding)
+        with h5netcdf.File(buffer, "w", decode_vlen_strings=True) as opened:
+            for node in tree.subtree:
+                group = opened if node is tree else opened.create_group(node.path)
+                _write_group(node.to_dataset(inherit=False), group)
         contents = buffer.getvalue()
         file.write(contents)
         file.write(_seal([contents]))
+
+
+def _write_group(dataset: xr.Dataset, group: h5netcdf.Group) -> None:
+    # These checksums still guard the numbers when the seal has been lost.
+    encoding = {
+        name: {"fletcher32": True}
+        for name, variable in dataset.variables.items()
+        if variable.ndim and variable.size and variable.dtype.kind in "iuf"
+    }
+    # Not `to_netcdf`, which imports Dask, and asks any running cluster to lock the buffer.
+    dataset.dump_to_store(xr.backends.H5NetCDFStore(group, mode="w"), encoding=encoding)
 
 
 def read(path: Path) -> Record:
