@@ -28,7 +28,8 @@ def rms(x):
 
 @cache
 def both(name):
-    whole = SAMPLED[name].sample(TRAIN, **RUN)
+    # Metropolis steps mix slowly, and the quantiles of few effective draws are no reference.
+    whole = SAMPLED[name].sample(TRAIN, **RUN | ({"draws": 1600} if name == "logistic" else {}))
     return whole, whole.compact()
 
 
