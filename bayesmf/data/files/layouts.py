@@ -114,10 +114,10 @@ def _check_order(cells: Cells, options: Options) -> None:
     if width > 4 + len(options.covariates) and options.wanted["rating"] is None:
         cause = f"{cells.source} has {width} columns, and none has a usual name."
         raise DataError(cause, cure + ", or {layout:'wide'} if each column is an item.")
-    numbers = [str(n) for n in range(len(head) + 1)]
-    counted = len(head) > 2 and list(head[:, 0]) in (numbers[:-1], numbers[1:])
     if width < 4 or options.wanted.get("user", 0) is not None:
         return
+    numbers = [str(n) for n in range(len(head) + 1)]
+    counted = len(head) > 2 and list(head[:, 0]) in (numbers[:-1], numbers[1:])
     # In a shuffled table's index the sign is a fourth column with fewer values than the third.
     distinct = cells.frame.head(1000).nunique()
     shifted = len(head) == 20 and distinct[3] < distinct[2] and all(map(str.isdecimal, head[:, 0]))

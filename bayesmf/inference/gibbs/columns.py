@@ -11,6 +11,7 @@ import numpy as np
 
 from bayesmf.inference.gibbs.effects import rescaling
 from bayesmf.inference.gibbs.position import Position
+from bayesmf.inference.gibbs.sides import SINGLE
 from bayesmf.inference.gibbs.trends import ColumnTrends
 from bayesmf.model.blocks import Side
 from bayesmf.model.part import State
@@ -23,7 +24,6 @@ from bayesmf.ops.collapsed import Biases, Column
 from bayesmf.ops.groups import regression_sums
 
 OVERSHOOT = 0.8
-SINGLE = np.float32
 
 
 def has_own_precisions(spread: Spread) -> bool:
@@ -42,10 +42,8 @@ def draw_columns(spec: Spec, side: Side, at: Position, rng: Any, settled: bool) 
     means = [_Weights(x, state) for x in prior.shifts if has_own_precisions(x.spread)]
     weights, errors = at.weights_of(spec)[order], (at.working.target - at.scores_of(spec))[order]
     by_rating = weights, errors, np.zeros_like(weights)
-    column, last = (
-        Column(*np.empty((5, side.size), SINGLE)),
-        tuple(np.zeros((2, side.size), SINGLE)),
-    )
+    column = Column(*np.empty((5, side.size), SINGLE))
+    last = tuple(np.zeros((2, side.size), SINGLE))  # the steps of a column and of the biases
     steps, bias_steps = np.empty_like(around), np.zeros(side.size)
     noise, growth = rng.standard_normal(around.shape, SINGLE), np.ones(len(around))
     for d, (x, old) in enumerate(zip(around, variances, strict=True)):
