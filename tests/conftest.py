@@ -6,6 +6,33 @@ from pathlib import Path
 import matplotlib as mpl
 import pytest
 
+from bayesmf.runtime.garbage import collected_rarely
+
+
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="also run the tests so marked")
+
+
+def pytest_configure(config):
+    if hasattr(config, "workerinput"):  # the workers already take every core
+        os.environ.setdefault("BAYESMF_THREADS", "1")
+    else:  # NumPy reads this as a worker starts
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("exhaustive"):
+        items[:] = [x for x in items if not x.get_closest_marker("exhaustive")]
+    # Slow files start first, so that the workers finish together.
+    slow = {x.path for x in items if x.get_closest_marker("slow")}
+    items.sort(key=lambda x: x.path not in slow)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _rare_collections():
+    with collected_rarely():
+        yield
+
 
 @pytest.fixture(scope="session")
 def data_folder():

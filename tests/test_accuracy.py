@@ -1,5 +1,7 @@
 """Accuracy on real ratings, with default options. analyses/benchmarks has the slower cases."""
 
+from functools import partial
+
 import pytest
 
 import bayesmf as bmf
@@ -38,7 +40,8 @@ def test_adaptive_pmf_needs_no_tuning(u1):
 
 
 def test_posteriors(u1):
-    assert rmse(bmf.AdaptivePMF(rank=10, prior="full").sample, u1) <= 0.907
-    score = bmf.HierarchicalPMF(rank=10).sample(u1[0]).score(u1[1])
+    """A default run makes 200 draws at the least."""
+    assert rmse(partial(bmf.AdaptivePMF(rank=10, prior="full").sample, draws=200), u1) <= 0.907
+    score = bmf.HierarchicalPMF(rank=10).sample(u1[0], draws=200).score(u1[1])
     assert score["rmse"] <= 0.885
     assert 0.87 <= score["coverage"] <= 0.91

@@ -1,7 +1,7 @@
 """Every prior, link and likelihood on a problem small enough to check exactly."""
 
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
 import pandas as pd
@@ -9,7 +9,7 @@ import pymc as pm
 
 import bayesmf as bmf
 from bayesmf.data.pairs import Pairs
-from bayesmf.inference.transforms import Transforms
+from bayesmf.inference.transforms import INTERPRETED, Transforms
 from bayesmf.model.declaration import build
 from bayesmf.model.terms.time import Periods
 from tests.extensions.likelihood import Slips
@@ -77,15 +77,21 @@ class Density:
         self.spec = MODELS[name]._spec(RATINGS)
         self.model = model = build(self.spec)
         self.transforms = Transforms(model, [rv.name for rv in model.free_RVs])
-        self._function = pm.pytensorf.compile(
-            model.value_vars, [model.logp(), model.logp(jacobian=False)], trust_input=True
-        )
+
+    @cached_property
+    def _compiled(self):
+        return pm.pytensorf.compile(self.model.value_vars, self.model.logp(), trust_input=True)
+
+    @cached_property
+    def _terms(self):
+        terms = [x.sum() for x in self.model.logp(jacobian=False, sum=False)]
+        return pm.pytensorf.compile(self.model.value_vars, terms, mode=INTERPRETED)
 
     def values(self, state):
         return [np.array(x, dtype=float) for x in self.transforms.to_point(state).values()]
 
     def without_jacobian(self, state):
-        return float(self._function(*self.values(state))[1])
+        return float(sum(self._terms(*self.values(state))))
 
     def cost_of_blur(self, state):
         """Return how far the blur lowers the log density of the state's own ratings."""
@@ -107,7 +113,7 @@ class Density:
                 ends = []
                 for step in (1e-5, -1e-5):
                     value[at] = centre + step
-                    ends.append(self._function(*values)[0])
+                    ends.append(self._compiled(*values))
                 value[at] = centre
                 slopes.append((ends[0] - ends[1]) / 2e-5)
         return where, slopes

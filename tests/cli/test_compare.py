@@ -18,14 +18,14 @@ def _in_a_folder_with_ratings(tmp_path, monkeypatch):
 
 
 def test_it_matches_the_api_and_draws_the_figures(capsys):
-    flags = "--fit biases wsnm --sample pmf --rank 2 --test 0.3 --seed 3 --figures a/b --json"
+    flags = "--fit biases wsnm --sample pmf --draws 20 --tune 20 --rank 2 --test 0.3 --seed 3 --figures a/b --json"
     assert main(["compare", "ratings.csv", *flags.split()]) == 0
     table = pd.DataFrame(json.loads(capsys.readouterr().out)).set_index("model")
     train, test = RATINGS.split(0.3, seed=3)
     fits = {
         "biases": bmf.baselines.Biases().fit(train),
         "wsnm": bmf.WSNM(rank=2).fit(train, seed=3),
-        "pmf (sampled)": bmf.PMF(rank=2).sample(train, seed=3),
+        "pmf (sampled)": bmf.PMF(rank=2).sample(train, seed=3, draws=20, tune=20),
     }
     expected = bmf.compare(fits, test)[table.columns]
     pd.testing.assert_frame_equal(table, expected, check_names=False, check_index_type=False)

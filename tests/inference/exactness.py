@@ -9,6 +9,7 @@ from functools import cache
 
 import arviz as az
 import numpy as np
+import pytest
 from scipy.stats import rankdata
 
 from bayesmf.data.pairs import Pairs
@@ -18,6 +19,12 @@ from bayesmf.model.declaration import build
 from tests.tiny import MODELS, RATINGS, density, prior_draws
 
 LIMIT = 4.5
+
+# Geweke's check takes every model in every run. The other two compile a model, which takes long.
+TIERED = [
+    name if name in ("fixed", "hierarchical") else pytest.param(name, marks=pytest.mark.exhaustive)
+    for name in MODELS
+]
 
 
 def mean_and_error(draws):

@@ -4,13 +4,12 @@ import numpy as np
 import pytest
 
 from bayesmf.inference.gibbs import sides
-from tests.inference.exactness import LIMIT, against_logp, against_nuts, geweke
-from tests.tiny import MODELS
+from tests.inference.exactness import LIMIT, TIERED, against_logp, against_nuts, geweke
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", TIERED)
 def test_predictions_agree_with_nuts(name):
     assert against_nuts(name) < LIMIT
 

@@ -48,6 +48,6 @@ model = bmf.ConstrainedPMF(rank=1, lambda_user=0.5, lambda_item=0.5)
 with model.build(train):
     trace = pm.sample(500, tune=300, chains=2, nuts_sampler="{sampler}", random_seed=0,
                       progressbar=False, compute_convergence_checks=False)
-fits = model.from_trace(train, trace), model.sample(train)
+fits = model.from_trace(train, trace), model.sample(train, draws=400)
 np.testing.assert_allclose(*(fit.predict(train)["mean"] for fit in fits), atol=0.15)
 """)

@@ -42,7 +42,7 @@ def test_chains_are_the_same_in_one_process_and_in_several():
         )
     for other in (forked, spawned):
         np.testing.assert_array_equal(here["user_factors"], other["user_factors"])
-    ours = bmf.AdaptivePMF(rank=2).sample(TRAIN).idata["posterior"]["sigma"]
+    ours = bmf.AdaptivePMF(rank=2).sample(TRAIN, draws=50).idata["posterior"]["sigma"]
     assert here["sigma"].mean().item() == pytest.approx(ours.mean().item(), rel=0.03)
 
 

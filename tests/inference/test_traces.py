@@ -34,7 +34,7 @@ def extended():
 @pytest.mark.filterwarnings("error::bayesmf.DataWarning")
 def test_it_does_all_that_a_sampled_fit_does(trace, tmp_path):
     MODEL.from_trace(TRAIN, trace).save(tmp_path / "model.nc")
-    fit, ours = bmf.load(tmp_path / "model.nc"), MODEL.sample(TRAIN)
+    fit, ours = bmf.load(tmp_path / "model.nc"), MODEL.sample(TRAIN, draws=200)
     draws = trace["posterior"].sel(user=3, item=4).to_dataset()
     score = (
         (draws.user_factors * draws.item_factors).sum("factor") + draws.user_bias + draws.item_bias

@@ -120,12 +120,8 @@ def test_a_saved_fit_opens_whole(name, tmp_path):
     pd.testing.assert_frame_equal(loaded.history, fit.history)
     pd.testing.assert_frame_equal(loaded.summary(), fit.summary())
     assert (loaded.status, repr(loaded)) == (fit.status, repr(fit))
-    assert xr.load_datatree(tmp_path / "model.nc").attrs["format_version"] == 2
-
-
-def test_a_loaded_fit_can_be_fitted_again(name, tmp_path):
-    fitted(name).save(tmp_path / "model.nc")
-    loaded = bmf.load(tmp_path / "model.nc")
+    assert xr.load_dataset(tmp_path / "model.nc").attrs["format_version"] == 2
+    # It can be fitted again.
     assert loaded.model == MODELS[name]
     pd.testing.assert_frame_equal(loaded.ratings.to_frame(), TRAIN)
 

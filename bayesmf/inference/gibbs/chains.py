@@ -26,6 +26,9 @@ from bayesmf.runtime.threads import in_parallel
 type Watcher = Callable[[Callable[[], Draws]], None]
 """Called between sweeps, with a function for the draws so far. They hold until the next sweep."""
 
+_WORTH_THREADS = 20_000
+"""With fewer ratings a sweep is mostly Python, and chains on threads only hold each other up."""
+
 
 class _Run:
     """Chains that move in step, and the arrays that their draws are kept in."""
@@ -47,6 +50,7 @@ class _Run:
             in_parallel(
                 lambda k: self.chains[k].advance(self.spec, moves, self.plan, parts[k]),
                 range(len(self.chains)),
+                worthwhile=len(self.spec.layout.ratings) >= _WORTH_THREADS,
             )
             after_sweep()
             if stop.is_set():
