@@ -28,12 +28,22 @@ class Axis:
 
 
 class Side(Axis):
-    """The ratings as seen by users, or by items. ``index`` is the row of each rating."""
+    """The ratings as seen by users, or by items. ``index`` is the row of each rating.
+
+    ``run`` is where its rows lie among those of `whole`.
+    """
+
+    run = slice(None)
 
     def __init__(self, name: str, ratings: Ratings) -> None:
         self.other, self.ratings, self.ids = FACING[name], ratings, getattr(ratings, f"{name}s")
         self.index = getattr(ratings, f"{name}_index")
         super().__init__(name, len(self.ids), self.ids)
+
+    @property
+    def whole(self) -> "Side":
+        """The side of all the ratings, of which these may be one shard."""
+        return self
 
     @cached_property
     def facing(self) -> "Side":
@@ -76,6 +86,10 @@ class Side(Axis):
     def history_sums(self, matrix: np.ndarray) -> np.ndarray:
         """Return, for each row, the sum of the rows of ``matrix`` that it is paired with."""
         return kernels.pair_sum(matrix, self.history, self.facing.history, self.size)
+
+    def weighted_sums(self, values: Any, weights: np.ndarray) -> np.ndarray:
+        """Return each row's sum of its ratings' values, times the weights of the facing rows."""
+        return groups.weighted_sums(values, weights, self.index, self.facing.index, self.size)
 
 
 @dataclass(frozen=True, eq=False)

@@ -50,6 +50,9 @@ class Layout:
         self.centre, self.unit = self.link.invert(ratings._mean), self.link.slope(ratings._mean)
         self.score_sd = sd / self.unit
 
+    def side(self, name: str) -> Side:
+        return self.user if name == "user" else self.item
+
     @cached_property
     def shards(self) -> Shards:
         return self.shards_of(slice(None))

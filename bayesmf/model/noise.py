@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 from scipy.optimize import minimize_scalar
 from scipy.special import gammaln
 
-from bayesmf.model.backend import groups, pm
+from bayesmf.model.backend import pm
 from bayesmf.model.blocks import SIDES, Side
 from bayesmf.model.part import Dims, State, Symbols
 from bayesmf.model.precision import PrecisionPrior
@@ -50,51 +51,55 @@ class RowNoise:
     def shape(self) -> str:
         return f"{self.side.name}_noise_shape"
 
+    def evidence(self, squares: np.ndarray) -> Callable[[float], float]:
+        """Return the log-likelihood of the shape's log, with the weights integrated out."""
+        counts = self.side.counts
+        distinct, repeats = np.unique_counts(counts / 2)
+
+        def log_likelihood(log_shape: float) -> float:
+            shape = np.exp(log_shape)
+            shapes, rates = weight_posterior(shape, counts, squares)
+            rows = repeats @ gammaln(shape + distinct) - shapes @ np.log(rates)
+            return rows + len(rates) * (shape * log_shape - gammaln(shape))
+
+        return log_likelihood
+
     def update(self, squares: np.ndarray) -> State:
         """Return the most probable shape with the weights integrated out, and their means."""
-        density = self._log_density(squares)
+        density = partial(_log_posterior, self.evidence(squares))
         shape = np.exp(minimize_scalar(lambda x: -density(x), bounds=(np.log(LEAST_SHAPE), 8)).x)
         weight = np.divide(*weight_posterior(shape, self.side.counts, squares))
         return {self.shape: np.array(shape), self.weight: weight}
 
-    def draw(self, state: State, squares: np.ndarray, rng: np.random.Generator) -> State:
-        """Draw the shape with the weights integrated out, and then the weights."""
-        now = float(np.log(state[self.shape]))
-        shape = np.exp(slice_step(self._log_density(squares), now, 2.0, rng))
-        shapes, rates = weight_posterior(shape, self.side.counts, squares)
-        return {self.shape: np.array(shape), self.weight: rng.gamma(shapes, 1 / rates)}
+    def draw_shape(self, state: State, evidence: Callable[[float], float], rng: Any) -> State:
+        density, now = partial(_log_posterior, evidence), float(np.log(state[self.shape]))
+        return {self.shape: np.array(np.exp(slice_step(density, now, 2.0, rng)))}
 
-    def trade_scale(self, state: State, shape: float, rate: float, rng: Any) -> State:
-        """Multiply the weights by what the overall precision is divided by.
+    def draw_weights(self, state: State, squares: np.ndarray, rng: Any) -> State:
+        shapes, rates = weight_posterior(state[self.shape], self.side.counts, squares)
+        return {self.weight: rng.gamma(shapes, 1 / rates)}
+
+    def trade_scale(self, state: State, total: float, shape: float, rate: float, rng: Any) -> float:
+        """Return a factor for weights of this ``total``, that also divides the overall precision.
 
         The ratings cannot tell, and neither could move far alone. The weights' prior proposes the
         factor, and the precision's, a Gamma with this ``shape`` and ``rate``, accepts or refuses.
         """
-        weights, precision, own = state[self.weight], state["noise_precision"], state[self.shape]
-        factor = rng.gamma(len(weights) * own, 1 / (own * weights.sum()))
-        if -shape * np.log(factor) - rate * precision * (1 / factor - 1) < -rng.exponential():
-            return {}
-        return {self.weight: weights * factor, "noise_precision": np.array(precision / factor)}
+        precision, own = state["noise_precision"], state[self.shape]
+        factor = rng.gamma(self.side.size * own, 1 / (own * total))
+        log_ratio = -shape * np.log(factor) - rate * precision * (1 / factor - 1)
+        return 1.0 if log_ratio < -rng.exponential() else factor
 
-    def _log_density(self, squares: np.ndarray) -> Callable[[float], float]:
-        distinct, repeats = np.unique_counts(self.side.counts / 2)
 
-        def density(log_shape: float) -> float:
-            shape = np.exp(log_shape)
-            shapes, rates = weight_posterior(shape, self.side.counts, squares)
-            rows = repeats @ gammaln(shape + distinct) - shapes @ np.log(rates)
-            prior = -log_shape if shape > LEAST_SHAPE else -np.inf
-            return rows + len(rates) * (shape * log_shape - gammaln(shape)) + prior
-
-        return density
+def _log_posterior(evidence: Callable[[float], float], log_shape: float) -> float:
+    return evidence(log_shape) - log_shape if np.exp(log_shape) > LEAST_SHAPE else -np.inf
 
 
 @dataclass(frozen=True, eq=False)
 class Noise:
     """The precision of each working target, in rating units.
 
-    Methods take each rating's `Working.squares`, and ``tied``: the count and the sum of squares
-    that priors tied to the noise add.
+    Methods take each rating's `Working.squares`.
     """
 
     expected: PrecisionPrior
@@ -121,33 +126,16 @@ class Noise:
         """Return what each row of a side multiplies the precision by."""
         return state.get(RowNoise(side).weight, np.ones(side.size))
 
-    def update(self, state: State, squares: np.ndarray) -> State:
-        """Return the most probable noise."""
-        new, total = self._reweigh(state, squares, RowNoise.update)
-        return new | {"noise_precision": np.array(self.expected.mode(len(squares), total))}
+    def row_squares(self, state: State, squares: Any, side: Side) -> np.ndarray:
+        """Return each row's sum of squares, weighted by the rows that face it."""
+        return side.weighted_sums(squares, self.weights(state, side.facing))
 
-    def draw(
-        self, state: State, squares: np.ndarray, tied: np.ndarray, rng: np.random.Generator
-    ) -> tuple[State, float]:
-        """Return a draw, and the log density of the working targets under it."""
-        new, total = self._reweigh(state, squares, lambda noise, sums: noise.draw(state, sums, rng))
-        precision = np.array(self.expected.draw(len(squares) + tied[0], total + tied[1], rng))
-        log_weights = sum(noise.side.counts @ np.log(new[noise.weight]) for noise in self.by_row)
-        twice = len(squares) * np.log(precision / (2 * np.pi)) + log_weights - precision * total
-        new["noise_precision"] = precision
-        for noise in self.by_row:
-            new |= noise.trade_scale(new, *self.expected.given(*tied), rng)
-        return new, twice / 2
-
-    def _reweigh(
-        self, state: State, squares: np.ndarray, choose: Callable[[RowNoise, np.ndarray], State]
-    ) -> tuple[State, float]:
-        """Choose each side's weights in turn. Return them, and the weighted sum of squares."""
+    def update(self, state: State, squares: Any) -> State:
+        """Return the most probable noise, choosing each side's weights in turn."""
         new: State = {}
         total = squares.sum(dtype=float)
         for noise in self.by_row:
-            side, facing = noise.side, self.weights(state | new, noise.side.facing)
-            sums = groups.weighted_sums(squares, facing, side.index, side.facing.index, side.size)
-            new |= choose(noise, state["noise_precision"] * sums)
+            sums = self.row_squares(state | new, squares, noise.side)
+            new |= noise.update(state["noise_precision"] * sums)
             total = new[noise.weight] @ sums
-        return new, float(total)
+        return new | {"noise_precision": np.array(self.expected.mode(len(squares), total))}

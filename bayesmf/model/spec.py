@@ -100,7 +100,13 @@ class Spec:
         return sum(block.axis.size * block.width for block in self.blocks)
 
     def prior_of(self, name: str) -> Prior:
-        return next(prior for prior in self.priors if prior.block.name == name)
+        """Return the prior of any block, be it the weights of another's mean."""
+        return self._priors[name]
+
+    @cached_property
+    def _priors(self) -> dict[str, Prior]:
+        weights = [Prior(shift.spread) for prior in self.priors for shift in prior.shifts]
+        return {prior.block.name: prior for prior in (*self.priors, *weights)}
 
     def priors_of(self, side: Side) -> list[Prior]:
         """Return the priors of the blocks that make up a side's whole row, in their order there."""
@@ -165,7 +171,8 @@ class Spec:
         weight = noise_weight(state, self.layout.user.index, self.layout.item.index)
         return (state["noise_precision"] * weight) ** -0.5
 
-    def noise_evidence(self, state: State, shifts: list[Any]) -> np.ndarray:
+    def noise_evidence(self, state: State) -> np.ndarray:
         """Return the count and the sum of squares that priors tied to the noise add to it."""
-        each = zip(self.priors, shifts, strict=True)
-        return np.sum([prior.noise_evidence(state, shift) for prior, shift in each], axis=0)
+        tied = (x for x in self._priors.values() if x.spread.is_tied)
+        each = (x.spread.noise_evidence(x.rows(state) - x.shift(state)) for x in tied)
+        return np.sum([(0, 0), *each], axis=0)

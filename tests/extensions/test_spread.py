@@ -38,9 +38,13 @@ class CentredSpread(Spread):
     def update(self, state, rows, variances):
         return {self.key("centre"): rows.sum(0) / (len(rows) + 1)}
 
-    def draw(self, state, rows, rng):
-        sd = self.block.expected.sd / np.sqrt(len(rows) + 1)
-        return {name: rng.normal(mode, sd) for name, mode in self.update(state, rows, {}).items()}
+    def sums(self, state, rows, rng):
+        return (rows.sum(0),)
+
+    def draw(self, state, sums, rng):
+        weight = self.block.axis.size + 1
+        sd = self.block.expected.sd / np.sqrt(weight)
+        return {self.key("centre"): rng.normal(sums[0] / weight, sd)}
 
 
 @dataclass(frozen=True, kw_only=True)

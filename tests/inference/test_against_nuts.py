@@ -15,13 +15,13 @@ def test_predictions_agree_with_nuts(name):
 
 
 def test_every_check_fails_when_a_conditional_is_broken(monkeypatch):
-    right = sides._evidence
+    right = sides.evidence_of
 
     def overconfident(*args):
         evidence = right(*args)
         return evidence._replace(own=evidence.own * np.float32(1.5))
 
-    monkeypatch.setattr(sides, "_evidence", overconfident)
+    monkeypatch.setattr(sides, "evidence_of", overconfident)
     assert max(against_logp("fixed").values()) > LIMIT
     assert geweke("fixed") > LIMIT
     assert against_nuts("fixed") > LIMIT

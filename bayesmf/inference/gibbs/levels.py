@@ -102,7 +102,7 @@ def _draw_weights(
         growth = rescaling(gamma, float(at.values[name]), bend, slope + bend, rng) - 1
         weights, moved = weights + growth * loose, moved + growth * added[:, None]
     at.set_weights(prior, shift, weights, moved)
-    at.values |= shift.spread.draw(at.values, weights, rng)
+    at.values |= shift.spread.draw(at.values, shift.spread.sums(at.values, weights, rng), rng)
     return moved[:, 0]
 
 

@@ -1,10 +1,12 @@
 """Where a chain stands."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
 
+from bayesmf.model.blocks import Axis
 from bayesmf.model.likelihoods.base import Working
 from bayesmf.model.part import State
 from bayesmf.model.priors.prior import Prior, Shift
@@ -17,6 +19,8 @@ class Position:
     """A draw of every variable, in ``values``, and what follows from them.
 
     A move that changes the values keeps ``shifts``, ``scores`` and ``effects`` true, or drops them.
+    It reaches the ratings, and rows that may be users', through `each`, `total` and `summed`. Those
+    run ``task(spec, position, *arguments)`` wherever the rows of an axis lie, which here is here.
 
     Attributes
     ----------
@@ -30,6 +34,8 @@ class Position:
         What the effects add to each score, and each rating's precision until the noise is drawn.
     working
         The latent ratings of this sweep, with targets on a scale of 0 to 1.
+    squares, row_squares
+        Each rating's squared error, and one side's sums of those, while the noise is drawn.
     stats
         Measures of the last sweep.
     """
@@ -41,13 +47,44 @@ class Position:
     effects: np.ndarray | None = None
     weights: np.ndarray | None = None
     working: Working = field(init=False)
+    squares: np.ndarray = field(init=False)
+    row_squares: np.ndarray = field(init=False)
     stats: dict[str, float] = field(default_factory=dict)
+
+    def following(self) -> Self:
+        """Return where the next sweep starts."""
+        copies: dict[str, Any] = {"values": dict(self.values), "shifts": dict(self.shifts)}
+        return replace(self, **copies, weights=None, stats={"row_acceptance_rate": 0.0})
+
+    def each(self, spec: Spec, axis: Axis, task: Callable[..., None], *arguments: Any) -> None:
+        """Run a task that changes the position."""
+        task(spec, self, *arguments)
+
+    def total(self, spec: Spec, axis: Axis, task: Callable[..., Any], *arguments: Any) -> Any:
+        """Return a task's sum over the rows: a number, an array or a tuple of arrays."""
+        return task(spec, self, *arguments)
+
+    def summed(
+        self, spec: Spec, axis: Axis, task: Callable[..., Any], *arguments: Any
+    ) -> Callable[[Any], Any]:
+        """Like `total`, for a task that returns a function whose results are such sums."""
+        return task(spec, self, *arguments)
+
+    def whole(self) -> "Position":
+        """Return the position with all its values in this process."""
+        return self
 
     def plain(self) -> Self:
         """Leave only contiguous arrays, as a file gives back. Other forms can round otherwise."""
         self.values = {name: np.asarray(x, order="C") for name, x in self.values.items()}
         self.shifts = {x: np.asarray(y, order="C") for x, y in self.shifts.items() if np.ndim(y)}
+        vars(self).pop("squares", None)  # which is as large as the ratings
         return self
+
+    def deviations(self, prior: Prior) -> np.ndarray:
+        """Return a block's rows less their prior means."""
+        rows = prior.rows(self.values)
+        return rows - self.shift(prior) if prior.shifts else rows
 
     def shift(self, prior: Prior) -> Any:
         if prior.block.name not in self.shifts:

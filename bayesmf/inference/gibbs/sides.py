@@ -23,10 +23,8 @@ def draw_side(
     Until the chain has settled, the logistic link's proposals are all accepted. Far from the
     posterior the Metropolis test would refuse nearly every one, however much better it is.
     """
-    places = spec.score.blocks(side.name)
-    rows = np.column_stack([at.values[name] for name in places]).astype(SINGLE, copy=False)
-    evidence = _evidence(spec, side, at)
-    priors = _priors(spec, side, at, rng, evidence.design.shape[1])
+    rows, evidence = whole_rows(spec, side, at), evidence_of(spec, side, at)
+    priors = priors_of(spec, side, at, rng, evidence.design.shape[1])
     pieces, axes = _pieces(side), _principal_axes(spec, side, priors)
     if axes is not None:
         priors.precision[0] = np.diag(np.diagonal(axes.T @ priors.precision[0] @ axes))
@@ -48,19 +46,31 @@ def draw_side(
     moved = in_parallel(draw, zip(pieces, map(np.random.default_rng, seeds), strict=True))
     if axes is not None:
         rows @= axes.T[: rows.shape[1], : rows.shape[1]]
+    set_rows(spec, side, at, rows, sum(moved))
+
+
+def whole_rows(spec: Spec, side: Side, at: Position) -> np.ndarray:
+    """Return a side's factors and biases, side by side."""
+    blocks = [at.values[name] for name in spec.score.blocks(side.name)]
+    return np.column_stack(blocks).astype(SINGLE, copy=False)
+
+
+def set_rows(spec: Spec, side: Side, at: Position, rows: np.ndarray, moved: int) -> None:
+    """Undo `whole_rows`, for new rows of which so many have moved."""
+    places = spec.score.blocks(side.name)
     if not np.isfinite(rows.sum()):
         raise FitError(
             "The sampler's state is no longer finite. Use a larger penalty or a lower rank."
         )
     at.values |= {name: rows[:, place].astype(float) for name, place in places.items()}
     at.scores = None
-    at.stats["row_acceptance_rate"] += sum(moved) / side.size / 2
+    at.stats["row_acceptance_rate"] += moved / side.size / 2
 
 
 def reduced_side(spec: Spec, side: Side, at: Position) -> np.ndarray:
     """Return `row_draws.reduce_rows`, with factors in units of their prior's sds before scaling."""
     factors, bias = (x.spread.conditional(at.values, at.shift(x)) for x in spec.priors_of(side))
-    evidence, sds = _evidence(spec, side, at), np.diagonal(factors.precision[0]) ** -0.5
+    evidence, sds = evidence_of(spec, side, at), np.diagonal(factors.precision[0]) ** -0.5
     evidence.design[:, : len(sds)] *= sds
     means = np.hstack([factors.mean / sds, bias.mean], dtype=SINGLE)
     stride, zeros = evidence.design.shape[1], np.zeros(side.size, SINGLE)
@@ -94,7 +104,7 @@ def _pieces(side: Side) -> list[slice]:
     return side.groups.pieces(cost_of_a_row=60, cost_of_a_piece=200_000)
 
 
-def _evidence(spec: Spec, side: Side, at: Position) -> row_draws.Evidence:
+def evidence_of(spec: Spec, side: Side, at: Position) -> row_draws.Evidence:
     state, score, facing = at.values, spec.score, side.facing
     design = aligned_zeros(facing.size, score.width(side.name) + 1, np.empty(0, SINGLE))
     precision = state["noise_precision"] * spec.layout.link.span**2
@@ -113,7 +123,7 @@ def _evidence(spec: Spec, side: Side, at: Position) -> row_draws.Evidence:
     )
 
 
-def _priors(spec: Spec, side: Side, at: Position, rng: Any, stride: int) -> row_draws.Priors:
+def priors_of(spec: Spec, side: Side, at: Position, rng: Any, stride: int) -> row_draws.Priors:
     each = [x.spread.conditional(at.values, at.shift(x), rng) for x in spec.priors_of(side)]
     (factors, *biases), rank = each, spec.layout.rank
     precision = np.zeros((len(factors.precision), stride, stride), SINGLE)

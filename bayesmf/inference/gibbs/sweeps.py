@@ -15,14 +15,15 @@ from bayesmf.inference.gibbs.basis import draw_basis
 from bayesmf.inference.gibbs.columns import draw_columns, has_own_precisions
 from bayesmf.inference.gibbs.effects import FEW_GROUPS, draw_effect, draw_with_biases
 from bayesmf.inference.gibbs.levels import draw_levels, draw_without_rows, shared_factors
+from bayesmf.inference.gibbs.noise import draw_likelihood, draw_noise, draw_working
 from bayesmf.inference.gibbs.position import Position
+from bayesmf.inference.gibbs.priors import draw_spread, draw_weights
 from bayesmf.inference.gibbs.sides import draw_side, is_sparse
 from bayesmf.inference.gibbs.stretches import draw_balance
 from bayesmf.inference.gibbs.trades import draw_trade, trades
 from bayesmf.inference.gibbs.trends import draw_trends
 from bayesmf.model.blocks import Side
-from bayesmf.model.likelihoods.base import Working
-from bayesmf.model.priors.prior import Prior, Shift
+from bayesmf.model.priors.prior import Prior
 from bayesmf.model.spec import Spec
 
 OVERSHOOT = 0.5
@@ -63,7 +64,7 @@ def moves(spec: Spec) -> list[Move]:
     for side in spec.layout.sides:
         priors = spec.priors_of(side)
         rows = Move({x.block.name for x in priors}, partial(draw_side, spec, side, OVERSHOOT))
-        of_factors, *of_biases = map(_moves_of, priors)
+        of_factors, *of_biases = (_moves_of(spec, prior) for prior in priors)
         sweep.append(rows)
         if spec.layout.link.is_linear and len(priors[0].spread.stretches) > 1 and of_biases:
             names = {"offset", *_variables(Prior(priors[0].spread)), *_variables(priors[1])}
@@ -80,9 +81,9 @@ def moves(spec: Spec) -> list[Move]:
     if all(len(x.spread.stretches) for x in factors):
         sweep.append(_shortcut(names, partial(draw_balance, factors)))
     sweep += [Move({x.coarse, x.fine}, partial(draw_trade, spec, x), True) for x in trades(spec)]
-    sweep.append(Move(set(spec.noise.start()), partial(_draw_noise, spec)))
+    sweep.append(Move(set(spec.noise.start()), partial(draw_noise, spec)))
     # This comes last, since it leaves the latent ratings out of date.
-    sweep.append(Move(set(spec.likelihood.start()), partial(_draw_likelihood, spec)))
+    sweep.append(Move(set(spec.likelihood.start()), partial(draw_likelihood, spec)))
     return [move for move in sweep if move.names]
 
 
@@ -104,29 +105,18 @@ def sweep(
     spec: Spec, moves: list[Move], start: Position, rng: Any, *, settled: bool = True
 ) -> Position:
     """Draw the latent ratings, and make each move once. A full sweep leaves each of `STATS`."""
-    at = Position(dict(start.values), start.extra, dict(start.shifts), start.scores, start.effects)
-    layout, at.stats = spec.layout, {"row_acceptance_rate": 0.0}
-    location, sd = (None, None) if spec.likelihood.is_gaussian else _location_and_sd(spec, at)
-    ratings = layout.ratings.values
-    target, weight, variance = spec.likelihood.working(at.values, ratings, location, sd, rng)
-    unit = layout.unit_ratings if target is ratings else layout.link.to_unit(target)
-    at.working = Working(
-        unit.astype(np.float32, copy=False), weight, variance / layout.link.span**2
-    )
+    at = start.following()
+    at.each(spec, spec.layout.user, draw_working, rng)
     for move in moves:
         move.draw(at, rng, settled)
     return at
 
 
-def _location_and_sd(spec: Spec, at: Position) -> tuple[np.ndarray, Any]:
-    return spec.layout.link(at.scores_of(spec)), spec.noise_sd(at.values)
-
-
-def _moves_of(prior: Prior) -> list[Move]:
+def _moves_of(spec: Spec, prior: Prior) -> list[Move]:
     rng = np.random.default_rng(0)
-    weights = [Move({x.spread.block.name}, partial(_draw_weights, prior, x)) for x in prior.shifts]
+    weights = [Move({x.spread.block.name}, partial(draw_weights, prior, x)) for x in prior.shifts]
     owners = [prior, *(Prior(shift.spread) for shift in prior.shifts)]
-    return weights + [Move(set(x.spread.start(rng)), partial(_draw_spread, x)) for x in owners]
+    return weights + [Move(set(x.spread.start(rng)), partial(draw_spread, spec, x)) for x in owners]
 
 
 def _shortcuts(spec: Spec, side: Side) -> list[Move]:
@@ -158,36 +148,3 @@ def _effect_moves(spec: Spec, prior: Prior) -> list[Move]:
         for side in spec.layout.sides
         for bias in spec.priors_of(side)[1:]
     ]
-
-
-def _draw_weights(prior: Prior, own: Shift, at: Position, rng: Any, settled: bool) -> None:
-    rows = prior.spread.conditional(at.values, at.shift(prior), rng)
-    given = at.values, rows, prior.rows(at.values)
-    at.set_weights(prior, own, *prior.draw_weights(own, *given, rng, OVERSHOOT * settled))
-
-
-def _draw_spread(prior: Prior, at: Position, rng: Any, settled: bool) -> None:
-    at.values |= prior.spread.draw(at.values, prior.rows(at.values) - at.shift(prior), rng)
-
-
-def _draw_noise(spec: Spec, at: Position, rng: Any, settled: bool) -> None:
-    link, ratings = spec.layout.link, spec.layout.unit_ratings
-    fitted = link.unit(at.scores_of(spec))
-    squares = at.working.squares(fitted)
-    squares *= link.span**2
-    tied = spec.noise_evidence(at.values, list(map(at.shift, spec.priors)))
-    new, log_density = spec.noise.draw(at.values, squares, tied, rng)
-    at.values |= new
-    if not spec.likelihood.is_gaussian:
-        predictive = spec.likelihood.predictive(at.values, *_location_and_sd(spec, at))
-        log_density = predictive.log_likelihood(spec.layout.ratings.values, None).sum(dtype=float)
-    if spec.likelihood.is_bounded:
-        fitted = link.to_unit(spec.likelihood.unwarped(link(at.scores_of(spec)))).clip(0, 1)
-    error = ratings - fitted
-    rmse = link.span * np.sqrt(np.square(error, out=error).mean())
-    at.stats |= {"data_log_density": float(log_density), "train_rmse": float(rmse)}
-
-
-def _draw_likelihood(spec: Spec, at: Position, rng: Any, settled: bool) -> None:
-    given = spec.layout.ratings.values, *_location_and_sd(spec, at)
-    at.values |= spec.likelihood.draw(at.values, *given, rng, settled)

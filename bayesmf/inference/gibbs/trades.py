@@ -16,7 +16,10 @@ WELL_RATED = 8
 
 
 class Trade(NamedTuple):
-    """Adds ``a[g]`` to ``coarse[g]``, and takes ``a[parent[k]] * rate[k]`` off ``fine[k]``."""
+    """Adds ``a[g]`` to ``coarse[g]``, and takes ``a[parent[k]] * rate[k]`` off ``fine[k]``.
+
+    A side's biases all have the same parent and rate against the offset, which are then given once.
+    """
 
     coarse: str
     fine: str
@@ -29,9 +32,7 @@ def trades(spec: Spec) -> list[Trade]:
     if not spec.score.has_levels:
         return []
     sides = [side for side in spec.layout.sides if spec.priors_of(side)[1:]]
-    found = [
-        Trade("offset", f"{x.name}_bias", np.zeros(x.size, int), np.ones(x.size)) for x in sides
-    ]
+    found = [Trade("offset", f"{x.name}_bias", np.zeros(1, int), np.ones(1)) for x in sides]
     for name, (index, value) in spec.effects.items():
         size, nested = spec.prior_of(name).block.axis.size, []
         for side in sides:
@@ -56,15 +57,27 @@ def _nested(
 
 
 def draw_trade(spec: Spec, trade: Trade, at: Position, rng: Any, settled: bool) -> None:
-    (own, slope), (fine, fine_slope) = (_prior(spec, x, at, rng) for x in trade[:2])
-    precision = own + np.bincount(trade.parent, fine * trade.rate**2, len(own))
-    linear = slope - np.bincount(trade.parent, fine_slope * trade.rate, len(own))
-    amount = rng.normal(linear / precision, precision**-0.5)
-    for name, step in ((trade.coarse, amount), (trade.fine, -amount[trade.parent] * trade.rate)):
-        if name in spec.effects:
-            at.add_to_effect(spec, name, step, traded=True)
-        else:
-            at.values[name] = np.array(at.values[name] + step.reshape(at.values[name].shape))
+    (own, slope), axis = _prior(spec, trade.coarse, at, rng), spec.prior_of(trade.fine).block.axis
+    fine, fine_slope = at.total(spec, axis, _of_the_fine, trade, len(own), rng)
+    amount = rng.normal((slope - fine_slope) / (own + fine), (own + fine) ** -0.5)
+    _add(spec, at, trade.coarse, amount)
+    at.each(spec, axis, _add, trade.fine, -amount[trade.parent] * trade.rate)
+
+
+def _of_the_fine(
+    spec: Spec, at: Position, trade: Trade, size: int, rng: Any
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return `_prior` of the fine term, in units of the coarse one."""
+    bend, slope = _prior(spec, trade.fine, at, rng)
+    parent, rate = np.broadcast_to(trade.parent, bend.shape), trade.rate
+    return np.bincount(parent, bend * rate**2, size), np.bincount(parent, slope * rate, size)
+
+
+def _add(spec: Spec, at: Position, name: str, step: np.ndarray) -> None:
+    if name in spec.effects:
+        at.add_to_effect(spec, name, step, traded=True)
+    else:
+        at.values[name] = (at.values[name] + step).reshape(at.values[name].shape)
 
 
 def _prior(spec: Spec, name: str, at: Position, rng: Any) -> tuple[np.ndarray, np.ndarray]:

@@ -90,7 +90,7 @@ def update_noise(spec: Spec, state: State, geometry: Geometry, adapt: Adapt) -> 
     if adapt:
         new = spec.noise.update(state, squares)
     else:  # the priors are tied to the noise, and the rows are integrated out exactly
-        _, tied = spec.noise_evidence(state, [prior.shift(state) for prior in spec.priors])
+        _, tied = spec.noise_evidence(state)
         precision = spec.noise.expected.mode(len(squares), squares.sum(dtype=float) + tied)
         new = {"noise_precision": np.array(precision)}
     if spec.likelihood.start():

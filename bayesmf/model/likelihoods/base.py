@@ -1,6 +1,7 @@
 """What the engines and a fit need from a likelihood."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -9,6 +10,9 @@ import numpy as np
 from bayesmf.data import Ratings
 from bayesmf.model.likelihoods.distributions import Ends, Predictive
 from bayesmf.model.part import Data, Dims, Part, State, Symbols
+
+type Evidence = Callable[[Any], Any]
+"""From a trial value of a likelihood's own variables, to numbers that add up over ratings."""
 
 
 class Working(NamedTuple):
@@ -115,10 +119,15 @@ class Likelihood(Part, ABC):
         """Move its own variables towards their mode, for locations with this variance."""
         return {}
 
-    def draw(
-        self, state: State, ratings: np.ndarray, location: Any, sd: Any, rng: Any, settled: bool
-    ) -> State:
-        """Draw its own variables, with the latent ones integrated out. See `gibbs.sweeps`."""
+    def evidence(self, ratings: np.ndarray, location: Any, sd: Any) -> Evidence:
+        """Return what `draw` needs to know of these ratings."""
+        return lambda _: 0.0
+
+    def draw(self, state: State, evidence: Evidence, count: int, rng: Any, settled: bool) -> State:
+        """Draw its own variables, given ``count`` ratings, with the latent ones integrated out.
+
+        See `gibbs.sweeps` for ``settled``.
+        """
         return {}
 
     @property

@@ -1,7 +1,7 @@
 """An ordered probit: a rating is the level into which a noisy latent rating falls."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -11,7 +11,7 @@ from bayesmf.data import Ratings
 from bayesmf.data.levels import MAX_LEVELS, boundaries, nearest, rating_levels
 from bayesmf.errors import DataError
 from bayesmf.model.backend import pm, pt
-from bayesmf.model.likelihoods.base import Likelihood, Working
+from bayesmf.model.likelihoods.base import Evidence, Likelihood, Working
 from bayesmf.model.likelihoods.distributions import (
     Levels,
     NormalPredictive,
@@ -122,23 +122,23 @@ class Ordinal(Likelihood):
     ) -> State:
         """Take a Newton step, short enough to keep the cut points in order."""
         cuts = self._cuts(state)
-        step = _surface(cuts, nearest(self.support, ratings), location, sd).mean - cuts
+        step = _surface(cuts, self.evidence(ratings, location, sd)).mean - cuts
         room = np.diff(cuts) / 3
         return _widths(cuts + np.r_[0, step[1:-1].clip(-room[:-1], room[1:]), 0])
 
-    def draw(
-        self, state: State, ratings: np.ndarray, location: Any, sd: Any, rng: Any, settled: bool
-    ) -> State:
+    def evidence(self, ratings: np.ndarray, location: Any, sd: Any) -> Evidence:
+        return partial(_evidence, nearest(self.support, ratings), location, sd)
+
+    def draw(self, state: State, evidence: Evidence, count: int, rng: Any, settled: bool) -> State:
         """Move the cut points by Metropolis-Hastings, proposing from a Newton step."""
-        cutpoints, level = self._cuts(state), nearest(self.support, ratings)
-        here = _surface(cutpoints, level, location, sd)
+        here = _surface(cutpoints := self._cuts(state), evidence)
         # Every other cut point is independent of the rest of its kind, so they move together.
         at = np.arange(1 + rng.integers(2), len(cutpoints) - 1, 2)
         trial = cutpoints.copy()
         trial[at] = rng.normal(here.mean[at], here.precision[at] ** -0.5)
         inside = (cutpoints[at - 1] < trial[at]) & (trial[at] < cutpoints[at + 1])
         trial[at[~inside]] = cutpoints[at[~inside]]
-        there = _surface(trial, level, location, sd)
+        there = _surface(trial, evidence)
         ratio = there.log_density - here.log_density
         if settled:
             ratio += there.log_proposal(cutpoints) - here.log_proposal(trial)
@@ -158,7 +158,10 @@ def _widths(cutpoints: np.ndarray) -> State:
     return {"level_widths": np.diff(cutpoints) / np.ptp(cutpoints)}
 
 
-def _surface(cutpoints: np.ndarray, level: np.ndarray, location: np.ndarray, sd: Any) -> _Surface:
+def _evidence(
+    level: np.ndarray, location: np.ndarray, sd: Any, cutpoints: np.ndarray
+) -> tuple[np.ndarray, ...]:
+    """Return each level's log-likelihood, and its slope and curvature in each cut point."""
     low, high = ((edge - location) / sd for edge in enclosing(cutpoints, level))
     a, b, _ = lower_tail(low, high)
     probability = np.maximum(ndtr(b) - ndtr(a), 1e-300)
@@ -173,11 +176,16 @@ def _surface(cutpoints: np.ndarray, level: np.ndarray, location: np.ndarray, sd:
         hazard = way * np.exp(-(z**2) / 2) / np.sqrt(2 * np.pi) / probability
         slope += by_level(hazard / sd)[side]
         bend += by_level(np.maximum(hazard * (hazard + z), 0) / sd**2)[side]
+    return by_level(np.log(probability)), slope, bend
+
+
+def _surface(cutpoints: np.ndarray, evidence: Evidence) -> _Surface:
+    each, slope, bend = evidence(cutpoints)
     # The outer levels have no width. They touch only the cut points that never move.
     gaps, extra = np.r_[1, np.diff(cutpoints), 1], CONCENTRATION - 1
-    each = by_level(np.log(probability)) + extra * np.log(gaps)
-    slope -= extra * np.diff(1 / gaps)
-    bend += extra * (gaps[1:] ** -2 + gaps[:-1] ** -2)
+    each = each + extra * np.log(gaps)
+    slope = slope - extra * np.diff(1 / gaps)
+    bend = bend + extra * (gaps[1:] ** -2 + gaps[:-1] ** -2)
     return _Surface(each[1:] + each[:-1], cutpoints + slope / bend, bend)
 
 

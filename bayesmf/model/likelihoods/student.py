@@ -1,7 +1,7 @@
 """Student-t noise, under which a few wild ratings count for little."""
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, Self
 
 import numpy as np
@@ -10,7 +10,7 @@ from scipy.special import betaln, stdtr
 
 from bayesmf.data import Ratings
 from bayesmf.model.backend import pm, pt
-from bayesmf.model.likelihoods.base import Likelihood, Working
+from bayesmf.model.likelihoods.base import Evidence, Likelihood, Working
 from bayesmf.model.likelihoods.distributions import NormalPredictive
 from bayesmf.model.part import State, Symbols
 from bayesmf.model.slice_sampling import slice_step
@@ -81,26 +81,28 @@ class Student(Likelihood):
         self, state: State, ratings: np.ndarray, location: np.ndarray, sd: Any, variance: Any
     ) -> State:
         squares = self._squares(ratings, location, sd) + variance / sd**2
-        bounds = np.log([LEAST_NU, _LARGEST_NU])
-        best = minimize_scalar(lambda x: -_log_posterior(x, squares), bounds=bounds)
+        evidence, bounds = partial(_log_likelihood, squares), np.log([LEAST_NU, _LARGEST_NU])
+        best = minimize_scalar(lambda x: -_log_posterior(evidence, x), bounds=bounds)
         return {"nu": np.array(np.exp(best.x))}
 
-    def draw(
-        self, state: State, ratings: np.ndarray, location: Any, sd: Any, rng: Any, settled: bool
-    ) -> State:
-        squares, now = self._squares(ratings, location, sd), float(np.log(state["nu"]))
-        width = min(4.0, 200 / np.sqrt(len(ratings)))
-        log_nu = slice_step(lambda x: _log_posterior(x, squares), now, width, rng)
+    def evidence(self, ratings: np.ndarray, location: Any, sd: Any) -> Evidence:
+        return partial(_log_likelihood, self._squares(ratings, location, sd))
+
+    def draw(self, state: State, evidence: Evidence, count: int, rng: Any, settled: bool) -> State:
+        now, width = float(np.log(state["nu"])), min(4.0, 200 / np.sqrt(count))
+        log_nu = slice_step(partial(_log_posterior, evidence), now, width, rng)
         return {"nu": np.array(np.exp(log_nu))}
 
     def _squares(self, ratings: np.ndarray, location: Any, sd: Any) -> np.ndarray:
         return ((ratings - location) ** 2 + self.blur**2) / sd**2
 
 
-def _log_posterior(log_nu: float, squares: np.ndarray) -> float:
-    if log_nu <= np.log(LEAST_NU):
-        return -np.inf
-    return float(_log_density(np.exp(log_nu), squares).sum()) - log_nu
+def _log_likelihood(squares: np.ndarray, log_nu: float) -> float:
+    return float(_log_density(np.exp(log_nu), squares).sum())
+
+
+def _log_posterior(evidence: Evidence, log_nu: float) -> float:
+    return evidence(log_nu) - log_nu if log_nu > np.log(LEAST_NU) else -np.inf
 
 
 @dataclass(frozen=True)

@@ -108,10 +108,6 @@ class Prior:
             new |= x.spread.update(state, x.weights(state), variances[x.spread.block.name])
         return new
 
-    def noise_evidence(self, state: State, shift: Any) -> np.ndarray:
-        each = [x.spread.noise_evidence(x.weights(state)) for x in self.shifts]
-        return np.sum([self.spread.noise_evidence(self.rows(state) - shift), *each], axis=0)
-
     def draw_weights(
         self, own: Shift, state: State, rows: RowPrior, seen: np.ndarray, rng: Any, overshoot: float
     ) -> tuple[np.ndarray, np.ndarray]:

@@ -14,7 +14,7 @@ from scipy.sparse import csr_array
 from bayesmf.model.blocks import Side
 from bayesmf.model.part import Data, Dims, State, Symbols
 from bayesmf.model.priors.population import Population, activity
-from bayesmf.model.priors.spreads.base import MEAN_WEIGHT, Spread
+from bayesmf.model.priors.spreads.base import MEAN_WEIGHT, Spread, Sums
 from bayesmf.model.slice_sampling import slice_step
 
 POWER_SD = 0.5
@@ -44,18 +44,24 @@ class ActivitySpread(Spread):
         return cast(Side, self.block.axis).history_counts
 
     @cached_property
-    def _activity(self) -> np.ndarray:
-        return activity(self.counts)
+    def _average(self) -> float:
+        return activity(self._all_counts).mean()
 
     @cached_property
     def _few_pairs(self) -> float:
-        return float(np.quantile(self.counts, 0.25))
+        return float(np.quantile(self._all_counts, 0.25))
+
+    @property
+    def _all_counts(self) -> np.ndarray:
+        return cast(Side, self.block.axis).whole.history_counts
 
     @cached_property
     def _classes(self) -> tuple[np.ndarray, csr_array]:
         """Each distinct ``a``, and the matrix that sums rows into them."""
-        distinct, which = np.unique(self.regressors["slope"], return_inverse=True)
-        return distinct, csr_array((np.ones(len(which)), (which, np.arange(len(which)))))
+        distinct, size = np.unique(np.maximum(self._all_counts, 1)), len(self.counts)
+        at = distinct.searchsorted(self.counts), np.arange(size)
+        members = csr_array((np.ones(size), at), (len(distinct), size))
+        return activity(distinct) - self._average, members
 
     @property
     def _terms(self) -> tuple[str, ...]:
@@ -63,7 +69,7 @@ class ActivitySpread(Spread):
 
     @cached_property
     def stretches(self) -> np.ndarray:
-        return np.stack([np.ones(len(self._activity)), self._activity - self._activity.mean()])
+        return np.stack([np.ones(len(self.counts)), activity(self.counts) - self._average])
 
     @property
     def regressors(self) -> State:
@@ -96,9 +102,8 @@ class ActivitySpread(Spread):
 
     def population(self, state: State) -> Population:
         slope, power = np.atleast_1d(state[self.key("slope")]), float(state[self.key("power")])
-        average = self._activity.mean()
-        mean = state.get(self.key("mean"), 0.0) - slope * average
-        precision = np.atleast_1d(state[self.key("precision")]) * np.exp(-power * average)
+        mean = state.get(self.key("mean"), 0.0) - slope * self._average
+        precision = np.atleast_1d(state[self.key("precision")]) * np.exp(-power * self._average)
         gaussian = Population.gaussian(mean, np.diag(precision), power)
         return replace(gaussian, slope=slope, few_pairs=self._few_pairs)
 
@@ -113,23 +118,27 @@ class ActivitySpread(Spread):
         precision = self.block.expected.mode(len(rows) + len(self._terms), squares)
         return self._state(coefficients, precision, power)
 
-    def draw(self, state: State, rows: np.ndarray, rng: np.random.Generator) -> State:
-        sums, width = self._sums(rows, rows**2), min(1.5, 10 / np.sqrt(rows.size))
+    def sums(self, state: State, rows: np.ndarray, rng: np.random.Generator) -> Sums:
+        return self._sums(rows, rows**2)
+
+    def draw(self, state: State, sums: Sums, rng: np.random.Generator) -> State:
+        count = self.block.axis.size
+        width = min(1.5, 10 / np.sqrt(count * self.block.width))
         power = slice_step(
             lambda x: self._log_density(x, sums), float(state[self.key("power")]), width, rng
         )
         weight, coefficients, squares = self._posterior(power, sums)
-        precision = self.block.expected.draw(len(rows), squares, rng)
+        precision = self.block.expected.draw(count, squares, rng)
         error = np.linalg.solve(
             np.linalg.cholesky(weight).T, rng.standard_normal(coefficients.shape)
         )
         return self._state(coefficients + error / np.sqrt(precision), precision, power)
 
-    def _sums(self, rows: np.ndarray, squares: np.ndarray) -> tuple[np.ndarray, ...]:
+    def _sums(self, rows: np.ndarray, squares: np.ndarray) -> Sums:
         members = self._classes[1]
         return np.diff(members.indptr), members @ rows, members @ squares
 
-    def _posterior(self, power: float, sums: tuple[np.ndarray, ...]) -> _Posterior:
+    def _posterior(self, power: float, sums: Sums) -> _Posterior:
         a, (counts, rows, squares) = self._classes[0], sums
         features, scale = np.stack([a, np.ones_like(a)])[: len(self._terms)], np.exp(power * a)
         weight = features * scale * counts @ features.T + MEAN_WEIGHT * np.eye(len(features))
@@ -138,7 +147,7 @@ class ActivitySpread(Spread):
         left = scale @ squares - np.sum(coefficients * linear, axis=0)
         return _Posterior(weight, coefficients, left)
 
-    def _log_density(self, power: float, sums: tuple[np.ndarray, ...]) -> float:
+    def _log_density(self, power: float, sums: Sums) -> float:
         """The power's conditional, with the mean, the slope and the precision integrated out."""
         weight, _, squares = self._posterior(power, sums)
         shape, rate = self.block.expected.given(self.block.axis.size, squares)

@@ -5,16 +5,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from bayesmf.model.blocks import Axis, Block
+from bayesmf.model.blocks import Axis, Block, Side
 from bayesmf.model.part import Data, Dims, State, Symbols
 from bayesmf.model.priors.population import Population
 
 MEAN_WEIGHT = 2.0
 """How many rows' worth of evidence says that a learned mean is zero."""
+
+type Sums = tuple[np.ndarray, ...]
 
 
 class RowPrior(NamedTuple):
@@ -48,6 +50,9 @@ class Spread(ABC):
 
     block: Block
 
+    is_tied: ClassVar[bool] = False
+    """Whether its precision is a multiple of the noise's, so that it has `noise_evidence`."""
+
     @abstractmethod
     def declare(self, model: Symbols, shift: Any = 0.0) -> Any:
         """Add its own variables and then the block to the PyMC model, and return the block."""
@@ -66,6 +71,10 @@ class Spread(ABC):
         new = old.with_data({name: data.get(name, x) for name, (_, x) in old.data().items()})
         return replace(self, block=replace(self.block, expected=new))
 
+    def on_shard(self, side: Side) -> Self:
+        """Return the spread of one shard's rows, which has the same own variables."""
+        return replace(self, block=replace(self.block, axis=side))
+
     def dims(self) -> Dims:
         """Return the dims of its own variables."""
         return {}
@@ -82,7 +91,11 @@ class Spread(ABC):
         """Return the mode of its own variables, when each entry has this posterior variance."""
         return {}
 
-    def draw(self, state: State, rows: np.ndarray, rng: np.random.Generator) -> State:
+    def sums(self, state: State, rows: np.ndarray, rng: np.random.Generator) -> Sums:
+        """Return all that `draw` needs of the rows, as arrays that add up over any sets of them."""
+        return ()
+
+    def draw(self, state: State, sums: Sums, rng: np.random.Generator) -> State:
         """Draw its own variables from their conditional distribution."""
         return {}
 

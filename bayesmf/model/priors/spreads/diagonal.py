@@ -8,7 +8,7 @@ import pymc as pm
 
 from bayesmf.model.part import Dims, State, Symbols
 from bayesmf.model.priors.population import Population
-from bayesmf.model.priors.spreads.base import MEAN_WEIGHT, Spread
+from bayesmf.model.priors.spreads.base import MEAN_WEIGHT, Spread, Sums
 
 
 class Moments(NamedTuple):
@@ -67,21 +67,21 @@ class DiagonalSpread(Spread):
         return self._state(np.zeros(self.block.width), precision)
 
     def update(self, state: State, rows: np.ndarray, variances: np.ndarray) -> State:
-        moments = self._moments(rows)
+        moments = Moments.of(len(rows), *self.sums(state, rows))
         squares = moments.squares + variances.sum(0)
         precision = self.block.expected.mode(*self._pooled(len(rows) + self.has_mean, squares))
         return self._state(moments.mean, precision)
 
-    def draw(self, state: State, rows: np.ndarray, rng: np.random.Generator) -> State:
-        moments = self._moments(rows)
-        precision = self.block.expected.draw(*self._pooled(len(rows), moments.squares), rng)
+    def sums(self, state: State, rows: np.ndarray, rng: np.random.Generator | None = None) -> Sums:
+        sums = rows.sum(0) if self.has_mean else np.zeros(self.block.width)
+        return sums, np.einsum("ij,ij->j", rows, rows)
+
+    def draw(self, state: State, sums: Sums, rng: np.random.Generator) -> State:
+        moments = Moments.of(count := self.block.axis.size, *sums)
+        precision = self.block.expected.draw(*self._pooled(count, moments.squares), rng)
         return self._state(
             rng.normal(moments.mean, (moments.weight * precision) ** -0.5), precision
         )
-
-    def _moments(self, rows: np.ndarray) -> Moments:
-        sums = rows.sum(0) if self.has_mean else np.zeros(self.block.width)
-        return Moments.of(len(rows), sums, np.einsum("ij,ij->j", rows, rows))
 
     def _pooled(self, count: int, squares: np.ndarray) -> tuple[float, np.ndarray]:
         if self.spherical:

@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 import pymc as pm
 
-from bayesmf.model.blocks import Block
+from bayesmf.model.blocks import Block, Side
 from bayesmf.model.part import Data, State, Symbols
 from bayesmf.model.priors.population import Population
 from bayesmf.model.priors.spreads.base import Spread
@@ -27,6 +27,8 @@ class FixedSpread(Spread):
     count_power: float
     ratios: np.ndarray
 
+    is_tied = True
+
     @classmethod
     def of(cls, block: Block, penalty: float, span: float, count_power: float = 0.0) -> Self:
         """Return the prior for a penalty that is stated for ratings that run from 0 to 1."""
@@ -39,6 +41,9 @@ class FixedSpread(Spread):
 
     def with_data(self, data: Symbols) -> Self:
         return replace(self, ratios=data[self.key("precision_ratio")])
+
+    def on_shard(self, side: Side) -> Self:
+        return replace(super().on_shard(side), ratios=self.ratios[side.run])
 
     def declare(self, model: Symbols, shift: Any = 0.0) -> Any:
         sigma = model["sigma"] * model[self.key("precision_ratio")][:, None] ** -0.5

@@ -9,7 +9,7 @@ import pytensor.tensor as pt
 
 from bayesmf.model.part import Data, Dims, State, Symbols
 from bayesmf.model.priors.population import Population
-from bayesmf.model.priors.spreads.base import MEAN_WEIGHT, Spread
+from bayesmf.model.priors.spreads.base import MEAN_WEIGHT, Spread, Sums
 
 
 def _normal_logp(value: Any, mean: Any, precision: Any) -> Any:
@@ -73,29 +73,30 @@ class FullSpread(Spread):
         return self._state(np.zeros(self.block.width), np.diag(self.block.start_precision(tapered)))
 
     def update(self, state: State, rows: np.ndarray, variances: np.ndarray) -> State:
-        mean, scatter = self._moments(rows)
+        mean, scatter = self._moments(*self.sums(state, rows))
         scatter += np.diag(variances.sum(0))
         return self._state(
             mean, (self._degrees - self.block.width + len(rows)) * np.linalg.inv(scatter)
         )
 
-    def draw(self, state: State, rows: np.ndarray, rng: np.random.Generator) -> State:
-        mean, scatter = self._moments(rows)
+    def sums(self, state: State, rows: np.ndarray, rng: np.random.Generator | None = None) -> Sums:
+        return rows.sum(0), rows.T @ rows
+
+    def draw(self, state: State, sums: Sums, rng: np.random.Generator) -> State:
+        (mean, scatter), count = self._moments(*sums), self.block.axis.size
         # Bartlett's decomposition of a Wishart draw.
         rank = self.block.width
         triangle = np.tril(rng.standard_normal((rank, rank)), -1)
-        np.fill_diagonal(
-            triangle, rng.chisquare(self._degrees + len(rows) - np.arange(rank)) ** 0.5
-        )
+        np.fill_diagonal(triangle, rng.chisquare(self._degrees + count - np.arange(rank)) ** 0.5)
         root = np.linalg.cholesky(np.linalg.inv(scatter)) @ triangle
         error = np.linalg.solve(root.T, rng.standard_normal(rank))
-        return self._state(mean + error / np.sqrt(len(rows) + MEAN_WEIGHT), root @ root.T)
+        return self._state(mean + error / np.sqrt(count + MEAN_WEIGHT), root @ root.T)
 
-    def _moments(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        weight = len(rows) + MEAN_WEIGHT
-        mean = rows.sum(0) / weight
+    def _moments(self, sums: np.ndarray, products: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        weight = self.block.axis.size + MEAN_WEIGHT
+        mean = sums / weight
         assumed = self._degrees * self.block.expected.sd**2 * np.eye(self.block.width)
-        return mean, assumed + rows.T @ rows - weight * np.outer(mean, mean)
+        return mean, assumed + products - weight * np.outer(mean, mean)
 
     def _state(self, mean: np.ndarray, precision: np.ndarray) -> State:
         return {self.key("mean"): mean, self.key("precision"): precision}

@@ -9,7 +9,7 @@ import pymc as pm
 from bayesmf.model.blocks import Axis
 from bayesmf.model.part import Data, Dims, State, Symbols
 from bayesmf.model.priors.population import Population
-from bayesmf.model.priors.spreads.base import RowPrior, Spread
+from bayesmf.model.priors.spreads.base import RowPrior, Spread, Sums
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,8 +53,11 @@ class GroupedSpread(Spread):
     def update(self, state: State, rows: np.ndarray, variances: np.ndarray) -> State:
         return {self.key("precision"): self.block.expected.mode(*self._sums(rows**2 + variances))}
 
-    def draw(self, state: State, rows: np.ndarray, rng: np.random.Generator) -> State:
-        return {self.key("precision"): self.block.expected.draw(*self._sums(rows**2), rng)}
+    def sums(self, state: State, rows: np.ndarray, rng: np.random.Generator) -> Sums:
+        return self._sums(rows**2)
+
+    def draw(self, state: State, sums: Sums, rng: np.random.Generator) -> State:
+        return {self.key("precision"): self.block.expected.draw(sums[0], sums[1], rng)}
 
     def _sums(self, squares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return np.bincount(self.group) * self.block.width, np.bincount(self.group, squares.sum(1))

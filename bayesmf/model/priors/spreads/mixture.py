@@ -10,7 +10,7 @@ from scipy.special import softmax
 
 from bayesmf.model.part import Data, Dims, State, Symbols
 from bayesmf.model.priors.population import Population
-from bayesmf.model.priors.spreads.base import MEAN_WEIGHT, Spread
+from bayesmf.model.priors.spreads.base import MEAN_WEIGHT, Spread, Sums
 from bayesmf.model.priors.spreads.diagonal import Moments
 
 CONCENTRATION = 2.0
@@ -31,6 +31,14 @@ def _mixture_logp(value: Any, share: Any, mean: Any, precision: Any, shift: Any)
 def _mixture(share: Any, mean: Any, precision: Any, shift: Any, size: Any) -> Any:
     component = pm.Categorical.dist(share, size=size)
     return pm.Normal.dist(mean[component] + shift, precision[component] ** -0.5)
+
+
+def _sums(membership: np.ndarray, rows: np.ndarray) -> Sums:
+    return membership.sum(0), membership.T @ rows, membership.T @ rows**2
+
+
+def _moments(counts: np.ndarray, *sums: np.ndarray) -> tuple[np.ndarray, Moments]:
+    return counts, Moments.of(counts[:, None], *sums)
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,21 +95,19 @@ class MixtureSpread(Spread):
     def update(self, state: State, rows: np.ndarray, variances: np.ndarray) -> State:
         unseen = variances @ state[self.key("precision")].T / 2
         membership = softmax(self.population(state).log_joint(rows) - unseen, axis=1)
-        counts, moments = self._moments(membership, rows)
+        counts, moments = _moments(*_sums(membership, rows))
         squares, share = moments.squares + membership.T @ variances, counts + self.concentration - 1
         precision = self.block.expected.mode(counts[:, None] + 1, squares)
         return self._state(share / share.sum(), moments.mean, precision)
 
-    def draw(self, state: State, rows: np.ndarray, rng: np.random.Generator) -> State:
-        membership = np.eye(self.components)[self.population(state).assign(rows, rng)]
-        counts, moments = self._moments(membership, rows)
+    def sums(self, state: State, rows: np.ndarray, rng: np.random.Generator) -> Sums:
+        return _sums(np.eye(self.components)[self.population(state).assign(rows, rng)], rows)
+
+    def draw(self, state: State, sums: Sums, rng: np.random.Generator) -> State:
+        counts, moments = _moments(*sums)
         precision = self.block.expected.draw(counts[:, None], moments.squares, rng)
         mean = rng.normal(moments.mean, (moments.weight * precision) ** -0.5)
         return self._state(rng.dirichlet(counts + self.concentration), mean, precision)
-
-    def _moments(self, membership: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, Moments]:
-        counts = membership.sum(0)
-        return counts, Moments.of(counts[:, None], membership.T @ rows, membership.T @ rows**2)
 
     def _state(self, share: np.ndarray, mean: np.ndarray, precision: np.ndarray) -> State:
         return {self.key("share"): share, self.key("mean"): mean, self.key("precision"): precision}
