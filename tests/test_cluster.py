@@ -22,6 +22,8 @@ import bayesmf as bmf
 from bayesmf.data.distributed import shuffle
 from bayesmf.data.distributed.parts import joined
 from bayesmf.fit.recommend import top, unrated
+from bayesmf.inference.gibbs import sides
+from bayesmf.inference.gibbs.sharded import position
 from bayesmf.inference.optimize import lbfgs
 from bayesmf.inference.optimize.objective import Objective
 from bayesmf.inference.start import start
@@ -102,7 +104,7 @@ def test_chains_equal_the_local_ones(client, posterior):
 
 def test_a_default_run_that_goes_on_equals_the_local_one(client, monkeypatch):
     monkeypatch.setattr("bayesmf.presets.base.needs_more", lambda record, room: room > 8)
-    there, here = (bmf.PMF(rank=2).sample(TRAIN, client=x) for x in (client, None))
+    there, here = (bmf.PMF(rank=2).sample(TRAIN, tune=10, client=x) for x in (client, None))
     xr.testing.assert_identical(there.idata, here.idata)
 
 
@@ -255,15 +257,15 @@ def test_away_from_the_cluster_it_asks_for_a_users_ratings(fit, local, tmp_path,
         lambda x: x.to_frame(),
         lambda x: x.split(),
         lambda x: x.hold_out([(0, 1)]),
-        lambda x: x.with_withheld([(0, 1)]),
-        lambda x: bmf.PMF().sample(x),
+        lambda x: bmf.PMF().sample(x, sampler="nuts"),
+        lambda x: bmf.PMF(link="logistic").sample(x),
+        lambda x: x.with_features(items=pd.DataFrame({"year": [1]})),
         lambda x: bmf.PMF().sample_prior(x),
         lambda x: bmf.PMF().build(x),
         lambda x: bmf.PMF().fit(x, optimizer="sgd"),
         lambda x: bmf.PMF().fit(x, validation=0.1),
         lambda x: bmf.PMF().fit(TRAIN, validation=x),
         lambda x: bmf.AdaptivePMF(adapt="joint").fit(x),
-        lambda x: bmf.HierarchicalPMF().fit(x),
         lambda x: bmf.WSNM().fit(x),
         lambda x: bmf.baselines.SVD().fit(x, optimizer="lbfgs", validation=TEST),
         lambda x: bmf.baselines.Biases().fit(x),
@@ -351,8 +353,35 @@ def test_shared_data_outlives_the_only_worker_that_held_it():
         assert cluster.gather(futures) == [len(TRAIN) + piece for piece in range(3)]
 
 
+def test_a_sharded_posterior_is_the_local_one_and_outlives_a_worker(client, sharded, monkeypatch):
+    """The worker that replaces this one has everything to import again."""
+    model, run = bmf.AdaptivePMF(rank=3), {"tune": 8, "draws": 24, "chains": 1}
+    monkeypatch.setattr(position, "RESTART", 6)
+    there = model.sample(sharded, **run)
+    fits = [there, *(model.sample(TRAIN, **run, seed=seed) for seed in range(8))]
+    found, *others = (
+        [fit.score(TEST)["rmse"], fit.predict(TEST, include_noise=False)["sd"].mean()]
+        for fit in fits
+    )
+    assert np.all(np.abs(found - np.mean(others, 0)) < 4 * np.std(others, 0, ddof=1))
+
+    (holder, *_), *_ = client.who_has(sharded.parts).values()
+    pid, draw, calls = client.run(os.getpid)[holder], sides.set_rows, itertools.count()
+
+    def killing(*args):
+        if next(calls) == 9:
+            os.kill(pid, signal.SIGKILL)
+        return draw(*args)
+
+    monkeypatch.setattr(sides, "set_rows", killing)
+    again = model.sample(sharded, **run | {"draws": 4})
+    assert holder not in client.nthreads()
+    expected = there.idata["posterior"].to_dataset().isel(draw=slice(4))
+    xr.testing.assert_identical(again.idata["posterior"].to_dataset(), expected)
+
+
 def test_a_killed_worker_costs_only_time(client, sharded, fit, monkeypatch):
-    """This comes last, since the worker that replaces it has everything to import again."""
+    client.wait_for_workers(2)
     (holder, *_), *_ = client.who_has(sharded.parts).values()
     pid, search, calls = client.run(os.getpid)[holder], lbfgs._line_search, itertools.count()
 

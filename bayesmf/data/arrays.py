@@ -63,6 +63,13 @@ class RatingArrays:
         return {side: np.bincount(at, minlength=len(ids)) for side, (at, ids) in sides.items()}
 
     @cached_property
+    def _withheld_counts(self) -> dict[str, np.ndarray]:
+        sides = {"user": self.withheld_user_index, "item": self.withheld_item_index}
+        return {
+            x: np.bincount(at, minlength=len(getattr(self, f"{x}s"))) for x, at in sides.items()
+        }
+
+    @cached_property
     def _distinct_values(self) -> np.ndarray:
         """All the values that occur, or else more than can be levels."""
         return pd.unique(self.values)

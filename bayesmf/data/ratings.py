@@ -12,7 +12,7 @@ import pandas as pd
 
 from bayesmf.data import features, ids, splits
 from bayesmf.data.arrays import RatingArrays
-from bayesmf.data.distributed.parts import of_users, refuse
+from bayesmf.data.distributed.parts import fields, joined, of_users, refuse
 from bayesmf.data.tables import checks, matrices, numbers
 from bayesmf.data.tables.checks import Duplicates, Scale
 from bayesmf.data.tables.columns import Column, Columns
@@ -56,7 +56,7 @@ class Ratings(RatingArrays):
     <Ratings: 3 from 2 users on 2 items, scale 2 to 5>
     """
 
-    def __new__(cls, *given: Any, **fields: Any) -> Self:
+    def __new__(cls, *given: Any, **_: Any) -> Self:
         if given and cls is Ratings:
             raise DataError("To make Ratings of a table or a list, call Ratings.from_frame.")
         return super().__new__(cls)
@@ -199,8 +199,9 @@ class Ratings(RatingArrays):
     ) -> Ratings:
         """Shard a Dask table by user, and keep the ratings on the cluster's workers.
 
-        The result can be described, and fitted by the ``fit`` method of `PMF`, `AdaptivePMF` and
-        `ConstrainedPMF`. Anything else raises a `DataError`. It needs the extra ``dask``.
+        The result can be described, and given `with_withheld` pairs. The four PMF models and
+        `Recommender` can ``fit`` and ``sample`` it. Anything else raises a `DataError`. It needs
+        the extra ``dask``.
 
         Parameters
         ----------
@@ -240,7 +241,7 @@ class Ratings(RatingArrays):
             "ratings": len(self),
             "users": len(self.users),
             "items": len(self.items),
-            "withheld": len(self.withheld_user_index),
+            "withheld": int(self._withheld_counts["item"].sum()),
             "density": len(self) / (len(self.users) * len(self.items)),
             "scale": self.scale,
             "mean": self._mean,
@@ -313,7 +314,7 @@ class Ratings(RatingArrays):
         ----------
         pairs : Ratings, table or list of tuples
             Users and items, which may be new. A pair that is already rated or withheld adds
-            nothing.
+            nothing. Ratings from `from_dask` also take a Dask table.
 
         Returns
         -------
@@ -388,7 +389,7 @@ class Ratings(RatingArrays):
         )
 
     def _headline(self) -> str:
-        withheld = len(self.withheld_user_index)
+        withheld = self._withheld_counts["item"].sum()
         return (
             f"Ratings: {len(self):,} from {len(self.users):,} users on {len(self.items):,} items, "
             f"scale {self.scale[0]:g} to {self.scale[1]:g}"
@@ -409,19 +410,24 @@ class ShardedRatings(Ratings):
     def _elsewhere(self) -> NoReturn:
         refuse(
             "This",
-            "They stay on the workers, and can only be given to the fit method of PMF, AdaptivePMF "
-            "or ConstrainedPMF. For anything else, use Ratings.from_frame(frame.compute()) on a "
+            "They stay on the workers, and can only be fitted or sampled, by a PMF model or a "
+            "Recommender. For anything else, use Ratings.from_frame(frame.compute()) on a "
             "part of the Dask table that fits in memory.",
         )
 
     user_index = item_index = values = property(_elsewhere)
+
+    def _withheld(self) -> np.ndarray:
+        return self._elsewhere() if self._withheld_counts["item"].any() else np.empty(0, np.int32)
+
+    withheld_user_index = withheld_item_index = property(_withheld)
 
     @property
     def _local(self) -> Ratings:
         return self._sample
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_parts": []}  # a future means nothing to another client
+        return vars(self) | {"_parts": [], "_reshard": None}  # they belong to one client
 
     @property
     def is_reachable(self) -> bool:
@@ -438,12 +444,21 @@ class ShardedRatings(Ratings):
         return self._parts
 
     def request(self, users: np.ndarray) -> list[Any]:
-        """Return futures of the `Part`s that hold the ratings of the users at these positions."""
+        """Return futures of the `Part`s that hold the pairs of the users at these positions."""
         return [
             cluster.submit(part.client, partial(of_users, run.start, own), part)
             for part, run in zip(self.parts, self.runs, strict=True)
             if len(own := users[(users >= run.start) & (users < run.stop)])
         ]
+
+    def of_some_users(self, pairs: int, rng: np.random.Generator) -> Ratings:
+        """Fetch all that random users have, up to about so many pairs. All items stay."""
+        order = rng.permutation(len(self.users))
+        sizes = (self._counts["user"] + self._withheld_counts["user"])[order]
+        users = np.sort(order[sizes.cumsum() - sizes < pairs])
+        part = joined(cluster.gather(self.request(users)))
+        part = part._replace(user_index=users.searchsorted(part.user_index).astype(np.int32))
+        return replace(self._sample, users=self.users[users], **fields(*part.apart()))
 
     def describe(self) -> pd.Series:
         facts = dict(super().describe().drop("distinct_values"), shards=len(self.runs))
@@ -454,8 +469,10 @@ class ShardedRatings(Ratings):
 
     hold_out = split
 
-    def with_withheld(self, pairs: Any) -> NoReturn:
-        refuse("Adding withheld pairs", "Fit without them, and give them to Fit.fold_in.")
+    def with_withheld(self, pairs: Any) -> Ratings:
+        _ = self.parts  # a closed client is named before any work
+        sample, facts = vars(self)["_reshard"](pairs if is_dask(pairs) else as_pairs(pairs))
+        return ShardedRatings(Ratings(**sample), **facts)
 
     def __len__(self) -> int:
         return int(self._counts["item"].sum())

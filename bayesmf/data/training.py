@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from bayesmf.data import Ratings, as_ratings
+from bayesmf.data import Ratings, ShardedRatings, as_ratings
 from bayesmf.errors import DataError, DataWarning, warn
 
 
@@ -12,6 +12,14 @@ def training_ratings(train: Any) -> Ratings:
     """Return ``train`` as `Ratings` that a model can be fitted to."""
     train = as_ratings(train)
     check_varied(train.values)
+    return train
+
+
+def training_or_sharded(train: Any) -> Ratings:
+    """Like `training_ratings`, for a model that can also be fitted on a cluster."""
+    if not isinstance(train, ShardedRatings):
+        return training_ratings(train)
+    check_varied(train._distinct_values)
     return train
 
 

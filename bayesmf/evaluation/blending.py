@@ -110,7 +110,7 @@ def _count_trained(record: Record, users: np.ndarray, items: np.ndarray) -> int:
         return count_seen(record.train, users, items)
     asked, seen = np.unique(users[users >= 0]), 0
     for rows in blocks(len(asked), MOST_USERS_A_BATCH):
-        fetched = joined(part.result() for part in record.sharded.request(asked[rows]))
+        fetched = joined(part.result() for part in record.sharded.request(asked[rows])).apart()[0]
         seen += count_seen(replace(record.train, **fetched._asdict()), users, items)
     return seen
 

@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from bayesmf.data import Ratings
+from bayesmf.data import Ratings, ShardedRatings
 from bayesmf.errors import DataError, DataWarning, warn
 from bayesmf.fit.fit import Fit
 from bayesmf.fit.record import Record
@@ -78,6 +78,10 @@ class Checkpoint:
 
 def run_digest(train: Ratings, *options: object) -> str:
     """Return a checksum of all that decides a run's draws."""
+    if isinstance(train, ShardedRatings):
+        counts = [x[side] for x in (train._counts, train._withheld_counts) for side in x]
+        facts = zlib.crc32(np.concatenate(counts).data), train._mean, train._sd, train.runs
+        return run_digest(train._local, *options, facts)
     given = train.user_features, train.item_features, pd.DataFrame(train.context)
     tables = [table for table in given if table is not None and len(table)]
     tables += [pd.DataFrame(index=ids) for ids in (train.users, train.items)]

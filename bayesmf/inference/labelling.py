@@ -35,7 +35,10 @@ def predictor(
     return FactorPredictor(posterior.assign_coords(coords), group)
 
 
-def constant_data(spec: Spec) -> xr.Dataset:
+def constant_groups(spec: Spec) -> dict[str, xr.Dataset]:
     """Return the model's ``pm.Data``. PyMC's predictive functions look for it beside the draws."""
+    if spec.layout.is_sharded:
+        return {}
     data = xr.Dataset({name: entry for name, entry in spec.data.items() if name != "rating_data"})
-    return data.assign_coords({dim: spec.coords[dim] for dim in data.dims if dim in spec.coords})
+    coords = {dim: spec.coords[dim] for dim in data.dims if dim in spec.coords}
+    return {"constant_data": data.assign_coords(coords)}

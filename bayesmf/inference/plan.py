@@ -69,7 +69,7 @@ class Plan:
         """Refuse a run whose draws cannot fit, and name the ``thin`` with which they would."""
         layout, entries = spec.layout, spec.entries
         a_draw = 4 * (entries + layout.user.size + layout.item.size) + 96 * layout.rank**2
-        working = self.chains * (40 * entries + 12 * len(layout.ratings)) + 24 * len(layout.ratings)
+        working = self.chains * (40 * entries + 12 * len(layout.local)) + 24 * len(layout.local)
         if self.client is not None:  # the chains work elsewhere, and their draws are joined here
             a_chain = working / self.chains + a_draw * self.kept
             if a_chain > (allowed := cluster.worker_memory(self.client)):

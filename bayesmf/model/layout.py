@@ -1,10 +1,14 @@
 """The shapes and units that a set of ratings gives to the parts of a model."""
 
+from copy import copy
+from dataclasses import replace
 from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 
 from bayesmf.data import Ratings, ShardedRatings, splits
+from bayesmf.data.distributed.parts import Part, fields
 from bayesmf.model.blocks import Block, Side
 from bayesmf.model.links import Link
 from bayesmf.model.precision import PrecisionPrior
@@ -17,16 +21,36 @@ from bayesmf.ops.shards import LocalShards, Shard, Shards
 class _ShardedSide(Side):
     """Counts and sums cover the whole. ``ratings`` is its sample, enough to declare a model."""
 
-    def __init__(self, name: str, whole: ShardedRatings) -> None:
-        super().__init__(name, whole._local)
-        self.whole, self.counts = whole, whole._counts[name]
+    def __init__(self, name: str, sharded: ShardedRatings) -> None:
+        super().__init__(name, sharded._local)
+        self.sharded, self.counts = sharded, sharded._counts[name]
+        self.history_counts = self.counts + sharded._withheld_counts[name]
 
     def _turned(self) -> Side:
-        return _ShardedSide(self.other, self.whole)
+        return _ShardedSide(self.other, self.sharded)
 
     def history_sums(self, matrix: np.ndarray) -> np.ndarray:
-        shards = RemoteShards(self.whole)
-        return (shards.to_users if self.name == "user" else shards.to_items)(None, matrix)
+        return self.weighted_sums(None, matrix)
+
+    def weighted_sums(self, values: Any, weights: np.ndarray) -> np.ndarray:
+        shards = RemoteShards(self.sharded)
+        return (shards.to_users if self.name == "user" else shards.to_items)(values, weights)
+
+
+class _SideOfShard(Side):
+    """One shard's users, or all the items. Sums cover the shard, and counts the whole."""
+
+    def __init__(self, whole: Side, ratings: Ratings, run: slice) -> None:
+        super().__init__(whole.name, ratings)
+        self._whole, self.run = whole, run
+        self.counts, self.history_counts = whole.counts[run], whole.history_counts[run]
+
+    @property
+    def whole(self) -> Side:
+        return self._whole
+
+    def _turned(self) -> Side:
+        return _SideOfShard(self.whole.facing, self.ratings, slice(None))
 
 
 class Layout:
@@ -49,6 +73,19 @@ class Layout:
         self.link = Link(link, low, high - low)
         self.centre, self.unit = self.link.invert(ratings._mean), self.link.slope(ratings._mean)
         self.score_sd = sd / self.unit
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.local is not self.ratings
+
+    def of_shard(self, part: Part, run: slice) -> Self:
+        """Return the layout of one shard of these ratings, in the units of them all."""
+        own = copy(self)
+        own.ratings = replace(self.local, users=self.local.users[run], **fields(*part.of_shard()))
+        own.local, own.user = own.ratings, _SideOfShard(self.user, own.ratings, run)
+        own.sides = _, own.item = own.user, own.user.facing
+        del own.shards
+        return own
 
     def side(self, name: str) -> Side:
         return self.user if name == "user" else self.item

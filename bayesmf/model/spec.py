@@ -6,14 +6,14 @@ from typing import Any, Self
 
 import numpy as np
 
-from bayesmf.data.distributed.parts import refuse
+from bayesmf.data.distributed.parts import Part, refuse
 from bayesmf.data.pairs import Pairs
 from bayesmf.errors import DataError
 from bayesmf.model.blocks import Axis, Block, Side
 from bayesmf.model.description import Description
 from bayesmf.model.layout import Layout
 from bayesmf.model.likelihoods.base import Likelihood
-from bayesmf.model.noise import Noise, noise_weight
+from bayesmf.model.noise import Noise, RowNoise, noise_weight
 from bayesmf.model.part import Data, Dims, State, Symbols
 from bayesmf.model.precision import PrecisionPrior
 from bayesmf.model.priors.means.features import Features
@@ -52,7 +52,7 @@ class Spec:
 
     def with_effect(self, effect: Effect, sd: float) -> Self:
         """Add a term, whose coefficients are expected to have this sd in rating units."""
-        if self.layout.local is not self.layout.ratings:
+        if self.layout.is_sharded:
             refuse(f"The term {effect.name!r}", "Fit ratings that are in memory.")
         expected = PrecisionPrior(effect.name, sd / self.layout.unit)
         block = Block(expected, Axis(f"{effect.name}_group", effect.groups))
@@ -84,6 +84,13 @@ class Spec:
             noise=replace(self.noise, expected=self.noise.expected.with_data(data)),
             offset=(data.get("offset_mean", 0.0), data.get("offset_sd", 1.0)),
         )
+
+    def on_shard(self, part: Part, run: slice) -> Self:
+        """Return the model of one shard, which has a ``run`` of the users and all the items."""
+        layout = self.layout.of_shard(part, run)
+        by_row = tuple(RowNoise(layout.side(x.side.name)) for x in self.noise.by_row)
+        priors = tuple(prior.on_shard(layout.side) for prior in self.priors)
+        return replace(self, layout=layout, priors=priors, noise=replace(self.noise, by_row=by_row))
 
     @property
     def description(self) -> Description:

@@ -87,10 +87,9 @@ def draw_regression(
                 )
             store(change, d, sums)
         for d in range(width):
-            precision = evidence + prior_ratio[k, d]
-            mean = (change[d] + evidence * weights[k, d]) / precision
-            spread = np.sqrt((1 - overshoot**2) / precision)
-            new[k, d] = mean + overshoot * (mean - weights[k, d]) + spread * noise[k, d]
+            new[k, d] = _redrawn(
+                weights[k, d], evidence, change[d], prior_ratio[k, d], noise[k, d], overshoot
+            )
             change[d] = weights[k, d] - new[k, d]
         for d in range(0, stride, lanes(left)):
             step = load(change, d)
@@ -98,6 +97,54 @@ def draw_regression(
                 entry = splat(scale[i] * _entry(values, first + n))
                 store(left, i * stride + d, fma(entry, step, load(left, i * stride + d)))
     return new, left[:, :width].copy()
+
+
+@kernel
+def regression_steps(
+    gram: np.ndarray,
+    slopes: np.ndarray,
+    weights: np.ndarray,
+    prior_ratio: np.ndarray,
+    noise: np.ndarray,
+    overshoot: float,
+) -> np.ndarray:
+    """Return how far `draw_regression` moves the weights, from a `packed_gram` and their slopes."""
+    steps = slopes.copy()  # each row becomes a step once its turn has come
+    for k in range(len(weights)):
+        first = k * (k + 1) // 2
+        for earlier in range(k):
+            for d in range(weights.shape[1]):
+                steps[k, d] -= gram[first + earlier] * steps[earlier, d]
+        for d in range(weights.shape[1]):
+            old, bend = weights[k, d], np.float64(gram[first + k])
+            new = _redrawn(old, bend, steps[k, d], prior_ratio[k, d], noise[k, d], overshoot)
+            steps[k, d] = new - old
+    return steps
+
+
+@kernel
+def _redrawn(
+    weight: float, bend: float, slope: float, prior: float, noise: float, overshoot: float
+) -> float:
+    precision = bend + prior
+    mean = (slope + bend * weight) / precision
+    return mean + overshoot * (mean - weight) + np.sqrt((1 - overshoot**2) / precision) * noise
+
+
+@kernel
+def packed_gram(groups: Groups, weights: np.ndarray, size: int) -> np.ndarray:
+    """Return the lower triangle of ``X' diag(weights) X``, row by row.
+
+    ``X`` has a 1 for each pair, and each of its rows has its columns in rising order.
+    """
+    gram = np.zeros(size * (size + 1) // 2, weights.dtype)
+    starts, columns, _ = groups
+    for i, weight in enumerate(weights):
+        for a in range(starts[i], starts[i + 1]):
+            first = np.uintp(columns[a] * (columns[a] + 1) // 2)
+            for column in columns[starts[i] : a + 1]:
+                gram[first + np.uintp(column)] += weight
+    return gram
 
 
 @kernel

@@ -68,7 +68,9 @@ def _on_shard(
     arguments = {
         name: x.copy() if isinstance(x, np.ndarray) else x for name, x in arguments.items()
     }
-    shard = Shard(frozen(part.user_index), frozen(part.item_index), frozen(part.values), shape)
+    (users, items, values), _ = part.of_shard()
+    history = frozen(part.user_index), frozen(part.item_index)
+    shard = Shard(frozen(users), frozen(items), frozen(values), shape, history)
     with one_blas_thread:
         result = task(shard, **arguments, **by_pair)
     return result if dtype is None else np.full(len(shard.values), result, dtype)

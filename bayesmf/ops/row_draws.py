@@ -87,6 +87,45 @@ def draw_rows(
             rows[i, d] = x[d] - overshoot * rows[i, d]
 
 
+def packed_size(width: int) -> int:
+    """Return the size of the upper triangle of a Gram matrix, with the linear term beside it."""
+    return width * (width + 3) // 2
+
+
+@kernel
+def sum_rows(first: int, groups: Groups, evidence: Evidence, flat: Priors, out: np.ndarray) -> None:
+    """Write the packed sums of ``len(out)`` rows from ``first`` on, under a prior of zeros."""
+    width, stride = flat.linear.shape[1], evidence.design.shape[1]
+    gram, work = aligned_zeros(stride, stride, out), aligned_zeros(_CHUNK + 1, stride, out)
+    for i in range(len(out)):
+        _normal_equations(first + i, groups, evidence, flat, work[_CHUNK], False, gram, work)
+        at = 0
+        for d in range(width):
+            for e in range(d, width + 1):
+                out[i, at] = gram[d, e]
+                at += 1
+
+
+@kernel
+def draw_summed_rows(
+    sums: np.ndarray, priors: Priors, rows: np.ndarray, noise: np.ndarray, overshoot: float
+) -> None:
+    """Like `draw_rows`, given the total of `sum_rows` over any sets of ratings."""
+    width, stride = rows.shape[1], priors.precision.shape[1]
+    gram, x = aligned_zeros(stride, stride, rows), aligned_zeros(1, stride, rows)[0]
+    for i in range(len(rows)):
+        _start_from_prior(i, priors, x, False, gram)
+        at = 0
+        for d in range(width):
+            for e in range(d, width + 1):
+                gram[d, e] += sums[i, at]
+                at += 1
+        _factorise(gram, width, x)
+        _solve(gram, 1 + overshoot, np.sqrt(1 - overshoot**2), noise[i], x)
+        for d in range(width):
+            rows[i, d] = x[d] - overshoot * rows[i, d]
+
+
 @kernel
 def propose_rows(
     first: int,

@@ -13,12 +13,20 @@ from bayesmf.runtime.threads import call_all, in_parallel
 
 
 class Shard(NamedTuple):
-    """The ratings of a run of users, from whose first ``user_index`` counts."""
+    """The ratings of a run of users, from whose first ``user_index`` counts.
+
+    ``history`` has the users and the items of all their pairs, if some are withheld.
+    """
 
     user_index: np.ndarray
     item_index: np.ndarray
     values: np.ndarray
     shape: tuple[int, int]
+    history: tuple[np.ndarray, np.ndarray] | None = None
+
+    def pairs(self, side: int) -> np.ndarray:
+        """Like `rows`, withheld pairs included."""
+        return self.rows(side) if self.history is None else self.history[side]
 
     def rows(self, side: int) -> np.ndarray:
         """Return each pair's user, for side 0, or its item."""
@@ -64,7 +72,7 @@ class Shards(ABC):
     def to_users(self, values: Any, items: np.ndarray) -> np.ndarray:
         """Return, for each user, the sum over their pairs of the value times the item's row.
 
-        ``values`` comes from `fill`, or is None for ones.
+        ``values`` comes from `fill`, or is None for ones, which withheld pairs get too.
         """
         given = None if values is None else ByPair(values)
         return np.concatenate(self.map(_product, side=0, values=given, facing=items))
@@ -90,7 +98,7 @@ class Shards(ABC):
 def _product(shard: Shard, side: int, values: np.ndarray | None, facing: np.ndarray) -> np.ndarray:
     pairs, size = (shard.rows(side), shard.rows(1 - side)), shard.shape[side]
     if values is None:
-        return pair_sum(facing, *pairs, size)
+        return pair_sum(facing, shard.pairs(side), shard.pairs(1 - side), size)
     if facing.ndim == 1:
         return weighted_sums(values, facing, *pairs, size)
     return sparse_dot(values, facing, *pairs, size)
@@ -108,7 +116,7 @@ class LocalShards(Shards):
     """
 
     def __init__(self, whole: Shard) -> None:
-        user_index, item_index, values, self.shape = whole
+        user_index, item_index, values, self.shape, _ = whole
         self._size = size = len(values)
         # Each shard works through all the items' rows once, which has to stay a small part of it.
         count = 2 ** int(np.log2(np.clip(size / max(40 * self.shape[1], 30_000), 1, 64)))

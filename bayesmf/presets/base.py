@@ -15,7 +15,7 @@ import xarray as xr
 
 from bayesmf.data import Ratings, ShardedRatings, splits
 from bayesmf.data.distributed.parts import refuse
-from bayesmf.data.training import check_varied, training_ratings
+from bayesmf.data.training import training_or_sharded, training_ratings
 from bayesmf.errors import DataError, DataWarning, warn
 from bayesmf.fit.fit import Fit, announce
 from bayesmf.fit.fold_in import unrated
@@ -38,7 +38,7 @@ from bayesmf.inference.validation import hold_out
 from bayesmf.model import declaration
 from bayesmf.model.layout import by_user
 from bayesmf.model.spec import Spec
-from bayesmf.runtime import memory, options
+from bayesmf.runtime import cluster, memory, options
 from bayesmf.runtime.progress import fitting
 
 _TUNE = {"gibbs": sweeps.TUNE, "nuts": 500}
@@ -181,16 +181,16 @@ class FactorModel(ABC):
             validation = 0.1
         _warn_of_unused(settings, validation)
         train, last = unpacked(train)
-        if sharded := isinstance(train, ShardedRatings):
-            self._check_sharded(train, settings, validation)
-        train, rng = train if sharded else training_ratings(train), options.generator(seed)
+        if isinstance(train, ShardedRatings):
+            self._check_sharded_fit(settings, validation)
+        train, rng = training_or_sharded(train), options.generator(seed)
         model, choice = self._resolved(train, settings)
         whole = model._spec(train)
         fitted, held_out = hold_out(train, validation, rng, whole.score.columns)
         spec = model._working_spec(fitted)
         unrated.check_room(train, self.rank + 2)
         audit = model._audit(rng)
-        groups = {} if sharded else {"constant_data": labelling.constant_data(whole)}
+        groups = labelling.constant_groups(whole)
 
         def attempt(settings: Settings, reason: str) -> tuple[Record, bool]:
             # An earlier fit has seen any ratings set aside, and cannot revive factors that it lost.
@@ -260,14 +260,19 @@ class FactorModel(ABC):
             cure = "Use baselines.Biases()."
         return Audit(self._working_spec, name, cure, rng)
 
-    def _check_sharded(self, train: ShardedRatings, settings: Settings, validation: Any) -> None:
+    def _check_sharded_fit(self, settings: Settings, validation: Any) -> None:
         if not self._fits_sharded:
-            refuse(type(self).__name__, "Use PMF, AdaptivePMF or ConstrainedPMF.")
+            refuse(type(self).__name__, "Use one of the four PMF models.")
         if settings.optimizer != "lbfgs":
             refuse("SGD", "Pass optimizer='lbfgs'.")
         if isinstance(validation, Real):
             refuse("Setting a share aside", "Pass validation= with ratings that are in memory.")
-        check_varied(train._distinct_values)
+
+    def _check_sharded_sample(self, sampler: str) -> None:
+        if sampler != "gibbs":
+            refuse("NUTS", "Leave out sampler=.")
+        if getattr(self, "link", "identity") != "identity":
+            refuse("Sampling under the logistic link", "Use link='identity', or fit the model.")
 
     def _require_prior(self) -> None:
         if not self._has_prior:
@@ -294,6 +299,7 @@ class FactorModel(ABC):
         Parameters
         ----------
         train : Ratings or DataFrame
+            Those from `Ratings.from_dask` are sampled on their cluster, with or without ``client``.
         seed : int or None
             The same seed gives the same draws, whatever the number of threads.
         draws : int, optional
@@ -336,6 +342,10 @@ class FactorModel(ABC):
         """
         self._require_prior()
         options.choice("sampler", sampler, _TUNE)
+        if isinstance(train, ShardedRatings):
+            self._check_sharded_sample(sampler)
+            cluster.check(client)
+            client = None  # the ratings know their cluster
         grows = draws is None
         if draws is None:  # a run that may double starts as short as it can
             draws = KEPT if thin is None and sampler == "gibbs" else 3 * KEPT
@@ -353,10 +363,10 @@ class FactorModel(ABC):
                 "Only the Gibbs sampler runs on a cluster. Leave sampler= or client= out."
             )
         if checkpoint is not None and (client is not None or sampler != "gibbs"):
-            raise DataError("Only the Gibbs sampler writes checkpoints, and not on a cluster.")
+            raise DataError("Only the Gibbs sampler writes checkpoints, and not with client=.")
         file, rng = Checkpoint.at(checkpoint), options.generator(seed)
         train, last = unpacked(train)
-        model, choice = self._resolved(train := training_ratings(train), plan)
+        model, choice = self._resolved(train := training_or_sharded(train), plan)
         asked = plan.draws, plan.tune, plan.chains, plan.thin, plan.room
         run = run_digest(train, repr(model), seed, *asked)
         if earlier := file and file.earlier(run):
@@ -452,7 +462,7 @@ class FactorModel(ABC):
     ) -> Record:
         kept = f"{draws.stats.sizes['chain']} x {draws.stats.sizes['draw']:,} draws"
         message = f"kept {kept}." if draws.finished else f"interrupted with only {kept}."
-        groups |= {"constant_data": labelling.constant_data(spec), "sample_stats": draws.stats}
+        groups |= labelling.constant_groups(spec) | {"sample_stats": draws.stats}
         return Record(
             predictor=draws.predictor,
             train=spec.layout.ratings,

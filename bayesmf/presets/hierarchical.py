@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import ClassVar, Literal
+from typing import Literal
 
 from bayesmf.data import Ratings
 from bayesmf.inference.optimize.adaptation import Adapt
@@ -39,8 +39,6 @@ class HierarchicalPMF(BayesianModel):
     """
 
     noise: Literal["individual", "shared"] | None = None
-
-    _fits_sharded: ClassVar[bool] = False  # an item's prior sums over users in every shard
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -7,9 +7,9 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from bayesmf.data import Ratings
+from bayesmf.data import Ratings, ShardedRatings
 from bayesmf.data.feedback import has_values, liking_threshold, refuse_threshold, training_feedback
-from bayesmf.data.training import warn_of_unread
+from bayesmf.data.training import training_or_sharded, warn_of_unread
 from bayesmf.errors import DataError
 from bayesmf.fit.fit import Fit
 from bayesmf.fit.predictors.impersonal import NoRatings
@@ -18,6 +18,9 @@ from bayesmf.fit.updating import packed, unpacked
 from bayesmf.inference.checkpoint import Checkpoint
 from bayesmf.inference.choices.logit import Learned, fit_choices
 from bayesmf.runtime import options
+
+MOST_PAIRS = 10_000_000
+"""Of sharded ratings, the model of choices learns from random users with about this many pairs."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,7 +83,8 @@ class Recommender:
         ----------
         train : Ratings or DataFrame
             A table with only a user, an item and perhaps a time, such as from `read_pairs`, is
-            pairs alone. A pair that is repeated counts once.
+            pairs alone. A pair that is repeated counts once. Of ratings from `Ratings.from_dask`,
+            the model of choices sees random users with up to 10 million pairs.
         seed : int or None
             The same seed gives the same fit.
         validation, progress, **rating_options
@@ -91,7 +95,7 @@ class Recommender:
         Fit
         """
         train, last = unpacked(train)
-        train = training_feedback(train)
+        train = _checked(train)
         if validation is not None:
             rating_options["validation"] = validation
         if has_values(train):
@@ -147,7 +151,7 @@ class Recommender:
             Its ratings have intervals. Its chances of being chosen are point estimates.
         """
         train, last = unpacked(train)
-        if not has_values(train := training_feedback(train)):
+        if not has_values(train := _checked(train)):
             raise DataError("Pairs alone have no ratings, and so no posterior. Fit them instead.")
         if self.rating_model is not None and not hasattr(self.rating_model, "sample"):
             raise DataError(f"{self.rating_model!r} has no posterior to sample. Fit it instead.")
@@ -176,8 +180,8 @@ class Recommender:
     def _joined(
         self, method: str, train: Ratings, last: Any, seed: int | None, **rating_options: Any
     ) -> Fit:
-        threshold, model = liking_threshold(train, self.threshold), self._of_ratings
-        learned = cache(lambda: fit_choices(train, threshold, options.generator(seed)))
+        threshold, model = liking_threshold(train._local, self.threshold), self._of_ratings
+        learned = cache(lambda: _choices(train, threshold, options.generator(seed)))
 
         def joined(record: Record) -> Record:
             message = f"{record.message} {_remark(learned())}"
@@ -193,7 +197,20 @@ class Recommender:
         return Fit(joined(fit._record))
 
 
+def _checked(train: Any) -> Ratings:
+    return (training_or_sharded if isinstance(train, ShardedRatings) else training_feedback)(train)
+
+
+def _choices(train: Ratings, threshold: float, rng: np.random.Generator) -> Learned:
+    if not isinstance(train, ShardedRatings):
+        return fit_choices(train, threshold, rng)
+    some = train.of_some_users(MOST_PAIRS, rng)
+    share = len(some.users) / len(train.users)
+    return fit_choices(some, threshold, rng)._replace(share=share)
+
+
 def _remark(learned: Learned) -> str:
     if not learned.hidden:
         return "Too few users have several pairs to tune the model of choices, so it has defaults."
-    return f"The model of choices was tuned on {learned.hidden:,} validation pairs."
+    some = f"learned from {learned.share:.1%} of the users, and " if learned.share < 1 else ""
+    return f"The model of choices was {some}tuned on {learned.hidden:,} validation pairs."

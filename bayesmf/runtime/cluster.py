@@ -6,14 +6,19 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
+from itertools import batched
 from math import inf
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from bayesmf.errors import DataError
 from bayesmf.runtime import threads
 
 if TYPE_CHECKING:
     from distributed import Client, Future
+
+_FAN_IN = 8
 
 
 def _without_size_warning() -> AbstractContextManager[object]:
@@ -49,12 +54,37 @@ def submit[R](client: Client, task: partial[R], *args: Any, **kwargs: Any) -> Fu
         return client.submit(task, *args, **kwargs, pure=False)
 
 
+def send(client: Client, value: Any) -> Future:
+    """Put a value on the cluster. Unlike scattered data, it outlives the workers that hold it."""
+    return submit(client, partial(_itself, value))
+
+
+def add_up(futures: Sequence[Future], finish: Callable[[Any], Any] | None = None) -> Future:
+    """Return a future of ``finish(sum)``, for numbers, arrays or tuples of arrays.
+
+    The workers add them in a tree, whose shape and rounding do not depend on where they lie.
+    """
+    client = futures[0].client
+    while len(futures) > _FAN_IN:
+        futures = [submit(client, partial(_sum, None), *x) for x in batched(futures, _FAN_IN)]
+    return submit(client, partial(_sum, finish), *futures)
+
+
+def _sum(finish: Callable[[Any], Any] | None, *parts: Any) -> Any:
+    total = tuple(map(sum, zip(*parts, strict=True))) if isinstance(parts[0], tuple) else sum(parts)
+    return finish(total) if finish else total
+
+
+def usual(array: np.ndarray) -> np.ndarray:
+    """Return an array that came over the network as numba expects one: aligned and writeable."""
+    return np.require(array, requirements=["ALIGNED", "WRITEABLE"])
+
+
 def start(
     client: Client, task: Callable[..., Any], shared: Any, pieces: Sequence[Any]
 ) -> list[Future]:
     """Start ``task(shared, piece)`` for each piece. ``shared`` goes to each worker once."""
-    # Unlike scattered data, a task's result is made again if the workers that hold it die.
-    sent = submit(client, partial(_itself, shared))
+    sent = send(client, shared)
     cores = client.nthreads().values() or [1]  # a cluster may grow from no workers
     # A few tasks may each use a whole worker. Many keep to one thread, as Dask expects.
     budget = max(1, min(*cores, sum(cores) // len(pieces)))

@@ -51,11 +51,18 @@ def call_all[R](calls: Iterable[Callable[[], R]], *, worthwhile: bool = True) ->
 @contextmanager
 def limited_to(budget: int) -> Iterator[None]:
     """Let the work that this thread starts use at most so many threads."""
-    _worker.budget = min(budget, thread_count())
+    before, _worker.budget = getattr(_worker, "budget", None), min(budget, thread_count())
     try:
         yield
     finally:
-        del _worker.budget
+        _worker.budget = before
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """Keep this thread's work, BLAS's included, to this thread."""
+    with one_blas_thread, limited_to(1):
+        yield
 
 
 def share_out[T, R](task: Callable[[T], R], pieces: Sequence[T]) -> list[R]:

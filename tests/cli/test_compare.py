@@ -18,7 +18,8 @@ def _in_a_folder_with_ratings(tmp_path, monkeypatch):
 
 
 def test_it_matches_the_api_and_draws_the_figures(capsys):
-    flags = "--fit biases wsnm --sample pmf --draws 20 --tune 20 --rank 2 --test 0.3 --seed 3 --figures a/b --json"
+    flags = "--fit biases wsnm --sample pmf --draws 20 --tune 20 --rank 2 --test 0.3 --seed 3"
+    flags += " --figures a/b --json"
     assert main(["compare", "ratings.csv", *flags.split()]) == 0
     table = pd.DataFrame(json.loads(capsys.readouterr().out)).set_index("model")
     train, test = RATINGS.split(0.3, seed=3)

@@ -33,19 +33,19 @@ def assert_same(found, expected):
 
 @pytest.fixture
 def killed(monkeypatch):
-    """Run a function that saves at every sweep, and dies after so many of its chains' sweeps."""
+    """Run a function that saves after so many of its chains' sweeps, and then dies."""
     monkeypatch.setattr(checkpoint, "SECONDS", 0)
     monkeypatch.setattr(checkpoint, "SHARE", np.inf)
 
     def run(function, sweeps):
-        calls, advance = itertools.count(), Chain.advance
+        calls, save = itertools.count(1), checkpoint.Checkpoint.save_if_due
 
         def dying(*args):
-            if next(calls) >= sweeps:
+            if next(calls) * RUN["chains"] >= sweeps:
+                save(*args)
                 raise Killed
-            advance(*args)
 
-        with patch.object(Chain, "advance", dying), pytest.raises(Killed):
+        with patch.object(checkpoint.Checkpoint, "save_if_due", dying), pytest.raises(Killed):
             function()
 
     return run

@@ -1,7 +1,8 @@
 """The ratings that one worker holds or sends."""
 
+from bisect import bisect_left
 from collections.abc import Iterable
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -9,16 +10,40 @@ from bayesmf.errors import DataError
 
 
 class Part(NamedTuple):
-    """Ratings in order of user. In a shard, ``user_index`` counts from the shard's first user."""
+    """Ratings, and withheld pairs as ratings of NaN.
+
+    A shard has its ratings in order of user, and then its withheld pairs. Its ``user_index`` counts
+    from its first user.
+    """
 
     user_index: np.ndarray
     item_index: np.ndarray
     values: np.ndarray
 
+    def take(self, rows: np.ndarray | slice, first: int = 0) -> "Part":
+        """Return some rows, for users who are counted from ``first``."""
+        users = self.user_index[rows] + np.int32(first) if first else self.user_index[rows]
+        return Part(users, self.item_index[rows], self.values[rows])
+
+    def of_shard(self) -> tuple["Part", "Part"]:
+        """Return views of a shard's ratings and of its withheld pairs."""
+        count = bisect_left(range(len(self.values)), True, key=lambda k: np.isnan(self.values[k]))
+        return self.take(slice(count)), self.take(slice(count, None))
+
+    def apart(self) -> tuple["Part", "Part"]:
+        """Like `of_shard`, for rows in any order."""
+        withheld = np.isnan(self.values)
+        return self.take(~withheld), self.take(withheld)
+
+
+def fields(rated: Part, withheld: Part) -> dict[str, Any]:
+    """Return the arrays that `Ratings` holds of these pairs."""
+    pairs = {"withheld_user_index": withheld.user_index, "withheld_item_index": withheld.item_index}
+    return rated._asdict() | pairs
+
 
 def of_users(first: int, users: np.ndarray, part: Part) -> Part:
-    rows = np.isin(part.user_index, users - first, kind="table")
-    return Part(part.user_index[rows] + np.int32(first), part.item_index[rows], part.values[rows])
+    return part.take(np.isin(part.user_index, users - first, kind="table"), first)
 
 
 def joined(parts: Iterable[Part]) -> Part:

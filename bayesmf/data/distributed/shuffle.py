@@ -3,7 +3,7 @@
 Every step is a Dask task, so a shard that is lost with its worker is made again from the table.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import batched
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from dask import delayed
 from distributed import Client
 
 from bayesmf.data import ids
-from bayesmf.data.distributed.parts import Part, joined
+from bayesmf.data.distributed.parts import Part, fields, joined
 from bayesmf.data.tables import checks, columns
 from bayesmf.data.tables.checks import Duplicates, Scale
 from bayesmf.data.tables.table import Table
@@ -34,12 +34,13 @@ _ENCODED = {"user": np.int32, "item": np.int32, "rating": np.float64, "origin": 
 
 
 class _Survey(NamedTuple):
-    """The sorted ids in some partitions, each user's number of rows, and the extreme ratings."""
+    """Some partitions' sorted ids, each user's rows, extreme ratings and number of ratings."""
 
     users: pd.Index
     items: pd.Index
     counts: np.ndarray
     extremes: np.ndarray
+    ratings: int
 
 
 def shard(
@@ -48,16 +49,18 @@ def shard(
     scale: Scale | None,
     duplicates: Duplicates,
     client: Client | None,
+    withheld: Sequence[dd.DataFrame | pd.DataFrame] = (),
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return the fields of a sample of the ratings, and the parts with the facts of them all."""
+    """Return the fields of a sample of the ratings, and the parts with the facts of them all.
+
+    The fact ``reshard`` does this again, with one more table of ``withheld`` pairs.
+    """
     options.choice("duplicates", duplicates, checks.DUPLICATES)
     client = client or _current_client()
-    if isinstance(frame.index.name, str) and not columns.has_ids(list(frame.columns), wanted):
-        frame = frame.assign(**{frame.index.name: frame.index})
-    found = columns.find(list(frame.columns), wanted, _SOURCE)
-    partitions = frame[[frame.columns[found[role]] for role in _ROLES]].to_delayed()
+    partitions = _partitions(frame, wanted)
+    partitions += [x for pairs in withheld for x in _partitions(pairs, dict.fromkeys(_ROLES[:2]))]
 
-    surveys = [delayed(_survey)(part, k, scale) for k, part in enumerate(partitions)]
+    surveys = [delayed(_survey)(part, k, scale) for k, part in partitions]
     while len(surveys) > 1:
         surveys = [delayed(_merge)(*some) for some in batched(surveys, 8)]
     pending = client.compute(surveys[0])
@@ -66,7 +69,7 @@ def shard(
     scale = checks.scale_of(Table({}, _SOURCE, _place), survey.extremes, scale)
 
     cuts = _cuts(survey.counts, sum(client.nthreads().values()))
-    encoded = [delayed(_encode)(part, k, pending) for k, part in enumerate(partitions)]
+    encoded = [delayed(_encode)(part, k, pending) for k, part in partitions]
     meta = pd.DataFrame({name: np.empty(0, dtype) for name, dtype in _ENCODED.items()})
     by_user = dd.from_delayed(encoded, meta).set_index("user", divisions=cuts, shuffle_method="p2p")
     parts = client.compute(
@@ -76,7 +79,18 @@ def shard(
         ]
     )
     sample, facts = _describe(parts, list(map(slice, cuts, cuts[1:])), survey)
-    return dict(sample._asdict(), users=survey.users, items=survey.items, scale=scale), facts
+    facts["reshard"] = lambda x: shard(frame, wanted, scale, duplicates, client, [*withheld, x])
+    return dict(sample, users=survey.users, items=survey.items, scale=scale), facts
+
+
+def _partitions(frame: Any, wanted: Mapping[str, columns.Column]) -> list[tuple[int, Any]]:
+    """Return each partition's number, and its wanted columns in the order of their roles."""
+    if isinstance(frame, pd.DataFrame):
+        return [(0, delayed(frame))]
+    if isinstance(frame.index.name, str) and not columns.has_ids(list(frame.columns), wanted):
+        frame = frame.assign(**{frame.index.name: frame.index})
+    found = columns.find(list(frame.columns), wanted, _SOURCE)
+    return list(enumerate(frame[[frame.columns[found[role]] for role in wanted]].to_delayed()))
 
 
 def _current_client() -> Client:
@@ -93,32 +107,33 @@ def _place(origin: int) -> str:
 
 
 def _table(frame: pd.DataFrame, number: int) -> Table:
-    named = {role: frame.iloc[:, k] for k, role in enumerate(_ROLES)}
+    named = {role: frame.iloc[:, k] for k, role in enumerate(_ROLES[: frame.shape[1]])}
     return Table(named, _SOURCE, lambda row: _place(number << 32 | row))
 
 
 def _survey(frame: pd.DataFrame, number: int, scale: Scale | None) -> _Survey:
     table = _table(frame, number)
     (user_index, users), (_, items) = (checks.id_column(table, role) for role in _ROLES[:2])
-    extremes = np.empty(0)
-    if len(frame):
+    extremes, rated = np.empty(0), "rating" in table.columns
+    if len(frame) and rated:
         values = checks.rating_column(table, None)
         extremes = np.array([values.min(), values.max()])
         if scale is not None:
             checks.scale_of(table, values, scale)
-    return _Survey(users, items, np.bincount(user_index), extremes)
+    return _Survey(users, items, np.bincount(user_index), extremes, len(frame) * rated)
 
 
 def _merge(*surveys: _Survey) -> _Survey:
     if not (filled := [survey for survey in surveys if len(survey.users)]):
         return surveys[0]
-    users, items, counts, extremes = zip(*filled, strict=True)
+    users, items, counts, extremes, ratings = zip(*filled, strict=True)
     positions, distinct = ids.encode(users[0].append(list(users[1:])))
     return _Survey(
         distinct,
         ids.encode(items[0].append(list(items[1:])))[1],
         np.bincount(positions, np.concatenate(counts)).astype(np.int64),
-        np.array([np.min(extremes), np.max(extremes)]),
+        np.unique(np.concatenate(extremes)),
+        sum(ratings),
     )
 
 
@@ -132,10 +147,11 @@ def _cuts(counts: np.ndarray, threads: int) -> list[int]:
 
 def _encode(frame: pd.DataFrame, number: int, survey: _Survey) -> pd.DataFrame:
     table = _table(frame, number)
+    rated = len(frame) and "rating" in table.columns
     encoded = {
         "user": ids.locate(survey.users, table.columns["user"]),
         "item": ids.locate(survey.items, table.columns["item"]),
-        "rating": checks.rating_column(table, None) if len(frame) else np.empty(0),
+        "rating": checks.rating_column(table, None) if rated else np.full(len(frame), np.nan),
         "origin": (number << 32) + np.arange(len(frame)),
     }
     if (encoded["user"] < 0).any() or (encoded["item"] < 0).any():
@@ -147,6 +163,8 @@ def _encode(frame: pd.DataFrame, number: int, survey: _Survey) -> pd.DataFrame:
 
 def _settle(rows: pd.DataFrame, first: int, duplicates: Duplicates, survey: _Survey) -> Part:
     """Put a shard's rows in an order that the shuffle has no say in, and settle repeated pairs."""
+    unrated = rows["rating"].isna().to_numpy()
+    rows, pairs = (rows[~unrated] if unrated.any() else rows), rows[unrated]
     order = np.lexsort((rows["origin"], rows.index))
     users = rows.index.to_numpy(np.int32)[order]
     items, values, origins = (rows[name].to_numpy()[order] for name in list(_ENCODED)[1:])
@@ -155,40 +173,60 @@ def _settle(rows: pd.DataFrame, first: int, duplicates: Duplicates, survey: _Sur
         for role, index, known in (("user", users, survey.users), ("item", items, survey.items))
     }
     table = Table(named, "One shard of the Dask table", lambda row: _place(origins[row]))
-    repeated = checks.any_repeat(users, items)
+    repeated = len(users) > 0 and checks.any_repeat(users, items)
     kept, values = checks.settle(table, users, items, values, duplicates, repeated=repeated)
-    return Part(users[kept] - np.int32(first), items[kept], values)
+    rated = Part(users[kept], items[kept], values)
+    return joined([rated, _withheld(pairs, rated)]).take(slice(None), -first)
 
 
-def _describe(parts: list[Any], runs: list[slice], survey: _Survey) -> tuple[Part, dict[str, Any]]:
-    share, items = SAMPLE_SIZE / survey.counts.sum(), len(survey.items)
+def _withheld(pairs: pd.DataFrame, rated: Part) -> Part:
+    """Return each of these pairs once, unless it has a rating."""
+    users, items = pairs.index.to_numpy(np.int32), pairs["item"].to_numpy()
+    keys, rows = np.unique(checks.pair_keys(users, items), return_index=True)
+    if len(keys):
+        rows = rows[~np.isin(keys, checks.pair_keys(rated.user_index, rated.item_index))]
+    return Part(users[rows], items[rows], np.full(len(rows), np.nan))
+
+
+def _describe(
+    parts: list[Any], runs: list[slice], survey: _Survey
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    share, items = SAMPLE_SIZE / survey.ratings, len(survey.items)
     digests = [
-        cluster.submit(part.client, partial(_digest, run.start, items, share), part)
+        cluster.submit(part.client, partial(_digest, run, items, share), part)
         for part, run in zip(parts, runs, strict=True)
     ]
     samples, by_user, by_item, means, variances, distinct = zip(
         *cluster.gather(digests), strict=True
     )
-    sizes = [counts.sum() for counts in by_user]
+    sizes = [counts[0].sum() for counts in by_user]
     mean = np.average(means, weights=sizes)
-    return joined(samples), {
+    rated, withheld = (
+        {"user": users, "item": items}
+        for users, items in zip(np.hstack(by_user), np.sum(by_item, axis=0), strict=True)
+    )
+    return fields(*joined(samples).apart()), {
         "parts": parts,
         "runs": runs,
-        "counts": {"user": np.concatenate(by_user), "item": np.sum(by_item, axis=0)},
+        "counts": rated,
+        "withheld_counts": withheld,
         "mean": float(mean),
         "sd": float(np.average(variances + (means - mean) ** 2, weights=sizes) ** 0.5),
         "distinct_values": np.unique(np.concatenate(distinct)),
     }
 
 
-def _digest(first: int, items: int, share: float, part: Part) -> tuple[Any, ...]:
-    users, item_index, values = part
-    chosen = np.random.default_rng(first).random(len(values)) < share
+def _digest(run: slice, items: int, share: float, part: Part) -> tuple[Any, ...]:
+    rated, withheld = both = part.of_shard()
+    values, users = rated.values, run.stop - run.start
+    chosen = np.random.default_rng(run.start).random(len(values)) < share
+    # A fit asks the cluster only about users who lack a rating, so the others bring all they have.
+    lacking = np.bincount(rated.user_index[~chosen], minlength=users) > 0
     return (
-        Part(users[chosen] + np.int32(first), item_index[chosen], values[chosen]),
-        np.bincount(users),
-        np.bincount(item_index, minlength=items),
-        values.mean(),
-        values.var(),
+        part.take(np.r_[chosen, ~lacking[withheld.user_index]], run.start),
+        np.array([np.bincount(x.user_index, minlength=users) for x in both]),
+        np.array([np.bincount(x.item_index, minlength=items) for x in both]),
+        values.mean() if len(values) else 0.0,
+        values.var() if len(values) else 0.0,
         pd.unique(values)[:_MOST_VALUES],
     )

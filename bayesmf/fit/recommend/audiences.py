@@ -10,7 +10,7 @@ from bayesmf.fit.predict import estimates
 from bayesmf.fit.recommend import rules
 from bayesmf.fit.recommend.lists import described
 from bayesmf.fit.recommend.top import Top, check_size, discounted, known_request, row_blocks, top
-from bayesmf.fit.recommend.unrated import batches, eligible, unrated_scores
+from bayesmf.fit.recommend.unrated import batches, eligible, holding, unrated_scores
 from bayesmf.fit.record import Record
 
 
@@ -19,14 +19,14 @@ def recommend_users(
 ) -> pd.DataFrame:
     estimates.warn_if_no_interval(record, ci_prob)
     asked, items = known_request(record.train.items, item, "item")
-    users, rule = eligible(record, candidates, 0, "user"), rules.rule_of(record)
+    users = eligible(record, candidates, 0, "user")
     check_size((len(items), len(users)), n)
     # A model of choices scores a user's whole catalogue at once, so users come a block at a time.
     width = len(items) if record.choices is None else len(record.train.items)
     best = Top.none()
     for run, futures in batches(record, users, width):
-        barred = record.rated, record.withheld
-        scores_of = unrated_scores(record, rule, items, barred, [x.result() for x in futures])
+        rule = rules.rule_of(own := holding(record, [x.result() for x in futures]))
+        scores_of = unrated_scores(own, rule, items, (own.rated, own.withheld))
         for rows in row_blocks((run.stop - run.start, width)) if len(users) else ():
             some = users[run][rows]
             best = _merged(best, _best_of(scores_of(some).T, rule, some, items, n), n)

@@ -16,7 +16,7 @@ from bayesmf.fit.predict import estimates
 from bayesmf.fit.recommend import rules
 from bayesmf.fit.recommend.rules import RankBy
 from bayesmf.fit.recommend.top import check_size, request, row_blocks
-from bayesmf.fit.recommend.unrated import batches, best_items, eligible
+from bayesmf.fit.recommend.unrated import batches, best_items, eligible, holding
 from bayesmf.fit.record import Record
 from bayesmf.runtime import cluster, memory
 from bayesmf.runtime.threads import share_out
@@ -82,7 +82,8 @@ def recommend(
 
 
 def _lists(query: _Query, piece: tuple[pd.Index, np.ndarray, list[Part]]) -> pd.DataFrame:
-    record, (asked, users, fetched) = query.record, piece
+    asked, users, fetched = piece
+    record = holding(query.record, fetched)
     rule = rules.rule_of(
         record,
         discovery=query.discovery,
@@ -92,7 +93,7 @@ def _lists(query: _Query, piece: tuple[pd.Index, np.ndarray, list[Part]]) -> pd.
         seed=query.seed,
     )
     barred = record.rated, record.withheld
-    picks = best_items(record, rule, users, query.items, query.n, barred, fetched)
+    picks = best_items(record, rule, users, query.items, query.n, barred)
     who, what = users[picks.row], query.items[picks.column]
     columns = described(record, Pairs(who, what), picks.score, query.ci_prob, query.include_noise)
     head = {"user": asked[picks.row], "rank": picks.rank, "item": record.train.items[what]}

@@ -15,7 +15,7 @@ from bayesmf.errors import DataError, DataWarning, warn
 from bayesmf.fit.predict import estimates, scoring
 from bayesmf.fit.recommend import rules
 from bayesmf.fit.recommend.top import request, row_blocks
-from bayesmf.fit.recommend.unrated import batches, best_items, eligible
+from bayesmf.fit.recommend.unrated import batches, best_items, eligible, holding
 from bayesmf.fit.record import Record
 from bayesmf.runtime import options
 
@@ -123,23 +123,26 @@ def _top_unrated(
     record: Record, users: np.ndarray, items: np.ndarray, test: Pairs, protocol: Protocol, name: str
 ) -> np.ndarray:
     """Return each pick's position in ``users``, its rank and its item."""
-    # Withheld pairs stay in the running, since they may be the test pairs themselves.
-    barred = [record.rated]
-    if record.choices is not None and record.withheld.nnz:
-        # A model of choices puts them all first, so the others would crowd out every hit.
-        tested = record.pairs(test.users[~test.cold], test.items[~test.cold])
-        barred.append(record.withheld > tested)
-        if known := record.withheld.nnz - barred[-1].nnz:
-            warn(
-                f"{name} was given {known:,} of the {len(test):,} test pairs as withheld, so it "
-                "knows that they were chosen, and its lists' scores flatter it.",
-                DataWarning,
-            )
-    rule, found = rules.rule_of(record, discovery=protocol.discovery), []
+    found, known = [], 0
     for rows, parts in batches(record, users, len(items)):
-        fetched = [part.result() for part in parts]
-        picks = best_items(record, rule, users[rows], items, protocol.k, barred, fetched)
+        own = holding(record, [part.result() for part in parts])
+        # Withheld pairs stay in the running, since they may be the test pairs themselves.
+        barred = [own.rated]
+        if own.choices is not None and own.withheld.nnz:
+            # A model of choices puts them all first, so the others would crowd out every hit.
+            tested = own.pairs(test.users[~test.cold], test.items[~test.cold])
+            barred.append(own.withheld > tested)
+            whose = slice(None) if record.totals is None else users[rows]
+            known += own.withheld.multiply(tested)[whose].nnz
+        rule = rules.rule_of(own, discovery=protocol.discovery)
+        picks = best_items(own, rule, users[rows], items, protocol.k, barred)
         found.append((rows.start + picks.row, picks.rank, items[picks.column]))
+    if known:
+        warn(
+            f"{name} was given {known:,} of the {len(test):,} test pairs as withheld, so it "
+            "knows that they were chosen, and its lists' scores flatter it.",
+            DataWarning,
+        )
     return np.hstack(found)
 
 

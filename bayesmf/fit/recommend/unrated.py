@@ -1,6 +1,7 @@
 """Rank the items that users have not rated, wherever their ratings lie."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,8 @@ from scipy import sparse
 from bayesmf.data.distributed.parts import Part, joined
 from bayesmf.data.pairs import Pairs
 from bayesmf.data.tables.table import show
-from bayesmf.errors import DataWarning, warn
+from bayesmf.errors import DataError, DataWarning, warn
+from bayesmf.fit.fold_in.merging import Entries, merged
 from bayesmf.fit.recommend.rules import Rule
 from bayesmf.fit.recommend.top import Top, discounted, request, row_blocks, top
 from bayesmf.fit.record import Record
@@ -53,12 +55,26 @@ def batches(
     block = max(row_blocks((len(users), items))[0].stop, 1)
     for rows in blocks(len(users), -(-size // block) * block):
         if (futures := record.request(users[rows])) is None:
+            if record.choices is not None:
+                raise DataError(
+                    "This fit ranks by what each user chose, and that was on a cluster that it no "
+                    "longer reaches. Fold in all of a user's ratings first."
+                )
             warn(
                 "This fit's training ratings were on a cluster that it no longer reaches, so "
                 "items that a user rated may be listed. Fold in all of a user's ratings first.",
                 DataWarning,
             )
         yield rows, futures or []
+
+
+def holding(record: Record, fetched: Sequence[Part]) -> Record:
+    """Return the record with all the pairs of the users that a run of `batches` fetched."""
+    if not fetched:
+        return record
+    train, theirs = record.train, Entries(*joined(fetched), {})
+    own = theirs.ratings(train, train.users)
+    return replace(record, train=replace(merged(train, np.unique(theirs.users), own)))
 
 
 def best_items(
@@ -68,10 +84,9 @@ def best_items(
     items: np.ndarray,
     n: int,
     barred: Sequence[sparse.csr_array],
-    fetched: Sequence[Part],
 ) -> Top:
-    """Rank ``items`` for each user, leaving out the ``barred`` pairs and the ``fetched`` ones."""
-    unrated = unrated_scores(record, rule, items, barred, fetched)
+    """Rank ``items`` for each user, leaving out the ``barred`` pairs."""
+    unrated = unrated_scores(record, rule, items, barred)
 
     def scores_of(rows: slice) -> np.ndarray:
         scores = unrated(users[rows])
@@ -87,11 +102,8 @@ def unrated_scores(
     rule: Rule,
     items: np.ndarray,
     barred: Sequence[sparse.csr_array],
-    fetched: Sequence[Part],
 ) -> Callable[[np.ndarray], np.ndarray]:
     """Return a function from users to their scores of ``items``: minus infinity if left out."""
-    if fetched:
-        barred = [*barred, record.pairs(*joined(fetched)[:2])]
     column_of = np.full(len(record.train.items), -1)
     column_of[items] = np.arange(len(items))
 

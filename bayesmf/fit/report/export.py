@@ -88,6 +88,8 @@ def _log_prior(record: Record) -> xr.Dataset:
         raise DataError("Only a posterior has a log_prior. Sample the model.")
     if "log_prior" in record.groups:
         return record.groups["log_prior"]
+    if record.totals is not None:
+        raise DataError("Power-scaling needs all the ratings, and this fit's were on a cluster.")
     if "scale_low" not in (data := record.groups.get("constant_data", xr.Dataset())):
         raise DataError("A fold-in is no draw from one model's posterior. Use the fit before it.")
     return model_from(record.model)._log_prior(record.train, record.factor_model.posterior, data)

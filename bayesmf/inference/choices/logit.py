@@ -26,11 +26,15 @@ _PIECES = 4
 
 
 class Learned(NamedTuple):
-    """``history`` has the loss at each iteration, and ``hidden`` counts the validation pairs."""
+    """``history`` has the loss at each iteration, and ``hidden`` counts the validation pairs.
+
+    ``share`` is that of the users who were learned from.
+    """
 
     choices: LogitChoices
     history: pd.DataFrame
     hidden: int
+    share: float = 1.0
 
 
 def fit_choices(train: Ratings, threshold: float | None, rng: np.random.Generator) -> Learned:

@@ -33,7 +33,8 @@ class Chain:
             self.keep(spec, store)
 
     def keep(self, spec: Spec, store: State) -> None:
-        values, shifts = self.position.values, self.position.shifts
+        whole = self.position.whole()
+        values, shifts = whole.values, whole.shifts
         for name, array in store.items():
             array[len(self.stats)] = values[name]
         self.populations.append(labelling.populations(spec, values, shifts))

@@ -15,6 +15,8 @@ from bayesmf.inference import labelling
 from bayesmf.inference.gibbs import state, sweeps
 from bayesmf.inference.gibbs.chain import Chain
 from bayesmf.inference.gibbs.position import Position
+from bayesmf.inference.gibbs.sharded import sweeps as sharded_sweeps
+from bayesmf.inference.gibbs.sharded.position import ShardedPosition, shard_specs
 from bayesmf.inference.plan import Draws, Plan
 from bayesmf.inference.start import dispersed, resumed, start
 from bayesmf.model.part import State
@@ -39,13 +41,18 @@ class _Run:
             name: np.empty((len(chains), plan.kept, *np.shape(x)), np.float32)
             for name, x in chains[0].position.values.items()
         }
+        if spec.layout.is_sharded:
+            held = shard_specs(spec)
+            for chain in chains:
+                chain.position = ShardedPosition.of(spec, held, chain.position)
 
     def part(self, chain: int) -> State:
         return {name: array[chain] for name, array in self.store.items()}
 
     def advance(self, stop: Any, after_sweep: Callable[[], object] = lambda: None) -> None:
         """Sweep until the plan is done or ``stop`` is set."""
-        moves, parts = sweeps.moves(self.spec), list(map(self.part, range(len(self.chains))))
+        moves = (sharded_sweeps if self.spec.layout.is_sharded else sweeps).moves(self.spec)
+        parts = list(map(self.part, range(len(self.chains))))
         while self.chains[0].sweeps < self.plan.sweeps:
             in_parallel(
                 lambda k: self.chains[k].advance(self.spec, moves, self.plan, parts[k]),

@@ -1,5 +1,6 @@
 """The Gibbs update of all rows of one side, which are independent given the other."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,7 @@ def draw_side(
     posterior the Metropolis test would refuse nearly every one, however much better it is.
     """
     rows, evidence = whole_rows(spec, side, at), evidence_of(spec, side, at)
-    priors = priors_of(spec, side, at, rng, evidence.design.shape[1])
+    priors = priors_of(spec, side, at, rng)
     pieces, axes = _pieces(side), _principal_axes(spec, side, priors)
     if axes is not None:
         priors.precision[0] = np.diag(np.diagonal(axes.T @ priors.precision[0] @ axes))
@@ -73,10 +74,7 @@ def reduced_side(spec: Spec, side: Side, at: Position) -> np.ndarray:
     evidence, sds = evidence_of(spec, side, at), np.diagonal(factors.precision[0]) ** -0.5
     evidence.design[:, : len(sds)] *= sds
     means = np.hstack([factors.mean / sds, bias.mean], dtype=SINGLE)
-    stride, zeros = evidence.design.shape[1], np.zeros(side.size, SINGLE)
-    precision = np.zeros((1, stride, stride), SINGLE)
-    flat = row_draws.Priors(precision, factors.component, zeros, zeros, np.zeros_like(means))
-    out = np.zeros((3, *means.shape[::-1]), SINGLE)
+    flat, out = flat_priors(spec, side), np.zeros((3, *means.shape[::-1]), SINGLE)
     in_parallel(
         lambda x: row_draws.reduce_rows(x.start, side.groups, evidence, flat, means[x], out),
         _pieces(side),
@@ -123,9 +121,20 @@ def evidence_of(spec: Spec, side: Side, at: Position) -> row_draws.Evidence:
     )
 
 
-def priors_of(spec: Spec, side: Side, at: Position, rng: Any, stride: int) -> row_draws.Priors:
+def _stride(spec: Spec, side: Side) -> int:
+    return aligned_zeros(0, spec.score.width(side.name) + 1, np.empty(0, SINGLE)).shape[1]
+
+
+def flat_priors(spec: Spec, side: Side) -> row_draws.Priors:
+    """Return priors that add nothing to the ratings' sums."""
+    zeros, stride = partial(np.zeros, dtype=SINGLE), _stride(spec, side)
+    linear, none = zeros((side.size, spec.score.width(side.name))), zeros(side.size)
+    return row_draws.Priors(zeros((1, stride, stride)), none.astype(np.intp), none, none, linear)
+
+
+def priors_of(spec: Spec, side: Side, at: Position, rng: Any) -> row_draws.Priors:
     each = [x.spread.conditional(at.values, at.shift(x), rng) for x in spec.priors_of(side)]
-    (factors, *biases), rank = each, spec.layout.rank
+    (factors, *biases), rank, stride = each, spec.layout.rank, _stride(spec, side)
     precision = np.zeros((len(factors.precision), stride, stride), SINGLE)
     precision[:, :rank, :rank] = factors.precision
     bias_precision = biases[0].diagonal()[:, 0] if biases else np.zeros(side.size)

@@ -34,7 +34,7 @@ def of(spec: Spec, plan: Plan, chains: list[Chain]) -> xr.Dataset | None:
     if len({chain.sweeps for chain in chains}) > 1:
         return None
     arrays: dict[str, Any] = {}
-    for k, at in enumerate(chain.position for chain in chains):
+    for k, at in enumerate(chain.position.whole() for chain in chains):
         arrays |= {f"{k}/values/{name}": x for name, x in at.values.items()}
         arrays |= {f"{k}/shifts/{name}": x for name, x in at.shifts.items()}
         arrays |= {f"{k}/sums/{name}": x for name in _SUMS if (x := getattr(at, name)) is not None}
@@ -60,6 +60,13 @@ def is_done(record: Record) -> bool:
 
 def ratings_in(record: Record) -> Ratings:
     """Return the ratings as they were sampled, before ids that only have features were added."""
+    if record.totals is not None:
+        if record.sharded is None:
+            raise DataError(
+                "This run's ratings were on a cluster, and a saved fit does not reach them. To go "
+                "on from a checkpoint, make the same call of sample again."
+            )
+        return record.sharded
     train, facts = record.train, record.groups[STATE].attrs
     return replace(train, users=train.users[: facts["users"]], items=train.items[: facts["items"]])
 

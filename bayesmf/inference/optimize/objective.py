@@ -6,24 +6,19 @@ from typing import Any, NamedTuple
 import numpy as np
 import pymc as pm
 from pytensor.compile.sharedvalue import SharedVariable
-from pytensor.graph import ancestors
 
 from bayesmf.inference.optimize.compiled import Density, Function, cached
 from bayesmf.inference.transforms import Transforms
+from bayesmf.model.blocks import SIDES, Side
 from bayesmf.model.declaration import location, outline
 from bayesmf.model.part import State
 from bayesmf.model.spec import Spec
 from bayesmf.ops.shards import ByPair, ByUser, Shard
 from bayesmf.runtime.threads import call_all
 
-# The model's data that each shard supplies for itself.
-_IN_A_SHARD = {
-    "rating_data": "values",
-    "user_index": "user_index",
-    "item_index": "item_index",
-    "history_user_index": "user_index",
-    "history_item_index": "item_index",
-}
+_HISTORY = "history_user_index", "history_item_index"
+_IN_A_SHARD = "rating_data", "user_index", "item_index", *_HISTORY
+"""The model's data that each shard supplies for itself."""
 
 
 class Evaluation(NamedTuple):
@@ -40,6 +35,7 @@ class Objective:
     The likelihood and the prior are compiled apart. The likelihood can then be given any part of
     the ratings, be it a shard or a batch, and models share the half they have in common. A prior
     that sums over each user's history is evaluated with the likelihood if the ratings are sharded.
+    One that sums over each item's raters needs every shard, and is given those sums.
     """
 
     def __init__(self, spec: Spec) -> None:
@@ -49,9 +45,10 @@ class Objective:
         ends = np.cumsum([np.prod(shape, dtype=int) for shape in self.shapes.values()])
         self._slices = dict(zip(self.shapes, map(slice, [0, *ends], ends), strict=False))
         moving, observed = list(self.shapes), model["rating"]
-        remote = spec.layout.local is not spec.layout.ratings
-        on_shards = [observed, *(_with_history(model) if remote else [])]
-        others = [rv for rv in model.free_RVs if rv not in on_shards]
+        remote = spec.layout.is_sharded
+        of_users, of_items = (_with_history(spec, model, x) * remote for x in SIDES)
+        on_shards = [observed, *of_users]
+        others = [rv for rv in model.free_RVs if rv not in on_shards + of_items]
 
         def likelihood() -> Density:
             (mean,), low = model.replace_rvs_by_values([location(spec, model)]), model["scale_low"]
@@ -59,9 +56,12 @@ class Objective:
                 mean = spec.likelihood.unwarped(mean, model).clip(low, low + model["scale_span"])
             return Density(model, on_shards, moving, ((mean - model["rating_data"]) ** 2).sum())
 
-        self._likelihood = cached(on_shards, others, likelihood)
+        self._likelihood = cached(on_shards, others + of_items, likelihood)
         self._on_shard = self._likelihood.portable if remote else self._likelihood
         self._prior = cached(others, [], lambda: Density(model, others, moving))
+        self._pooled = None
+        if of_items:
+            self._pooled = cached(of_items, others, lambda: Density(model, of_items, moving))
         held = [rv.name for rv in model.free_RVs if rv.name not in moving]
         self._transforms = Transforms(model, held)
         self._values = {name: value for name, (_, value) in spec.data.items()}
@@ -114,18 +114,36 @@ class Objective:
                 views[name][users if name in self._per_user else ...] += (
                     part if factor == 1 else factor * part
                 )
+        if self._pooled is not None:
+            loss += self._add_pooled(self._pooled, values, views)
         return Evaluation(float(loss), gradient, float(squared_error))
 
+    def _add_pooled(self, density: Density, values: State, gradients: State) -> float:
+        """Return the loss of the items' priors, and add its gradient.
 
-def _with_history(model: pm.Model) -> list[Any]:
-    """Return the variables whose own prior reads the rated pairs."""
-    return [
-        rv
-        for rv in model.free_RVs
-        if any(x.name in _IN_A_SHARD for x in ancestors(rv.owner.inputs, model.free_RVs))
-    ]
+        Each item is given a single rater, whose weights are the sum of those of all its raters.
+        """
+        side = self._spec.layout.item
+        weights = {x.spread.key("history") for x in self._spec.priors_of(side)}
+        sums = {name: _summed(side, values[name]) for name in weights}
+        pairs = dict.fromkeys(_HISTORY, np.arange(side.size, dtype=side.index.dtype))
+        loss, *slopes = density(values | sums | pairs)
+        for name, slope in zip(density.moving, slopes, strict=True):
+            gradients[name] += _summed(side.facing, slope) if name in weights else slope
+        return float(loss)
+
+
+def _summed(side: Side, rows: np.ndarray) -> np.ndarray:
+    return side.history_sums(rows.reshape(len(rows), -1)).reshape(-1, *rows.shape[1:])
+
+
+def _with_history(spec: Spec, model: pm.Model, side: str) -> list[Any]:
+    """Return a side's variables whose own prior reads the rated pairs."""
+    priors = spec.priors_of(spec.layout.side(side))
+    return [model[x.block.name] for x in priors if any(y.mean.kind == "history" for y in x.shifts)]
 
 
 def _on(shard: Shard, term: Function, **values: np.ndarray) -> tuple[np.ndarray, ...]:
-    values |= {name: getattr(shard, field) for name, field in _IN_A_SHARD.items()}
+    own = shard.values, shard.user_index, shard.item_index, shard.pairs(0), shard.pairs(1)
+    values |= dict(zip(_IN_A_SHARD, own, strict=True))
     return term(values | {"user": np.array(shard.shape[0])})

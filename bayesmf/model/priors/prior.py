@@ -48,6 +48,13 @@ class Prior:
         shifts = tuple(x._replace(spread=x.spread.with_data(data)) for x in self.shifts)
         return replace(self, spread=self.spread.with_data(data), shifts=shifts)
 
+    def on_shard(self, side_named: Callable[[str], Side]) -> Self:
+        """Return the prior of one shard's rows, given that shard's sides."""
+        own, *others = (x.on_shard(side_named(x.block.axis.name)) for x in self.spreads)
+        side, means = side_named(self.block.axis.name), [x.mean for x in self.shifts]
+        shifts = (Shift(x, x.design(side), y) for x, y in zip(means, others, strict=True))
+        return replace(self, spread=own, shifts=tuple(shifts))
+
     @property
     def block(self) -> Block:
         return self.spread.block

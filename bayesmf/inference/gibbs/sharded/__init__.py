@@ -1,0 +1,1 @@
+"""The sweep on sharded ratings, whose users' rows stay on the workers."""

@@ -1,0 +1,210 @@
+"""A chain's position, with the users' part of it on the workers.
+
+Each step is a Dask task that makes a shard's next state from its last, and carries all else that it
+needs, seeds included. So Dask can repeat the steps of a shard that is lost with its worker.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from operator import itemgetter
+from typing import Any, NamedTuple, Self, cast
+
+import numpy as np
+
+from bayesmf.data import ShardedRatings
+from bayesmf.data.distributed.parts import Part
+from bayesmf.inference.gibbs.position import Position
+from bayesmf.model.blocks import Axis
+from bayesmf.model.part import State
+from bayesmf.model.spec import Spec
+from bayesmf.runtime import cluster, threads
+
+RESTART = 25
+"""After so many sweeps the shards start afresh from their rows, and Dask forgets their steps."""
+
+
+class Held(NamedTuple):
+    """The model on one shard. Dask cannot weigh that, so its ratings are beside it as ballast."""
+
+    spec: Spec
+    part: Part
+
+
+def shard_specs(spec: Spec) -> list[Any]:
+    """Return a future of each shard's `Held`. Chains share them."""
+    ratings = cast(ShardedRatings, spec.layout.ratings)
+    whole = cluster.send(ratings.parts[0].client, spec)
+    return [
+        cluster.submit(part.client, partial(_held, run), whole, part)
+        for part, run in zip(ratings.parts, ratings.runs, strict=True)
+    ]
+
+
+def _held(run: slice, whole: Spec, part: Part) -> Held:
+    return Held(whole.on_shard(part, run), part)
+
+
+class _Seed(NamedTuple):
+    value: int
+
+
+@dataclass(kw_only=True)
+class ShardedPosition(Position):
+    """``values`` and ``shifts`` lack whatever has a row for each user: that is in ``states``.
+
+    A generator among a task's arguments becomes a stream of its own on each shard.
+    """
+
+    spec: Spec
+    held: list[Any]
+    states: list[Any]
+    age: int = 0
+    sent: dict[str, tuple[np.ndarray, Any]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, spec: Spec, held: list[Any], whole: Position) -> Self:
+        """Send each shard its users' part of a position."""
+        shifts = {x.block.name: whole.shift(x) for x in spec.priors if x.shifts}
+        groups = {"values": whole.values, "shifts": shifts}
+        states = []
+        for own, run in zip(held, spec.layout.shards.users, strict=True):
+            state = {
+                group: {name: x[run] for name, x in _of_users(spec, arrays).items()}
+                for group, arrays in groups.items()
+            }
+            states.append(cluster.submit(own.client, partial(_beside, state), own))
+        values, shifts = (
+            {name: x for name, x in arrays.items() if not _is_of(spec, name, "user")}
+            for arrays in groups.values()
+        )
+        return cls(values, shifts=shifts, stats=whole.stats, spec=spec, held=held, states=states)
+
+    def whole(self) -> Position:
+        parts = cluster.gather(self.map(_rows))
+        values, shifts = (
+            {name: np.concatenate([part[name] for part in group]) for name in group[0]}
+            for group in zip(*parts, strict=True)
+        )
+        joined = self.values | values
+        ordered = {name: joined[name] for name in self.spec.start(np.random.default_rng(0))}
+        return Position(ordered, shifts=self.shifts | shifts, stats=self.stats)
+
+    def plain(self) -> Self:
+        if self.age + 1 < RESTART:
+            return replace(super().plain(), age=self.age + 1)
+        return self.of(self.spec, self.held, self.whole().plain())
+
+    def each(self, spec: Spec, axis: Axis, task: Callable[..., None], *arguments: Any) -> None:
+        if axis is not spec.layout.user:
+            return super().each(spec, axis, task, *arguments)
+        self.states = self.map(partial(_next_state, task), *arguments)
+        return None
+
+    def total(self, spec: Spec, axis: Axis, task: Callable[..., Any], *arguments: Any) -> Any:
+        if axis is not spec.layout.user:
+            return super().total(spec, axis, task, *arguments)
+        return cluster.add_up(self.map(task, *arguments)).result()
+
+    def summed(
+        self, spec: Spec, axis: Axis, task: Callable[..., Any], *arguments: Any
+    ) -> Callable[[Any], Any]:
+        if axis is not spec.layout.user:
+            return super().summed(spec, axis, task, *arguments)
+        functions = self.map(task, *arguments)
+
+        def total(x: Any) -> Any:
+            # Dask cannot weigh a function either, and would send it to any idle worker.
+            each = zip(functions, self.held, strict=True)
+            parts = [cluster.submit(f.client, partial(_call, x), f, own) for f, own in each]
+            return cluster.add_up(parts).result()
+
+        return total
+
+    def map(self, task: Callable[..., Any], *arguments: Any) -> list[Any]:
+        """Return a future of the task's result on each shard. No state changes."""
+        return [self._start(k, task, arguments) for k in range(len(self.held))]
+
+    def in_turn(self, task: Callable[..., Any], carried: Any, *arguments: Any) -> Any:
+        """Like `each`, one shard after another. A task returns the next one's last argument."""
+        client, self.states = self.held[0].client, list(self.states)
+        carried = cluster.send(client, carried)
+        for k in range(len(self.held)):
+            both = self._start(k, partial(_state_and_result, task), arguments, carried)
+            self.states[k], carried = (
+                cluster.submit(client, partial(itemgetter(half)), both) for half in range(2)
+            )
+        return carried.result()
+
+    def _start(
+        self, k: int, task: Callable[..., Any], arguments: tuple[Any, ...], *futures: Any
+    ) -> Any:
+        client, small, large = self.held[k].client, {}, {}
+        for name, value in self.values.items():
+            if not _is_of(self.spec, name, "item"):
+                small[name] = value
+                continue
+            if self.sent.get(name, (None,))[0] is not value:  # it goes to each worker once
+                self.sent[name] = value, cluster.send(client, value)
+            large[name] = self.sent[name][1]
+        own = [
+            _Seed(int(x.integers(2**63))) if isinstance(x, np.random.Generator) else x
+            for x in arguments
+        ]
+        bound = partial(_on_shard, task, own, small)
+        return cluster.submit(client, bound, self.held[k], self.states[k], large, *futures)
+
+
+def _is_of(spec: Spec, name: str, side: str) -> bool:
+    return spec.dims.get(name, ())[:1] == (side,)
+
+
+def _of_users(spec: Spec, arrays: State) -> State:
+    return {name: x for name, x in arrays.items() if _is_of(spec, name, "user") and np.ndim(x)}
+
+
+def _beside[T](value: T, _: Held) -> T:
+    return value
+
+
+def _call(x: Any, function: Callable[[Any], Any], _: Held) -> Any:
+    with threads.alone():
+        return function(x)
+
+
+def _on_shard(
+    task: Callable[..., Any],
+    arguments: list[Any],
+    small: State,
+    held: Held,
+    state: dict[str, Any],
+    large: State,
+    *results: Any,
+) -> Any:
+    values, shifts = (
+        {name: cluster.usual(x) for name, x in arrays.items()}
+        for arrays in (small | large | state["values"], state["shifts"])
+    )
+    at = Position(values, shifts=shifts).following()
+    vars(at).update({name: x for name, x in state.items() if name not in _PER_TASK})
+    given = [np.random.default_rng(x.value) if isinstance(x, _Seed) else x for x in arguments]
+    with threads.alone():
+        return task(held.spec, at, *given, *results)
+
+
+_PER_TASK = "values", "shifts", "stats"
+
+
+def _rows(spec: Spec, at: Position) -> tuple[State, State]:
+    return _of_users(spec, at.values), _of_users(spec, at.shifts)
+
+
+def _state_and_result(
+    task: Callable[..., Any], spec: Spec, at: Position, *arguments: Any
+) -> tuple[dict[str, Any], Any]:
+    result, (values, shifts) = task(spec, at, *arguments), _rows(spec, at)
+    return vars(at) | {"values": values, "shifts": shifts}, result
+
+
+def _next_state(task: Callable[..., None], *arguments: Any) -> dict[str, Any]:
+    return _state_and_result(task, *arguments)[0]

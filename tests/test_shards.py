@@ -1,0 +1,232 @@
+"""Posteriors, withheld pairs and lists of sharded ratings are those of ratings in memory.
+
+The workers are threads of this process, so they see what a test patches.
+"""
+
+import re
+from dataclasses import replace
+
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+from distributed import Client
+
+import bayesmf as bmf
+from bayesmf.data.distributed import shuffle
+from bayesmf.inference.gibbs import sweeps
+from bayesmf.inference.gibbs.position import Position
+from bayesmf.inference.gibbs.sharded import history, position, rows
+from bayesmf.inference.gibbs.sharded import sweeps as sharded_sweeps
+from bayesmf.inference.optimize.objective import Objective
+from bayesmf.inference.start import dispersed, start
+from bayesmf.presets import recommender
+from bayesmf.runtime import cluster
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::bayesmf.DataWarning")]
+
+RATED, TEST = bmf.datasets.simulate(users=90, items=40, ratings=1800, rank=2).split()
+FRAME = RATED.to_frame().sort_values("user", kind="stable", ignore_index=True)
+# Some are rated already, some come twice, and some have a new user or a new item.
+PAIRS = pd.concat([TEST.to_frame()[:200], FRAME[:5], TEST.to_frame()[:3]], ignore_index=True).iloc[
+    :, :2
+]
+PAIRS.loc[200:202] = [(500, 3), (500, 77), (4, 77)]
+TRAIN = bmf.Ratings.from_frame(FRAME).with_withheld(PAIRS)
+SHORT = {"tune": 2, "draws": 2, "chains": 1}
+
+MODELS = {
+    "pmf": bmf.PMF(rank=3, likelihood="censored"),
+    "constrained": bmf.ConstrainedPMF(rank=3),
+    "full": bmf.AdaptivePMF(rank=17, prior="full", likelihood="student"),
+    "mixture": bmf.AdaptivePMF(rank=3, prior="mixture", biases=False, likelihood="lognormal"),
+    "hierarchical": bmf.HierarchicalPMF(rank=3),
+    "ordinal": bmf.HierarchicalPMF(rank=3, likelihood="ordinal", noise="shared"),
+}
+
+
+class Steady(np.random.Generator):
+    """Each draw is a fixed function of its distribution, whichever shard asks for it."""
+
+    def __init__(self, *_):
+        super().__init__(np.random.PCG64(0))
+
+    def standard_normal(self, size=(), dtype=float):
+        return np.full(size, 0.3, dtype)
+
+    def normal(self, loc=0.0, scale=1.0, size=()):
+        return loc + scale * self.standard_normal(size)
+
+    def standard_gamma(self, shape, size=()):
+        return self.normal(shape, np.sqrt(shape), size)
+
+    def gamma(self, shape, scale):
+        return scale * self.standard_gamma(shape)
+
+    def chisquare(self, degrees):
+        return self.gamma(degrees / 2, 2)
+
+    def dirichlet(self, alpha):
+        return self.standard_gamma(alpha) / self.standard_gamma(alpha).sum()
+
+    def random(self, size=None, dtype=float):
+        """A single number is for a slice, which only the client draws."""
+        return super().random() if size is None else self.standard_normal(size, dtype)
+
+    def uniform(self, low, high):
+        return low + 0.3 * (high - low)
+
+    def integers(self, _, size=()):
+        return np.zeros(size, int)
+
+    def exponential(self, size=()):
+        return self.standard_normal(size)[()]
+
+    gumbel = exponential
+
+
+@pytest.fixture(scope="module")
+def client():
+    options = {"host": "127.0.0.1", "dashboard_address": None, "protocol": "tcp"}
+    with Client(n_workers=1, threads_per_worker=3, processes=False, **options) as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def sharded(client):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(shuffle, "SAMPLE_SIZE", 1000)  # so that the client lacks some ratings
+        rated = bmf.Ratings.from_dask(dd.from_pandas(FRAME, 2))
+        return rated.with_withheld(PAIRS[:100]).with_withheld(dd.from_pandas(PAIRS[100:], 2))
+
+
+@pytest.fixture(scope="module")
+def posterior(sharded):
+    return bmf.HierarchicalPMF(rank=2).sample(sharded, **SHORT | {"draws": 8})
+
+
+def pairs_of(ratings):
+    rated = zip(ratings.user_index, ratings.item_index, ratings.values, strict=True)
+    withheld = zip(ratings.withheld_user_index, ratings.withheld_item_index, strict=True)
+    return sorted(rated), sorted(withheld)
+
+
+@pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
+def test_a_sweep_is_the_local_one_given_the_same_random_numbers(sharded, model, monkeypatch):
+    spec = model._spec(sharded)
+    here = model._spec(TRAIN)
+    # Some likelihoods take their constants from the client's sample.
+    here = replace(here, likelihood=spec.likelihood).with_data(
+        {name: x for name, (_, x) in spec.data.items()}
+    )
+    state = dispersed(here, start(here, rng := np.random.default_rng(0)), rng)
+    monkeypatch.setattr(np.random, "default_rng", Steady)
+    monkeypatch.setattr(history, "BLOCK", 16)
+    monkeypatch.setattr(rows, "MESSAGE", 25 * (model.rank + 2) ** 2 // 2)
+    monkeypatch.setattr(cluster, "_FAN_IN", 2)
+    found = position.ShardedPosition.of(spec, position.shard_specs(spec), Position(state))
+    expected = Position(state)
+    for _ in range(2):
+        found = sweeps.sweep(spec, sharded_sweeps.moves(spec), found, Steady()).plain()
+        expected = sweeps.sweep(here, sweeps.due(sweeps.moves(here), 0), expected, Steady())
+    assert not any("user" in spec.dims.get(name, ()) for name in found.values)
+    assert found.stats == pytest.approx(expected.stats, rel=1e-4)
+    values = found.whole().values
+    for name, value in expected.values.items():
+        assert not np.array_equal(value, state[name])
+        np.testing.assert_allclose(values[name], value, rtol=2e-3, atol=2e-5, err_msg=name)
+
+
+def test_each_shard_and_each_step_has_random_numbers_of_its_own(sharded):
+    spec, rng = bmf.PMF(rank=2)._spec(sharded), np.random.default_rng(0)
+    at = position.ShardedPosition.of(spec, position.shard_specs(spec), Position(spec.start(rng)))
+    futures = [x for _ in range(2) for x in at.map(lambda spec, at, rng: rng.random(), rng)]
+    assert len(set(cluster.gather(futures))) == 6
+
+
+def test_the_shards_hold_each_withheld_pair_once(sharded):
+    assert repr(sharded) == repr(TRAIN).replace(">", ", in 3 shards>")
+    assert sharded.describe()["withheld"] == TRAIN.describe()["withheld"]
+    everyone = sharded.of_some_users(10**6, np.random.default_rng(0))
+    assert everyone.users.equals(TRAIN.users)
+    assert everyone.items.equals(TRAIN.items)
+    assert pairs_of(everyone) == pairs_of(TRAIN)
+    with pytest.raises(bmf.DataError, match="not supported on sharded"):
+        _ = sharded.withheld_user_index
+
+
+def test_a_point_fits_objective_counts_withheld_pairs(sharded):
+    specs, found = [bmf.HierarchicalPMF(rank=2)._spec(x) for x in (sharded, TRAIN)], []
+    for objective in map(Objective, specs):
+        objective.hold(specs[1].start(np.random.default_rng(0)))
+        found.append(objective(np.random.default_rng(1).normal(0, 0.2, len(objective.flatten({})))))
+    for there, here in zip(*found, strict=True):
+        np.testing.assert_allclose(there, here, rtol=1e-11, atol=1e-9)
+
+
+@pytest.mark.filterwarnings("ignore::bayesmf.FitWarning")
+def test_a_hierarchical_point_fit_takes_the_local_ones_steps(sharded):
+    there, here = (bmf.HierarchicalPMF(rank=2).fit(x, max_iter=12) for x in (sharded, TRAIN))
+    xr.testing.assert_allclose(
+        *(x.idata["posterior"].to_dataset() for x in (there, here)), 1e-3, 1e-4
+    )
+
+
+def test_a_shard_may_have_withheld_pairs_alone(client):
+    strangers = [(1000 + user, item) for user in range(30) for item in range(20)]
+    ratings = bmf.Ratings.from_dask(dd.from_pandas(FRAME[:200], 1)).with_withheld(strangers)
+    assert not ratings._counts["user"][ratings.runs[-1]].any()
+    fit = bmf.HierarchicalPMF(rank=2, likelihood="ordinal").sample(ratings, **SHORT)
+    assert fit.predict([(1029, 30)])["mean"].between(1, 5).all()
+
+
+def test_a_run_goes_on_exactly(sharded, client, tmp_path, monkeypatch):
+    model, call = bmf.ConstrainedPMF(rank=2), SHORT | {"checkpoint": tmp_path / "run.nc"}
+    short = model.sample(sharded, **call, client=client)
+    monkeypatch.setattr(position, "RESTART", 2)
+    for found, expected in (
+        (short.resume(1), model.sample(sharded, **SHORT | {"draws": 3})),
+        (model.sample(sharded, **call), short),
+    ):
+        xr.testing.assert_equal(*(x.idata["posterior"].to_dataset() for x in (found, expected)))
+    with pytest.raises(bmf.DataError, match="make the same call"):
+        bmf.load(tmp_path / "run.nc").resume(1)
+    with pytest.raises(bmf.DataError, match="other ratings or options"):
+        model.sample(sharded.with_withheld([(0, 77)]), **call)
+
+
+def test_a_posterior_serves_as_if_it_held_its_ratings(posterior):
+    assert len(posterior._record.train) < len(TRAIN)
+    whole = bmf.Fit(replace(posterior._record, train=TRAIN, totals=None, sharded=None))
+    for ask in (
+        lambda x: x.recommend(n=50),
+        lambda x: x.recommend_users([3, 77], n=100),
+        lambda x: x.score_ranking(TEST).to_frame(),
+        lambda x: x.fold_in([(4, 3, 1), (500, 5, 5)]).predict([(4, 6), (500, 6)]),
+        lambda x: x.effects("item"),
+        lambda x: x.similar_items(3),
+        lambda x: x.compact().recommend(n=50).set_index(["user", "item"]).sort_index()[[]],
+    ):
+        pd.testing.assert_frame_equal(ask(posterior), ask(whole), atol=1e-5)
+    with pytest.raises(bmf.DataError, match="were on a cluster"):
+        posterior.to_arviz(log_prior=True)
+
+
+def test_a_recommender_ranks_by_each_users_whole_history(sharded, client, tmp_path, monkeypatch):
+    monkeypatch.setattr(recommender, "MOST_PAIRS", 1000)
+    fit = bmf.Recommender(rating_model=bmf.PMF(rank=2)).sample(sharded, **SHORT)
+    assert re.search(r"learned from [56]\d\.\d% of the users", repr(fit))
+    whole = bmf.Fit(replace(fit._record, train=TRAIN, totals=None, sharded=None))
+    pd.testing.assert_frame_equal(fit.recommend(client=client), whole.recommend())
+    pd.testing.assert_frame_equal(fit.recommend_users(3), whole.recommend_users(3))
+    unseen = TEST.to_frame()[200:]
+    pd.testing.assert_series_equal(fit.score_ranking(unseen), whole.score_ranking(unseen))
+    with pytest.warns(bmf.DataWarning, match="test pairs as withheld"):
+        fit.score_ranking(TEST)
+    fit.save(tmp_path / "model.nc")
+    away = bmf.load(tmp_path / "model.nc")
+    with pytest.raises(bmf.DataError, match="Fold in all of a user's ratings"):
+        away.recommend(7)
+    new = [("new", 3, 5), ("new", 4, 1)]
+    pd.testing.assert_frame_equal(*(x.fold_in(new).recommend("new") for x in (away, whole)))
