@@ -3,6 +3,7 @@
 The workers are threads of this process, so they see what a test patches.
 """
 
+import pickle
 import re
 from dataclasses import replace
 
@@ -154,6 +155,8 @@ def test_the_shards_hold_each_withheld_pair_once(sharded):
     assert pairs_of(everyone) == pairs_of(TRAIN)
     with pytest.raises(bmf.DataError, match="not supported on sharded"):
         _ = sharded.withheld_user_index
+    with pytest.raises(bmf.DataError, match="Name the two columns"):
+        sharded.with_withheld(dd.from_pandas(PAIRS.set_axis(["who", "what"], axis=1), 1))
 
 
 def test_a_point_fits_objective_counts_withheld_pairs(sharded):
@@ -204,6 +207,8 @@ def test_a_posterior_serves_as_if_it_held_its_ratings(posterior):
         lambda x: x.recommend_users([3, 77], n=100),
         lambda x: x.score_ranking(TEST).to_frame(),
         lambda x: x.fold_in([(4, 3, 1), (500, 5, 5)]).predict([(4, 6), (500, 6)]),
+        lambda x: x.fold_in([(3, 77, 1), (5, 77, 2)], new_items=True).predict([(2, 77)]),
+        lambda x: x.explain(4, 6, by="rating"),
         lambda x: x.effects("item"),
         lambda x: x.similar_items(3),
         lambda x: x.compact().recommend(n=50).set_index(["user", "item"]).sort_index()[[]],
@@ -211,6 +216,17 @@ def test_a_posterior_serves_as_if_it_held_its_ratings(posterior):
         pd.testing.assert_frame_equal(ask(posterior), ask(whole), atol=1e-5)
     with pytest.raises(bmf.DataError, match="were on a cluster"):
         posterior.to_arviz(log_prior=True)
+
+
+def test_what_loses_the_cluster_says_so(posterior):
+    with pytest.raises(bmf.DataError, match="cannot tell who rated"):
+        posterior.without(items=3)
+    with pytest.warns(bmf.DataWarning, match="does not reach the cluster"):
+        smaller = posterior.without(users=3)
+    with pytest.warns(bmf.DataWarning, match="If they had withheld pairs"):
+        smaller.fold_in(FRAME[FRAME["user"] == 4])
+    with pytest.raises(bmf.DataError, match="pickled copy"):
+        pickle.loads(pickle.dumps(posterior)).resume(1)
 
 
 def test_a_recommender_ranks_by_each_users_whole_history(sharded, client, tmp_path, monkeypatch):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, NoReturn, Self
@@ -403,6 +403,8 @@ class ShardedRatings(Ratings):
     ``sample`` is a few thousand of them with all the ids, and ``runs`` has each shard's users.
     """
 
+    _reshard: Callable[[Any], tuple[dict[str, Any], dict[str, Any]]]
+
     def __init__(self, sample: Ratings, parts: list[Any], runs: list[slice], **facts: Any) -> None:
         vars(self).update(vars(sample), **{f"_{name}": fact for name, fact in facts.items()})
         self._sample, self._parts, self.runs = sample, parts, runs
@@ -440,6 +442,8 @@ class ShardedRatings(Ratings):
         """A future of each shard's `Part`."""
         if not self.is_reachable:
             cause = "The Dask client that held these ratings was closed or restarted."
+            if not self._parts:
+                cause = "These ratings were on a cluster, which a pickled copy does not reach."
             raise DataError(cause, "Call Ratings.from_dask again.")
         return self._parts
 
@@ -471,7 +475,7 @@ class ShardedRatings(Ratings):
 
     def with_withheld(self, pairs: Any) -> Ratings:
         _ = self.parts  # a closed client is named before any work
-        sample, facts = vars(self)["_reshard"](pairs if is_dask(pairs) else as_pairs(pairs))
+        sample, facts = self._reshard(pairs if is_dask(pairs) else as_pairs(pairs))
         return ShardedRatings(Ratings(**sample), **facts)
 
     def __len__(self) -> int:

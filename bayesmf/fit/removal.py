@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 
 from bayesmf.data import Ratings, ids, splits
-from bayesmf.errors import DataError
+from bayesmf.errors import DataError, DataWarning, warn
 from bayesmf.fit.predictors.base import Predictor
 from bayesmf.fit.recommend.top import known_request
 from bayesmf.fit.record import Record
@@ -32,6 +32,7 @@ def without(record: Record, users: Any, items: Any) -> Record:
     kept["obs"] = kept["user"][train.user_index] & kept["item"][train.item_index]
     if not kept["obs"].any():
         raise DataError("That would leave the model with no ratings.")
+    _check_sharded(record, kept)
     groups, train = record.predictor.groups(), _ratings(train, kept)
     memory.room_for(
         sum(x.nbytes for x in groups.values()), "A copy of the fit", "Free some memory."
@@ -48,6 +49,23 @@ def without(record: Record, users: Any, items: Any) -> Record:
         sharded=None,
         groups={name: x for name, x in record.groups.items() if name == "sample_stats"},
     )
+
+
+def _check_sharded(record: Record, kept: Masks) -> None:
+    """The cluster still holds what is taken out, so the smaller fit must not reach it."""
+    if not len(record.absent(np.flatnonzero(kept["user"]))):
+        return
+    if not kept["item"].all():
+        raise DataError(
+            "This fit's ratings were on a cluster, so it cannot tell who rated those items.",
+            "To keep them off lists, give the others as {candidates}.",
+        )
+    if record.sharded is not None and record.sharded.is_reachable:
+        warn(
+            "The smaller fit does not reach the cluster's ratings, as if it had been saved and "
+            "loaded. Its lists need each user's ratings to be folded in.",
+            DataWarning,
+        )
 
 
 def _ratings(train: Ratings, kept: Masks) -> Ratings:

@@ -54,9 +54,10 @@ def without_state(record: Record) -> Record:
 
 def resume(record: Record, draws: int, checkpoint: Any, progress: bool | None) -> Any:
     if STATE not in record.groups:
+        cure = "Update this fit" if record.totals is None else "Sample on the cluster again"
         raise DataError(
             "Only a posterior from the Gibbs sampler can be resumed, and only until ratings or ids "
-            "are added or taken out. Update this fit instead."
+            f"are added or taken out. {cure} instead."
         )
     return model_from(record.model)._resume(record, draws, checkpoint, progress)
 

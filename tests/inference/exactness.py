@@ -20,11 +20,10 @@ from tests.tiny import MODELS, RATINGS, density, prior_draws
 
 LIMIT = 4.5
 
-# Geweke's check takes every model in every run. The other two compile a model, which takes long.
-TIERED = [
-    name if name in ("fixed", "hierarchical") else pytest.param(name, marks=pytest.mark.exhaustive)
-    for name in MODELS
-]
+
+def models(*always):
+    """Return all models, of which only these run without ``--exhaustive``."""
+    return [x if x in always else pytest.param(x, marks=pytest.mark.exhaustive) for x in MODELS]
 
 
 def mean_and_error(draws):

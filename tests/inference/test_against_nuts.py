@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from bayesmf.inference.gibbs import sides
-from tests.inference.exactness import LIMIT, TIERED, against_logp, against_nuts, geweke
+from tests.inference.exactness import LIMIT, against_logp, against_nuts, geweke, models
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("name", TIERED)
+@pytest.mark.parametrize("name", models("fixed"))
 def test_predictions_agree_with_nuts(name):
     assert against_nuts(name) < LIMIT
 

@@ -32,7 +32,7 @@ for kind, options in [
 ]:
     model = kind(rank=2, **options).build(train)
     point = {name: x + rng.normal(0, 0.1, x.shape) for name, x in model.initial_point().items()}
-    value, gradient = jax.value_and_grad(get_jaxified_logp(model))(list(point.values()))
+    value, gradient = jax.jit(jax.value_and_grad(get_jaxified_logp(model)))([*point.values()])
     logp = sum(x.sum() for x in model.logp(sum=False))  # Python mode adds at most 32 at once
     outputs = [logp, *pytensor.grad(logp, model.value_vars)]
     usual = pytensor.function(model.value_vars, outputs, mode=Mode("py", "merge"))(**point)

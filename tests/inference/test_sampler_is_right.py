@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.inference.exactness import LIMIT, TIERED, against_logp, geweke
+from tests.inference.exactness import LIMIT, against_logp, geweke, models
 from tests.tiny import MODELS
 
 pytestmark = pytest.mark.slow
@@ -15,7 +15,7 @@ def every_move(monkeypatch):
     monkeypatch.setattr("bayesmf.model.priors.means.base.DIRECTIONS", 2)  # leaves some loose
 
 
-@pytest.mark.parametrize("name", TIERED)
+@pytest.mark.parametrize("name", models("fixed", "hierarchical"))
 def test_each_conditional_agrees_with_the_models_logp(name):
     worst = against_logp(name)
     assert max(worst.values()) < LIMIT, worst

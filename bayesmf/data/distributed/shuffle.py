@@ -3,7 +3,7 @@
 Every step is a Dask task, so a shard that is lost with its worker is made again from the table.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import batched
 from typing import Any, NamedTuple
@@ -58,7 +58,7 @@ def shard(
     options.choice("duplicates", duplicates, checks.DUPLICATES)
     client = client or _current_client()
     partitions = _partitions(frame, wanted)
-    partitions += [x for pairs in withheld for x in _partitions(pairs, dict.fromkeys(_ROLES[:2]))]
+    partitions += [x for pairs in withheld for x in _partitions_of_pairs(pairs)]
 
     surveys = [delayed(_survey)(part, k, scale) for k, part in partitions]
     while len(surveys) > 1:
@@ -83,10 +83,17 @@ def shard(
     return dict(sample, users=survey.users, items=survey.items, scale=scale), facts
 
 
-def _partitions(frame: Any, wanted: Mapping[str, columns.Column]) -> list[tuple[int, Any]]:
+def _partitions_of_pairs(pairs: dd.DataFrame | pd.DataFrame) -> list[tuple[int, Any]]:
+    if isinstance(pairs, pd.DataFrame):
+        return [(0, delayed(pairs))]
+    try:
+        return _partitions(pairs, dict.fromkeys(_ROLES[:2]))
+    except DataError as error:  # its advice is an option that the caller does not have
+        raise DataError(error.cause, "Name the two columns 'user' and 'item'.") from None
+
+
+def _partitions(frame: dd.DataFrame, wanted: Mapping[str, columns.Column]) -> list[tuple[int, Any]]:
     """Return each partition's number, and its wanted columns in the order of their roles."""
-    if isinstance(frame, pd.DataFrame):
-        return [(0, delayed(frame))]
     if isinstance(frame.index.name, str) and not columns.has_ids(list(frame.columns), wanted):
         frame = frame.assign(**{frame.index.name: frame.index})
     found = columns.find(list(frame.columns), wanted, _SOURCE)
@@ -192,20 +199,21 @@ def _describe(
     parts: list[Any], runs: list[slice], survey: _Survey
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     share, items = SAMPLE_SIZE / survey.ratings, len(survey.items)
-    digests = [
-        cluster.submit(part.client, partial(_digest, run, items, share), part)
-        for part, run in zip(parts, runs, strict=True)
-    ]
-    samples, by_user, by_item, means, variances, distinct = zip(
-        *cluster.gather(digests), strict=True
-    )
+
+    def of_each(task: Callable[..., Any], *arguments: Any) -> list[Any]:
+        each = zip(parts, runs, strict=True)
+        return cluster.gather(
+            [cluster.submit(x.client, partial(task, run, *arguments), x) for x, run in each]
+        )
+
+    by_user, by_item, means, variances, distinct = zip(*of_each(_digest, items), strict=True)
     sizes = [counts[0].sum() for counts in by_user]
     mean = np.average(means, weights=sizes)
     rated, withheld = (
         {"user": users, "item": items}
         for users, items in zip(np.hstack(by_user), np.sum(by_item, axis=0), strict=True)
     )
-    return fields(*joined(samples).apart()), {
+    return fields(*joined(of_each(_sample, share, rated["item"] == 0)).apart()), {
         "parts": parts,
         "runs": runs,
         "counts": rated,
@@ -216,14 +224,22 @@ def _describe(
     }
 
 
-def _digest(run: slice, items: int, share: float, part: Part) -> tuple[Any, ...]:
-    rated, withheld = both = part.of_shard()
-    values, users = rated.values, run.stop - run.start
-    chosen = np.random.default_rng(run.start).random(len(values)) < share
-    # A fit asks the cluster only about users who lack a rating, so the others bring all they have.
-    lacking = np.bincount(rated.user_index[~chosen], minlength=users) > 0
+def _sample(run: slice, share: float, unrated_items: np.ndarray, part: Part) -> Part:
+    """A fit asks the cluster only about users who lack a rating, and never about items.
+
+    So the other users bring all their withheld pairs, as do the items that a fold-in may solve for.
+    """
+    rated, withheld = part.of_shard()
+    chosen = np.random.default_rng(run.start).random(len(rated.values)) < share
+    lacking = np.bincount(rated.user_index[~chosen], minlength=run.stop - run.start) > 0
+    needed = ~lacking[withheld.user_index] | unrated_items[withheld.item_index]
+    return part.take(np.r_[chosen, needed], run.start)
+
+
+def _digest(run: slice, items: int, part: Part) -> tuple[Any, ...]:
+    both, users = part.of_shard(), run.stop - run.start
+    values = both[0].values
     return (
-        part.take(np.r_[chosen, ~lacking[withheld.user_index]], run.start),
         np.array([np.bincount(x.user_index, minlength=users) for x in both]),
         np.array([np.bincount(x.item_index, minlength=items) for x in both]),
         values.mean() if len(values) else 0.0,

@@ -87,4 +87,5 @@ def _check_whole(record: Record, histories: Histories, users: np.ndarray) -> Non
         "This fit no longer reaches the cluster that held its training ratings, so the ratings "
         "that you give for a known user are taken to include all of their earlier ones.",
         DataWarning,
+        "If they had withheld pairs, give those again too, with {withheld}.",
     )

@@ -16,6 +16,7 @@ from bayesmf.fit.fold_in.merging import Entries
 from bayesmf.fit.predict import estimates
 from bayesmf.fit.predictors.factors import FactorPredictor
 from bayesmf.fit.recommend.top import BLOCK_ENTRIES, known_request
+from bayesmf.fit.recommend.unrated import holding
 from bayesmf.fit.record import Record
 from bayesmf.fit.report.effects import MainEffects, terms_of
 from bayesmf.runtime import options
@@ -75,9 +76,10 @@ def _by_term(record: Record, pair: Pairs) -> pd.DataFrame:
 
 
 def _by_rating(record: Record, pair: Pairs) -> pd.DataFrame:
-    train = record.train
-    if len(record.absent(pair.users)):
+    if (futures := record.request(pair.users)) is None:
         raise DataError("This user's ratings were on a cluster. Fold them all in first.")
+    record = holding(record, [part.result() for part in futures])
+    train = record.train
     own = record.interactions[pair.users].entries
     found = pd.DataFrame({"item": train.items[own.indices], "rating": own.data}, own.indices)
     if record.choices is None or _regresses(record.factor_model):

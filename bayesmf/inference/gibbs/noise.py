@@ -39,6 +39,7 @@ def draw_noise(spec: Spec, at: Position, rng: Any, settled: bool) -> None:
         factor = noise.trade_scale(at.values, weights, *expected.given(*tied), rng)
         at.values["noise_precision"] = np.array(at.values["noise_precision"] / factor)
         at.each(spec, noise.side, _scale, noise.weight, factor)
+    at.each(spec, users, _drop_squares)
     errors, log_density = at.total(spec, users, _misfit)
     at.stats["data_log_density"] = float(twice / 2 if spec.likelihood.is_gaussian else log_density)
     at.stats["train_rmse"] = float(spec.layout.link.span * np.sqrt(errors / count))
@@ -73,6 +74,10 @@ def _likelihood_evidence(spec: Spec, at: Position) -> Callable[[Any], Any]:
 def _keep_squares(spec: Spec, at: Position) -> None:
     at.squares = at.working.squares(spec.layout.link.unit(at.scores_of(spec)))
     at.squares *= spec.layout.link.span**2
+
+
+def _drop_squares(spec: Spec, at: Position) -> None:
+    del at.squares
 
 
 def _sum_of_squares(spec: Spec, at: Position) -> float:

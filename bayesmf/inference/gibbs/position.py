@@ -78,7 +78,6 @@ class Position:
         """Leave only contiguous arrays, as a file gives back. Other forms can round otherwise."""
         self.values = {name: np.asarray(x, order="C") for name, x in self.values.items()}
         self.shifts = {x: np.asarray(y, order="C") for x, y in self.shifts.items() if np.ndim(y)}
-        vars(self).pop("squares", None)  # which is as large as the ratings
         return self
 
     def deviations(self, prior: Prior) -> np.ndarray:

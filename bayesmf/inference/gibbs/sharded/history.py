@@ -1,6 +1,7 @@
 """The draws of history weights, whose regressions span the shards.
 
 Both make the same scan as `priors.draw_weights`: one weight after another, in the same order.
+A prior with history is taken to be one Gaussian with independent columns, as in all the models.
 """
 
 from functools import partial

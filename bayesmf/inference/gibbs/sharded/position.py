@@ -192,7 +192,7 @@ def _on_shard(
         return task(held.spec, at, *given, *results)
 
 
-_PER_TASK = "values", "shifts", "stats"
+_PER_TASK = "values", "shifts", "stats", "weights"
 
 
 def _rows(spec: Spec, at: Position) -> tuple[State, State]:

@@ -19,6 +19,6 @@ def moves(spec: Spec) -> list[Move]:
     """Return the usual moves, less the shortcuts, which would need hundreds of rounds a sweep."""
     usual = [(x, cast(partial[None], x.draw)) for x in sweeps.moves(spec) if not x.is_shortcut]
     return [
-        move._replace(draw=partial(_TWINS.get(draw.func, draw.func), *draw.args))
+        move._replace(draw=partial(_TWINS.get(draw.func, draw.func), *draw.args, **draw.keywords))
         for move, draw in usual
     ]
