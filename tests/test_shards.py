@@ -219,10 +219,10 @@ def test_a_posterior_serves_as_if_it_held_its_ratings(posterior):
 
 
 def test_what_loses_the_cluster_says_so(posterior):
-    with pytest.raises(bmf.DataError, match="cannot tell who rated"):
-        posterior.without(items=3)
     with pytest.warns(bmf.DataWarning, match="does not reach the cluster"):
         smaller = posterior.without(users=3)
+    with pytest.warns(bmf.DataWarning, match="cannot tell who rated"):
+        smaller.without(items=3)
     with pytest.warns(bmf.DataWarning, match="If they had withheld pairs"):
         smaller.fold_in(FRAME[FRAME["user"] == 4])
     with pytest.raises(bmf.DataError, match="pickled copy"):

@@ -87,6 +87,12 @@ class Density:
         terms = [x.sum() for x in self.model.logp(jacobian=False, sum=False)]
         return pm.pytensorf.compile(self.model.value_vars, terms, mode=INTERPRETED)
 
+    @cached_property
+    def _of_ratings(self):
+        term = self.model.logp(self.model["rating"])
+        options = {"mode": INTERPRETED, "on_unused_input": "ignore"}
+        return pm.pytensorf.compile(self.model.value_vars, term, **options)
+
     def values(self, state):
         return [np.array(x, dtype=float) for x in self.transforms.to_point(state).values()]
 
@@ -97,10 +103,10 @@ class Density:
         """Return how far the blur lowers the log density of the state's own ratings."""
         if not (blur := self.spec.likelihood.blur):
             return 0.0
-        each = []
+        each, values = [], self.values(state)
         for size in (0.0, blur):
             pm.set_data({"jitter": size, "rating_data": state["rating"]}, model=self.model)
-            each.append(self.without_jacobian(state))
+            each.append(float(self._of_ratings(*values)))
         pm.set_data({"rating_data": RATINGS.values}, model=self.model)
         return each[0] - each[1]
 

@@ -32,7 +32,7 @@ def without(record: Record, users: Any, items: Any) -> Record:
     kept["obs"] = kept["user"][train.user_index] & kept["item"][train.item_index]
     if not kept["obs"].any():
         raise DataError("That would leave the model with no ratings.")
-    _check_sharded(record, kept)
+    _warn_if_sharded(record, kept)
     groups, train = record.predictor.groups(), _ratings(train, kept)
     memory.room_for(
         sum(x.nbytes for x in groups.values()), "A copy of the fit", "Free some memory."
@@ -51,14 +51,16 @@ def without(record: Record, users: Any, items: Any) -> Record:
     )
 
 
-def _check_sharded(record: Record, kept: Masks) -> None:
+def _warn_if_sharded(record: Record, kept: Masks) -> None:
     """The cluster still holds what is taken out, so the smaller fit must not reach it."""
     if not len(record.absent(np.flatnonzero(kept["user"]))):
         return
     if not kept["item"].all():
-        raise DataError(
-            "This fit's ratings were on a cluster, so it cannot tell who rated those items.",
-            "To keep them off lists, give the others as {candidates}.",
+        warn(
+            "This fit's ratings were on a cluster, so it cannot tell who rated those items. Their "
+            "counts stay as they were, and a fold-in will find their ratings too few.",
+            DataWarning,
+            "To keep the items off lists instead, give the others as {candidates}.",
         )
     if record.sharded is not None and record.sharded.is_reachable:
         warn(

@@ -49,6 +49,13 @@ class Score:
 
     def blocks(self, side: str) -> dict[str, slice | int]:
         """Return where each of a side's variables lies in its whole row. Factors come first."""
+        return self._places[side]
+
+    @cached_property
+    def _places(self) -> dict[str, dict[str, slice | int]]:
+        return {side: self._placed(side) for side in SIDES}
+
+    def _placed(self, side: str) -> dict[str, slice | int]:
         places: dict[str, slice | int] = {}
         start = 0
         for term in sorted(self.terms, key=lambda term: term not in self.products):
@@ -64,16 +71,19 @@ class Score:
         """Return what each row of a side adds, whatever it is paired with."""
         return sum((term.level(side, values) for term in self.terms), zeros)
 
-    def packed(self, side: str, values: Symbols, xp: Any = np, zeros: Any = 0, one: int = 1) -> Any:
+    def packed(
+        self, side: str, values: Symbols, xp: Any = np, zeros: Any = 0, one: int = 1, **how: Any
+    ) -> Any:
         """Return a side's factors, and its level facing a column of ones: one pass does it all.
 
         ``xp`` is NumPy or ``pytensor.tensor``. ``zeros`` gives the shape if no term has these rows.
+        ``how`` goes to its ``concatenate``, as a ``dtype`` may.
         """
         columns = [values[str(term.block(side))] for term in self.products]
         if self.has_levels:
             level = self.level(side, values, zeros)[..., None]
             columns += [level, xp.full_like(level, one)][:: 1 if side == "user" else -1]
-        return xp.concatenate(columns, axis=-1) if len(columns) > 1 else columns[0]
+        return xp.concatenate(columns, axis=-1, **how) if columns[1:] or how else columns[0]
 
     def packed_variance(self, side: str, means: Symbols, variances: Symbols) -> np.ndarray:
         """Like `packed`, for the score's variance when all entries are independent.

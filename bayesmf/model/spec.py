@@ -9,7 +9,7 @@ import numpy as np
 from bayesmf.data.distributed.parts import Part, refuse
 from bayesmf.data.pairs import Pairs
 from bayesmf.errors import DataError
-from bayesmf.model.blocks import Axis, Block, Side
+from bayesmf.model.blocks import SIDES, Axis, Block, Side
 from bayesmf.model.description import Description
 from bayesmf.model.layout import Layout
 from bayesmf.model.likelihoods.base import Likelihood
@@ -170,7 +170,7 @@ class Spec:
 
     def products(self, state: State, dtype: type = float) -> np.ndarray:
         """Return the score of each training rating, less `by_pair`."""
-        users, items = (self.score.packed(x.name, state).astype(dtype) for x in self.layout.sides)
+        users, items = (self.score.packed(x, state, dtype=dtype) for x in SIDES)
         return self.layout.shards.fill(Shard.sampled, dtype, users=ByUser(users), items=items)
 
     def noise_sd(self, state: State) -> Any:

@@ -12,7 +12,18 @@ import numpy as np
 from llvmlite.binding import get_host_cpu_features
 
 from bayesmf.ops.groups import Groups
-from bayesmf.ops.simd import aligned_zeros, fma, kernel, lanes, load, prefetch, splat, store, total
+from bayesmf.ops.simd import (
+    aligned_zeros,
+    fma,
+    inner_kernel,
+    kernel,
+    lanes,
+    load,
+    prefetch,
+    splat,
+    store,
+    total,
+)
 
 _CHUNK = 96  # ratings gathered at a time: they stay in the fastest cache
 _AHEAD = 24  # ratings by which fetching from memory leads the arithmetic
@@ -40,15 +51,15 @@ class Evidence(NamedTuple):
 class Priors(NamedTuple):
     """Row ``i`` has the precision ``scale[i] * precision[component[i]]`` on its factors.
 
-    A bias, which is the last entry of a row, has ``bias_precision[i]``. ``linear[i]`` is the row's
-    whole precision times its mean. Each ``precision`` is padded like the Gram matrix.
+    A bias, which is the last entry of a row, has ``bias_precision[i]``. ``mean[i]`` is the whole
+    row's. Each ``precision`` is padded like the Gram matrix.
     """
 
     precision: np.ndarray
     component: np.ndarray
     scale: np.ndarray
     bias_precision: np.ndarray
-    linear: np.ndarray
+    mean: np.ndarray
 
 
 @kernel
@@ -95,7 +106,7 @@ def packed_size(width: int) -> int:
 @kernel
 def sum_rows(first: int, groups: Groups, evidence: Evidence, flat: Priors, out: np.ndarray) -> None:
     """Write the packed sums of ``len(out)`` rows from ``first`` on, under a prior of zeros."""
-    width, stride = flat.linear.shape[1], evidence.design.shape[1]
+    width, stride = flat.mean.shape[1], evidence.design.shape[1]
     gram, work = aligned_zeros(stride, stride, out), aligned_zeros(_CHUNK + 1, stride, out)
     for i in range(len(out)):
         _normal_equations(first + i, groups, evidence, flat, work[_CHUNK], False, gram, work)
@@ -243,7 +254,7 @@ def _is_diagonal(precisions: np.ndarray) -> bool:
     return True
 
 
-@kernel
+@inner_kernel
 def _normal_equations(
     i: int,
     groups: Groups,
@@ -255,7 +266,7 @@ def _normal_equations(
     work: np.ndarray,
 ) -> float:
     """Fill ``gram`` for row ``i``. If ``logistic``, return the negative log density at ``x``."""
-    width, end = priors.linear.shape[1], groups.starts[i + 1]
+    width, end = priors.mean.shape[1], groups.starts[i + 1]
     loss = _start_from_prior(i, priors, x, logistic, gram)
     for first in range(groups.starts[i], end, _CHUNK):
         count = min(_CHUNK, end - first)
@@ -264,7 +275,7 @@ def _normal_equations(
     return loss
 
 
-@kernel
+@inner_kernel
 def _gather(
     i: int,
     first: int,
@@ -307,7 +318,7 @@ def _gather(
     return loss
 
 
-@kernel
+@inner_kernel
 def _solve_few(
     i: int,
     priors: Priors,
@@ -338,8 +349,10 @@ def _solve_few(
         sd[d] = priors.scale[i] * priors.precision[priors.component[i], d, d]
     sd[width - 1] += priors.bias_precision[i]
     for d in range(width):
-        sd[d] = single(1) / np.sqrt(sd[d])
-        mean[d], draw[d] = priors.linear[i, d] * sd[d], of_noise * noise[d]
+        inverse = np.sqrt(sd[d])
+        sd[d], mean[d] = single(1) / inverse, priors.mean[i, d] * inverse
+    for d in range(width):
+        draw[d] = single(of_noise) * noise[d]
     for n in range(count):
         error = regressors[n, width]
         for d in range(stride):
@@ -367,29 +380,32 @@ def _solve_few(
         for d in range(0, stride, lanes(draw)):
             store(draw, d, fma(splat(solved), load(regressors, n * stride + d), load(draw, d)))
     for d in range(width):
-        mean[d] = sd[d] * (of_mean * mean[d] + draw[d])
+        mean[d] = sd[d] * (single(of_mean) * mean[d] + draw[d])
     return True
 
 
-@kernel
+@inner_kernel
 def _start_from_prior(
     i: int, priors: Priors, x: np.ndarray, scored: bool, gram: np.ndarray
 ) -> float:
-    precision, component, scale, bias_precision, linear = priors
-    width, first = linear.shape[1], component[i] * gram.size
+    precision, component, scale, bias_precision, mean = priors
+    width, first = mean.shape[1], component[i] * gram.size
     own, zero = splat(scale[i]), splat(gram.dtype.type(0))
     for at in range(0, gram.size, lanes(gram)):
         store(gram, at, fma(own, load(precision, first + at), zero))
     gram[width - 1, width - 1] += bias_precision[i]
     loss = 0.0
     for d in range(width):
+        linear = gram.dtype.type(0)
+        for e in range(width):
+            linear += gram[d, e] * mean[i, e]
         if scored:
-            loss += x[d] * (_dot(gram, d * gram.shape[1], x) / 2 - linear[i, d])
-        gram[d, width] = linear[i, d]
+            loss += x[d] * (_dot(gram, d * gram.shape[1], x) / 2 - linear)
+        gram[d, width] = linear
     return loss
 
 
-@kernel
+@inner_kernel
 def _add_gram(work: np.ndarray, count: int, width: int, gram: np.ndarray) -> None:
     """Add the upper triangle of ``work[:count].T @ work[:count]``, in register-sized tiles."""
     stride, step, flat = gram.shape[1], lanes(gram), work.reshape(-1)
@@ -413,14 +429,14 @@ def _add_gram(work: np.ndarray, count: int, width: int, gram: np.ndarray) -> Non
                 _add_tile(gram, corner + 4 * stride, (e, f, g, h))
 
 
-@kernel
+@inner_kernel
 def _add_tile(gram: np.ndarray, corner: int, rows: tuple[Any, ...]) -> None:
     for row in rows:
         store(gram, corner, fma(splat(gram.dtype.type(1)), row, load(gram, corner)))
         corner += gram.shape[1]
 
 
-@kernel
+@inner_kernel
 def _factorise(gram: np.ndarray, width: int, floors: np.ndarray) -> None:
     """Overwrite the upper triangle with its Cholesky factor. What lies below is left as junk."""
     stride, step, single = gram.shape[1], lanes(gram), gram.dtype.type
@@ -446,7 +462,7 @@ def _factorise(gram: np.ndarray, width: int, floors: np.ndarray) -> None:
                 )
 
 
-@kernel
+@inner_kernel
 def _solve(
     root: np.ndarray, of_mean: float, of_noise: float, noise: np.ndarray, x: np.ndarray
 ) -> None:
@@ -460,7 +476,7 @@ def _solve(
             x[r] -= root[r, k] * solved
 
 
-@kernel
+@inner_kernel
 def _log_proposal(
     root: np.ndarray, width: int, old: np.ndarray, new: np.ndarray, kept: float
 ) -> float:
@@ -473,7 +489,7 @@ def _log_proposal(
     return density
 
 
-@kernel
+@inner_kernel
 def _dot(matrix: np.ndarray, offset: int, x: np.ndarray) -> float:
     products = splat(x.dtype.type(0))
     for d in range(0, len(x), lanes(x)):

@@ -20,14 +20,22 @@ BYTES = 64
 VERSION = zlib.crc32(inspect.getsource(sys.modules[__name__]).encode())
 
 
-def kernel(function: Any) -> Any:
+def kernel(function: Any, **more: Any) -> Any:
     """Compile a function on first use, and keep the result on disk."""
     # numba watches only a kernel's own file, and names its cache after this.
     function.__qualname__ += f"_{VERSION:x}"
     # Reordering sums lets them vectorise. The flags that assume away NaN and infinity stay off.
     fast = {"reassoc", "contract", "nsz", "arcp"}
     options = {"error_model": "numpy", "nogil": True, "no_cfunc_wrapper": True}
-    return numba.njit(function, fastmath=fast, cache=True, **options)
+    return numba.njit(function, fastmath=fast, cache=True, **options, **more)
+
+
+def inner_kernel(function: Any) -> Any:
+    """Like `kernel`, for one that makes no array and is called for each row.
+
+    It does not count references to its arrays, which can take longer than its arithmetic.
+    """
+    return kernel(function, _nrt=False)
 
 
 class Vector(types.Type):

@@ -246,9 +246,7 @@ def test_the_compiled_row_system_is_the_one_that_a_fold_in_solves():
         padded, 0 * ones, ones, ones, targets.astype(single), ones[:0], weights.astype(single)
     )
     square = np.pad(precision, (0, 13))[None].astype(single)
-    priors = Priors(
-        square, np.zeros(1, np.intp), ones, 0 * ones, (precision @ mean)[None].astype(single)
-    )
+    priors = Priors(square, np.zeros(1, np.intp), ones, 0 * ones, mean[None].astype(single))
     draw_rows(
         0,
         group(np.zeros(200, np.int32), np.arange(200, dtype=np.int32), 1),

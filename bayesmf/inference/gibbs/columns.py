@@ -22,6 +22,7 @@ from bayesmf.model.spec import Spec
 from bayesmf.ops import collapsed
 from bayesmf.ops.collapsed import Biases, Column
 from bayesmf.ops.groups import regression_sums
+from bayesmf.ops.normals import standard_normals
 
 OVERSHOOT = 0.8
 
@@ -45,7 +46,7 @@ def draw_columns(spec: Spec, side: Side, at: Position, rng: Any, settled: bool) 
     column = Column(*np.empty((5, side.size), SINGLE))
     last = tuple(np.zeros((2, side.size), SINGLE))  # the steps of a column and of the biases
     steps, bias_steps = np.empty_like(around), np.zeros(side.size)
-    noise, growth = rng.standard_normal(around.shape, SINGLE), np.ones(len(around))
+    noise, growth = standard_normals(rng, around.shape), np.ones(len(around))
     for d, (x, old) in enumerate(zip(around, variances, strict=True)):
         collapsed.column_sums(side.groups, by_rating, last, facing[d], x, biases, column)
         growth[d] = factor = _draw_variance(prior.spread, state, d, column, old, rng)

@@ -10,6 +10,7 @@ from bayesmf.inference.gibbs.position import Position
 from bayesmf.model.blocks import Side
 from bayesmf.model.spec import Spec
 from bayesmf.ops import row_draws
+from bayesmf.ops.normals import standard_normals
 from bayesmf.ops.simd import aligned_zeros
 from bayesmf.runtime.threads import in_parallel
 
@@ -29,13 +30,13 @@ def draw_side(
     pieces, axes = _pieces(side), _principal_axes(spec, side, priors)
     if axes is not None:
         priors.precision[0] = np.diag(np.diagonal(axes.T @ priors.precision[0] @ axes))
-        for matrix in (evidence.design, priors.linear, rows):
+        for matrix in (evidence.design, priors.mean, rows):
             matrix @= axes[: matrix.shape[1], : matrix.shape[1]]
 
     def draw(task: tuple[slice, np.random.Generator]) -> int:
         piece, own_rng = task
         count = piece.stop - piece.start
-        noise = own_rng.standard_normal((count, rows.shape[1]), SINGLE)
+        noise = standard_normals(own_rng, (count, rows.shape[1]))
         arguments = piece.start, side.groups, evidence, priors, rows, noise
         if spec.layout.link.is_linear:
             row_draws.draw_rows(*arguments, overshoot * settled)
@@ -52,8 +53,7 @@ def draw_side(
 
 def whole_rows(spec: Spec, side: Side, at: Position) -> np.ndarray:
     """Return a side's factors and biases, side by side."""
-    blocks = [at.values[name] for name in spec.score.blocks(side.name)]
-    return np.column_stack(blocks).astype(SINGLE, copy=False)
+    return np.hstack([prior.rows(at.values) for prior in spec.priors_of(side)], dtype=SINGLE)
 
 
 def set_rows(spec: Spec, side: Side, at: Position, rows: np.ndarray, moved: int) -> None:
@@ -128,8 +128,8 @@ def _stride(spec: Spec, side: Side) -> int:
 def flat_priors(spec: Spec, side: Side) -> row_draws.Priors:
     """Return priors that add nothing to the ratings' sums."""
     zeros, stride = partial(np.zeros, dtype=SINGLE), _stride(spec, side)
-    linear, none = zeros((side.size, spec.score.width(side.name))), zeros(side.size)
-    return row_draws.Priors(zeros((1, stride, stride)), none.astype(np.intp), none, none, linear)
+    mean, none = zeros((side.size, spec.score.width(side.name))), zeros(side.size)
+    return row_draws.Priors(zeros((1, stride, stride)), none.astype(np.intp), none, none, mean)
 
 
 def priors_of(spec: Spec, side: Side, at: Position, rng: Any) -> row_draws.Priors:
@@ -143,5 +143,5 @@ def priors_of(spec: Spec, side: Side, at: Position, rng: Any) -> row_draws.Prior
         factors.component,
         factors.scale.astype(SINGLE),
         bias_precision.astype(SINGLE),
-        np.hstack([prior.times(prior.mean) for prior in each], dtype=SINGLE),
+        np.hstack([prior.mean for prior in each], dtype=SINGLE),
     )

@@ -1,6 +1,7 @@
 """What any prior says about a user or an item once its own parameters are fixed."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -45,9 +46,11 @@ class Population:
     few_pairs: float | None = None
 
     @classmethod
-    def gaussian(cls, mean: np.ndarray, precision: np.ndarray, power: float = 0.0) -> "Population":
+    def gaussian(
+        cls, mean: np.ndarray, precision: np.ndarray, power: float = 0.0, **more: Any
+    ) -> "Population":
         """Return a population with one component."""
-        return cls(np.ones(1), mean[None], precision[None], power)
+        return cls(np.ones(1), mean[None], precision[None], power, **more)
 
     def precision_scale(self, counts: np.ndarray | int) -> np.ndarray:
         """Return the multiplier of the precision for rows with these numbers of ratings."""

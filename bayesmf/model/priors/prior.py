@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
@@ -12,6 +13,7 @@ from bayesmf.model.priors.means.base import Design, PriorMean
 from bayesmf.model.priors.population import Population
 from bayesmf.model.priors.spreads.base import RowPrior, Spread
 from bayesmf.ops.groups import draw_regression
+from bayesmf.ops.normals import standard_normals
 
 
 class Shift(NamedTuple):
@@ -119,21 +121,18 @@ class Prior:
         self, own: Shift, state: State, rows: RowPrior, seen: np.ndarray, rng: Any, overshoot: float
     ) -> tuple[np.ndarray, np.ndarray]:
         """Draw one mean's weights given that ``seen ~ rows``. Also return how the means moved."""
-        residuals, weights = seen - rows.mean, own.weights(state)
-        precision = np.outer(*own.spread.precisions(state)[::-1])
-        noise = rng.standard_normal(weights.shape, np.float32)
+        residuals, weights = (seen - rows.mean).astype(np.float32), own.weights(state)
+        of_column, of_row = own.spread.precisions(state)
+        noise, single = (
+            standard_normals(rng, weights.shape),
+            partial(np.asarray, dtype=np.float32, order="C"),
+        )
 
         def regress(scale: Any, unit: Any, residuals: Any, at: slice) -> tuple[Any, Any]:
-            arrays = (
-                scale,
-                residuals,
-                weights[:, at],
-                precision[:, at] / unit,
-                noise[:, at] / unit**0.5,
-            )
-            single = (np.ascontiguousarray(x, np.float32) for x in arrays)
-            new, left = draw_regression(*own.design.by_column, *single, overshoot)
-            return new.astype(float), residuals - left
+            ratio = np.outer(single(of_row), single(of_column[at] / unit))
+            arrays = scale, residuals, weights[:, at], ratio, noise[:, at] * single(unit**-0.5)
+            new, left = draw_regression(*own.design.by_column, *map(single, arrays), overshoot)
+            return new.astype(float), np.subtract(residuals, left, out=left)
 
         if _is_diagonal(rows):
             return regress(rows.scale, np.diagonal(rows.precision[0]), residuals, slice(None))

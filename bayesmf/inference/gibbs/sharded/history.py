@@ -16,6 +16,7 @@ from bayesmf.model.priors.prior import Prior, Shift
 from bayesmf.model.spec import Spec
 from bayesmf.ops import groups
 from bayesmf.ops.kernels import pair_sum
+from bayesmf.ops.normals import standard_normals
 from bayesmf.ops.shards import frozen
 from bayesmf.runtime import cluster
 from bayesmf.runtime.threads import blocks
@@ -55,7 +56,7 @@ def _draw_items_weights(
     weights, steps = own.weights(at.values), []
     unit = np.diagonal(prior.spread.population(at.values).precision[0])
     ratio = np.outer(*own.spread.precisions(at.values)[::-1]) / unit
-    noise = rng.standard_normal(weights.shape, np.float32) / unit**0.5
+    noise = standard_normals(rng, weights.shape) / unit**0.5
     left = at.map(_residuals, prior.block.name)
 
     def on_shards(task: partial[Any], *more: Any) -> list[Any]:

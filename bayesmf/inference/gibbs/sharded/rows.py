@@ -11,6 +11,7 @@ from bayesmf.inference.gibbs.sharded.position import ShardedPosition
 from bayesmf.model.blocks import Side
 from bayesmf.model.spec import Spec
 from bayesmf.ops import row_draws
+from bayesmf.ops.normals import standard_normals
 from bayesmf.runtime import cluster
 from bayesmf.runtime.threads import blocks
 
@@ -26,7 +27,7 @@ def draw_side(
         at.stats["row_acceptance_rate"] += 0.5
         return
     rows, priors = sides.whole_rows(spec, side, at), sides.priors_of(spec, side, at, rng)
-    noise, drawn = rng.standard_normal(rows.shape, sides.SINGLE), []
+    noise, drawn = standard_normals(rng, rows.shape), []
     for run in blocks(side.size, MESSAGE // row_draws.packed_size(rows.shape[1])):
         own = [priors.precision, *(x[run] for x in priors[1:])]
         finish = partial(_draw_items, own, rows[run], noise[run], overshoot * settled)

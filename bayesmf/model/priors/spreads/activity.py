@@ -1,7 +1,7 @@
 """A learned Gaussian that changes with how many ratings a row has."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, cast
 
@@ -63,6 +63,12 @@ class ActivitySpread(Spread):
         members = csr_array((np.ones(size), at), (len(distinct), size))
         return activity(distinct) - self._average, members
 
+    @cached_property
+    def _regression(self) -> tuple[np.ndarray, np.ndarray]:
+        """What multiplies each of `_terms` in each class, and the weight of their prior."""
+        a, count = self._classes[0], len(self._terms)
+        return np.stack([a, np.ones_like(a)])[:count], MEAN_WEIGHT * np.eye(count)
+
     @property
     def _terms(self) -> tuple[str, ...]:
         return ("slope",) if not self.block.column_dims else ("slope", "mean")
@@ -104,8 +110,9 @@ class ActivitySpread(Spread):
         slope, power = np.atleast_1d(state[self.key("slope")]), float(state[self.key("power")])
         mean = state.get(self.key("mean"), 0.0) - slope * self._average
         precision = np.atleast_1d(state[self.key("precision")]) * np.exp(-power * self._average)
-        gaussian = Population.gaussian(mean, np.diag(precision), power)
-        return replace(gaussian, slope=slope, few_pairs=self._few_pairs)
+        return Population.gaussian(
+            mean, np.diag(precision), power, slope=slope, few_pairs=self._few_pairs
+        )
 
     def start(self, rng: np.random.Generator, *, tapered: bool = False) -> State:
         zeros = np.zeros((len(self._terms), self.block.width))
@@ -139,12 +146,11 @@ class ActivitySpread(Spread):
         return np.diff(members.indptr), members @ rows, members @ squares
 
     def _posterior(self, power: float, sums: Sums) -> _Posterior:
-        a, (counts, rows, squares) = self._classes[0], sums
-        features, scale = np.stack([a, np.ones_like(a)])[: len(self._terms)], np.exp(power * a)
-        weight = features * scale * counts @ features.T + MEAN_WEIGHT * np.eye(len(features))
-        linear = features * scale @ rows
+        (features, prior), (counts, rows, squares) = self._regression, sums
+        weighted = features * (scale := np.exp(power * features[0]))
+        weight, linear = weighted * counts @ features.T + prior, weighted @ rows
         coefficients = np.linalg.solve(weight, linear)
-        left = scale @ squares - np.sum(coefficients * linear, axis=0)
+        left = scale @ squares - (coefficients * linear).sum(0)
         return _Posterior(weight, coefficients, left)
 
     def _log_density(self, power: float, sums: Sums) -> float:

@@ -164,12 +164,15 @@ class Spread(ABC):
     def conditional(self, state: State, shift: Any = 0.0, rng: Any = None) -> RowPrior:
         """Return each row's Gaussian prior. ``rng`` draws the components of a mixture."""
         population = self.population(state)
-        component = np.zeros(self.block.axis.size, np.intp)
+        distinct, which = self._distinct_counts
         if len(population.share) > 1:
             component = population.assign(self.block.rows(state[self.block.name]) - shift, rng)
-        distinct, which = self._distinct_counts
-        trend = population.trend(distinct) + np.zeros((len(distinct), 1))
-        means = population.mean[:, None] + trend
-        mean = means.reshape(-1, self.block.width).take(component * len(distinct) + which, axis=0)
-        mean += shift
+            which = component * len(distinct) + which
+        else:
+            component = np.zeros(len(which), np.intp)
+        means = np.empty((len(population.share), len(distinct), self.block.width))
+        np.add(population.mean[:, None], population.trend(distinct), out=means)
+        mean = means.reshape(-1, self.block.width).take(which, axis=0)
+        if isinstance(shift, np.ndarray) or shift:
+            mean += shift
         return RowPrior(mean, population.precision, component, self.precision_scale(population))
