@@ -8,13 +8,17 @@ import pickle
 import tempfile
 import time
 import warnings
+from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
+import numpy as np
 import pandas as pd
 from peers import process
 from splits import markdown, peak_memory
 
 import bayesmf as bmf
+from bayesmf.inference.gibbs.chain import Chain
 
 # Ratings per user stay as at Netflix, and the catalogue grows more slowly than the audience.
 SIZES = {1: (4_802, 3_700), 10: (48_019, 10_000), 100: (480_189, 17_770)}
@@ -56,6 +60,29 @@ def run(name: str, path: Path) -> dict[str, str]:
     }
 
 
+def sweep(path: Path) -> dict[str, str]:
+    """Time the sweeps of `HierarchicalPMF` alone, without the start of a chain."""
+    with path.open("rb") as file:
+        train, _ = pickle.load(file)
+    starts, advance = [], Chain.advance
+
+    def timed(*args: object) -> None:
+        starts.append(time.perf_counter())
+        advance(*args)
+
+    with patch.object(Chain, "advance", timed):
+        tune = 5 if len(train) > 2e7 else 40
+        bmf.HierarchicalPMF(rank=30).sample(train, chains=1, tune=tune, draws=1)
+    seconds = np.median(np.diff(starts))
+    return {
+        "Fit": "A sweep",
+        "Ratings": f"{len(train) / 1e6:.0f}M",
+        "Time": f"{seconds:.2f} s",
+        "Per rating and iteration": f"{seconds / len(train) * 1e9:.0f} ns",
+        "Peak memory": f"{peak_memory():.2f} GB",
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--millions", type=int, nargs="+", choices=SIZES, default=list(SIZES))
@@ -66,9 +93,10 @@ def main() -> None:
         for millions in args.millions:
             with process() as pool:
                 pool.submit(simulate, millions, path).result()
-            for name in (name for name in FITS if args.only in name):
+            for name in (name for name in [*FITS, "sweep"] if args.only in name):
+                task = partial(run, name) if name in FITS else sweep
                 with process() as pool:
-                    rows.append(pool.submit(run, name, path).result())
+                    rows.append(pool.submit(task, path).result())
                 print(rows[-1], flush=True)
     print(markdown(pd.DataFrame(rows).sort_values("Fit", kind="stable")))
 

@@ -30,8 +30,9 @@ def refusing_overflow[**P, R](read: Callable[P, R]) -> Callable[P, R]:
         try:
             return read(*args, **options)
         except MemoryError:
+            path = args[0] if args else options["path"]
             raise DataError(
-                f"The file needs more than the {free} of memory that is free."
+                f"Reading {path} needs more than the {free} of memory that is free."
             ) from None
 
     return guarded

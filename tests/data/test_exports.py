@@ -219,7 +219,7 @@ def test_thousands_of_columns(write):
     assert np.array_equal(ratings.values, frame.to_numpy().ravel())
 
 
-@pytest.mark.parametrize("marker", ["", np.nan])
+@pytest.mark.parametrize("marker", [pd.NA, "", np.nan])
 def test_gaps_in_a_table_are_left_out_on_request(marker):
     frame = pd.read_csv(CASES / "nan-rating.csv")
     with pytest.raises(DataError, match=r"row 3.*pass missing=''"):
@@ -319,7 +319,7 @@ def test_a_file_that_memory_cannot_hold_is_refused_with_its_size(write, monkeypa
     with pytest.raises(DataError, match=r"at least 0\.1 GB.*0\.3 GB is free"):
         read_ratings(path)
     monkeypatch.setattr(formats, "load", lambda *_: bytearray(2**60))
-    with pytest.raises(DataError, match=r"more than the 0\.3 GB"):
+    with pytest.raises(DataError, match=r"r\.csv\.gz needs more than the 0\.3 GB"):
         read_ratings(path)
 
 

@@ -53,7 +53,7 @@ def _correlated(fit):
     )
 
 
-def _sharded(frame):
+def _sharded(frame, fit):
     import dask.dataframe as dd
     from distributed import Client
 
@@ -61,7 +61,7 @@ def _sharded(frame):
 
     shuffle.SAMPLE_SIZE = 100
     with Client(n_workers=1, host="127.0.0.1", dashboard_address=None):
-        return bmf.AdaptivePMF(rank=2).fit(bmf.Ratings.from_dask(dd.from_pandas(frame, 2)))
+        return fit(bmf.Ratings.from_dask(dd.from_pandas(frame, 2)))
 
 
 def _from_trace(model, train):
@@ -129,7 +129,10 @@ def _makers():
         "text": lambda: bmf.baselines.MFMSR(rank=2).fit(_described(frame), max_iter=2),
         "resumable": lambda: bmf.HierarchicalPMF(rank=2).sample(train, **short),
         "compact": lambda: replace(ordinal, time=True).sample(informed, **short).compact(),
-        "sharded": lambda: _sharded(frame),
+        "sharded": lambda: _sharded(frame, bmf.AdaptivePMF(rank=2).fit),
+        "sharded-posterior": lambda: _sharded(
+            frame, lambda x: ordinal.sample(x.with_withheld([("u1", 77)]), draws=4, tune=4)
+        ),
     }
 
 

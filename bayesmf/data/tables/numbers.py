@@ -57,8 +57,8 @@ def parse(table: Table, decimal: DecimalMark, role: str = "rating") -> np.ndarra
 
 
 def marked(table: Table, marker: Marker, decimal: DecimalMark) -> np.ndarray:
-    """Tell which rows have a marker in place of their rating. NaN and "" are one marker."""
-    if is_number(text := str(marker).strip()):
+    """Tell which rows have a marker in place of their rating. NA, NaN and "" are one marker."""
+    if is_number(text := "" if marker is pd.NA else str(marker).strip()):
         return parse(table, decimal) == _float(text.replace(",", "."))
     codes, distinct = pd.factorize(table.columns["rating"], use_na_sentinel=False)
     written = pd.Index(distinct).astype(str).fillna("").str.strip()
