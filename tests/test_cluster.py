@@ -353,6 +353,20 @@ def test_shared_data_outlives_the_only_worker_that_held_it():
         assert cluster.gather(futures) == [len(TRAIN) + piece for piece in range(3)]
 
 
+def doomed(client, sharded, monkeypatch, module, name, *, call):
+    """Return a worker that holds a shard, and is killed during one call of a function."""
+    (holder, *_), *_ = client.who_has(sharded.parts).values()
+    pid, function, calls = client.run(os.getpid)[holder], getattr(module, name), itertools.count()
+
+    def killing(*args):
+        if next(calls) == call:
+            os.kill(pid, signal.SIGKILL)
+        return function(*args)
+
+    monkeypatch.setattr(module, name, killing)
+    return holder
+
+
 def test_a_sharded_posterior_is_the_local_one_and_outlives_a_worker(client, sharded, monkeypatch):
     """The worker that replaces this one has everything to import again."""
     model, run = bmf.AdaptivePMF(rank=3), {"tune": 8, "draws": 24, "chains": 1}
@@ -365,15 +379,7 @@ def test_a_sharded_posterior_is_the_local_one_and_outlives_a_worker(client, shar
     )
     assert np.all(np.abs(found - np.mean(others, 0)) < 4 * np.std(others, 0, ddof=1))
 
-    (holder, *_), *_ = client.who_has(sharded.parts).values()
-    pid, draw, calls = client.run(os.getpid)[holder], sides.set_rows, itertools.count()
-
-    def killing(*args):
-        if next(calls) == 9:
-            os.kill(pid, signal.SIGKILL)
-        return draw(*args)
-
-    monkeypatch.setattr(sides, "set_rows", killing)
+    holder = doomed(client, sharded, monkeypatch, sides, "set_rows", call=9)
     again = model.sample(sharded, **run | {"draws": 4})
     assert holder not in client.nthreads()
     expected = there.idata["posterior"].to_dataset().isel(draw=slice(4))
@@ -382,15 +388,7 @@ def test_a_sharded_posterior_is_the_local_one_and_outlives_a_worker(client, shar
 
 def test_a_killed_worker_costs_only_time(client, sharded, fit, monkeypatch):
     client.wait_for_workers(2)
-    (holder, *_), *_ = client.who_has(sharded.parts).values()
-    pid, search, calls = client.run(os.getpid)[holder], lbfgs._line_search, itertools.count()
-
-    def killing(*args):
-        if next(calls) == 6:
-            os.kill(pid, signal.SIGKILL)
-        return search(*args)
-
-    monkeypatch.setattr(lbfgs, "_line_search", killing)
+    holder = doomed(client, sharded, monkeypatch, lbfgs, "_line_search", call=6)
     again = MODELS["adaptive"].fit(sharded)
     assert holder not in client.nthreads()
     xr.testing.assert_identical(again.idata, fit.idata)

@@ -52,12 +52,13 @@ class Factorization:
         shift = facing[:, -1].astype(np.float32)
         evidence = row_draws.Evidence(design, shift, own, other, self._targets, none, none)
         identity = np.diag(np.arange(design.shape[1]) < self.rank)
-        shared, scale, bias, linear = (
+        shared, scale, bias = (
             np.ascontiguousarray(x, np.float32)
-            for x in (identity[None], penalties[:, 0], penalties[:, -1], penalties * means)
+            for x in (identity[None], penalties[:, 0], penalties[:, -1])
         )
-        priors = row_draws.Priors(shared, np.zeros(side.size, np.intp), scale, bias, linear)
-        rows = np.zeros_like(linear)
+        mean, rows = np.zeros((2, *penalties.shape), np.float32)
+        mean += means
+        priors = row_draws.Priors(shared, np.zeros(side.size, np.intp), scale, bias, mean)
 
         def solve(piece: slice) -> None:
             noise = np.zeros_like(rows[piece])
