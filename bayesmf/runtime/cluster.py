@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from functools import partial
 from itertools import batched
 from math import inf
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -52,6 +52,31 @@ def submit[R](client: Client, task: partial[R], *args: Any, **kwargs: Any) -> Fu
     """
     with _any_size:
         return client.submit(task, *args, **kwargs, pure=False)
+
+
+class Site(NamedTuple):
+    """A large result, and the workers that hold it. Its tasks go there, unless those are gone.
+
+    Left to itself, Dask moves the result to whichever worker is less busy at the moment.
+    """
+
+    future: Future
+    workers: list[str]
+
+    def submit[R](self, task: partial[R], *args: Any) -> Future:
+        """Start ``task(result, *args)``."""
+        where = {"workers": self.workers, "allow_other_workers": True} if self.workers else {}
+        return submit(self.future.client, task, self.future, *args, **where)
+
+
+def sites(futures: Sequence[Future]) -> list[Site]:
+    """Wait for some results, and find where they lie."""
+    from distributed import wait
+
+    with futures[0].client.as_current():
+        wait(futures)
+    holders = futures[0].client.who_has(futures)
+    return [Site(future, list(holders.get(future.key, ()))[:1]) for future in futures]
 
 
 def send(client: Client, value: Any) -> Future:

@@ -58,17 +58,11 @@ def _draw_items_weights(
     ratio = np.outer(*own.spread.precisions(at.values)[::-1]) / unit
     noise = standard_normals(rng, weights.shape) / unit**0.5
     left = at.map(_residuals, prior.block.name)
-
-    def on_shards(task: partial[Any], *more: Any) -> list[Any]:
-        return [
-            cluster.submit(x[0].client, task, *x, *more) for x in zip(at.held, left, strict=True)
-        ]
-
     for run in blocks(len(weights), BLOCK):
         scan = partial(_scan, weights[run], ratio[run], noise[run], overshoot)
-        steps.append(cluster.add_up(on_shards(partial(_block_sums, run)), scan))
+        steps.append(cluster.add_up(at.apply(partial(_block_sums, run), left), scan))
         if run.stop < len(weights):
-            left = on_shards(partial(_after, run), steps[-1])
+            left = at.apply(partial(_after, run), left, steps[-1])
     new = weights + np.concatenate(cluster.gather(steps))
     at.values[own.spread.block.name] = prior.block.unrows(new)
     at.each(at.spec, prior.block.axis, _shift_again, prior.block.name)

@@ -7,7 +7,6 @@ needs, seeds included. So Dask can repeat the steps of a shard that is lost with
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from operator import itemgetter
 from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
@@ -36,12 +35,12 @@ def shard_specs(spec: Spec) -> list[Any]:
     ratings = cast(ShardedRatings, spec.layout.ratings)
     whole = cluster.send(ratings.parts[0].client, spec)
     return [
-        cluster.submit(part.client, partial(_held, run), whole, part)
-        for part, run in zip(ratings.parts, ratings.runs, strict=True)
+        site.submit(partial(_held, run), whole)
+        for site, run in zip(cluster.sites(ratings.parts), ratings.runs, strict=True)
     ]
 
 
-def _held(run: slice, whole: Spec, part: Part) -> Held:
+def _held(run: slice, part: Part, whole: Spec) -> Held:
     return Held(whole.on_shard(part, run), part)
 
 
@@ -57,7 +56,7 @@ class ShardedPosition(Position):
     """
 
     spec: Spec
-    held: list[Any]
+    sites: list[cluster.Site]
     states: list[Any]
     age: int = 0
     sent: dict[str, tuple[np.ndarray, Any]] = field(default_factory=dict)
@@ -67,18 +66,18 @@ class ShardedPosition(Position):
         """Send each shard its users' part of a position."""
         shifts = {x.block.name: whole.shift(x) for x in spec.priors if x.shifts}
         groups = {"values": whole.values, "shifts": shifts}
-        states = []
-        for own, run in zip(held, spec.layout.shards.users, strict=True):
+        sites, states = cluster.sites(held), []
+        for site, run in zip(sites, spec.layout.shards.users, strict=True):
             state = {
                 group: {name: x[run] for name, x in _of_users(spec, arrays).items()}
                 for group, arrays in groups.items()
             }
-            states.append(cluster.submit(own.client, partial(_beside, state), own))
+            states.append(site.submit(partial(_beside, state)))
         values, shifts = (
             {name: x for name, x in arrays.items() if not _is_of(spec, name, "user")}
             for arrays in groups.values()
         )
-        return cls(values, shifts=shifts, stats=whole.stats, spec=spec, held=held, states=states)
+        return cls(values, shifts=shifts, stats=whole.stats, spec=spec, sites=sites, states=states)
 
     def whole(self) -> Position:
         parts = cluster.gather(self.map(_rows))
@@ -93,7 +92,7 @@ class ShardedPosition(Position):
     def plain(self) -> Self:
         if self.age + 1 < RESTART:
             return replace(super().plain(), age=self.age + 1)
-        return self.of(self.spec, self.held, self.whole().plain())
+        return self.of(self.spec, [site.future for site in self.sites], self.whole().plain())
 
     def each(self, spec: Spec, axis: Axis, task: Callable[..., None], *arguments: Any) -> None:
         if axis is not spec.layout.user:
@@ -114,32 +113,30 @@ class ShardedPosition(Position):
         functions = self.map(task, *arguments)
 
         def total(x: Any) -> Any:
-            # Dask cannot weigh a function either, and would send it to any idle worker.
-            each = zip(functions, self.held, strict=True)
-            parts = [cluster.submit(f.client, partial(_call, x), f, own) for f, own in each]
-            return cluster.add_up(parts).result()
+            return cluster.add_up(self.apply(partial(_call, x), functions)).result()
 
         return total
 
     def map(self, task: Callable[..., Any], *arguments: Any) -> list[Any]:
         """Return a future of the task's result on each shard. No state changes."""
-        return [self._start(k, task, arguments) for k in range(len(self.held))]
+        return [self._start(k, task, arguments) for k in range(len(self.sites))]
+
+    def apply(self, task: partial[Any], results: list[Any], *futures: Any) -> list[Any]:
+        """Start ``task(held, result, *futures)`` on each shard, for its result of a `map`."""
+        return [x.submit(task, y, *futures) for x, y in zip(self.sites, results, strict=True)]
 
     def in_turn(self, task: Callable[..., Any], carried: Any, *arguments: Any) -> Any:
         """Like `each`, one shard after another. A task returns the next one's last argument."""
-        client, self.states = self.held[0].client, list(self.states)
-        carried = cluster.send(client, carried)
-        for k in range(len(self.held)):
+        carried, self.states = cluster.send(self.states[0].client, carried), list(self.states)
+        for k, site in enumerate(self.sites):
             both = self._start(k, partial(_state_and_result, task), arguments, carried)
-            self.states[k], carried = (
-                cluster.submit(client, partial(itemgetter(half)), both) for half in range(2)
-            )
+            self.states[k], carried = (site.submit(partial(_pick, x), both) for x in range(2))
         return carried.result()
 
     def _start(
         self, k: int, task: Callable[..., Any], arguments: tuple[Any, ...], *futures: Any
     ) -> Any:
-        client, small, large = self.held[k].client, {}, {}
+        client, small, large = self.states[k].client, {}, {}
         for name, value in self.values.items():
             if not _is_of(self.spec, name, "item"):
                 small[name] = value
@@ -152,7 +149,7 @@ class ShardedPosition(Position):
             for x in arguments
         ]
         bound = partial(_on_shard, task, own, small)
-        return cluster.submit(client, bound, self.held[k], self.states[k], large, *futures)
+        return self.sites[k].submit(bound, self.states[k], large, *futures)
 
 
 def _is_of(spec: Spec, name: str, side: str) -> bool:
@@ -167,7 +164,11 @@ def _beside[T](value: T, _: Held) -> T:
     return value
 
 
-def _call(x: Any, function: Callable[[Any], Any], _: Held) -> Any:
+def _pick(at: int, _: Held, results: tuple[Any, ...]) -> Any:
+    return results[at]
+
+
+def _call(x: Any, _: Held, function: Callable[[Any], Any]) -> Any:
     with threads.alone():
         return function(x)
 
