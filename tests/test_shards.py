@@ -6,6 +6,7 @@ The workers are threads of this process, so they see what a test patches.
 import pickle
 import re
 from dataclasses import replace
+from types import SimpleNamespace
 
 import dask.dataframe as dd
 import numpy as np
@@ -144,6 +145,14 @@ def test_each_shard_and_each_step_has_random_numbers_of_its_own(sharded):
     at = position.ShardedPosition.of(spec, position.shard_specs(spec), Position(spec.start(rng)))
     futures = [x for _ in range(2) for x in at.map(lambda spec, at, rng: rng.random(), rng)]
     assert len(set(cluster.gather(futures))) == 6
+
+
+def test_shards_are_shared_out_by_threads_and_stay_where_they_can():
+    futures = [SimpleNamespace(key=k) for k in range(6)]
+    holders = dict(enumerate([["a"], ["a"], ["a"], ["b"], ["gone"], []]))
+    found = cluster._shared_out(holders, {"a": 1, "b": 2}, futures)
+    assert found == [["a"], ["a"], ["b"], ["b"], ["b"], ["b"]]
+    assert cluster._shared_out(holders, {}, futures) == [[]] * 6
 
 
 def test_the_shards_hold_each_withheld_pair_once(sharded):

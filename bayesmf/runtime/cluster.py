@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
@@ -55,7 +56,7 @@ def submit[R](client: Client, task: partial[R], *args: Any, **kwargs: Any) -> Fu
 
 
 class Site(NamedTuple):
-    """A large result, and the workers that hold it. Its tasks go there, unless those are gone.
+    """A large result, and the worker that it belongs on. Its tasks go there, unless that is gone.
 
     Left to itself, Dask moves the result to whichever worker is less busy at the moment.
     """
@@ -70,13 +71,32 @@ class Site(NamedTuple):
 
 
 def sites(futures: Sequence[Future]) -> list[Site]:
-    """Wait for some results, and find where they lie."""
+    """Wait for some results, and share them out evenly, moving as few as that allows.
+
+    A worker with less than its share would take the others' tasks, and their data, over and over.
+    """
     from distributed import wait
 
-    with futures[0].client.as_current():
+    with (client := futures[0].client).as_current():
         wait(futures)
-    holders = futures[0].client.who_has(futures)
-    return [Site(future, list(holders.get(future.key, ()))[:1]) for future in futures]
+    return list(
+        map(Site, futures, _shared_out(client.who_has(futures), client.nthreads(), futures))
+    )
+
+
+def _shared_out(
+    holders: dict[Any, Sequence[str]], cores: dict[str, int], futures: Sequence[Future]
+) -> list[list[str]]:
+    rounds = -(-len(futures) // max(sum(cores.values()), 1))
+    room = Counter({worker: count * rounds for worker, count in cores.items()})
+    chosen: list[list[str]] = []
+    for future in futures:
+        chosen.append([x for x in holders.get(future.key, ()) if room[x] > 0][:1])
+        room.subtract(chosen[-1])
+    for workers in (x for x in chosen if not x):
+        workers += [worker for worker, _ in room.most_common(1)]
+        room.subtract(workers)
+    return chosen
 
 
 def send(client: Client, value: Any) -> Future:
