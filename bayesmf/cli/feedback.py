@@ -41,7 +41,7 @@ def read(
 
     for option in inputs.given(args, _OF_RATINGS):
         raise DataError(f"{inputs.flag(option, '')} does not apply to a file of pairs alone.")
-    return as_feedback(inputs.pairs(path, args, timed=True))
+    return as_feedback(inputs.pairs(path, args, chosen=True))
 
 
 def with_withheld(train: bmf.Ratings, args: argparse.Namespace) -> bmf.Ratings:

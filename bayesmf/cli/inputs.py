@@ -39,12 +39,12 @@ def add_flags(parser: argparse.ArgumentParser, *, ratings: bool = True) -> None:
     add = parser.add_argument_group("reading files").add_argument
     for role in _ROLES if ratings else ("user", "item", "time"):
         about = f"the {role} column's name, or its position from 0"
+        about += "; false leaves the times out" * (role == "time")
         action: Any = "store"
         if ratings and role == "item":
             action, about = _OneOrMore, about + "; in a wide file, repeat it to list the items"
-        add(
-            f"--{role}-column", dest=role, type=_column, action=action, metavar="COLUMN", help=about
-        )
+        read = _time_column if role == "time" else _column
+        add(f"--{role}-column", dest=role, type=read, action=action, metavar="COLUMN", help=about)
     add("--header", type=_boolean, metavar="{true,false}", help="whether the columns have names")
     add("--separator", type=_separator, help=r"what stands between fields; \t is a tab")
     add("--encoding", help="the encoding of a text file (default: utf-8)")
@@ -81,25 +81,21 @@ def ratings(
     return bmf.read_ratings(path, **options, context=list(map(_column, named)), categories=coded)
 
 
-def pairs(path: str, args: argparse.Namespace, *, timed: bool = False) -> pd.DataFrame:
-    """Read pairs and, if ``timed``, any times."""
-    options = given(args, _FOR_PAIRS)
-    if isinstance(options.get("item"), list):  # the columns of a wide file of ratings
-        del options["item"]
-    return bmf.read_pairs(path, **options, time=_time(_names(path, args), args) if timed else None)
+def pairs(path: str, args: argparse.Namespace, *, chosen: bool = False) -> pd.DataFrame:
+    """Read pairs to withhold or, with any times, pairs that were ``chosen``."""
+    return _pairs(path, args, _time(_names(path, args), args) if chosen else None, chosen)
 
 
 def queries(path: str, args: argparse.Namespace, fit: bmf.Fit) -> pd.DataFrame:
     """Read pairs to predict, with whichever of the model's time and context the file has."""
     train, timed = fit._record.train, "time" in fit._record.predictor.columns
-    if args.time is not None and not timed:
+    if args.time is not None and args.time is not False and not timed:
         raise DataError("This model does not use times.", "Leave out {time}.")
     names = _names(path, args, *train.context) if timed or train.context else []
     time, context = _time(names, args) if timed else None, _context_like(train, names)
-    frame = bmf.read_pairs(path, **given(args, _FOR_PAIRS), time=time, **context)
-    return frame.set_axis(
-        ["user", "item", *["time"] * (time is not None), *context["context"]], axis=1
-    )
+    frame = _pairs(path, args, time, False, **context)
+    own = frame.shape[1] - len(context["context"])
+    return frame.set_axis([*frame.columns[:own], *context["context"]], axis=1)
 
 
 def given(args: argparse.Namespace, names: tuple[str, ...]) -> dict[str, Any]:
@@ -111,6 +107,16 @@ def flag(option: str, value: str) -> str:
     """Spell an option that some advice names, and any value of it, as a flag."""
     name = _SPELLINGS.get(option, option.replace("_", "-"))
     return f"--{name} {'LOW HIGH' if option == 'scale' and value else value}".rstrip()
+
+
+def _pairs(
+    path: str, args: argparse.Namespace, time: Any, chosen: bool, **context: Any
+) -> pd.DataFrame:
+    from bayesmf.data.files.reading import pairs_in
+
+    item = None if isinstance(args.item, list) else args.item  # those of a wide file of ratings
+    wanted = {"user": args.user, "item": item, "time": time}
+    return pairs_in(path, wanted, args.decimal, chosen, **context, **given(args, _FOR_CELLS))
 
 
 def _names(path: str, args: argparse.Namespace, *context: str) -> list[Any]:
@@ -138,6 +144,10 @@ def _context_like(train: bmf.Ratings, names: list[Any]) -> dict[str, Any]:
 
 def _column(text: str) -> str | int:
     return int(text) if text.isdecimal() else text
+
+
+def _time_column(text: str) -> str | int:
+    return False if text.lower() == "false" else _column(text)
 
 
 def _separator(text: str) -> str:

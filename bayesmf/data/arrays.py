@@ -26,6 +26,8 @@ class RatingArrays:
     user_features: pd.DataFrame | None = None
     item_features: pd.DataFrame | None = None
     source_columns: dict[str, Hashable] = field(default_factory=dict)
+    _numbering: dict[str, int] = field(default_factory=dict)
+    """For a side whose ids only count a matrix's rows or columns, a token of that matrix."""
 
     def __post_init__(self) -> None:
         for name, value in list(vars(self).items()):

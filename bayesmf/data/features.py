@@ -1,6 +1,7 @@
 """Tables of what is known about users or items, checked and in one form."""
 
 from collections.abc import Hashable, Sequence
+from decimal import Decimal
 from typing import Any, Literal
 
 import numpy as np
@@ -8,7 +9,7 @@ import pandas as pd
 
 from bayesmf.data import ids
 from bayesmf.data.tables import lists
-from bayesmf.data.tables.table import show, to_pandas
+from bayesmf.data.tables.table import native, show, to_pandas
 from bayesmf.errors import DataError, DataWarning, warn
 
 type Kind = Literal["number", "category", "tags", "embedding"]
@@ -36,6 +37,7 @@ def checked(given: Any, side: str, known: pd.Index) -> pd.DataFrame:
     if names.has_duplicates:
         raise DataError(f"Two {side} features are named {show(names[names.duplicated()][0])}.")
     index = _index(frame.index, side)
+    ids.locate(known, index), ids.locate(index, known)  # either may have lost its leading zeros
     columns = {name: _column(frame.iloc[:, k], name, side) for k, name in enumerate(names)}
     return pd.DataFrame({name: x.set_axis(index) for name, x in columns.items()}, index)
 
@@ -113,7 +115,7 @@ def _check_no_id_column(frame: pd.DataFrame, side: str, known: pd.Index) -> None
     """Row numbers would pass for ids, and give every row the features of its neighbour."""
 
     def matches(values: Any) -> int:
-        return int((ids.locate(known, values) >= 0).sum())
+        return int((ids.locate(known, values.astype(str)) >= 0).sum())
 
     least = max(matches(frame.index), 1)
     for name, column in frame.items():
@@ -132,17 +134,19 @@ def _index(index: pd.Index, side: str) -> pd.Index:
     positions, distinct = ids.encode(index)
     if len(distinct) < len(index):
         twice = distinct[np.bincount(positions).argmax()]
-        raise DataError(f"The {side} {show(twice)} has more than one row of features. Keep one.")
+        raise DataError(
+            f"The {side} {show(twice)} has more than one row of features. Keep one or, if each "
+            "holds a tag, gather them with table.groupby(level=0).agg(list)."
+        )
     return distinct[positions].rename(side)
 
 
 def _column(column: pd.Series, name: Hashable, side: str) -> pd.Series:
     what = f"The {side} feature {show(name)}"
-    if column.dtype == object:
+    if (column := native(column)).dtype == object:
         listed = column.map(pd.api.types.is_list_like).to_numpy(bool)
         if listed.any():
             return _lists(column, listed, what)
-        column = column.convert_dtypes()
     if column.dtype.kind in "Mm":
         since = column - pd.Timestamp(0, tz=column.dt.tz) if column.dtype.kind == "M" else column
         return since / pd.Timedelta(days=1)
@@ -167,7 +171,7 @@ def _lists(column: pd.Series, listed: np.ndarray, what: str) -> pd.Series:
     result = np.full(len(column), None)
     lengths = {len(cell) for cell in cells} - {0}
     first = next((cell for cell in cells if len(cell)), [])
-    of_floats = all(isinstance(x, float | np.floating) for x in first) and len(first)
+    of_floats = all(isinstance(x, float | np.floating | Decimal) for x in first) and len(first)
     of_arrays = isinstance(first, np.ndarray) and first.dtype.kind in "biuf" and len(lengths) == 1
     if of_floats or of_arrays:
         if len(lengths) > 1:

@@ -33,10 +33,12 @@ def locate(index: pd.Index, values: Any) -> np.ndarray:
     codes, distinct = _factorize(values)
     if index.dtype.kind == distinct.dtype.kind == "i":
         return _gather(index.get_indexer(distinct), codes)
-    index, distinct = index.astype(str), distinct.astype(str)
+    integers, index, distinct = distinct.dtype.kind == "i", index.astype(str), distinct.astype(str)
     positions = index.get_indexer(distinct)
     # The readers join accents to their letters, which the caller's own text may not do.
     unknown = positions < 0
+    if integers and unknown.any():
+        _check_zeros(index, distinct[unknown])
     positions[unknown] = index.get_indexer(distinct[unknown].str.normalize("NFC"))
     return _gather(positions, codes)
 
@@ -60,6 +62,17 @@ def integers_if_all(index: pd.Index) -> pd.Index:
         return index.astype(np.int64)
     except (OverflowError, ValueError):
         return index
+
+
+def _check_zeros(index: pd.Index, strangers: pd.Index) -> None:
+    """Refuse unknown integers that are known ids but for their leading zeros."""
+    padded = index[index.str.startswith("0")]
+    if len(twins := padded[padded.str.lstrip("0").isin(strangers)]):
+        raise DataError(
+            f"The id {twins[0].lstrip('0')} seems to be {twins[0]!r} without its leading zeros "
+            f"({len(twins):,} such ids in all). Read the ids as text, as bayesmf's readers and "
+            "pandas.read_csv(dtype=str) do."
+        )
 
 
 def _factorize(values: Any) -> tuple[np.ndarray, pd.Index]:

@@ -10,7 +10,6 @@ import pandas as pd
 from bayesmf.data import Ratings, as_pairs, ids
 from bayesmf.data.tables import times
 from bayesmf.data.tables.table import select, to_pandas
-from bayesmf.errors import DataError
 
 
 @dataclass(frozen=True)
@@ -73,9 +72,5 @@ def pair_table(asked: Any, columns: Collection[str]) -> pd.DataFrame:
         "time" in columns
         and "time" in (table := select(whole, dict.fromkeys(("user", "item", "time")))).columns
     ):
-        try:
-            found["time"] = times.parse(table)
-        except DataError as error:  # its advice is an option that the caller does not have
-            cure = "Give every pair a time, as a number or as 2024-01-31, or drop the column."
-            raise DataError(error.cause, cure) from None
+        found["time"] = times.parse(table, cure="Write times as 2024-01-31 or as numbers.")
     return frame.assign(**found)

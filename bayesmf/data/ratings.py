@@ -32,7 +32,7 @@ class Ratings(RatingArrays):
     Attributes
     ----------
     users, items : pandas.Index
-        Your own ids, sorted, as integers or as text.
+        Your own ids, as integers or as text. They are sorted, or in a matrix's own order.
     user_index, item_index : ndarray of int32
         Each rating's position in ``users`` and ``items``, in the order of the input.
     values : ndarray of float64
@@ -40,7 +40,7 @@ class Ratings(RatingArrays):
     scale : tuple of float
         The lowest and the highest possible rating.
     times : ndarray or None
-        When each rating was given, as numbers or as ``datetime64``.
+        When each rating was given, as numbers or as ``datetime64``. NaN or NaT is a gap.
     withheld_user_index, withheld_item_index : ndarray of int32
         Pairs known to be rated, whose values are unknown.
     context : dict of ndarray
@@ -83,7 +83,8 @@ class Ratings(RatingArrays):
         frame : table or list of tuples
             A pandas, Polars or Arrow table, or a list of ``(user, item, rating)``.
         user, item, rating, time : str or int, optional
-            A column's name, or its position from 0. Usual names are found without these.
+            A column's name, or its position from 0. Usual names are found without these, and
+            ``time=False`` leaves the times out.
         context : list of str or int
             Columns that describe each rating, such as a device or a price. A numeric one is a
             number, and a text or categorical one is a category. Gaps are allowed.
@@ -166,7 +167,7 @@ class Ratings(RatingArrays):
     ) -> Ratings:
         """Make ratings from a matrix in which NaN marks a gap. A 0 is a rating.
 
-        Rows and columns with no rating are kept, so that `Fit.to_dense` has the same shape.
+        Rows and columns keep their order, rated or not, so that `Fit.to_dense` lines up with it.
 
         Parameters
         ----------
@@ -252,7 +253,10 @@ class Ratings(RatingArrays):
             facts[f"median_per_{role}"] = np.median(self._counts[role])
         facts["distinct_values"] = len(self._distinct_values)
         if self.times is not None:
-            facts |= {"first_time": self.times.min(), "last_time": self.times.max()}
+            known = self.times[pd.notna(self.times)]
+            facts |= {"first_time": known.min(), "last_time": known.max()}
+            if len(known) < len(self):
+                facts["without_time"] = len(self) - len(known)
         if self.context:
             facts["context"] = {name: _kind(x) for name, x in self.context.items()}
         for side in ("user", "item"):
@@ -278,7 +282,8 @@ class Ratings(RatingArrays):
             The same seed gives the same parts.
         by : {"random", "user", "time", "user_time"}
             Hold out ratings at random; that share of each user's ratings, leaving each user at
-            least one; the latest ratings; or that share of each user's, taking their latest.
+            least one; the latest ratings; or that share of each user's, taking their latest. The
+            seed breaks ties in time, and a rating with no time stays in ``train``.
 
         Returns
         -------
@@ -321,8 +326,9 @@ class Ratings(RatingArrays):
         Ratings
         """
         pairs = as_pairs(pairs)
-        users = ids.extend(self.users, pairs["user"]).sort_values()
-        items = ids.extend(self.items, pairs["item"]).sort_values()
+        users, items = ids.extend(self.users, pairs["user"]), ids.extend(self.items, pairs["item"])
+        if self.users.is_monotonic_increasing and self.items.is_monotonic_increasing:
+            users, items = users.sort_values(), items.sort_values()
         wider = splits.renumber(
             self, users, ids.locate(users, self.users), items, ids.locate(items, self.items)
         )
@@ -355,6 +361,11 @@ class Ratings(RatingArrays):
         -----
         DataWarning
             If none of a table's ids is in the ratings.
+
+        Raises
+        ------
+        DataError
+            If the table's ids, or the ratings', have lost the leading zeros that the others have.
 
         Examples
         --------

@@ -59,12 +59,14 @@ def split[R: RatingArrays](ratings: R, test_size: float, seed: int | None, by: s
         quota = _quota(ratings.user_index, test_size, rng)
         held = _places(ratings.user_index, rng.permutation(size)) < quota
     elif by == "user_time":
-        held = last_of_each_user(ratings.user_index, _by_time(ratings, by), test_size, rng)
+        held = last_of_each_user(ratings.user_index, _by_time(ratings, by, seed), test_size, rng)
     else:
-        order = rng.permutation(size) if by == "random" else _by_time(ratings, by)
+        order = rng.permutation(size) if by == "random" else _by_time(ratings, by, seed)
         held = np.ones(size, dtype=bool)
         # In fractions, because int((1 - 0.9) * 10) is 0 in floats.
         held[order[: int((1 - Fraction(str(test_size))) * size)]] = False
+    if by.endswith("time"):
+        held &= _dated(ratings)
     if held.all() or not held.any():
         raise DataError(
             f"Splitting {size:,} ratings by={by!r} with test_size={test_size} leaves the "
@@ -87,7 +89,8 @@ def fold(
         held = np.random.default_rng(seed).permutation(size) % folds == index
         return ~held, held
     groups = users if by == "user_time" else np.zeros_like(users)
-    period = _places(groups, _by_time(ratings, by)) * (folds + 1) // np.bincount(groups)[groups]
+    places = _places(groups, _by_time(ratings, by, seed))
+    period = places * (folds + 1) // np.bincount(groups)[groups] * _dated(ratings)
     return period <= index, period == index + 1
 
 
@@ -140,13 +143,22 @@ def _parts[R: RatingArrays](ratings: R, held: np.ndarray) -> tuple[R, R]:
     return take(ratings, np.flatnonzero(~held)), take(rated, np.flatnonzero(held))
 
 
-def _by_time(ratings: RatingArrays, by: str) -> np.ndarray:
+def _by_time(ratings: RatingArrays, by: str, seed: int | None) -> np.ndarray:
+    """Return the rows with no time, and then the others from the earliest."""
     if ratings.times is None:
         raise DataError(
-            f"by={by!r} needs a time for every rating, and these have none.",
+            f"by={by!r} needs the ratings' times, and these have none.",
             "Pass {time} when you read them.",
         )
-    return np.argsort(ratings.times, kind="stable")
+    # Files are often sorted by rating or by item, so row order must not break ties.
+    by_pair = np.argsort(checks.pair_keys(ratings.user_index, ratings.item_index))
+    order = np.random.default_rng(seed).spawn(1)[0].permutation(by_pair)
+    order = order[np.argsort(ratings.times[order], kind="stable")]
+    return np.roll(order, np.count_nonzero(~_dated(ratings)))  # gaps sort last
+
+
+def _dated(ratings: RatingArrays) -> np.ndarray:
+    return pd.notna(np.asarray(ratings.times))
 
 
 def _quota(users: np.ndarray, share: float, rng: np.random.Generator) -> np.ndarray:

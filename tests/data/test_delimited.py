@@ -156,21 +156,6 @@ def test_dates_are_read_in_their_usual_forms(write, times):
 
 
 @pytest.mark.parametrize(
-    ("times", "message"),
-    [
-        (("01/02/2024", "03/04/2024"), "line 1.*day or the month first"),
-        (("2024-01-02", "soon"), "line 2.*'soon' is not a time"),
-        (("881250949", ""), "line 2.*'' is not a time"),
-    ],
-)
-def test_unclear_times_stop_the_reading_only_when_asked_for(write, times, message):
-    path = write("1,1,1,{}\n1,2,2,{}\n".format(*times))
-    assert read_ratings(path).times is None
-    with pytest.raises(DataError, match=message):
-        read_ratings(path, time=3)
-
-
-@pytest.mark.parametrize(
     ("header", "mark"), [("", "\t"), ("", "::"), ("userId,movieId,rating,timestamp\n", ",")]
 )
 def test_movielens_layouts(write, header, mark):

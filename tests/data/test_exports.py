@@ -123,7 +123,8 @@ def test_damaged_rows_are_skipped_on_request(write, text, count):
 def test_skipping_never_settles_what_is_ambiguous(write):
     with pytest.raises(DataError, match="decimal="):
         read_ratings(write("1;1;5\n1;2;3\n1;3;1,234\n"), bad_rows="skip")
-    assert len(read_ratings(write("1,1,5,2024-01-02\n1,2,3,soon\n"), bad_rows="skip")) == 2
+    with pytest.raises(DataError, match="day or the month"):
+        read_ratings(write("1,1,5,01/02/2024\n1,2,3,13 May 2024\n"), bad_rows="skip")
 
 
 def test_places_count_the_rows_that_were_left_out(write):
@@ -208,7 +209,7 @@ def test_one_number_among_the_names_leaves_a_header_a_header(write):
     with pytest.raises(DataError, match=r"line 2, column 'Cancer Type'.*item="):
         read_ratings(path, layout="wide")
     ratings = read_ratings(path, layout="wide", item="drugA")
-    assert (len(ratings), ratings.items[0]) == (9, "681")
+    assert (len(ratings), ratings.items[0], "681" in ratings.items) == (9, "drugA", True)
     gaps = write("user,a,b\n1,nan,2\n2,5,NA\n")
     assert rows(read_ratings(gaps, layout="wide")) == [(1, "b", 2), (2, "a", 5)]
 

@@ -1,10 +1,14 @@
 """Files of features, and the context of ratings."""
 
+import datetime
 import io
+from decimal import Decimal
 
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from bayesmf import DataError, DataWarning, Ratings, read_features, read_pairs, read_ratings
@@ -128,6 +132,7 @@ def test_columns_chooses_beside_the_named_kinds(write):
     [
         ("id,x\n7,a\n8,b\n7.0,c\n", {}, "the id 7 is at line 2 and again at line 4.*id="),
         ("id,x\n7,a\n,b\n", {}, "line 3.*the id is empty"),
+        ("id,x\n-,-\n7,2\n", {}, "line 2.*row of units"),
         ("id,x\n9.78E+12,a\n", {}, "rounded by a spreadsheet"),
         ("id,x\n1,inf\n2,3\n", {}, "line 2, column 'x'.*not finite"),
         ('id,x\n1,"1,234"\n2,3\n', {}, "line 2, column 'x'.*decimal="),
@@ -245,3 +250,71 @@ def test_true_and_false_are_numbers_in_a_file_as_in_a_table(write):
 def test_times_in_the_place_of_ratings_are_pointed_out(write):
     with pytest.warns(DataWarning, match="looks like a time.*read_pairs"):
         read_ratings(write("1,1,881250949\n1,2,891717742\n2,1,878887116\n"))
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        ["175,000.5", "1,200", "3"],
+        ["175.000,5", "1.200", "3"],
+        ["175'000.5", "1200", "3"],
+        ["1,75,000.5", "1,200", "3"],
+        ["175000,5", "1.200", "3"],
+    ],
+)
+def test_one_number_that_shows_the_decimal_mark_settles_its_column(write, written):
+    path = write(pd.DataFrame({"id": [1, 2, 3], "x": written}).to_csv(index=False))
+    assert read_features(path)["x"].tolist() == [175_000.5, 1200, 3]
+
+
+@pytest.mark.parametrize(
+    "written", [["18-24", "25-34"], ["1990s", "2000s"], ["1.2.3", "1.2.4"], ["May", "June"]]
+)
+def test_labels_that_resemble_dates_stay_labels(write, written):
+    path = write(pd.DataFrame({"id": [1, 2], "x": written}).to_csv(index=False))
+    assert read_features(path)["x"].tolist() == written
+
+
+def test_an_id_may_have_a_row_for_each_tag(write):
+    text = "shop,town,sells\n9,Ely,tea\n4,Rye,\n9,Ely,jam\n5,,jam\n9,Ely,tea\n5,,ale|pie\n"
+    assert cells(read_features(write(text), tags="sells")) == {
+        9: ["Ely", ["tea", "jam"]],
+        4: ["Rye", None],
+        5: [None, ["jam", "ale", "pie"]],
+    }
+    with pytest.raises(DataError, match=r"line 2 and again at line 4.*tags="):
+        read_features(write(text), categories="sells")
+    with pytest.raises(DataError, match="the id 9 is at line 2 and again at line 8"):
+        read_features(write(text + "9,Rye,ale\n"), tags="sells")
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [pa.Table.to_pandas, lambda x: x.to_pandas(types_mapper=pd.ArrowDtype), pl.from_arrow, None],
+)
+def test_a_feature_has_its_kind_whatever_holds_it(tmp_path, convert):
+    table = pa.table(
+        {
+            "item": [1, 2],
+            "price": [Decimal("1.50"), None],
+            "day": [datetime.date(1970, 1, 11), None],
+            "cast": [["a", "b"], None],
+            "plot": [[0.5, 1.0], None],
+            "new": [True, None],
+        }
+    )
+    pq.write_table(table, tmp_path / "f")
+    given = read_features(tmp_path / "f") if convert is None else convert(table)
+    found = Ratings.from_frame([(1, 1, 5), (1, 2, 3)]).with_features(items=given).item_features
+    assert [np.asarray(x).tolist() for x in found.loc[1]] == [1.5, 10, ["a", "b"], [0.5, 1], 1]
+    assert found.loc[2].isna().all()
+
+
+def test_ids_that_lost_their_leading_zeros_are_refused():
+    padded, bare = ["0012", "3400"], [12, 3400]
+    for rated, described in ((padded, bare), (bare, padded)):
+        ratings = Ratings.from_frame({"user": [1, 1], "item": rated, "rating": [1, 5]})
+        with pytest.raises(DataError, match="12 seems to be '0012' without its leading zeros"):
+            ratings.with_features(items=pd.DataFrame({"year": [1990, 2000]}, described))
+    with pytest.raises(DataError, match="leading zeros"):
+        Ratings.from_frame([(1, "0012", 5), (1, "3400", 3)]).with_withheld([(2, 12)])

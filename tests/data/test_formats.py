@@ -10,7 +10,7 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from bayesmf.data import read_pairs, read_ratings
+from bayesmf import read_features, read_pairs, read_ratings
 from bayesmf.data.files import opening
 from bayesmf.errors import DataError
 from tests.data.helpers import rows, withheld
@@ -190,3 +190,53 @@ def test_a_folder_of_parquet_files_is_one_table(tmp_path):
     (tmp_path / "part.2.parquet").write_text("not Parquet")
     with pytest.raises(DataError, match=r"part\.2\.parquet"):
         read_ratings(tmp_path)
+
+
+def test_an_empty_column_a_counts_as_it_does_in_a_csv(write):
+    cells = [[None, 9, *row] for row in EXPECTED]
+    for content in (workbook(a=cells), pd.DataFrame(cells).to_csv(header=False, index=False)):
+        assert rows(read_ratings(write(content), user=2, item=3, rating=4)) == EXPECTED
+    assert rows(read_ratings(write(workbook(a=[[None, *x] for x in EXPECTED])))) == EXPECTED
+    wide = write(workbook(a=[[None, "who", "007", 7], [None, 1, 4.5, 0], [None, 20, None, 3]]))
+    assert rows(read_ratings(wide, layout="wide")) == EXPECTED
+    assert read_features(wide, header=True).index.tolist() == [1, 20]
+
+
+@pytest.mark.parametrize("error", ["#DIV/0!", "#REF!"])
+def test_a_formula_that_failed_is_refused_by_its_cell(write, error):
+    path = write(workbook(a=[[], ["user", "Q1", "Q2"], [1, 4, "#N/A"], [2, 5, error]]), "r.xlsx")
+    with pytest.raises(DataError, match=f"sheet 'a', row 4, column 'Q2': '{error}'"):
+        read_ratings(path, layout="wide")
+    with pytest.raises(DataError, match=f"sheet 'a', row 4, column 'Q2': '{error}'"):
+        read_features(path)
+    with pytest.raises(DataError, match=f"row 2, column 'item': '{error}'"):
+        read_pairs(write(workbook(a=[NAMES, [1, error, 3]])))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_chart_sheet_is_passed_over(tmp_path):
+    book = openpyxl.load_workbook(io.BytesIO(FILES["r.xlsx"]))
+    book.create_chartsheet("chart", 0).add_chart(openpyxl.chart.BarChart())
+    book.save(tmp_path / "r.xlsx")
+    assert rows(read_ratings(tmp_path / "r.xlsx")) == EXPECTED
+
+
+def test_numbers_in_the_names_of_partitions_are_numbers(tmp_path):
+    for (user, item, rating), price in zip(EXPECTED, ["1", "2.5", "3.50"], strict=True):
+        (folder := tmp_path / f"price={price}").mkdir()
+        pd.DataFrame([[user, item, rating]], columns=NAMES).to_parquet(folder / "0.parquet")
+    assert read_ratings(tmp_path, context="price").context["price"].tolist() == [1, 2.5, 3.5]
+
+
+@pytest.mark.parametrize("form", ["csv", "json", "parquet"])
+@pytest.mark.parametrize(
+    "extra",
+    [{"clicked": [0, 1, 0], "slot": [1, 2, 3]}, {"y": [False, True, False]}, {"plays": [0, 7, 0]}],
+)
+def test_rows_that_were_only_shown_are_not_taken_for_clicks(tmp_path, form, extra):
+    path, name = tmp_path / "log", next(iter(extra))
+    options = {"orient": "records"} if form == "json" else {"index": False}
+    getattr(FRAME[["user", "item"]].assign(**extra), f"to_{form}")(path, **options)
+    with pytest.raises(DataError, match=f"column '{name}'.*rating=.*only the chosen rows"):
+        read_pairs(path)
+    assert read_pairs(path, context=name).query(f"{name} > 0")["item"].tolist() == ["7"]

@@ -184,8 +184,8 @@ def test_describe_shows_what_was_understood():
 
 def test_describe_names_the_columns_that_were_taken():
     columns = {"Reader": [1, 2], "Title": ["a", "b"], "Book Id": [3, 4], "Stars": [1, 2]}
-    facts = as_ratings(columns | {"Date": ["soon", ""]}).describe().filter(like="_column")
-    assert facts.tolist() == ["Reader", "Book Id", "Stars"]
+    facts = as_ratings(columns | {"Date": ["2024-01-31", ""]}).describe().filter(like="_column")
+    assert facts.tolist() == ["Reader", "Book Id", "Stars", "Date"]
 
 
 def test_advice_names_only_options_that_the_caller_can_reach():

@@ -70,7 +70,7 @@ def test_saving_and_folding_in_keep_times(tmp_path):
 
 
 def test_times_that_cannot_be_used_are_refused():
-    with pytest.raises(bmf.DataError, match="needs a time for every rating"):
+    with pytest.raises(bmf.DataError, match="needs the ratings' times"):
         MODEL.fit(replace(TRAIN, times=None))
     with pytest.raises(bmf.DataError, match="times that vary"):
         MODEL.fit(replace(TRAIN, times=0 * TRAIN.times))

@@ -8,14 +8,12 @@ import pandas as pd
 
 from bayesmf.data.files.grid import Cells
 from bayesmf.data.files.options import Options, Paths
-from bayesmf.data.tables import checks, covariates, lists, numbers, times
+from bayesmf.data.tables import checks, covariates, lists, times
 from bayesmf.data.tables.columns import Column, Columns, candidates, find_all, listed
 from bayesmf.data.tables.numbers import DecimalMark
 from bayesmf.data.tables.table import Table, show
 from bayesmf.errors import DataError, DataWarning, warn
 from bayesmf.runtime.memory import refusing_overflow
-
-_DATE = r"(\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[-/. ](\d\d?|[A-Z][a-z]{2})[-/. ]\d{4})([ T]\d.*)?"
 
 
 @refusing_overflow
@@ -48,6 +46,7 @@ def read_features(
         name such as ``movieId``, or else the first.
     tags : list of str or int
         Columns with several labels in a cell, such as ``Comedy|Drama`` or ``Comedy, Drama``.
+        An id may then have a row for each label.
     text : list of str or int
         Columns of free text. Each cell becomes a list of its words, in lower case.
     categories : list of str or int
@@ -68,7 +67,8 @@ def read_features(
     Raises
     ------
     DataError
-        For an empty or repeated id, or anything ambiguous, with the option that settles it.
+        For an empty id, rows of one id that disagree, or anything ambiguous, with the option that
+        settles it.
     """
     from bayesmf.data.files import formats, layouts  # these load the parsers
 
@@ -81,9 +81,12 @@ def read_features(
     kinds = _kinds(cells, key, asked)
     chosen = {"id": frame.iloc[:, key]} | {str(n): frame.iloc[:, n] for n in kinds}
     table = Table(chosen, cells.source, cells.place, typed=cells.typed)
-    index = _index(layouts.with_tidy_ids(table))
-    values = {str(labels[n]): _values(table, str(n), kind, decimal) for n, kind in kinds.items()}
-    return pd.DataFrame(values).set_axis(index)
+    table = layouts.with_tidy_ids(table)
+    values = {str(n): _values(table, str(n), kind, decimal) for n, kind in kinds.items()}
+    tagged = [str(n) for n, kind in kinds.items() if kind == "tags"]
+    return _by_id(table, pd.DataFrame(values), tagged).set_axis(
+        [str(labels[n]) for n in kinds], axis=1
+    )
 
 
 def _named(cells: Cells, names: Sequence[str] | None) -> Cells:
@@ -105,10 +108,10 @@ def _id_column(cells: Cells) -> int:
     index = [names.index(label) for label in cells.labels]
     if usual := [n for n in index if not _is_nameless(names[n])] or candidates(names, "id"):
         return usual[0]
-    first = next(iter(index), 0)
+    first = next(iter(index), cells.margin)
     if not _is_nameless(names[first]) or not _counts_rows(cells.frame.iloc[:, first]):
         return first
-    if first == 0 and len(names) > 1:
+    if first == cells.margin and len(names) > 1:
         cause = f"{cells.source}: the first column has no name, and could be ids or row numbers."
         raise DataError(cause, "Pass {id} with a name, or a position counted from 0.")
     return 0
@@ -137,22 +140,33 @@ def _kinds(cells: Cells, key: int, asked: dict[str, Any]) -> dict[int, str]:
     return kinds
 
 
-def _index(table: Table) -> pd.Index:
+def _by_id(table: Table, values: pd.DataFrame, tagged: list[str]) -> pd.DataFrame:
+    """Return a row for each id. Its rows may differ in their tags, which are then gathered."""
     positions, distinct = checks.id_column(table, "id")
     name = table.columns["id"].name
     index = distinct[positions].rename(None if _is_nameless(name) else str(name))
-    if (repeats := index.duplicated()).any():
-        again = int(repeats.argmax())
+    if index[0] == "-":
+        table.refuse("id", positions == positions[0], "{} is no id", "Remove any row of units.")
+    repeats = clashes = index.duplicated()
+    if tagged and repeats.any():
+        others = values.drop(columns=tagged).map(str).assign(id=positions)
+        clashes = repeats & ~others.duplicated().to_numpy()
+        for name in tagged:
+            each = values[name].set_axis(positions).explode().dropna()
+            values[name] = pd.Series(positions).map(each.groupby(level=0).unique().map(list))
+    if clashes.any():
+        again = int(clashes.argmax())
         first = int((positions == positions[again]).argmax())
         raise DataError(
             f"{table.source}, column {name!r}: the id {show(index[again])} is at "
             f"{table.place(first)} and again at {table.place(again)}.",
-            "Keep one row for each id, or pass {id} if this is the wrong column.",
+            "Keep one row for each id, name any column of one tag a row in {tags}, or pass {id} "
+            "if this is the wrong column.",
         )
     if len(index) > 2 and str(index[-1]).casefold() in ("total", "totals", "sum", "average"):
         where = f"{table.source}, {table.place(len(index) - 1)}"
         warn(f"{where}: {show(index[-1])} is read as an id. Remove any row of totals.", DataWarning)
-    return index
+    return values.set_axis(index)[~repeats]
 
 
 def _values(table: Table, role: str, kind: str, decimal: DecimalMark) -> pd.Series:
@@ -161,28 +175,17 @@ def _values(table: Table, role: str, kind: str, decimal: DecimalMark) -> pd.Seri
         return pd.Series((lists.tags if kind == "tags" else lists.words)(column), dtype=object)
     if kind == "columns" and (stored := lists.stored(column)) is not None:
         return pd.Series(lists.vectors(stored) or lists.tags(column), dtype=object)
-    if kind == "columns" and (dates := _dates(table, role)) is not None:
-        return dates
-    values = pd.Series(covariates.parse(table, role, category=kind != "columns", decimal=decimal))
+    if kind == "columns" and times.holds_dates(column):
+        cure = "Write dates as 2024-01-31, or name the column in {categories}."
+        return pd.Series(times.parse(table, role, cure))
+    cells = covariates.parse(table, role, category=kind != "columns", decimal=decimal)
+    values = pd.Series(cells if table.typed else times.from_serials(cells, column.name))
     if kind == "columns" and values.dtype == "str":
         several = values.str.contains("|", regex=False).to_numpy(bool)
         if several.mean() > 0.1:
             cause = table.locate(role, several, "{} is read as one label")
             warn(cause, DataWarning, "Name the column in {tags}, or else in {categories}.")
     return values
-
-
-def _dates(table: Table, role: str) -> pd.Series | None:
-    text = lists.text(table.columns[role]).reset_index(drop=True)
-    given = ~text.map(numbers.is_gap).to_numpy(bool)
-    if not given.any() or not text[given].str.fullmatch(_DATE).all():
-        return None
-    try:
-        dates = times.parse(replace(table, columns={"time": text}).take(given))
-    except DataError as error:
-        cure = "Write dates as 2024-01-31, or name the column in {categories}."
-        raise DataError(error.cause, cure) from None
-    return pd.Series(dates, text.index[given]).reindex(text.index)
 
 
 def _is_nameless(name: object) -> bool:

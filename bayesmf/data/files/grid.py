@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from bayesmf.data.files.options import Options
-from bayesmf.data.tables import columns, numbers
+from bayesmf.data.tables import columns, lists, numbers
 from bayesmf.errors import DataError
 
 type Row = tuple[int, list[str]]  # a line number and the cells that start there
@@ -29,6 +29,14 @@ class Cells:
     whole: bool = False
     labels: tuple[str, ...] = ()
     """The columns that were the index of a pandas table."""
+
+    @property
+    def margin(self) -> int:
+        """The number of columns on the left that have no name and hold nothing."""
+        for n, (name, column) in enumerate(self.frame.items()):
+            if self.typed or name not in ("", n) or lists.text(column.head(1000)).any():
+                return n
+        return 0
 
     def place(self, row: int) -> str:
         """Name the place in the file of the row at this position."""

@@ -51,8 +51,8 @@ def read_ratings(
         of which may be compressed. A folder or a list of like files is read as one.
     user, item, rating, time : str or int, optional
         A column's name, or its position from 0. Usual names are found without these, and a file
-        with no header is read in this order. In a wide file, ``item`` is a list of the items'
-        columns, or the first of them.
+        with no header is read in this order. ``time=False`` leaves the times out. In a wide file,
+        ``item`` is a list of the items' columns, or the first of them.
     context : list of str or int
         Columns that describe each rating, such as a device or a price. One that holds only
         numbers is read as numbers, and any other as a category. Cells may be empty.
@@ -127,7 +127,6 @@ def read_ratings(
     return ratings
 
 
-@refusing_overflow
 def read_pairs(
     path: Paths,
     *,
@@ -155,14 +154,37 @@ def read_pairs(
     -------
     pandas.DataFrame
         Columns user, item and any time and context, in the order of the file, repeats included.
+
+    Raises
+    ------
+    DataError
+        If a column that is not named, such as ``clicked``, marks some rows as not chosen.
     """
+    wanted = {"user": user, "item": item, "time": time}
+    given = {"header": header, "separator": separator, "encoding": encoding, "sheet": sheet}
+    return pairs_in(
+        path, wanted, decimal, chosen=True, context=context, categories=categories, **given
+    )
+
+
+@refusing_overflow
+def pairs_in(
+    path: Paths,
+    wanted: Mapping[str, Column],
+    decimal: DecimalMark,
+    chosen: bool,
+    **given: Any,
+) -> pd.DataFrame:
+    """Do the work of `read_pairs`. Pairs to predict or to withhold need not have been chosen."""
     from bayesmf.data.files import formats, layouts
 
-    wanted = {"user": user, "item": item} | ({} if time is None else {"time": time})
-    options = Options(wanted, header, separator, encoding, sheet, context, categories)
-    table = layouts.long_table(formats.load(path, options), options)
-    when = {} if time is None else {"time": times.parse(table)}
-    pairs = checks.pairs(layouts.with_tidy_ids(table))
+    options = Options({x: y for x, y in wanted.items() if x != "time" or y is not None}, **given)
+    cells = formats.load(path, options)
+    table = layouts.with_tidy_ids(layouts.long_table(cells, options))
+    if chosen:
+        layouts.check_all_chosen(cells, table)
+    when = {"time": times.parse(table)} if "time" in table.columns else {}
+    pairs = checks.pairs(table)
     return pairs.join(pd.DataFrame(when | covariates.context(table, decimal), pairs.index))
 
 

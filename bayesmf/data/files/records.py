@@ -29,9 +29,11 @@ def read(text: bytes, options: Options, source: str) -> Cells:
     if not (head := list(islice(objects, None if whole else grid.HEAD))):
         raise DataError(f"{source} is empty.")
     keys = list(dict.fromkeys(key for _, record in head for key in record))
-    if not (whole or options.covariates or any(type(c) is int for c in options.wanted.values())):
+    placed = any(type(column) is int for column in options.wanted.values())
+    if "rating" in options.wanted and not (whole or options.covariates or placed):
         # Long fields that nobody asked for, such as reviews, are not kept.
-        keys = [keys[n] for n in columns.find(keys, options.wanted, source).values()]
+        found = columns.find(keys, options.wanted, source).values()
+        keys = [keys[n] for n in sorted({*found, *columns.candidates(keys, "time", "date")})]
     rows = ((n, [_text(record.get(key)) for key in keys]) for n, record in chain(head, objects))
     return Cells(grid.to_frame(rows, len(keys)).set_axis(keys, axis=1), source, unit)
 

@@ -2,6 +2,7 @@
 
 import io
 import re
+from decimal import Decimal
 
 import pandas as pd
 import pyarrow as pa
@@ -32,10 +33,12 @@ def read_parquet(data: bytes, source: str) -> Cells:
     return Cells(frame, source, "row", typed=True, labels=tuple(x for x in labels if x in frame))
 
 
-def partition_value(text: str) -> int | str | None:
+def partition_value(text: str) -> int | Decimal | str | None:
     """Return the value that a folder's name stands for."""
     if text == "__HIVE_DEFAULT_PARTITION__":
         return None
+    if re.fullmatch(r"-?(0|[1-9][0-9]*)\.[0-9]+|-?[1-9](\.[0-9]+)?[eE]-[0-9]+", text):
+        return Decimal(text)  # as an id, 1.10 is not 1.1
     return int(text) if re.fullmatch(r"0|-?[1-9][0-9]{0,17}", text) else text
 
 

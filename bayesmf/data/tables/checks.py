@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
+from uuid import uuid4
 
 import numpy as np
 import pandas as pd
@@ -43,7 +44,12 @@ def check(
     ]
     values, repeated = threads.call_all(steps, worthwhile=count > 10**6)
     found, scale = scale is None, scale_of(table, values, scale)
-    when = _times(table) if "time" in table.columns else None
+    when = times.parse(table) if "time" in table.columns else None
+    if when is not None and repeated and duplicates == "last" and values.min() == values.max():
+        # These are clicks, and so the time is all that tells a pair's rows apart.
+        when = (
+            pd.Series(when).groupby(pair_keys(user_index, item_index)).transform("max").to_numpy()
+        )
     rows, settled = settle(table, user_index, item_index, values, duplicates, repeated=repeated)
     if found:
         outliers.warn_of_any(table, values, scale)
@@ -54,15 +60,14 @@ def check(
         "item_index": item_index[rows],
         "values": settled,
         "scale": scale,
-        "times": None if when is None else when[rows],
+        "times": None if when is None or pd.isna(when[rows]).all() else when[rows],
         "context": {name: x[rows] for name, x in covariates.context(table, decimal).items()},
         "source_columns": {
             role: column.name
             for role, column in table.columns.items()
-            if column.name is not None
-            and role not in table.context
-            and (role != "time" or when is not None)
+            if column.name is not None and role not in table.context
         },
+        "_numbering": dict.fromkeys(table.numbered, uuid4().int),
     }
 
 
@@ -86,7 +91,10 @@ def id_column(table: Table, role: str) -> tuple[np.ndarray, pd.Index]:
         positions, index = ids.encode(distinct)
     except (TypeError, NotImplementedError, DataError) as error:
         raise DataError(f"{table.source}: the {role} column cannot be used. {error}") from None
-    positions = positions if codes is None else np.append(positions, np.int32(-1))[codes]
+    if codes is not None:  # a matrix keeps its own order
+        order = pd.unique(positions[positions >= 0])
+        positions, index = np.append(order.argsort(), -1)[positions], index[order]
+        positions = np.append(positions, -1).astype(np.int32)[codes]
     empty = positions < 0
     if index.dtype.kind != "i":
         empty |= (index.str.strip() == "")[positions]
@@ -154,15 +162,6 @@ def _ends(table: Table, values: np.ndarray, scale: Scale | None) -> Scale:
         cure = f"Widen {{scale}}, or {table.wrong_column}."
         table.refuse("rating", outside, problem, cure)
     return low, high
-
-
-def _times(table: Table) -> np.ndarray | None:
-    try:
-        return times.parse(table)
-    except DataError:
-        if table.needs_time:
-            raise
-        return None  # a column that nobody asked for must not stop the reading
 
 
 def settle(

@@ -71,6 +71,8 @@ def find(names: Sequence[object], wanted: Mapping[str, Column], source: str) -> 
     shown = ", ".join(map(repr, names[:12])) + (", ..." if len(names) > 12 else "")
     found: dict[str, int] = {}
     for position, (role, given) in enumerate(wanted.items()):
+        if given is False:  # the caller wants no times
+            continue
         by_order = unnamed and given is None and role != "time"
         matches = candidates(names, role, position if by_order else given)
         if len(matches) == 1:

@@ -9,16 +9,14 @@ import pandas as pd
 from bayesmf.data import ids
 from bayesmf.data.tables import lists, numbers
 from bayesmf.data.tables.numbers import DecimalMark
-from bayesmf.data.tables.table import Table, show
+from bayesmf.data.tables.table import Table, native, show
 from bayesmf.errors import DataError, DataWarning, warn
-
-_UNKNOWN = {"?", "-", ".", "none", "unknown", r"\n"}  # gaps, where all else is numbers
 
 
 def context(table: Table, decimal: DecimalMark = None) -> dict[str, np.ndarray]:
     """Return the covariates of each rating or pair."""
     for name, category in table.context.items():
-        if table.columns[name].dtype.kind in "Mm" and not category:
+        if not category and native(table.columns[name]).dtype.kind in "Mm":
             cause = f"{table.source}: the context {name!r} holds times, and not numbers or labels."
             raise DataError(cause, "Pass it as {time}, or derive a column such as the weekday.")
     return {x: parse(table, x, category=y, decimal=decimal) for x, y in table.context.items()}
@@ -27,7 +25,7 @@ def context(table: Table, decimal: DecimalMark = None) -> dict[str, np.ndarray]:
 def parse(table: Table, role: str, *, category: bool, decimal: DecimalMark = None) -> np.ndarray:
     """Return floats with NaN for a gap, or else text with None for a gap."""
     column = table.columns[role]
-    bare = table if table.typed else replace(table, columns={role: _as_numerals(column)})
+    bare = replace(table, columns={role: (native if table.typed else _as_numerals)(column)})
     if not category and _holds_numbers(bare, role):
         values = np.array(numbers.parse(bare, decimal, role))
         if np.isinf(values).any():
@@ -73,11 +71,10 @@ def _as_numerals(column: pd.Series) -> pd.Series:
 def _holds_numbers(table: Table, role: str) -> bool:
     column = table.columns[role]
     if column.dtype.kind in "biuf" or table.typed:
-        kinds = {"integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty"}
-        return pd.api.types.infer_dtype(column) in kinds
+        return column.dtype.kind in "biuf"
     codes, distinct = pd.factorize(column)
     text = pd.Index(distinct).astype(str).str.strip()
-    gap = np.array([numbers.is_gap(x) or x.lower() in _UNKNOWN for x in text], bool)
+    gap = text.str.lower().isin(numbers.UNKNOWN)
     word = ~gap & ~np.array([numbers.is_numeral(x) for x in text], bool)
     if text.str.fullmatch(r"0\d+").any():  # a code, such as a postcode
         return False

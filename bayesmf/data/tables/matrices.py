@@ -27,8 +27,8 @@ def dense_table(
 ) -> tuple[Table, np.ndarray]:
     """List the entries that are not gaps, and the row of each. ``numbered`` ignores an index."""
     if isinstance(matrix, pd.DataFrame):
-        users = matrix.index if users is None and not numbered else users
-        items = matrix.columns if items is None else items
+        users = _given(matrix.index) if users is None and not numbered else users
+        items = _given(matrix.columns) if items is None else items
     cells = np.asarray(matrix)
     if cells.ndim != 2:
         raise DataError("Expected a 2-D array or a DataFrame. For a sparse matrix use from_sparse.")
@@ -43,6 +43,12 @@ def dense_table(
     return _table(at, values, cells.shape, (users, items), whole=True), at[0]
 
 
+def _given(labels: pd.Index) -> pd.Index | None:
+    """Return a table's labels, unless pandas made them up."""
+    counted = isinstance(labels, pd.RangeIndex) and (labels.start, labels.step) == (0, 1)
+    return None if counted and labels.name is None else labels
+
+
 def _table(at: Any, values: Any, shape: Any, labels: tuple[Any, Any], whole: bool) -> Table:
     user, item = (
         _label(at[axis], labels[axis], shape[axis], option, whole)
@@ -53,6 +59,9 @@ def _table(at: Any, values: Any, shape: Any, labels: tuple[Any, Any], whole: boo
         "The matrix",
         lambda n: f"row {show(user.iloc[n])}, column {show(item.iloc[n])}",
         whole=whole,
+        numbered=tuple(
+            x for x, y in zip(("user", "item"), labels, strict=True) if whole and y is None
+        ),
     )
 
 

@@ -1,7 +1,8 @@
-"""Ratings written as text."""
+"""Numbers written as text."""
 
 import re
 import unicodedata
+from itertools import permutations
 from typing import Literal
 
 import numpy as np
@@ -13,6 +14,10 @@ from bayesmf.runtime import options
 
 type DecimalMark = Literal[".", ","] | None
 type Marker = float | str | None
+
+GAPS = {"", "nan", "nat", "na", "n/a", "#n/a", "<na>", "null"}
+UNKNOWN = GAPS | {"?", "-", ".", "none", "unknown", r"\n"}
+"""These are gaps too, in a feature or a time where all else is numbers or dates."""
 
 
 def is_number(text: str) -> bool:
@@ -28,7 +33,7 @@ def is_numeral(text: str) -> bool:
 
 def is_gap(text: str) -> bool:
     """Tell whether this is how a program writes an empty cell of a matrix."""
-    return text.strip().lower() in {"", "nan", "na", "n/a", "#n/a", "<na>", "null"}
+    return text.strip().lower() in GAPS
 
 
 def parse(table: Table, decimal: DecimalMark, role: str = "rating") -> np.ndarray:
@@ -42,17 +47,18 @@ def parse(table: Table, decimal: DecimalMark, role: str = "rating") -> np.ndarra
     else:
         codes, distinct = pd.factorize(column.astype(str))
     texts = [*(str(text).strip() for text in distinct), ""]  # the last is for the code -1
+    if decimal is None and any("," in text or text.count(".") > 1 for text in texts):
+        shown = {_decimal_mark(text) for text in texts} - {None}
+        if len(shown) == 1:
+            decimal = shown.pop()
+        elif (
+            unclear := np.array([_grouped(t, ",") or _grouped(t, ".") for t in texts])[codes]
+        ).any():
+            cause = table.locate(role, unclear, "the mark in {} could mark decimals or thousands")
+            raise DataError(cause, "Pass {decimal:'.'} or {decimal:','}.")
     if decimal is not None:
         mark = "," if decimal == "." else "."
         texts = [t.replace(mark, "") if _grouped(t, mark) else t for t in texts]
-    elif commas := [text for text in texts if "," in text]:
-        # One plain 3,5 shows that commas are decimal marks, and then 1.234 is what is unclear.
-        mark = "," if all(_grouped(text, ",") for text in commas) else "."
-        unclear = np.array([_grouped(text, mark) for text in texts])
-        if unclear.any() and unclear[codes].any():
-            problem = f"the {mark!r} in {{}} could mark decimals or thousands"
-            cause = table.locate(role, unclear[codes], problem)
-            raise DataError(cause, "Pass {decimal:'.'} or {decimal:','}.")
     return np.array([_float(text.replace(",", ".")) for text in texts])[codes]
 
 
@@ -70,13 +76,23 @@ def without(table: Table, marker: Marker, decimal: DecimalMark = None) -> Table:
     return table if marker is None else table.take(~marked(table, marker, decimal))
 
 
+def _decimal_mark(text: str) -> DecimalMark:
+    """Return the mark that a number shows, as 3,5 and 1.234,5 and 1.234.567 show the comma."""
+    marks: tuple[Literal[".", ","], ...] = (".", ",")
+    for mark, other in permutations(marks):
+        if text.count(other) > 1 or (mark in text and not _grouped(text, mark)):
+            return mark if is_numeral(text) else None
+    return None
+
+
 def _grouped(text: str, mark: str) -> bool:
-    return bool(re.fullmatch(rf"[-+]?[1-9]\d?\d?(\{mark}\d{{3}})+([^\d{mark}]\d+)?", text))
+    groups = rf"[1-9]\d?\d?(\{mark}\d\d\d?)*\{mark}\d{{3}}"  # India writes 1,75,000
+    return bool(re.fullmatch(rf"[-+]?{groups}([^\d{mark}]\d+)?", text))
 
 
 def _float(text: str) -> float:
     text = unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-")
-    text = re.sub(r"(?<=\d) (?=\d{3}(?!\d))", "", text)  # between thousands
+    text = re.sub(r"(?<=\d)[ '\u2019](?=\d{3}(?!\d))", "", text)  # between thousands
     try:
         return np.nan if "_" in text else float(text)
     except ValueError:

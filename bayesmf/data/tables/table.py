@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from decimal import Decimal
 from numbers import Real
 from os import PathLike
 from typing import Any, NoReturn, Self
@@ -27,7 +28,6 @@ class Table:
     columns: Mapping[str, pd.Series]
     source: str
     place: Callable[[int], str]
-    needs_time: bool = False
     borrowed: bool = True
     """Whether the caller holds the columns too, and could change them later."""
     whole: bool = False
@@ -37,6 +37,8 @@ class Table:
     context: Mapping[str, bool] = field(default_factory=dict)
     """The columns that are covariates, and whether each was declared to be a category."""
     wrong_column: str = "pass {rating} if this is the wrong column"
+    numbered: tuple[str, ...] = ()
+    """The roles whose ids nobody gave, and that only count a matrix's rows or columns."""
     kept: np.ndarray | None = None
     """The rows that are left after `take`, as `place` counts them."""
 
@@ -82,6 +84,22 @@ def show(value: Any) -> str:
     return text if len(text) <= 60 else text[:57] + "..."
 
 
+def native(column: pd.Series) -> pd.Series:
+    """Return numbers and dates in a type of NumPy's, and lists as objects, whatever held them."""
+    if isinstance(column.dtype, pd.ArrowDtype):
+        import pyarrow as pa
+
+        cells = pa.array(column).to_pandas(integer_object_nulls=True)
+        column = cells.set_axis(column.index).rename(column.name)
+    if column.dtype != object:
+        return column
+    if all(isinstance(x, Real | Decimal | np.bool_) for x in column.dropna()):
+        return column.where(column.notna()).astype(float)
+    if pd.api.types.infer_dtype(column) in ("date", "datetime", "datetime64"):
+        return pd.to_datetime(column, utc=True)
+    return column.infer_objects()
+
+
 def select(
     frame: pd.DataFrame,
     wanted: Mapping[str, columns.Column],
@@ -110,13 +128,23 @@ def select(
             )
             raise DataError(cause, "Leave it out of {context}, or copy it under another name.")
     found |= {str(names[n]): n for n in extra}
+    chosen = {role: frame.iloc[:, position] for role, position in found.items()}
+    days = columns.candidates(names, "time", "date")
+    if "time" in chosen and wanted["time"] is None and days and _holds_clocks(chosen["time"]):
+        day, clock = frame.iloc[:, days[0]], chosen["time"].astype(str).fillna("")
+        day = day.astype(str).str.removesuffix(" 00:00:00").replace("", None)
+        chosen["time"] = (day + " " + clock).rename(day.name)
     return Table(
-        {role: frame.iloc[:, position] for role, position in found.items()},
+        chosen,
         source,
         place or (lambda row: f"row {show(labels[row])}"),
-        needs_time=wanted.get("time") is not None,
         context={str(names[n]): n in coded for n in extra},
     )
+
+
+def _holds_clocks(column: pd.Series) -> bool:
+    """Tell whether these are times of day, whose dates must be in another column."""
+    return column.head(1000).astype(str).str.fullmatch(r"\d\d?:[\d:.]+\D*").any()
 
 
 def is_dask(data: Any) -> bool:
@@ -136,6 +164,8 @@ def to_pandas(data: Any, row: str) -> pd.DataFrame:
     if hasattr(data, "__arrow_c_stream__") and not isinstance(data, pd.Series):
         import pyarrow as pa
 
+        # Polars streams its lists of text in a type that Arrow cannot give to pandas.
+        data = data.to_arrow() if hasattr(data, "to_arrow") else data
         return pa.table(data).to_pandas(integer_object_nulls=True)
     if isinstance(data, Mapping) and all(map(pd.api.types.is_list_like, data.values())):
         if len({len(column) for column in data.values()}) > 1:

@@ -1,48 +1,103 @@
-"""When ratings were given, from numbers, dates or text."""
+"""When ratings were given, from numbers, dates or text. NaN and NaT are gaps."""
 
-import warnings
+import re
 
 import numpy as np
 import pandas as pd
-from pandas.tseries.api import guess_datetime_format
 
+from bayesmf.data.tables import numbers
 from bayesmf.data.tables.table import Table
 from bayesmf.errors import DataError
 
-_CURE = "Write times as numbers or as 2024-01-31, or leave out {time}."
+_CURE = (
+    "Write times as 2024-01-31 or as numbers, or pass {time} with another column or {time:False}."
+)
+_NUMBER = r"[-+]?\d+([.,]\d*)?([eE][-+]?\d+)?"
+_YEAR = r"\d{4}|\w[-/. ]\w+[-/., ]+\d\d(?:$|[ ,T])"
+_DAY_AND_MONTH = r"^((?:\d+:[\d:]+ )?\D*)(\d\d?)([-/. ] ?)(\d\d?)([-/. ] ?\d\d(?:$|[^:].*))"
+_ISO = r"\d{4}-\d\d-\d\d[ T][-+:.Z\d]+"
+_MINUTES = r"^([^:]*[ T]\d\d?):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))?(.*)"
 
 
-def parse(table: Table) -> np.ndarray:
+def parse(table: Table, role: str = "time", cure: str = _CURE) -> np.ndarray:
     """Return the times as numbers, or as ``datetime64`` in UTC."""
-    column = table.columns["time"]
+    column = table.columns[role]
+    if column.dtype.kind == "M":
+        return _naive(pd.to_datetime(column, utc=True))
     if column.dtype.kind in "iuf":
-        times = column.to_numpy(copy=table.borrowed)
-    elif column.dtype.kind == "M":
-        times = _dates(column, None)
+        times = column.to_numpy(float if column.hasnans else None, copy=table.borrowed)
+        bad = np.isinf(times)
     else:
-        times = _from_text(table, column.astype(str).fillna(""))
-    if (bad := pd.isna(times)).any():
-        table.refuse("time", bad, "{} is not a time", _CURE)
-    return times
+        codes, text = _distinct(column)
+        if 2 * text.str.fullmatch(_NUMBER).sum() < text.count():
+            times = _dates(_month_first(table, role, codes, text, cure))[codes]
+        else:
+            times = pd.to_numeric(text.str.replace(",", "."), errors="coerce").to_numpy()[codes]
+        bad = text.notna().to_numpy()[codes] & ~np.isfinite(times)
+    if bad.any():
+        table.refuse(role, bad, "{} is not a time", cure)
+    return times if table.typed else from_serials(times, column.name)
 
 
-def _from_text(table: Table, text: pd.Series) -> np.ndarray:
-    first = next(iter(text), "").strip()
-    codes, distinct = pd.factorize(text)
-    distinct = pd.Series(distinct).str.strip()
-    if pd.notna(pd.to_numeric(first or None, errors="coerce")):
-        return pd.to_numeric(distinct, errors="coerce").to_numpy()[codes]
-    if first[:4].isdecimal():
-        return _dates(distinct, "ISO8601")[codes]
-    with warnings.catch_warnings(action="ignore"):
-        forms = {guess_datetime_format(first, dayfirst=day) or "ISO8601" for day in (True, False)}
-    best, *others = sorted((_dates(distinct, f) for f in forms), key=lambda t: pd.isna(t).sum())
-    if others and not pd.isna(others[0]).any() and (differ := best != others[0]).any():
+def holds_dates(column: pd.Series) -> bool:
+    """Tell whether most of the distinct cells that are not gaps are dates, and no plain numbers."""
+    if column.dtype.kind in "biuf":
+        return False
+    text = _distinct(column)[1].dropna().sort_values()
+    text = text[:: len(text) // 200 + 1]
+    return 2 * np.isfinite(_dates(text.mask(text.map(numbers.is_numeral)))).sum() > len(text)
+
+
+def from_serials(values: np.ndarray, name: object) -> np.ndarray:
+    """Return five-digit numbers in a column named as a date as the days that Excel means."""
+    named = values.dtype.kind in "if" and re.search(r"(?<![A-Za-z])date|Date|\bDATE", str(name))
+    if not (named and 10_000 <= (days := pd.Series(values)).min() <= days.max() < 100_000):
+        return values
+    return _naive(pd.to_datetime(days, unit="D", origin="1899-12-30").dt.round("s"))
+
+
+def _distinct(column: pd.Series) -> tuple[np.ndarray, pd.Series]:
+    codes, distinct = pd.factorize(column, use_na_sentinel=False)
+    text = pd.Series(distinct).astype(str).str.strip()
+    return codes, text.mask(text.str.lower().isin(numbers.UNKNOWN))
+
+
+def _month_first(
+    table: Table, role: str, codes: np.ndarray, text: pd.Series, cure: str
+) -> pd.Series:
+    """Let a day after the 12th settle the whole column. pandas would settle each cell alone."""
+    both = text.where(text.str.fullmatch(_DAY_AND_MONTH))
+    first, second = (_field(both, _DAY_AND_MONTH, n) for n in (2, 4))
+    if (first > 12).any() and (second > 12).any():
+        odd = min((first > 12)[codes], (second > 12)[codes], key=np.count_nonzero)
+        problem = "{} has its day and month in another order than the others"
+        raise DataError(table.locate(role, odd, problem), cure)
+    if (first > 12).any():
+        return text.str.replace(_DAY_AND_MONTH, r"\1\4\3\2\5", regex=True)
+    if (unclear := first != second).any() and not (second > 12).any():
         problem = "{} could have the day or the month first"
-        raise DataError(table.locate("time", differ[codes], problem), _CURE)
-    return best[codes]
+        raise DataError(table.locate(role, unclear[codes], problem), cure)
+    return text
 
 
-def _dates(column: pd.Series, form: str | None) -> np.ndarray:
-    dates = pd.to_datetime(column, format=form, utc=True, errors="coerce")
+def _dates(text: pd.Series) -> np.ndarray:
+    text = text.where(text.str.contains(_YEAR))  # pandas would supply a year for "9:05" or "now"
+    text = text.str.replace(r" ?(?:UTC|GMT)([-+]|$)", r"\1", regex=True)  # it takes GMT+1 as -1
+    # The parser is slow on all but ISO 8601, so it sees each distinct hour once.
+    clocks = text.mask(text.str.fullmatch(_ISO))
+    clocks = clocks.where(clocks.str.fullmatch(_MINUTES))
+    hours = clocks.str.replace(_MINUTES, r"\1:00\4", regex=True).fillna(text)
+    codes, distinct = pd.factorize(hours, use_na_sentinel=False)
+    dates = pd.to_datetime(pd.Series(distinct), format="mixed", utc=True, errors="coerce")
+    seconds = 60 * _field(clocks, _MINUTES, 2) + _field(clocks, _MINUTES, 3)
+    return _naive(dates.where(dates.dt.year > 1500))[codes] + (1e6 * seconds).round().astype(int)
+
+
+def _field(text: pd.Series, pattern: str, group: int) -> np.ndarray:
+    """Return a group's number, or 0. This runs in Arrow, and ``extract`` in Python."""
+    digits = text.str.replace(pattern, rf"0\{group}", regex=True).fillna("0")
+    return digits.astype("float64[pyarrow]").to_numpy(float)
+
+
+def _naive(dates: pd.Series) -> np.ndarray:
     return dates.dt.tz_localize(None).to_numpy("datetime64[us]", copy=True)

@@ -30,7 +30,8 @@ class Interactions:
         items = np.r_[ratings.item_index, ratings.withheld_item_index]
 
         def matrix(values: np.ndarray) -> sparse.csr_array:
-            padded = np.r_[values.astype(float), np.full(len(users) - len(ratings), np.nan)]
+            known = np.where(np.isnan(values), np.nan, values.astype(float))  # NaT casts to -9e18
+            padded = np.r_[known, np.full(len(users) - len(ratings), np.nan)]
             return sparse.csr_array((padded, (users, items)), shape_of(ratings))
 
         return cls(matrix(ratings.values), None if ratings.times is None else matrix(ratings.times))

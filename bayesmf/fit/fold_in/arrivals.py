@@ -7,7 +7,8 @@ import pandas as pd
 
 from bayesmf.data import Ratings, as_new_ratings, as_pairs, features, ids
 from bayesmf.data.feedback import as_new_pairs, has_values
-from bayesmf.data.pairs import pair_table
+from bayesmf.data.pairs import Pairs, pair_table
+from bayesmf.data.tables.checks import pair_keys
 from bayesmf.data.tables.table import show
 from bayesmf.errors import DataError, DataWarning, warn
 from bayesmf.fit.fold_in.merging import Entries
@@ -28,6 +29,7 @@ def arrivals(
     if given is not None:
         ratings = as_new_ratings(given) if has_values(train) else as_new_pairs(given)
         _check_values(record, ratings.values)
+        _check_numbering(train, ratings)
         users, items = (
             ratings.users[np.r_[ratings.user_index, ratings.withheld_user_index]],
             ratings.items[np.r_[ratings.item_index, ratings.withheld_item_index]],
@@ -72,13 +74,42 @@ def _warn_if_unconnected(train: Ratings, new: pd.DataFrame) -> None:
 
 def _times(record: Record, ratings: Ratings) -> dict[str, np.ndarray]:
     """Return the ratings' times or, if they have none like the training ratings', the latest."""
-    if (old := record.train.times) is None:
+    train = record.train
+    if (old := train.times) is None:
         return {}
     if ratings.times is not None and (ratings.times.dtype.kind == "M") == (old.dtype.kind == "M"):
-        return {"time": ratings.times}
+        return {"time": ratings.times if has_values(train) else _latest(train, ratings)}
+    if ratings.times is None and "time" in ratings.source_columns:  # each is a gap
+        return {"time": np.full(len(ratings), None, old.dtype if old.dtype.kind == "M" else float)}
     if "time" in record.predictor.columns:
         raise DataError("This model needs each rating's time, written like its training ratings'.")
-    return {"time": np.full(len(ratings), old.max())}
+    return {"time": np.full(len(ratings), np.nanmax(old))}
+
+
+def _latest(train: Ratings, clicks: Ratings) -> np.ndarray:
+    """Return each click's time, or that of the same pair in training if it is later."""
+    new, times = Pairs.locate(train, clicks), np.asarray(clicks.times)
+    old = Entries.of(train, new.users)
+    rated = old.take(~np.isnan(old.values))
+    known = pd.Series(rated.columns["time"], pair_keys(rated.users, rated.items))
+    before = known.reindex(pair_keys(new.users, new.items)).to_numpy()
+    later = (before > times) | (pd.isna(times) & pd.notna(before))
+    return np.where(later, before, times) if later.any() else times
+
+
+def _check_numbering(train: Ratings, new: Ratings) -> None:
+    """Row 0 of another matrix could be a new user. Its columns line up if none is lacking."""
+    for side, matrix in new._numbering.items():
+        known, given = getattr(train, f"{side}s"), getattr(new, f"{side}s")
+        lined_up = side == "item" and len(given) >= len(known)
+        if lined_up or train._numbering.get(side) == matrix:
+            continue
+        if len(shared := given[ids.locate(known, given) >= 0]):
+            raise DataError(
+                f"The new ratings' {side}s are only numbered by their place in a matrix, and the "
+                f"model knows {side} {shared[0]} already. Give from_dense or from_sparse their ids "
+                f"as {side}s=, or pass ratings.to_frame() if the numbers are the ids."
+            )
 
 
 def _context(train: Ratings, given: Any) -> dict[str, np.ndarray]:

@@ -20,6 +20,9 @@ TOGETHER = 0.1
 ITEM_SCALES, SHARED_SCALES = 12, 40
 """How many times the items' scale, and the scale that all share, fit into the whole span."""
 
+_UNDATED = -1e300
+"""A row's ratings with no time share a period, which is far from any other."""
+
 _UNITS = {"d": 86_400, "h": 3600, "min": 60, "s": 1}
 
 
@@ -44,7 +47,7 @@ class Periods(GroupedEffect):
     def of(cls, name: str, pairs: Pairs, side: str | None, scale: float) -> Self:
         """Cut each row's ratings at pauses longer than ``scale``, and then every two scales."""
         given = pairs.columns["time"]
-        keys, counts = np.unique_counts(_rows(pairs, side) + 1j * _numbers(given))
+        keys, counts = np.unique(_rows(pairs, side) + 1j * _numbers(given), return_counts=True)
         rows, times = keys.real.astype(np.int32), keys.imag
         fresh = np.r_[True, (np.diff(rows) > 0) | (np.diff(times) > scale)]
         if scale:
@@ -76,10 +79,10 @@ class Periods(GroupedEffect):
         return f"{self.side or 'shared'}_time_{length.rstrip('.')}{unit}"
 
     def locate(self, pairs: Pairs) -> np.ndarray:
-        if ((given := pairs.columns["time"]).dtype.kind == "M") != self.dated:
+        rows, times = _rows(pairs, self.side), _numbers(given := pairs.columns["time"])
+        if (given.dtype.kind == "M") != self.dated and (times > _UNDATED).any():
             form = "dates" if self.dated else "numbers"
             raise DataError(f"Give the times as {form}, like those of the training ratings.")
-        rows, times = _rows(pairs, self.side), _numbers(given)
         after = np.searchsorted(self._keys, rows + 1j * times, "right")
         near = np.stack([after - 1, after]).clip(0, self.groups - 1)
         apart = np.maximum(self.starts[near] - times, times - self.ends[near])
@@ -96,13 +99,14 @@ def time_effects(ratings: Ratings) -> list[Effect]:
     """Return terms at scales that follow the ratings' own spacing, whatever its units."""
     if ratings.times is None:
         raise DataError(
-            "time=True needs a time for every rating, and these have none.",
+            "time=True needs the ratings' times, and these have none.",
             "Pass {time} when you read them.",
         )
     pairs, times = Pairs.of(ratings, ("time",)), _numbers(ratings.times)
-    if not (span := np.ptp(times)):
+    dated = times > _UNDATED
+    if not (span := np.ptp(times[dated])):
         raise DataError("time=True needs times that vary, and these ratings all have the same.")
-    keys = np.sort(pairs.users + 1j * times)
+    keys = np.sort((pairs.users + 1j * times)[dated])
     gaps = np.diff(keys.imag)[np.diff(keys.real) == 0]
     pauses = gaps[gaps > 0]
     own = np.unique(np.quantile(pauses, PAUSES, method="lower")) if len(pauses) else pauses
@@ -119,5 +123,5 @@ def _rows(pairs: Pairs, side: str | None) -> np.ndarray:
 def _numbers(times: np.ndarray) -> np.ndarray:
     """Return numbers as they are, and dates in seconds."""
     if times.dtype.kind == "M":
-        return (times - np.datetime64(0, "s")) / np.timedelta64(1, "s")
-    return times.astype(float)
+        times = (times - np.datetime64(0, "s")) / np.timedelta64(1, "s")
+    return np.nan_to_num(times.astype(float), nan=_UNDATED)
