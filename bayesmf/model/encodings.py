@@ -9,7 +9,7 @@ from scipy.sparse import csr_array
 
 from bayesmf.data import features
 from bayesmf.data.tables.table import show
-from bayesmf.errors import DataError
+from bayesmf.errors import DataError, DataWarning, warn
 from bayesmf.model.part import Part
 
 MAX_LABELS = 1000
@@ -17,7 +17,10 @@ MAX_LABELS = 1000
 
 MAX_DIRECTIONS = 256
 FURTHEST = 5.0
-"""Numbers are clipped at this many sds, so that one wild value cannot set a slope."""
+"""Numbers are clipped at this many sds, so that a long tail cannot set a slope."""
+
+WILD = 4.0
+"""A number so many times as far from the middle as the ordinary ones reach counts as a gap."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,6 +77,7 @@ class Numbers(Encoding):
     kind = "numbers"
     centre: np.ndarray
     basis: np.ndarray
+    reach: float = np.inf
 
     @property
     def names(self) -> list[str]:
@@ -88,7 +92,8 @@ class Numbers(Encoding):
                 f"The feature {show(self.column)} was {size} in training, and is now like "
                 f"{show(values.iloc[0])}."
             )
-        return csr_array(((matrix - self.centre) @ self.basis).clip(-FURTHEST, FURTHEST))
+        offsets = tamed(matrix, self.centre, self.reach, self.column)
+        return csr_array((offsets @ self.basis).clip(-FURTHEST, FURTHEST))
 
 
 def encoding_of(name: str, values: pd.Series) -> Encoding | None:
@@ -97,7 +102,7 @@ def encoding_of(name: str, values: pd.Series) -> Encoding | None:
         return None
     if features.kind(given) in ("category", "tags"):
         # A label of one row, or of all, says nothing about any other.
-        labels, counts = np.unique_counts(_entries(given)[1].astype(str))
+        labels, counts = np.unique(_entries(given)[1].astype(str), return_counts=True)
         useful = (counts > 1) & (counts < len(values))
         commonest = np.argsort(-counts[useful], kind="stable")[:MAX_LABELS]
         kept = labels[useful][np.sort(commonest)]
@@ -105,10 +110,40 @@ def encoding_of(name: str, values: pd.Series) -> Encoding | None:
     matrix = _matrix(given)
     if not np.ptp(matrix, axis=0).any():
         return None
-    centre = matrix.mean(0)
-    variances, directions = np.linalg.eigh((matrix - centre).T @ (matrix - centre) / len(matrix))
+    centre, size, offsets = ordinary(matrix)
+    variances, directions = np.linalg.eigh(offsets.T @ offsets / len(offsets))
     count = min(np.sum(variances > 1e-9 * variances[-1]), MAX_DIRECTIONS)
-    return Numbers(name, centre, directions[:, ::-1][:, :count] / np.sqrt(variances.sum()))
+    basis = directions[:, ::-1][:, :count] / np.sqrt(variances.sum()) / size
+    return Numbers(name, centre, basis, WILD * size)
+
+
+def ordinary(matrix: np.ndarray) -> tuple[np.ndarray, float, np.ndarray]:
+    """Return the centre and the size of the rows that are not wild, and their offsets.
+
+    The wild ones are the farthest few, beyond an empty stretch, so a long tail holds none. The
+    offsets are in units of the size, since the square of 1e200 or 1e-200 is not a float.
+    """
+    distances = np.abs(matrix - np.median(matrix, axis=0)).max(1)
+    apart = np.sort(distances[distances > 0])
+    few = apart[-2 - len(apart) // 20 :] if len(apart) >= 5 else apart[-1:]
+    size = float(few[np.append(few[1:] > WILD * few[:-1], True).argmax()])
+    kept = matrix[distances <= size]
+    centre = kept.mean(0)
+    return centre, size, (kept - centre) / size
+
+
+def tamed(matrix: np.ndarray, centre: np.ndarray, reach: float, column: str) -> np.ndarray:
+    """Return each row less the centre, and zeros for a wild one."""
+    offsets = matrix - centre
+    if (wild := np.abs(offsets).max(1) > reach).any():
+        value = matrix[wild][0, np.abs(offsets[wild][0]).argmax()]
+        warn(
+            f"The value {value:g} of {show(column)} lies far from those that the model learns "
+            "from, so it counts as a gap.",
+            DataWarning,
+            "If it is right, give the column on another scale, such as its logarithm.",
+        )
+    return np.where(wild[:, None], 0, offsets)
 
 
 def _matrix(values: pd.Series) -> np.ndarray:

@@ -10,17 +10,19 @@ from bayesmf.data import Ratings, features, ids
 from bayesmf.data.pairs import Pairs
 from bayesmf.data.tables.table import show
 from bayesmf.errors import DataError, DataWarning, warn
+from bayesmf.model.encodings import WILD, ordinary, tamed
 from bayesmf.model.terms.base import Effect, GroupedEffect
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Covariate(Effect):
-    """A slope on a standardised number. A gap counts as the mean."""
+    """A slope on a standardised number. A gap, or a number out of ``reach``, counts as the mean."""
 
     kind = "covariate"
     column: str
     centre: float
     sd: float
+    reach: float = np.inf
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -31,7 +33,8 @@ class Covariate(Effect):
         return self.column
 
     def design(self, pairs: Pairs) -> tuple[np.ndarray, np.ndarray]:
-        standard = (numbers(pairs.columns[self.column], self.column) - self.centre) / self.sd
+        given = numbers(pairs.columns[self.column], self.column)[:, None]
+        standard = tamed(given, np.array(self.centre), self.reach, self.column)[:, 0] / self.sd
         return np.zeros(len(pairs), np.int32), np.nan_to_num(standard)
 
     def on_average(self, coefficients: np.ndarray) -> tuple[Any, Any]:
@@ -67,19 +70,16 @@ def context_effects(ratings: Ratings) -> list[Effect]:
     effects: list[Effect] = []
     for number, (column, values) in enumerate(ratings.context.items()):
         name = f"context_{number}"  # a column's own name may not suit a variable
-        if values.dtype.kind != "f":
-            index, labels = ids.encode(_text(values))
+        if values.dtype.kind != "f" and (text := _text(values)).nunique() > 1:
+            index, labels = ids.encode(text)
             shares = np.bincount(index) / len(index)
-            effect: Effect = Category(
-                name, len(labels), column=column, labels=tuple(labels), shares=shares
+            effects.append(
+                Category(name, len(labels), column=column, labels=tuple(labels), shares=shares)
             )
-            varies = len(labels) > 1
-        else:
-            known = pd.Series(values).dropna()
-            effect = Covariate(name, column=column, centre=known.mean(), sd=known.std(ddof=0))
-            varies = known.min() < known.max()
-        if varies:
-            effects.append(effect)
+        elif values.dtype.kind == "f" and (known := pd.Series(values).dropna()).min() < known.max():
+            centre, size, offsets = ordinary(known.to_numpy()[:, None])
+            sd, reach = size * offsets.std(), WILD * size
+            effects.append(Covariate(name, column=column, centre=centre[0], sd=sd, reach=reach))
         else:
             warn(f"The context {show(column)} is left out, since it never varies.", DataWarning)
     return effects
