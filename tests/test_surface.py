@@ -49,7 +49,8 @@ def python_surface():
             yield name + signature(value.__init__)
         else:
             if value in (bmf.Ratings, Diagnosis):  # users read these, and never construct them
-                yield from (f"{name}.{field.name}" for field in dataclasses.fields(value))
+                public = (x.name for x in dataclasses.fields(value) if x.name[0] != "_")
+                yield from (f"{name}.{field}" for field in public)
             elif value is not bmf.Fit:
                 yield name + signature(value)
             yield from members(name, value)

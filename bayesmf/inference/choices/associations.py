@@ -92,6 +92,7 @@ def _successions(train: Ratings, times: np.ndarray, rng: np.random.Generator) ->
     """Count the items that a user chose a few places apart, in either order."""
     # Ties are broken at random, since a file's order is often that of its ids.
     order = np.lexsort((rng.random(len(train)), times, train.user_index))
+    order = order[~np.isnan(times[order])]
     users, items, size = train.user_index[order], train.item_index[order], len(train.items)
     near = sparse.csr_array((size, size), dtype=np.float32)
     for gap in range(1, _SUCCESSION_WINDOW + 1):

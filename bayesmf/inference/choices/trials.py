@@ -60,6 +60,7 @@ def _hide(train: Ratings, rng: np.random.Generator) -> tuple[Ratings, Ratings]:
     order = rng.random(len(users))
     if train.times is not None:
         foreseen = np.flatnonzero((rng.random(len(train.users)) < 1 / 3)[train.user_index])
+        foreseen = foreseen[~np.isnan(train.times[foreseen])]
         order[foreseen] += 1 + np.unique(train.times[foreseen], return_inverse=True)[1]
     held = splits.last_of_each_user(users, np.argsort(order), HIDDEN_SHARE, rng)
     held[0] &= not held[: len(train)].all()  # some rating must be left
