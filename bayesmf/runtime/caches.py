@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 import tempfile
+from configparser import RawConfigParser
 from functools import cache
 from pathlib import Path
 
@@ -21,7 +22,7 @@ def prepare() -> list[str]:
     settled = {
         "NUMBA_CACHE_DIR": "NUMBA_CACHE_DIR" in os.environ
         or any(map(_is_writable, (kernels / "__pycache__", user_cache / "numba"))),
-        "PYTENSOR_FLAGS": "compiledir" in flags or _is_writable(home / ".pytensor"),
+        "PYTENSOR_FLAGS": _is_writable(home / ".pytensor") or _has_base_compiledir(flags),
     }
     if not (needed := [name for name in settled if not settled[name]]):
         return needed
@@ -45,6 +46,13 @@ def outlook() -> str:
     if settings := " and ".join(name + forms[name] for name in prepare()):
         return f"The home folder is read-only, so to keep it for later runs, set {settings}."
     return "Later runs reuse it."
+
+
+def _has_base_compiledir(flags: str) -> bool:
+    """PyTensor keeps numba's code under that folder, even if it is given a ``compiledir``."""
+    files, settings = os.environ.get("PYTENSORRC", "~/.pytensorrc"), RawConfigParser()
+    settings.read(map(os.path.expanduser, files.split(os.pathsep)))
+    return "base_compiledir" in flags or settings.has_option("global", "base_compiledir")
 
 
 def _is_writable(folder: Path) -> bool:

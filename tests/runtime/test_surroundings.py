@@ -75,6 +75,17 @@ def test_a_read_only_model_is_not_replaced(tmp_path):
     assert path.read_text() == "precious"
 
 
+@pytest.mark.parametrize("given", ["compiledir", "base_compiledir", "PYTENSORRC"])
+def test_pytensors_own_folders_hold_when_the_home_cannot_be_written(tmp_path, given):
+    home, folder, file = (tmp_path / name for name in ("home", "compiled", "settings"))
+    home.touch()  # not even root can make a folder in a file
+    file.write_text(f"[global]\nbase_compiledir = {folder}\n")
+    env = {name: x for name, x in os.environ.items() if not name.startswith("PYTENSOR")}
+    env |= {given: str(file)} if given.isupper() else {"PYTENSOR_FLAGS": f"{given}={folder}"}
+    code = "import bayesmf, pytensor.link.numba.cache as x; print(x.config.compiledir)"
+    assert Path(python(code, env=env | {"HOME": str(home)}).strip()).is_relative_to(folder)
+
+
 def test_single_precision_in_pytensors_settings_changes_nothing():
     model = bmf.AdaptivePMF(rank=2)
 
