@@ -6,14 +6,19 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from bayesmf.data.pairs import Pairs
 from bayesmf.errors import DataError, DataWarning, warn
 from bayesmf.fit.predictors.factors import FactorPredictor
 from bayesmf.inference import labelling
 from bayesmf.inference.plan import Draws
+from bayesmf.inference.validation import some_rows
 from bayesmf.model.declaration import CHECKSUM, checksum
 from bayesmf.model.score import Score
 from bayesmf.model.spec import Spec
 from bayesmf.model.terms.extra import ExtraScore
+
+_SWAPPED = "A fit predicts with its model's likelihood, so choose that with likelihood=."
+_ROWS_TO_CHECK = 2000
 
 
 def as_sampled(spec: Spec, trace: Any) -> Spec:
@@ -28,6 +33,9 @@ def as_sampled(spec: Spec, trace: Any) -> Spec:
     for name in {"rating", "user_index", "item_index"} & data.keys():
         if not np.array_equal(data[name], own[name]):
             raise DataError("The trace was sampled on other ratings. Give those that build() had.")
+    observed = _arrays(trace, "observed_data")
+    if data and observed.get("rating", np.empty(0, int)).dtype.kind != "f":
+        raise DataError(f"The trace does not observe the rating that build() declared. {_SWAPPED}")
     found = data[CHECKSUM].item() if CHECKSUM in data else None
     if found not in (None, checksum(spec, extra=False), checksum(spec, extra=True)):
         raise DataError(
@@ -44,6 +52,25 @@ def as_sampled(spec: Spec, trace: Any) -> Spec:
 
 
 def draws_in(spec: Spec, trace: xr.DataTree) -> Draws:
+    """Like `as_draws`, for a trace of the user's own, which does not name its likelihood."""
+    draws, ratings = as_draws(spec, trace), spec.layout.ratings
+    lacks_a_term = ExtraScore() in spec.score.terms and "extra_score" not in trace["posterior"]
+    if lacks_a_term or not spec.score.has_levels:
+        return draws
+    rows = some_rows(ratings, _ROWS_TO_CHECK)
+    pairs = Pairs.of(ratings, draws.predictor.columns)[rows]
+    predicted = draws.predictor.mean(replace(pairs, columns={**pairs.columns, "obs": rows})).mean()
+    # Under the model's own likelihood, its offset and biases take up any such gap.
+    if abs(predicted - ratings.values[rows].mean()) > ratings._sd / 2:
+        raise DataError(
+            f"These draws predict a mean of {predicted:.3g} for ratings whose mean is "
+            f"{ratings._mean:.3g}. Their chains have not settled, or had another likelihood. "
+            f"{_SWAPPED}"
+        )
+    return draws
+
+
+def as_draws(spec: Spec, trace: xr.DataTree) -> Draws:
     """Return the built-in variables in single precision, beside any others as they are."""
     posterior = trace["posterior"].to_dataset().drop_attrs()
     if (

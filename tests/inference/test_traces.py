@@ -92,3 +92,26 @@ def test_a_trace_of_something_else_is_refused(trace):
     ]:
         with pytest.raises(bmf.DataError, match=message):
             model.from_trace(train, given)
+
+
+@pytest.mark.parametrize(
+    ("name", "dist", "message"),
+    [
+        ("count", lambda mu: pm.Gamma.dist(20, 20 / mu), "does not observe the rating"),
+        ("rating", pm.Poisson.dist, "does not observe the rating"),
+        ("rating", lambda mu: pm.Gamma.dist(20, 20 / mu), "had another likelihood"),
+    ],
+    ids=["renamed", "discrete", "another link"],
+)
+def test_a_trace_under_a_swapped_likelihood_is_refused(name, dist, message):
+    model = bmf.PMF(rank=2)
+    with model.build(TRAIN) as built:
+        old = built.named_vars.pop("rating")
+        built.observed_RVs.remove(old)
+        del built.rvs_to_values[old], built.named_vars_to_dims["rating"]
+        mean = pm.math.exp(1 + built["offset"] + np.zeros(len(TRAIN)))
+        built.register_rv(dist(mean), name, observed=TRAIN.values, dims="obs")
+        step = pm.Metropolis(compile_kwargs={"mode": "FAST_COMPILE"}, blocked=True)
+        trace = pm.sample(5, tune=0, chains=1, step=step, initvals={"offset": 0.2}, **QUIET)
+    with pytest.raises(bmf.DataError, match=message):
+        model.from_trace(TRAIN, trace)
