@@ -19,6 +19,7 @@ from bayesmf.fit.predict import scoring
 from bayesmf.fit.recommend import ranking
 from bayesmf.fit.record import Record
 from bayesmf.fit.report.export import subsample
+from bayesmf.fit.report.labels import row_names
 
 
 def compare(
@@ -70,7 +71,7 @@ def compare(
     Warns
     -----
     DataWarning
-        If a fit was trained on some of the test ratings, or one is outside its scale.
+        If a fit was trained or validated on the test ratings, or one is outside its scale.
     FitWarning
         If a Pareto k is too high to trust PSIS-LOO.
 
@@ -99,7 +100,7 @@ def compare(
     if protocol is None and len(predicting) == len(records):
         return _rating_table(records, test, size, seed)
     table = lists.list_table(records, test, protocol or ranking.Protocol())
-    table = table.set_axis(pd.Index(list(records), tupleize_cols=False))
+    table = table.set_axis(row_names(records))
     if predicting:
         table = _rating_table(predicting, test, size, seed).reindex(table.index).join(table)
     return table.sort_values("ndcg", ascending=False, kind="stable")
@@ -140,7 +141,7 @@ def _rating_table(
     table["weight"] = pd.Series(weights).round(6)  # beyond that it is the optimiser's noise
     own = [scoring.average_errors(x.error) | {"n": n, "n_cold": x.n_cold} for x in scores]
     table = table.join(pd.DataFrame(own))
-    return table.set_axis(pd.Index(list(records), tupleize_cols=False)[table.index])
+    return table.set_axis(row_names(records)[table.index])
 
 
 def _on_test(records: dict[Hashable, Record], test: Ratings) -> list[Scores]:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 from arviz_stats.base import array_stats
-from scipy.special import logsumexp
+from scipy.special import log_softmax, logsumexp
 
 from bayesmf.evaluation.held_out import Scores
 from bayesmf.fit.predict import estimates, scoring
@@ -13,6 +13,10 @@ from bayesmf.model.likelihoods.distributions import Levels, Predictive
 
 MIN_DRAWS = 50
 _RATINGS_FOR_EFFICIENCY = 200
+
+_EVEN = 0.1
+"""Log weights within this of each other need no smoothing. Pareto k has no scale, and would
+raise an alarm at the last digits of a censored rating that every draw is sure of."""
 
 
 class Loo(NamedTuple):
@@ -36,7 +40,10 @@ def loo(record: Record, rows: np.ndarray, levels: Levels) -> Loo:
     def judge(predictive: Predictive, at: np.ndarray) -> estimates.Columns:
         # Leaving a rating out undoes the model's own likelihood, whatever it is then scored by.
         own = predictive.log_likelihood(values[at], None).astype(float)
-        weights, k = array_stats.psislw(own.T, r_eff=efficiency, axis=-1)
+        weights, k = log_softmax(-own.T, axis=1), np.zeros(len(at))
+        if (uneven := np.ptp(own, axis=0) > _EVEN).any():
+            smoothed = array_stats.psislw(own.T[uneven], r_eff=efficiency, axis=-1)
+            weights[uneven], k[uneven] = smoothed
         return {
             "log": logsumexp(weights + predictive.log_likelihood(values[at], levels).T, axis=1),
             "mean": np.sum(np.exp(weights) * predictive.expected.T, axis=1),

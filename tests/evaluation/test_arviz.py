@@ -1,9 +1,12 @@
+import io
+
 import arviz as az
 import matplotlib.pyplot as plt
 import numpy as np
 import pymc as pm
 import pytest
 import xarray as xr
+from matplotlib.backends.backend_agg import RendererAgg
 
 import bayesmf as bmf
 from bayesmf.runtime import memory
@@ -72,6 +75,47 @@ def test_arviz_plots_need_no_arguments(tree, name):
 def test_arviz_statistics_need_no_arguments(fit, tree):
     assert az.summary(tree).index.tolist() == fit.summary().index.tolist()
     assert az.loo(tree).n_data_points == 120
+
+
+@pytest.mark.filterwarnings("ignore:Estimated shape parameter")
+def test_one_tree_serves_both_loo_and_power_scaling(fit):
+    some, whole = (fit.to_arviz(size=size, log_prior=True) for size in (100, None))
+    assert az.loo(some).elpd == pytest.approx(az.loo(fit.to_arviz(size=None)).elpd)
+    assert az.psense_summary(some).equals(az.psense_summary(whole))
+    assert some["posterior_predictive"].sizes["obs"] == 100
+
+
+AWKWARD = [r"$\bad{$", "$x^2$", r"a \$ b", "$5", "plain"]
+
+
+def drawn(collection, monkeypatch):
+    """Return the plain text that reaches the canvas."""
+    figure, texts = collection.viz["figure"].item(), set()
+
+    def note(self, gc, x, y, text, prop, angle, ismath=False, mtext=None):
+        texts.update([] if ismath else [text])
+
+    monkeypatch.setattr(RendererAgg, "draw_text", note)
+    figure.savefig(io.BytesIO(), format="png")
+    plt.close(figure)
+    return texts
+
+
+def test_a_forest_plot_shows_ids_as_typed(monkeypatch):
+    frame = TRAIN.to_frame()
+    frame["item"] = frame["item"].map(lambda x: AWKWARD[x] if x < len(AWKWARD) else str(x))
+    tree = random_fit("posterior", bmf.Ratings.from_frame(frame)).effect_draws("item", AWKWARD)
+    assert drawn(az.plot_forest(tree, combined=True), monkeypatch) >= set(AWKWARD)
+
+
+@pytest.mark.parametrize("k", [None, 3])
+def test_a_comparison_shows_names_as_typed(monkeypatch, k):
+    train, test = TRAIN.split()
+    fits = {x: bmf.baselines.Biases(lambda_user=len(x)).fit(train) for x in AWKWARD}
+    table = bmf.compare(fits, test, k=k)
+    assert drawn(az.plot_compare(table), monkeypatch) >= set(AWKWARD)
+    for name, fit in fits.items():
+        assert table.loc[name, "rmse"] == pytest.approx(fit.score(test)["rmse"])
 
 
 def test_what_would_squeeze_a_forest_plot_can_be_left_out():

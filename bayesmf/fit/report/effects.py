@@ -13,6 +13,7 @@ from bayesmf.fit.predictors.base import BLOCK_ENTRIES
 from bayesmf.fit.predictors.factors import FactorPredictor
 from bayesmf.fit.recommend.top import known_request
 from bayesmf.fit.record import Record
+from bayesmf.fit.report.labels import escaped
 from bayesmf.model.blocks import FACING, SIDES
 from bayesmf.runtime import memory, options
 from bayesmf.runtime.threads import blocks
@@ -96,7 +97,7 @@ def tree(record: Record, side: str, ids: object, titles: object) -> xr.DataTree:
     asked, index = _request(record, side, ids)
     if titles is not None:
         asked = _titled(asked, titles)
-    effects = MainEffects(record, "effects")
+    asked, effects = asked.map(escaped), MainEffects(record, "effects")
     size = 32 * record.predictor.draws * len(index)
     memory.room_for(size, f"The draws of {len(index):,} effects", "Ask for fewer ids.")
     chains, count = (effects.predictor.posterior.sizes[x] for x in ("chain", "draw"))
@@ -117,9 +118,7 @@ def _titled(asked: pd.Index, titles: object) -> pd.Index:
         raise DataError("titles has none of these ids. Index it by id.")
     own = asked.astype(str)
     text = own.where(at < 0, known.iloc[at].astype(str).to_numpy())
-    text = text.where(~text.duplicated(keep=False), text + " (" + own + ")")
-    # Matplotlib reads what lies between two dollar signs as a formula.
-    return text.where(text.str.count(r"\$") < 2, text.str.replace("$", r"\$"))
+    return text.where(~text.duplicated(keep=False), text + " (" + own + ")")
 
 
 def _request(record: Record, side: str, ids: object) -> tuple[pd.Index, np.ndarray]:

@@ -8,7 +8,6 @@ import xarray as xr
 from bayesmf.data.levels import nearest
 from bayesmf.errors import DataError
 from bayesmf.fit.predict import estimates
-from bayesmf.fit.predictors.base import BLOCK_ENTRIES
 from bayesmf.fit.predictors.factors import FactorPredictor
 from bayesmf.fit.predictors.populations import population_group
 from bayesmf.fit.recipe import model_from
@@ -17,7 +16,6 @@ from bayesmf.fit.report import summary
 from bayesmf.fit.storage.tree import read_only
 from bayesmf.model.likelihoods.distributions import Predictive
 from bayesmf.runtime import memory, options
-from bayesmf.runtime.threads import blocks, in_parallel
 
 
 def subsample(total: int, size: int | None, seed: int | None) -> np.ndarray:
@@ -45,10 +43,7 @@ def to_arviz(
     def simulate(predictive: Predictive, at: np.ndarray) -> estimates.Columns:
         # Each block has its own stream, so the order in which threads run does not matter.
         new = predictive.sample(np.random.default_rng([root, int(at[0])]))
-        columns = {"posterior_predictive": _as_given(record, new).T}
-        if record.is_posterior:
-            columns["log_likelihood"] = predictive.log_likelihood(values[at], None).astype(float).T
-        return columns
+        return {"new": _as_given(record, new).T}
 
     posterior, obs = summary.identified(record), {"obs": rows}
     shape = posterior.sizes.get("chain", 1), posterior.sizes.get("draw", 1)
@@ -61,18 +56,22 @@ def to_arviz(
             obs,
         ),
     }
-    for name, table in estimates.over_predictive(record, pairs, simulate).items():
-        rating = ("chain", "draw", "obs"), table.T.reshape(*shape, -1)
-        groups[name] = xr.Dataset({"rating": rating}, samples | obs)
+
+    def add(name: str, table: np.ndarray, rows: np.ndarray) -> None:
+        rating = ("chain", "draw", "obs"), table.reshape(*shape, -1)
+        groups[name] = xr.Dataset({"rating": rating}, samples | {"obs": rows})
+
+    add("posterior_predictive", estimates.over_predictive(record, pairs, simulate)["new"].T, rows)
+    if log_prior:
+        groups["log_prior"] = _log_prior(record)
+    if record.is_posterior:
+        # Power-scaling sums over all the ratings, and az.loo takes no second variable for the rest.
+        scored = np.arange(len(train)) if log_prior else rows
+        add("log_likelihood", _log_likelihood(record, scored), scored)
     if "sample_stats" in record.groups:
         groups["sample_stats"] = read_only(record.groups["sample_stats"])
     if prior is not None:
         groups |= _prior_groups(record, prior, rows)
-    if log_prior:
-        groups["log_prior"] = _log_prior(record)
-        if len(others := np.setdiff1d(np.arange(len(train)), rows)):
-            total = _total_log_likelihood(record, others).reshape(shape)
-            groups["log_likelihood"]["other_ratings"] = ("chain", "draw"), total
     return xr.DataTree.from_dict(groups)
 
 
@@ -95,15 +94,18 @@ def _log_prior(record: Record) -> xr.Dataset:
     return model_from(record.model)._log_prior(record.train, record.factor_model.posterior, data)
 
 
-def _total_log_likelihood(record: Record, rows: np.ndarray) -> np.ndarray:
-    """Power-scaling needs the sum over all ratings, not only over those that are exported."""
-    pairs, values = record.training_pairs[rows], record.train.values[rows]
+def _log_likelihood(record: Record, rows: np.ndarray) -> np.ndarray:
+    draws, values = record.predictor.draws, record.train.values[rows]
+    what = f"The log-likelihood of {len(rows):,} ratings under {draws:,} draws"
+    memory.room_for(8 * draws * len(rows), what, "Leave out log_prior, or keep fewer draws.")
+    table = np.empty((draws, len(rows)))
 
-    def total(at: slice) -> np.ndarray:
-        each = record.predictor.predictive(pairs[at]).log_likelihood(values[at], None)
-        return each.sum(1, dtype=float)
+    def fill(predictive: Predictive, at: np.ndarray) -> estimates.Columns:
+        table[:, at] = predictive.log_likelihood(values[at], None)
+        return {}
 
-    return np.sum(in_parallel(total, blocks(len(rows), BLOCK_ENTRIES // record.predictor.draws)), 0)
+    estimates.over_predictive(record, record.training_pairs[rows], fill)
+    return table
 
 
 def _prior_groups(record: Record, prior: xr.DataTree, rows: np.ndarray) -> dict[str, xr.Dataset]:
