@@ -195,6 +195,18 @@ def test_it_serves_like_a_local_fit(client, fit, local, monkeypatch):
     pd.testing.assert_frame_equal(fit.recommend(client=client), fit.recommend())
 
 
+def test_workers_keep_to_each_users_candidates(client, fit):
+    own = {user: range(user % 50, user % 50 + 9) for user in range(300)}
+    lists = fit.recommend(candidates=own, client=client)
+    pd.testing.assert_frame_equal(lists, fit.recommend(candidates=own))
+    assert (lists["item"] - lists["user"] % 50).between(0, 8).all()
+
+
+def test_pairs_on_the_cluster_are_neither_hits_nor_misses(fit):
+    again = pd.concat([TEST.to_frame(), FRAME[:2000]])
+    pd.testing.assert_series_equal(fit.score_ranking(again), fit.score_ranking(TEST))
+
+
 def test_a_blend_still_leaves_rated_items_out(fit, local):
     lists = [x.recommend(7, n=200)["item"] for x in (bmf.blend({"a": fit}, TEST), local)]
     assert set(lists[0]) == set(lists[1])
@@ -241,8 +253,9 @@ def test_away_from_the_cluster_it_asks_for_a_users_ratings(fit, local, tmp_path,
     away = pickle.loads(pickle.dumps(fit)) if pickled else bmf.load(tmp_path / "model.nc")
     assert repr(away) == repr(fit)
     pd.testing.assert_frame_equal(away.predict(TEST), fit.predict(TEST))
-    with pytest.warns(bmf.DataWarning, match="may be listed"):
-        away.recommend(7)
+    for ask in (away.recommend, away.recommend_users, lambda _: away.score_ranking(TEST)):
+        with pytest.raises(bmf.DataError, match="Fold in all of a user's ratings"):
+            ask(7)
     with pytest.raises(bmf.DataError, match="Give them all"):
         away.fold_in([(7, 3, 1)])
     with pytest.warns(bmf.DataWarning, match="taken to include"):

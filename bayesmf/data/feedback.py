@@ -58,7 +58,7 @@ def default_threshold(scale: tuple[float, float]) -> float:
 
 
 def liking_threshold(train: Ratings, given: float | None) -> float:
-    """Return the lowest rating that a model of these ratings takes as liked.
+    """Return the lowest rating that counts as liked, to fit or to judge a model of ``train``.
 
     On a skewed scale, such as hours played, almost nothing would reach `default_threshold`.
     """
@@ -69,8 +69,9 @@ def liking_threshold(train: Ratings, given: float | None) -> float:
         options.number("threshold", given, *train.scale)
         return float(given)
     top_fifth = np.quantile(train.values, 0.8, method="lower")
-    above_the_least = train.values[train.values > train.values.min()].min()
-    return float(min(default_threshold(train.scale), max(top_fifth, above_the_least)))
+    above_the_least = train.values[train.values > train.values.min()].min(initial=np.inf)
+    # A compact fit's ratings are NaN.
+    return float(np.fmin(default_threshold(train.scale), max(top_fifth, above_the_least)))
 
 
 def refuse_threshold(threshold: float | None) -> None:

@@ -28,7 +28,7 @@ def list_table(
     records: Mapping[Hashable, Record], test: Ratings, protocol: Protocol
 ) -> pd.DataFrame:
     """Return a row for each fit, in order. All are judged on the same users."""
-    liked = ranking.liked_in(test, records.values(), protocol.threshold)
+    test, liked = ranking.listable(records.values(), test, protocol)
     rows, ndcgs = [], []
     for name, record in records.items():
         judged = ranking.judge(record, test, liked, protocol, repr(name))

@@ -8,9 +8,10 @@ import pandas as pd
 from bayesmf.data.pairs import Pairs
 from bayesmf.fit.predict import estimates
 from bayesmf.fit.recommend import rules
+from bayesmf.fit.recommend.candidates import eligible, listed, offers, whose
 from bayesmf.fit.recommend.lists import described
 from bayesmf.fit.recommend.top import Top, check_size, discounted, known_request, row_blocks, top
-from bayesmf.fit.recommend.unrated import batches, eligible, holding, unrated_scores
+from bayesmf.fit.recommend.unrated import batches, holding, unrated_scores
 from bayesmf.fit.record import Record
 
 
@@ -18,18 +19,22 @@ def recommend_users(
     record: Record, item: Any, n: int, candidates: Any, ci_prob: float | None
 ) -> pd.DataFrame:
     estimates.warn_if_no_interval(record, ci_prob)
-    asked, items = known_request(record.train.items, item, "item")
+    candidates = listed(candidates)
+    asked, items = known_request(record.train.items, whose(item, candidates, "item"), "item")
     users = eligible(record, candidates, 0, "user")
     check_size((len(items), len(users)), n)
     # A model of choices scores a user's whole catalogue at once, so users come a block at a time.
     width = len(items) if record.choices is None else len(record.train.items)
-    best = Top.none()
+    offered, best = offers(candidates, asked, record.train.users), Top.none()
     for run, futures in batches(record, users, width):
         rule = rules.rule_of(own := holding(record, [x.result() for x in futures]))
         scores_of = unrated_scores(own, rule, items, (own.rated, own.withheld))
         for rows in row_blocks((run.stop - run.start, width)) if len(users) else ():
             some = users[run][rows]
-            best = _merged(best, _best_of(scores_of(some).T, rule, some, items, n), n)
+            scores = scores_of(some).T
+            if offered is not None:
+                scores[~offered[:, some].toarray()] = -np.inf
+            best = _merged(best, _best_of(scores, rule, some, items, n), n)
     who, what = best.column, items[best.row]
     head = {"item": asked[best.row], "rank": best.rank, "user": record.train.users[who]}
     return pd.DataFrame(head | described(record, Pairs(who, what), best.score, ci_prob, True))

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import xarray as xr
+from scipy import sparse
 
 from bayesmf.data.distributed.parts import Part
 from bayesmf.data.feedback import has_values
@@ -14,12 +15,16 @@ from bayesmf.data.tables.table import show
 from bayesmf.errors import DataWarning, warn
 from bayesmf.fit.predict import estimates
 from bayesmf.fit.recommend import rules
+from bayesmf.fit.recommend.candidates import eligible, listed, offers, whose
 from bayesmf.fit.recommend.rules import RankBy
 from bayesmf.fit.recommend.top import check_size, request, row_blocks
-from bayesmf.fit.recommend.unrated import batches, best_items, eligible, holding
+from bayesmf.fit.recommend.unrated import batches, best_items, holding
 from bayesmf.fit.record import Record
 from bayesmf.runtime import cluster, memory
 from bayesmf.runtime.threads import share_out
+
+type _Piece = tuple[pd.Index, np.ndarray, sparse.csr_array | None, list[Part]]
+"""Some users' ids and positions, any candidates of their own, and their ratings on a cluster."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +61,8 @@ def recommend(
     estimates.warn_if_no_interval(record, ci_prob)
     if record.is_posterior:
         ci_prob = estimates.probability(ci_prob)  # a worker's default may be another
-    asked, users = request(train.users, users, "user")
+    candidates = listed(candidates)
+    asked, users = request(train.users, whose(users, candidates, "user"), "user")
     if len(users) and users.max() < 0:
         warn(
             f"No user asked for, such as {show(asked[0])}, is in the training ratings, whose ids "
@@ -67,22 +73,27 @@ def recommend(
     items = eligible(record, candidates, min_ratings)
     check_size((len(users), len(items)), n)
     query = _Query(record, items, n, discovery, rank_by, ci_prob, include_noise, seed)
+    own = offers(candidates, asked, train.items[items])
+
+    def piece(rows: slice, parts: list[Any]) -> _Piece:
+        return asked[rows], users[rows], None if own is None else own[rows], parts
+
     if client is None:
         lists = [
-            _lists(query, (asked[rows], users[rows], [part.result() for part in parts]))
+            _lists(query, piece(rows, [part.result() for part in parts]))
             for rows, parts in batches(record, users, len(items))
         ]
     else:
         runs = batches(record, users, len(items), 4 * max(sum(client.nthreads().values()), 1))
-        pieces = [(asked[rows], users[rows], parts) for rows, parts in runs]
+        pieces = [piece(*run) for run in runs]
         # The groups repeat the predictor's arrays, and would each be sent.
         query = replace(query, record=replace(record, groups={}, sharded=None))
         lists = cluster.run(client, _lists, query, pieces)
     return pd.concat(lists, ignore_index=True)
 
 
-def _lists(query: _Query, piece: tuple[pd.Index, np.ndarray, list[Part]]) -> pd.DataFrame:
-    asked, users, fetched = piece
+def _lists(query: _Query, piece: _Piece) -> pd.DataFrame:
+    asked, users, own, fetched = piece
     record = holding(query.record, fetched)
     rule = rules.rule_of(
         record,
@@ -93,7 +104,7 @@ def _lists(query: _Query, piece: tuple[pd.Index, np.ndarray, list[Part]]) -> pd.
         seed=query.seed,
     )
     barred = record.rated, record.withheld
-    picks = best_items(record, rule, users, query.items, query.n, barred)
+    picks = best_items(record, rule, users, query.items, query.n, barred, own)
     who, what = users[picks.row], query.items[picks.column]
     columns = described(record, Pairs(who, what), picks.score, query.ci_prob, query.include_noise)
     head = {"user": asked[picks.row], "rank": picks.rank, "item": record.train.items[what]}

@@ -1,21 +1,22 @@
 """How many of the items that users went on to like are at the top of their lists."""
 
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from bayesmf.data import Ratings, ids
-from bayesmf.data.feedback import as_feedback, default_threshold, has_values, refuse_threshold
+from bayesmf.data import Ratings, ids, splits
+from bayesmf.data.feedback import as_feedback, has_values, liking_threshold, refuse_threshold
 from bayesmf.data.pairs import Pairs
 from bayesmf.data.tables.checks import pair_keys
 from bayesmf.errors import DataError, DataWarning, warn
 from bayesmf.fit.predict import estimates, scoring
 from bayesmf.fit.recommend import rules
+from bayesmf.fit.recommend.candidates import eligible, listed, offers
 from bayesmf.fit.recommend.top import request, row_blocks
-from bayesmf.fit.recommend.unrated import batches, best_items, eligible, holding
+from bayesmf.fit.recommend.unrated import batches, best_items, holding, is_rated
 from bayesmf.fit.record import Record
 from bayesmf.runtime import options
 
@@ -33,8 +34,7 @@ class Protocol:
 
     def __post_init__(self) -> None:
         options.whole("k", self.k)
-        if isinstance(self.candidates, Iterator):  # they are read more than once
-            object.__setattr__(self, "candidates", list(self.candidates))
+        object.__setattr__(self, "candidates", listed(self.candidates))
         options.choice("among", self.among, ("unrated", "test"))
         if self.among == "test" and self.discovery:
             raise DataError("Test items were all chosen already.", "Leave out {discovery}.")
@@ -52,8 +52,8 @@ class Judged(NamedTuple):
 
 
 def score(record: Record, test: Any, protocol: Protocol) -> pd.Series:
-    test = feedback_for([record], test)
-    by_user = judge(record, test, liked_in(test, [record], protocol.threshold), protocol).by_user
+    test, liked = listable([record], feedback_for([record], test), protocol)
+    by_user = judge(record, test, liked, protocol).by_user
     return pd.Series(by_user.mean().to_dict() | {"n_users": len(by_user)})
 
 
@@ -64,16 +64,32 @@ def feedback_for(records: Collection[Record], test: Any) -> Ratings:
     return scoring.ratings_for(rated, test) if has_values(test) else test
 
 
-def liked_in(test: Ratings, records: Collection[Record], threshold: float | None) -> np.ndarray:
-    """Return which test pairs are hits: those that reach the threshold, or all if unrated."""
+def listable(
+    records: Collection[Record], test: Ratings, protocol: Protocol
+) -> tuple[Ratings, np.ndarray]:
+    """Return the test pairs but those that every fit leaves out as rated, and which are hits."""
+    liked = _liked_in(test, records, protocol.threshold)
+    if protocol.among == "test":
+        return test, liked
+    repeated = np.all([is_rated(x, Pairs.locate(x.train, test)) for x in records], axis=0)
+    if repeated[liked].all():
+        raise DataError(
+            "Every test pair that could be a hit is a training pair too, and lists leave those "
+            "out. Split the ratings before you fit."
+        )
+    return splits.take(test, np.flatnonzero(~repeated), compact=False), liked[~repeated]
+
+
+def _liked_in(test: Ratings, records: Collection[Record], threshold: float | None) -> np.ndarray:
+    """Return which test pairs reach the threshold, or all if they have no ratings."""
     if not has_values(test):
         refuse_threshold(threshold)
         return np.ones(len(test), bool)
-    scales = (record.train.scale for record in records if has_values(record.train))
-    scale = next(scales, (test.values.min(), test.values.max()))
+    rated = [record.train for record in records if has_values(record.train)]
+    rated = rated or [replace(test, scale=(test.values.min(), test.values.max()))]
     if threshold is None:
-        threshold = default_threshold(scale)
-    options.number("threshold", threshold, *scale)
+        threshold = min(liking_threshold(ratings, None) for ratings in rated)
+    options.number("threshold", threshold, *rated[0].scale)
     if not (liked := test.values >= threshold).any():
         raise DataError(f"No test rating reaches {threshold:g}. Lower the threshold.")
     return liked
@@ -86,8 +102,10 @@ def judge(
     rules.check(record, "mean", protocol.discovery)
     k, items = protocol.k, eligible(record, protocol.candidates, protocol.min_ratings)
     offered = np.ones(len(test), bool)
-    if protocol.candidates is not None:
-        # What was not on offer is no miss. A candidate that the fit does not know still is.
+    # What was not on offer is no miss. A candidate that the fit does not know still is.
+    if (own := offers(protocol.candidates, test.users, test.items)) is not None:
+        offered = own[test.user_index, test.item_index]
+    elif protocol.candidates is not None:
         named = request(test.items, protocol.candidates, "item")[1]
         offered = np.isin(test.item_index, named)
     wanted = np.bincount(test.user_index[liked & offered], minlength=len(test.users))
@@ -96,7 +114,7 @@ def judge(
 
     pairs = scoring.locate_unseen(record, test, name)
     if protocol.among == "test":
-        allowed = np.isin(pairs.items, items) if protocol.min_ratings else offered
+        allowed = offered & np.isin(pairs.items, items) if protocol.min_ratings else offered
         rows = np.flatnonzero(allowed & (wanted > 0)[test.user_index])
         rows, rank = _top_tested(record, test, pairs, rows, k)
         row, item, hit = (
@@ -105,8 +123,7 @@ def judge(
             liked[rows],
         )
     else:
-        users = ids.locate(record.train.users, test.users[judged])
-        row, rank, item = _top_unrated(record, users, items, pairs, protocol, name)
+        row, rank, item = _top_unrated(record, test.users[judged], items, pairs, protocol, name)
         reachable = liked & (pairs.items >= 0)
         good = pair_keys(test.user_index[reachable], pairs.items[reachable])
         hit = np.isin(pair_keys(judged[row], item), good)
@@ -120,10 +137,11 @@ def judge(
 
 
 def _top_unrated(
-    record: Record, users: np.ndarray, items: np.ndarray, test: Pairs, protocol: Protocol, name: str
+    record: Record, asked: pd.Index, items: np.ndarray, test: Pairs, protocol: Protocol, name: str
 ) -> np.ndarray:
-    """Return each pick's position in ``users``, its rank and its item."""
-    found, known = [], 0
+    """Return each pick's position in ``asked``, its rank and its item."""
+    users, found, known = ids.locate(record.train.users, asked), [], 0
+    offered = offers(protocol.candidates, asked, record.train.items[items])
     for rows, parts in batches(record, users, len(items)):
         own = holding(record, [part.result() for part in parts])
         # Withheld pairs stay in the running, since they may be the test pairs themselves.
@@ -135,7 +153,8 @@ def _top_unrated(
             whose = slice(None) if record.totals is None else users[rows]
             known += own.withheld.multiply(tested)[whose].nnz
         rule = rules.rule_of(own, discovery=protocol.discovery)
-        picks = best_items(own, rule, users[rows], items, protocol.k, barred)
+        theirs = None if offered is None else offered[rows]
+        picks = best_items(own, rule, users[rows], items, protocol.k, barred, theirs)
         found.append((rows.start + picks.row, picks.rank, items[picks.column]))
     if known:
         warn(

@@ -9,37 +9,15 @@ from scipy import sparse
 
 from bayesmf.data.distributed.parts import Part, joined
 from bayesmf.data.pairs import Pairs
-from bayesmf.data.tables.table import show
-from bayesmf.errors import DataError, DataWarning, warn
+from bayesmf.errors import DataError
 from bayesmf.fit.fold_in.merging import Entries, merged
 from bayesmf.fit.recommend.rules import Rule
-from bayesmf.fit.recommend.top import Top, discounted, request, row_blocks, top
+from bayesmf.fit.recommend.top import Top, discounted, row_blocks, top
 from bayesmf.fit.record import Record
-from bayesmf.runtime import options
 from bayesmf.runtime.threads import blocks
 
 MOST_USERS_A_BATCH = 20_000
 """Sharded ratings are fetched for this many users at a time."""
-
-
-def eligible(record: Record, candidates: Any, min_ratings: int, side: str = "item") -> np.ndarray:
-    """Return the sorted positions of the candidates that have enough training ratings."""
-    options.whole("min_ratings", min_ratings, 0)
-    asked, items = request(getattr(record.train, f"{side}s"), candidates, side)
-    if len(unknown := asked[items < 0]):
-        warn(
-            f"{len(unknown):,} of the {len(asked):,} candidates, such as {show(unknown[0])}, are "
-            f"not among the model's {side}s, and were left out.",
-            DataWarning,
-        )
-    items = np.sort(items[items >= 0])
-    if not min_ratings or not len(items):
-        return items
-    counts = record.counts(side)[items]
-    if counts.max() < min_ratings:
-        cause = f"No {side} on offer has over {counts.max():,} ratings, so the lists are empty."
-        warn(cause, DataWarning, "Lower {min_ratings}.")
-    return items[counts >= min_ratings]
 
 
 def batches(
@@ -55,17 +33,12 @@ def batches(
     block = max(row_blocks((len(users), items))[0].stop, 1)
     for rows in blocks(len(users), -(-size // block) * block):
         if (futures := record.request(users[rows])) is None:
-            if record.choices is not None:
-                raise DataError(
-                    "This fit ranks by what each user chose, and that was on a cluster that it no "
-                    "longer reaches. Fold in all of a user's ratings first."
-                )
-            warn(
-                "This fit's training ratings were on a cluster that it no longer reaches, so "
-                "items that a user rated may be listed. Fold in all of a user's ratings first.",
-                DataWarning,
+            raise DataError(
+                "This fit cannot tell what its users rated, since that was on a cluster that it no "
+                "longer reaches. Fold in all of a user's ratings first: "
+                "fit.fold_in(their_ratings).recommend(user)."
             )
-        yield rows, futures or []
+        yield rows, futures
 
 
 def holding(record: Record, fetched: Sequence[Part]) -> Record:
@@ -77,6 +50,15 @@ def holding(record: Record, fetched: Sequence[Part]) -> Record:
     return replace(record, train=replace(merged(train, np.unique(theirs.users), own)))
 
 
+def is_rated(record: Record, pairs: Pairs) -> np.ndarray:
+    """Return which pairs have a training rating, among those kept or on a cluster in reach."""
+    found, users = np.zeros(len(pairs), bool), np.unique(pairs.users)
+    for rows in blocks(len(users), MOST_USERS_A_BATCH if record.sharded else len(users)):
+        own = holding(record, [part.result() for part in record.request(users[rows]) or ()])
+        found |= own.rated[pairs.users, pairs.items] & ~pairs.cold
+    return found
+
+
 def best_items(
     record: Record,
     rule: Rule,
@@ -84,12 +66,15 @@ def best_items(
     items: np.ndarray,
     n: int,
     barred: Sequence[sparse.csr_array],
+    offers: sparse.csr_array | None,
 ) -> Top:
-    """Rank ``items`` for each user, leaving out the ``barred`` pairs."""
+    """Rank ``items`` for each user, or their row of ``offers``, but not the ``barred`` pairs."""
     unrated = unrated_scores(record, rule, items, barred)
 
     def scores_of(rows: slice) -> np.ndarray:
         scores = unrated(users[rows])
+        if offers is not None:
+            scores[~offers[rows].toarray()] = -np.inf
         if (discount := rule.discount) is None:
             return scores
         return discounted(scores, lambda row, at: discount(Pairs(users[rows][row], items[at])), n)
