@@ -74,6 +74,7 @@ class _Averages(ABC):
             status=outcome.status,
             message=explain(outcome),
             history=outcome.history,
+            groups=held_out.groups if held_out else {},
         )
         if held_out is None:
             rows = some_rows(fitted, MOST_MISSES)

@@ -25,6 +25,7 @@ class Stopped[T](NamedTuple):
     message: str
     error_sd: float
     misses: Misses | None
+    held_out: Validation | None
 
     def fit(self, predictor: Predictor, train: Ratings, model: object, method: str) -> Fit:
         record = Record(
@@ -36,6 +37,7 @@ class Stopped[T](NamedTuple):
             message=self.message,
             error_sd=self.error_sd,
             history=self.outcome.history,
+            groups=self.held_out.groups if self.held_out else {},
         )
         if self.misses is not None:
             record = with_expected_error(record, self.misses, self.error_sd)
@@ -85,4 +87,4 @@ def stop_early[T](
     spread = train.values.std()
     error = trial.history.iloc[trial.iteration - 1].get("validation_rmse", spread)
     message = explain(outcome) if outcome.status == "interrupted" else message
-    return Stopped(outcome, message, float(max(error, 0.01 * spread)), misses)
+    return Stopped(outcome, message, float(max(error, 0.01 * spread)), misses, held_out)

@@ -97,7 +97,7 @@ class Completion(ABC):
         runner = Runner(type(self).__name__, self._accelerated, max_iter, tol, progress)
         offset = _excess_mean(train)
         fitted, held_out = hold_out(train, validation, rng := options.generator(seed))
-        groups, validated = {}, None
+        groups, validated = dict(held_out.groups if held_out else {}), None
         with fitting:
             solver, held_out = self._solver(_lowered(fitted, offset)), _lowered(held_out, offset)
             if self.penalty == "auto" and held_out is not None:

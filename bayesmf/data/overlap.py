@@ -1,8 +1,9 @@
-"""Which pairs already have a rating."""
+"""Which pairs a fit has seen, in its training or its validation ratings."""
 
 import numpy as np
 import pandas as pd
 
+from bayesmf.data.pairs import Pairs
 from bayesmf.data.ratings import Ratings
 from bayesmf.data.tables.checks import pair_keys
 
@@ -35,3 +36,21 @@ def count_seen(train: Ratings, users: np.ndarray, items: np.ndarray) -> int:
         caught = np.flatnonzero(sieve.take(slots(who, what)))
         seen += int(np.sum(asked.get_indexer(pair_keys(who[caught], what[caught])) >= 0))
     return seen
+
+
+def sketch(pairs: Pairs, size: int | None = None) -> np.ndarray:
+    """Return a count sketch of the known pairs: each adds 1 or -1 to a sum that its hash picks.
+
+    There are far fewer sums than pairs, so the pairs cannot be read back from them.
+    """
+    hashes = pd.util.hash_array(pair_keys(pairs.users, pairs.items)[~pairs.cold]).view(np.int64)
+    size = size or int(np.clip(len(hashes) // 4, 16, 1024))
+    return np.bincount(hashes % size, np.sign(hashes), size)
+
+
+def resembles(pairs: Pairs, sums: np.ndarray) -> bool:
+    """Return whether these are the pairs of a `sketch`, or share more than chance could explain."""
+    own = sketch(pairs, len(sums))
+    # Between sets with no pair in common, the cosine has an sd of one over the root of the size.
+    cosine = min(6 / np.sqrt(len(sums)), 0.999)
+    return bool(own @ sums > cosine * np.linalg.norm(own) * np.linalg.norm(sums))

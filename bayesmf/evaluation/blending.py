@@ -1,15 +1,12 @@
 """A linear combination of fits."""
 
 from collections.abc import Hashable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import xarray as xr
 from scipy.optimize import nnls
 
-from bayesmf.data.distributed.parts import joined
-from bayesmf.data.overlap import count_seen
 from bayesmf.data.pairs import Pairs
 from bayesmf.errors import DataError
 from bayesmf.evaluation import held_out
@@ -17,10 +14,9 @@ from bayesmf.evaluation.held_out import Fits
 from bayesmf.fit.fit import Fit
 from bayesmf.fit.predict import estimates, scoring
 from bayesmf.fit.predictors.blend import BlendPredictor
-from bayesmf.fit.recommend.unrated import MOST_USERS_A_BATCH
+from bayesmf.fit.recommend.unrated import is_rated
 from bayesmf.fit.record import Record
 from bayesmf.inference.expected_error import Misses, with_expected_error
-from bayesmf.runtime.threads import blocks
 
 _RATINGS_A_WEIGHT = 5
 
@@ -63,7 +59,7 @@ def blend(fits: Fits, validation: Any, *, refits: Fits | None = None) -> Fit:
     train, final = _first(records).train, _first(members)
     validation = scoring.ratings_for(records.values(), validation)
     pairs = Pairs.locate(train, validation)
-    if seen := _count_trained(_first(records), pairs.users, pairs.items):
+    if seen := is_rated(_first(records), pairs).sum():
         raise DataError(
             f"The fits were trained on {seen:,} of the validation pairs, which would favour "
             "whichever overfits most. Split the ratings before you fit."
@@ -99,20 +95,10 @@ def blend(fits: Fits, validation: Any, *, refits: Fits | None = None) -> Fit:
         method="least squares",
         status="completed",
         message=f"learned the weights on {n:,} validation ratings.",
+        groups=scoring.validation_group(Pairs.locate(final.train, validation), members.values()),
     )
     misses = Misses(error, *_first(records).counts_of(pairs))
     return Fit(with_expected_error(record, misses, misses.rmse / (1 - free / n)))
-
-
-def _count_trained(record: Record, users: np.ndarray, items: np.ndarray) -> int:
-    """Return how many of the pairs were training pairs, asking a cluster that holds those."""
-    if record.sharded is None or not record.sharded.is_reachable:
-        return count_seen(record.train, users, items)
-    asked, seen = np.unique(users[users >= 0]), 0
-    for rows in blocks(len(asked), MOST_USERS_A_BATCH):
-        fetched = joined(part.result() for part in record.sharded.request(asked[rows])).apart()[0]
-        seen += count_seen(replace(record.train, **fetched._asdict()), users, items)
-    return seen
 
 
 def _first(records: dict[Hashable, Record]) -> Record:

@@ -4,24 +4,29 @@ from collections.abc import Collection
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import xarray as xr
 
 from bayesmf.data import Ratings, as_new_ratings, splits
 from bayesmf.data.pairs import Pairs
 from bayesmf.errors import DataError
-from bayesmf.fit.predict.scoring import average_errors, clipped_error
+from bayesmf.fit.predict.scoring import average_errors, clipped_error, validation_group
 from bayesmf.runtime import options
 
 
 class Validation(NamedTuple):
-    """Held-out ratings, and the scale that their predictions are clipped to."""
+    """Held-out ratings, and the scale that their predictions are clipped to.
+
+    ``groups`` is what a fit keeps of them. It needs nothing of a share of its own ratings.
+    """
 
     pairs: Pairs
     values: np.ndarray
     scale: tuple[float, float]
+    groups: dict[str, xr.Dataset]
 
     @classmethod
     def of(cls, train: Ratings, held: Ratings, columns: Collection[str] = ()) -> Self:
-        return cls(Pairs.locate(train, held, columns), held.values, train.scale)
+        return cls(Pairs.locate(train, held, columns), held.values, train.scale, {})
 
     def missed_by(self, predictions: np.ndarray) -> np.ndarray:
         return clipped_error(predictions, self.values, self.scale)
@@ -56,6 +61,7 @@ def hold_out(
                 f"{len(train)} ratings are too few to set a share of {validation} aside. "
                 "Pass other ratings as validation=."
             )
-        validation = splits.take(train, np.flatnonzero(held), compact=False)
-        train = splits.take(train, np.flatnonzero(~held), compact=False)
-    return train, Validation.of(train, as_new_ratings(validation, train.context), columns)
+        rest, aside = (splits.take(train, np.flatnonzero(x), compact=False) for x in (~held, held))
+        return rest, Validation.of(rest, aside, columns)
+    given = Validation.of(train, as_new_ratings(validation, train.context), columns)
+    return train, given._replace(groups=validation_group(given.pairs))

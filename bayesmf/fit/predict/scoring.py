@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 
 from bayesmf.data import Ratings, as_new_ratings
 from bayesmf.data.feedback import has_values
 from bayesmf.data.levels import MAX_LEVELS
-from bayesmf.data.overlap import count_seen
+from bayesmf.data.overlap import count_seen, resembles, sketch
 from bayesmf.data.pairs import Pairs
 from bayesmf.errors import DataError, DataWarning, warn
 from bayesmf.fit.predict import estimates
@@ -85,7 +86,7 @@ def context_of(records: Collection[Record]) -> list[str]:
 
 
 def locate_unseen(record: Record, test: Ratings, name: str = "The model") -> Pairs:
-    """Return the test pairs, with a warning if the fit was trained on any."""
+    """Return the test pairs, with a warning if the fit was trained or tuned on them."""
     pairs = estimates.locate(record, test)
     if seen := count_seen(record.train, pairs.users, pairs.items):
         warn(
@@ -93,7 +94,20 @@ def locate_unseen(record: Record, test: Ratings, name: str = "The model") -> Pai
             "flatter it. Split the ratings before you fit.",
             DataWarning,
         )
+    elif any(resembles(pairs, x.to_numpy()) for x in record.groups.get("validation", {}).values()):
+        warn(
+            f"{name} had some or all of the test pairs as validation ratings, so its scores "
+            "flatter it. Test it on others.",
+            DataWarning,
+        )
     return pairs
+
+
+def validation_group(pairs: Pairs, members: Collection[Record] = ()) -> dict[str, xr.Dataset]:
+    """Return the group by which a fit knows its validation pairs again, and its members'."""
+    theirs = (x.to_numpy() for one in members for x in one.groups.get("validation", {}).values())
+    each = {f"sketch_{k}": (f"sum_{k}", x) for k, x in enumerate([sketch(pairs), *theirs])}
+    return {"validation": xr.Dataset(each)}
 
 
 def common_levels(records: Mapping[Hashable, Record], values: np.ndarray) -> Levels:
