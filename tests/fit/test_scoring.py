@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -54,9 +55,9 @@ def test_an_ordinal_fit_scores_a_rating_outside_the_scale_as_its_end():
     assert (beyond["elpd"], beyond["mae"]) == pytest.approx((end["elpd"], end["mae"] + 1))
 
 
-@pytest.mark.parametrize("method", ["score", "score_ranking"])
-def test_scoring_on_training_ratings_warns(method, recwarn):
-    score = getattr(random_fit("point", TRAIN), method)
+@pytest.mark.parametrize(("method", "how"), [("score", {}), ("score_ranking", {"among": "test"})])
+def test_scoring_on_training_ratings_warns(method, how, recwarn):
+    score = partial(getattr(random_fit("point", TRAIN), method), **how)
     score(TEST)
     assert not recwarn
     with pytest.warns(bmf.DataWarning, match=f"trained on {len(TRAIN)} of the {len(TRAIN)} "):
