@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from bayesmf.data import Ratings
+from bayesmf.data.feedback import liking_threshold
 from bayesmf.data.pairs import Pairs
 from bayesmf.errors import DataError, FitWarning, warn
 from bayesmf.fit.predict import estimates
@@ -58,6 +59,7 @@ def compacted(record: Record) -> Record:
         train=_stripped(record.train, for_choices=record.choices is not None),
         history=pd.DataFrame(),
         groups={},
+        threshold=liking_threshold(record.train, None),
     )
     return _judged(small, record, rng)
 

@@ -122,8 +122,8 @@ class Fit:
             ``obs`` holds their row numbers.
         seed : int or None
         log_prior : bool
-            Whether to add a posterior's ``log_prior``, for ``az.psense_summary``. The ratings
-            beyond ``size`` are then summed into ``other_ratings`` in ``log_likelihood``.
+            Whether to add a posterior's ``log_prior``, for ``az.psense_summary``. That needs
+            every rating in ``log_likelihood``, so ``size`` then limits only the other groups.
         sizes_only : bool
             Whether to leave out ``mean_rating``, ``nu`` and the noise's shapes, so that the rest
             can share the axis of ``az.plot_forest``.
@@ -206,7 +206,7 @@ class Fit:
         Warns
         -----
         DataWarning
-            If the fit was trained on some of the test pairs, or a rating is outside its scale.
+            If the fit was trained or validated on test pairs, or a rating is outside its scale.
         """
         return scoring.score(self._record, test, ci_prob)
 
@@ -226,15 +226,16 @@ class Fit:
         Parameters
         ----------
         test : Ratings or DataFrame
-            Of a table of pairs alone, every pair is a hit.
+            Of a table of pairs alone, every pair is a hit. A training pair that no list can hold,
+            such as a repeated purchase, is neither a hit nor a miss.
         k : int
         threshold : float, optional
-            The lowest rating that counts as liked; by default three quarters of the way up the
-            scale, which is 4 stars of 1 to 5.
+            The lowest rating that counts as liked; by default that of a `Recommender`, which is
+            4 stars of 1 to 5, or lower if under a fifth of the training ratings reach that.
         among : {"unrated", "test"}
             Rank every item that a user has no training rating for, or only their test items.
-        candidates : list of ids, optional
-            The items on offer. Test ratings of any others are neither hits nor misses.
+        candidates : list of ids, or dict of lists, optional
+            The items on offer, or each user's. Other test ratings are neither hits nor misses.
         min_ratings, discovery
             As in `recommend`. A liked item that these keep off a list is a miss.
 
@@ -280,8 +281,9 @@ class Fit:
             known, a `DataWarning` says so.
         n : int
             The length of a list. It is shorter when fewer items are left.
-        candidates : list of ids, optional
-            The items to choose from. Unknown ones are left out, with a warning.
+        candidates : list of ids, or dict of lists, optional
+            The items to choose from, or each user's own, whose users are then the default. Unknown
+            items are left out, with a warning.
         min_ratings : int
             Leave out the items with fewer training ratings than this.
         discovery : float
@@ -365,8 +367,8 @@ class Fit:
         item : id or list of ids, optional
             By default, every item.
         n : int
-        candidates : list of ids, optional
-            The users to choose from. Unknown ones are left out, with a warning.
+        candidates : list of ids, or dict of lists, optional
+            The users to choose from, or each item's own. Unknown ones are left out, with a warning.
         ci_prob : float, optional
             As in `predict`.
 

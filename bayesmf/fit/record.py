@@ -49,6 +49,8 @@ class Record:
     excess_error
         The share by which the RMSE on held-out ratings was above that of `baselines.Biases`, if
         it was by enough to matter. The fit is then not `ok`.
+    threshold
+        The lowest rating that counts as liked by default, if ``train`` has no values to tell.
     groups
         More groups for ``idata``, such as ``sample_stats``.
     levels
@@ -74,6 +76,7 @@ class Record:
     error_profile: ErrorProfile | None = None
     fitted_item_counts: np.ndarray | None = None
     excess_error: float | None = None
+    threshold: float | None = None
     history: pd.DataFrame = field(default_factory=pd.DataFrame)
     groups: dict[str, xr.Dataset] = field(default_factory=dict)
     levels: np.ndarray | None = field(default_factory=lambda: _FROM_TRAIN)

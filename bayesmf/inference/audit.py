@@ -56,7 +56,7 @@ class Audit:
     def validated(self, record: Record, fitted: Ratings, held: Validation) -> Record:
         """Judge a point fit of ``fitted`` by its validation ratings."""
         misses = Misses.held_out(fitted, held, record.predictor.mean(held.pairs))
-        record = with_expected_error(record, misses)
+        record = with_expected_error(replace(record, groups=record.groups | held.groups), misses)
         if not self._applies(record):
             return record
         return yardstick.judged(record, yardstick.on_validation(fitted, held, misses), self.cure)

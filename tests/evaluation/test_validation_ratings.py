@@ -14,6 +14,7 @@ MEMBERS = {"mean": bmf.baselines.ItemMean().fit(TRAIN), "biases": bmf.baselines.
 FITS = {
     "blend": lambda x: bmf.blend(MEMBERS, x),
     "biases": lambda x: bmf.baselines.Biases().fit(TRAIN, validation=x),
+    "pmf": lambda x: bmf.PMF(rank=2).fit(TRAIN, validation=x, max_iter=5),
     "wsnm": lambda x: bmf.WSNM(rank=3).fit(TRAIN, validation=x, max_iter=5),
     "rbm": lambda x: bmf.baselines.RBM(hidden=4).fit(TRAIN, validation=x, max_iter=2),
 }
@@ -41,6 +42,11 @@ def test_a_few_are_told_from_as_many_others(size):
         fit.score(FRAME[:size])
     for start in range(size, 15 * size, size):
         fit.score(FRAME[start : start + size])
+
+
+def test_they_are_known_after_a_fold_in():
+    with told():
+        FITS["pmf"](VALIDATION).fold_in([("new", 3, 5)]).score(VALIDATION)
 
 
 def test_a_blend_knows_its_members_too():

@@ -56,7 +56,7 @@ def test_a_new_process_serves_without_a_compiler(saved):
     run = python(
         """
 fit = bmf.load(sys.argv[1]).fold_in([(999, 0, 5)])
-fit.predict([(1, 1)]), fit.similar_items(1), fit.to_dense(), fit.score_ranking([(1, 1, 5)])
+fit.predict([(1, 1)]), fit.similar_items(1), fit.to_dense(), fit.score_ranking([(999, 1, 5)])
 print(fit.recommend(999).to_json(double_precision=15))
 print([name for name in ("pymc", "pytensor", "numba") if name in sys.modules])
 """,

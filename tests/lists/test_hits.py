@@ -27,6 +27,15 @@ def test_lists_of_skewed_ratings_are_judged_at_the_threshold_that_they_are_fitte
         assert bmf.compare(fits, test, k=10).loc[name, "ndcg"] == pytest.approx(found["ndcg"])
 
 
+@pytest.mark.filterwarnings("ignore::bayesmf.FitWarning")
+def test_a_compact_fit_keeps_that_threshold(tmp_path):
+    train, test = bmf.Ratings.from_frame(HOURS).split()
+    fit = bmf.PMF(rank=2).sample(train, draws=10, tune=10)
+    fit.compact().save(tmp_path / "model.nc")
+    found = bmf.load(tmp_path / "model.nc").score_ranking(test)
+    assert found["n_users"] == fit.score_ranking(test)["n_users"] > 100
+
+
 def test_a_repeated_purchase_is_neither_a_hit_nor_a_miss():
     again, fit = pd.concat([PAIRS[::3], TEST_PAIRS]), fitted("ease of pairs")
     assert fit.score_ranking(again).equals(fit.score_ranking(TEST_PAIRS))

@@ -100,8 +100,7 @@ def test_power_scaling_finds_a_prior_that_fights_the_ratings(tmp_path):
 def test_power_scaling_sees_every_rating_and_needs_a_posterior():
     fit = MODELS[0].sample(TRAIN, draws=10, tune=10)
     some, whole = (fit.to_arviz(log_prior=True, size=x)["log_likelihood"] for x in (100, None))
-    total = some["rating"].sum("obs") + some["other_ratings"]
-    np.testing.assert_allclose(total, whole["rating"].sum("obs"), rtol=1e-6)
+    np.testing.assert_allclose(some["rating"], whole["rating"], rtol=1e-6)
     for other in (bmf.baselines.Biases().fit(TRAIN), fit.fold_in([(999, 0, 5)])):
         with pytest.raises(bmf.DataError, match="posterior"):
             other.to_arviz(log_prior=True)

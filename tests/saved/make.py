@@ -20,7 +20,7 @@ OCCASION = {"time": 50, "price": 0.3, "device": "tv"}
 
 def answers(fit):
     """Return tables that between them read every part of a saved model."""
-    tables = {"history": fit.history, "recommend": fit.recommend("u7", n=3)}
+    tables = {"history": fit.history, "recommend": _listed(fit)}
     if fit.idata.attrs["predictor"] != "no ratings":
         tables |= {"predict": fit.predict(PAIRS), "levels": fit.predict_proba(PAIRS)}
     if "population" in fit.idata and "user_factors_mean" in fit.idata["population"]:
@@ -36,6 +36,17 @@ def answers(fit):
     elif "tables" in fit.idata:
         tables["summary"] = fit.summary()[["mean"]].reset_index()
     return {name: table.to_dict("split", index=False) for name, table in tables.items()}
+
+
+def _listed(fit):
+    """Return a user's list. A sharded fit refuses, but must predict what its release ranked."""
+    data = fit.idata["constant_data"]
+    if "user_total" not in data:
+        return fit.recommend("u7", n=3)
+    kept = data["item_index"].to_numpy()[data["user_index"] == fit.users.get_loc("u7")]
+    best = fit.predict([("u7", item) for item in fit.items.delete(kept)]).nlargest(3, "mean")
+    best.insert(1, "rank", [1, 2, 3])
+    return best.drop(columns="known_item")
 
 
 def _correlated(fit):

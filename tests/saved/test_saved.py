@@ -16,7 +16,7 @@ HERE = Path(__file__).parent
 FILES = sorted(HERE.glob("format-*/*.nc"))
 
 
-@pytest.mark.filterwarnings("ignore:.*may be listed", "ignore:.*assumes an occasion")
+@pytest.mark.filterwarnings("ignore:.*assumes an occasion")
 @pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_it_gives_the_answers_that_it_gave(path):
     fit = bmf.load(path)

@@ -43,6 +43,12 @@ class Choices(ABC):
         A fold-in may have added items after those that the model was trained on.
         """
 
+    def ceilings(
+        self, interactions: Interactions, users: np.ndarray, items: np.ndarray
+    ) -> np.ndarray:
+        """Return numbers that the `scores` of a few items do not pass, at far less cost."""
+        return np.full((len(users), len(items)), np.inf)
+
     def popularity_among(self, interactions: Interactions) -> np.ndarray:
         """Return `popularity`, and then that of any items that were added since."""
         if (trained := len(self.popularity)) == interactions.entries.shape[1]:

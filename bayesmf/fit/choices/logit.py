@@ -9,10 +9,11 @@ from scipy.special import softmax
 
 from bayesmf.fit.choices.base import Choices
 from bayesmf.fit.choices.interactions import Interactions
-from bayesmf.fit.choices.signals import Associations
+from bayesmf.fit.choices.signals import Associations, Items
 from bayesmf.runtime.threads import blocks
 
 _CACHE_ENTRIES = 1 << 14
+_RIVALS, _STANDARD_ERRORS = 1500, 5
 
 
 class Layers(NamedTuple):
@@ -62,7 +63,7 @@ class LogitChoices(Associations, Choices):
         own, popularity = interactions[users], self.popularity_among(interactions)
         trained = len(self.popularity)
         utilities = np.empty((len(users), len(popularity)), np.float32)
-        utilities[:, :trained] = self._utilities(own.among_first(trained))
+        utilities[:, :trained] = self._utilities(own.among_first(trained), slice(None))
         new = np.r_[np.flatnonzero(self.popularity == 0), trained : len(popularity)]
         if len(new):
             typical = np.median(utilities[:, self._little_known], axis=1, keepdims=True)
@@ -73,6 +74,24 @@ class LogitChoices(Associations, Choices):
         chances = softmax(utilities, axis=1)
         chances[taken] = 1
         return chances
+
+    def ceilings(
+        self, interactions: Interactions, users: np.ndarray, items: np.ndarray
+    ) -> np.ndarray:
+        """Divide by a low estimate of each user's total, from a sample of the rival items."""
+        if not np.isin(items, np.flatnonzero(self.popularity)).all():
+            return super().ceilings(interactions, users, items)
+        share = np.minimum(_RIVALS * self.popularity / self.popularity.sum(), 1)
+        share[items] = 1
+        rivals = np.flatnonzero(np.random.default_rng(0).random(len(share)) < share)
+        own, share = interactions[users].among_first(len(share)), share[rivals]
+        odds = softmax(self._utilities(own, rivals).astype(float), axis=1)
+        wanted = odds[:, np.searchsorted(rivals, items)]
+        odds[own.chosen[:, rivals].nonzero()] = 0
+        # Horvitz and Thompson's estimate of a sum, and of its variance.
+        total, variance = odds @ (1 / share), odds**2 @ ((1 - share) / share**2)
+        least = np.maximum(total - _STANDARD_ERRORS * np.sqrt(variance), odds.sum(1))
+        return 1.001 * wanted / np.maximum(least[:, None], wanted)  # scores are rounded
 
     def among(self, items: np.ndarray) -> Self:
         kept, leading = np.flatnonzero(items[: len(self.popularity)]), items[self.head]
@@ -86,13 +105,13 @@ class LogitChoices(Associations, Choices):
             **{name: x[kept][:, kept] for name, x in matrices.items() if x is not None},
         )
 
-    def _utilities(self, own: Interactions) -> np.ndarray:
-        signals = np.stack(np.broadcast_arrays(*self.signals(own).values()))
+    def _utilities(self, own: Interactions, items: Items) -> np.ndarray:
+        signals = np.stack(np.broadcast_arrays(*self.signals(own, items).values()))
         flat = signals.reshape(len(signals), -1)
         layers = Layers(self.direct, self.hidden, self.hidden_bias, self.output)
         parts = [layers.apply(flat[:, at])[0] for at in blocks(flat.shape[1], _CACHE_ENTRIES)]
         utilities = np.concatenate(parts).reshape(signals.shape[1:])
-        utilities[own.sizes == 0] = np.log(np.maximum(self.counts, 1))
+        utilities[own.sizes == 0] = np.log(np.maximum(self.counts[items], 1))
         return utilities
 
     @cached_property

@@ -8,6 +8,10 @@ from scipy import sparse
 
 from bayesmf.fit.choices.interactions import Interactions
 
+type Items = np.ndarray | slice
+
+_ALL = slice(None)
+
 BROAD_DIRECTIONS = 12
 """How many of the embedding's leading directions stand for a broad taste."""
 
@@ -44,29 +48,34 @@ class Associations:
     unit: float | None = None
     successions: sparse.csr_array | None = None
 
-    def signals(self, own: Interactions) -> dict[str, np.ndarray]:
+    def signals(self, own: Interactions, items: Items = _ALL) -> dict[str, np.ndarray]:
         """Return arrays that broadcast to (user, item), on scales like that of a log chance."""
         chosen, sizes = own.chosen, np.maximum(own.sizes, 1).astype(np.float32)[:, None]
         fame = np.log1p(self.counts)
         taste = chosen @ self._item_tastes
+
+        def shares(rows: sparse.csr_array, links: sparse.csr_array) -> np.ndarray:
+            return (rows @ links).toarray()[:, items]
+
+        broad = self._broad_directions[items]
         signals = {
-            "ease": self._ease(chosen, 0.03),
-            "neighbours": np.log((chosen @ self.neighbours).toarray() / sizes + 1e-3),
-            "taste": unit_rows(taste) @ self.directions.T,
-            "broad_taste": unit_rows(taste[:, :BROAD_DIRECTIONS]) @ self._broad_directions.T,
-            "popularity": fame,
-            "audience": self.audience,
+            "ease": self._ease(chosen, 0.03, items),
+            "neighbours": np.log(shares(chosen, self.neighbours) / sizes + 1e-3),
+            "taste": unit_rows(taste) @ self.directions[items].T,
+            "broad_taste": unit_rows(taste[:, :BROAD_DIRECTIONS]) @ broad.T,
+            "popularity": fame[items],
+            "audience": self.audience[items],
             "activity": np.log1p(sizes),
             "mainstream": (chosen @ fame)[:, None] / sizes,
         }
         if self.unit is not None:
-            signals["ease_of_ratings"] = self._ease(own.deviations(self.unit), 0.03)
-            signals["quality"] = self.quality
+            signals["ease_of_ratings"] = self._ease(own.deviations(self.unit), 0.03, items)
+            signals["quality"] = self.quality[items]
         if self.successions is not None:
             recent = own.recency()
-            signals["ease_of_recent"] = self._ease(recent, 0.01)
-            signals["successions"] = np.log((chosen @ self.successions).toarray() / sizes + 3e-4)
-            signals["successions_of_recent"] = np.log((recent @ self.successions).toarray() + 1e-3)
+            signals["ease_of_recent"] = self._ease(recent, 0.01, items)
+            signals["successions"] = np.log(shares(chosen, self.successions) / sizes + 3e-4)
+            signals["successions_of_recent"] = np.log(shares(recent, self.successions) + 1e-3)
         return signals
 
     @cached_property
@@ -82,12 +91,12 @@ class Associations:
     def _item_tastes(self) -> np.ndarray:
         return self.embedding / np.sqrt(np.maximum(self.counts, 1))[:, None]
 
-    def _ease(self, rows: sparse.csr_array, knee: float) -> np.ndarray:
+    def _ease(self, rows: sparse.csr_array, knee: float, items: Items) -> np.ndarray:
         """Return EASE's scores, which may be negative, on a scale that is a log above the knee."""
         scores = np.zeros(rows.shape, np.float32)
         linear = rows[:, self.head] @ self.weights
         scores[:, self.head] = np.copysign(np.log(1 + np.abs(linear) / knee), linear)
-        return scores
+        return scores[:, items]
 
 
 def unit_rows(rows: np.ndarray) -> np.ndarray:

@@ -88,7 +88,8 @@ def _liked_in(test: Ratings, records: Collection[Record], threshold: float | Non
     rated = [record.train for record in records if has_values(record.train)]
     rated = rated or [replace(test, scale=(test.values.min(), test.values.max()))]
     if threshold is None:
-        threshold = min(liking_threshold(ratings, None) for ratings in rated)
+        kept = [record.threshold for record in records if record.threshold is not None]
+        threshold = min(kept + [liking_threshold(ratings, None) for ratings in rated])
     options.number("threshold", threshold, *rated[0].scale)
     if not (liked := test.values >= threshold).any():
         raise DataError(f"No test rating reaches {threshold:g}. Lower the threshold.")

@@ -20,7 +20,7 @@ from bayesmf.fit.record import Record
 from bayesmf.fit.storage.tables import tables_group, tables_in
 
 _TEXT = ("model", "method", "status", "message")
-_NUMBERS = ("error_sd", "excess_error")
+_NUMBERS = ("error_sd", "excess_error", "threshold")
 
 
 def to_tree(record: Record) -> xr.DataTree:
