@@ -1,7 +1,5 @@
 """Accuracy on real ratings, with default options. analyses/benchmarks has the slower cases."""
 
-from functools import partial
-
 import pytest
 
 import bayesmf as bmf
@@ -40,8 +38,9 @@ def test_adaptive_pmf_needs_no_tuning(u1):
 
 
 def test_posteriors(u1):
-    """A default run makes 200 draws at the least."""
-    assert rmse(partial(bmf.AdaptivePMF(rank=10, prior="full").sample, draws=200), u1) <= 0.907
-    score = bmf.HierarchicalPMF(rank=10).sample(u1[0], draws=200).score(u1[1])
-    assert score["rmse"] <= 0.885
+    assert rmse(bmf.AdaptivePMF(rank=10, prior="full").sample, u1) <= 0.907
+    fit = bmf.HierarchicalPMF().sample(u1[0])
+    score = fit.score(u1[1])
+    assert fit.diagnose().ok, fit.diagnose()
+    assert score["rmse"] <= 0.880
     assert 0.87 <= score["coverage"] <= 0.91

@@ -20,7 +20,6 @@ def examples(page):
 def test_examples_run_without_a_warning(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MPLBACKEND", "agg")
-    monkeypatch.setattr("bayesmf.presets.base.LONGEST", 200)  # a default run may take minutes
     names = {}
     for example in examples(page):
         exec(compile(example, page.name, "exec"), names)

@@ -131,7 +131,7 @@ def test_a_sweep_is_the_local_one_given_the_same_random_numbers(sharded, model, 
     expected = Position(state)
     for _ in range(2):
         found = sweeps.sweep(spec, sharded_sweeps.moves(spec), found, Steady()).plain()
-        expected = sweeps.sweep(here, sweeps.due(sweeps.moves(here), 0), expected, Steady())
+        expected = sweeps.sweep(here, sweeps.moves(here), expected, Steady())
     assert not any("user" in spec.dims.get(name, ()) for name in found.values)
     assert found.stats == pytest.approx(expected.stats, rel=1e-4)
     values = found.whole().values

@@ -29,7 +29,8 @@ MODELS = {
     "ease": "baselines.EASE",
 }
 FOR_LISTS = ("recommender", "ease", "popular")
-_FLAGS = ("rank", "validation", "seed", "progress", "draws", "tune", "chains", "thin", "sampler")
+_SAMPLING = ("draws", "tune", "chains", "thin", "sampler", "hyperparameters")
+_FLAGS = ("rank", "validation", "seed", "progress", *_SAMPLING)
 _WORDS = {"true": True, "false": False, "none": None}
 
 
@@ -48,6 +49,11 @@ def add_flags(parser: argparse.ArgumentParser, *, set_help: str) -> None:
     add("--chains", type=int, help="the number of chains")
     add("--thin", type=int, help="keep one iteration in this many")
     add("--sampler", choices=("gibbs", "nuts"), help="default: gibbs")
+    add(
+        "--hyperparameters",
+        choices=("tuned", "sampled"),
+        help="hold the priors' parameters after the warm-up, or keep drawing them (default: tuned)",
+    )
 
 
 def flagged(args: argparse.Namespace) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from bayesmf.errors import DataError
 from bayesmf.runtime import caches
 
 _SHORT_RUN = {"draws": 10}
-"""The warm-up keeps its usual length, since the sampler takes up some of its steps late."""
+"""The warm-up keeps its usual length, so that every move is made."""
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 
@@ -18,6 +17,7 @@ from bayesmf.inference.optimize.adaptation import Adapt
 from bayesmf.inference.optimize.estimate import Settings, fit_point
 from bayesmf.inference.optimize.left_out import LeftOut
 from bayesmf.inference.plan import Plan
+from bayesmf.inference.trials import FOLDS
 from bayesmf.inference.validation import Validation
 from bayesmf.inference.yardstick import FEWEST_RATINGS, Excess
 from bayesmf.model.spec import Spec
@@ -31,7 +31,6 @@ _MOST_INFLATION = 1.4
 """If leaving out multiplies the training RMSE by more, one Newton step is too short to trust."""
 
 _MOST_FOR_A_POSTERIOR = 20_000
-_LONGEST_TRIAL = 300
 _FEWEST_DRAWS = 100
 """A run with fewer is a rehearsal, and has too few for `Fit.diagnose` to pass it."""
 
@@ -97,30 +96,27 @@ class Audit:
         return with_expected_error(record, misses, excess.rmse_on(biases))
 
     def posterior(self, record: Record, plan: Plan) -> Record:
-        """Judge a posterior by short chains, each about a twelfth as long as its own in all.
+        """Judge a posterior by short chains, which have a fifth of its sweeps between them.
 
-        A chain that has not settled predicts badly, so a loss must be confirmed by longer ones.
+        Each starts from the posterior's last draw and holds its priors, so it needs little warm-up.
         """
         if not self._applies(record) or plan.chains * plan.kept < _FEWEST_DRAWS:
             return record
-        half = int(np.clip(plan.chains * plan.sweeps // 24, 24, 60))
-        short = replace(plan, tune=half, draws=half, thin=2, chains=1, room=1)
+        assert record.factor_model is not None
+        last = record.factor_model.posterior.isel(draw=-1, drop=True)
+        short = replace(plan, tune=12, draws=24, thin=1, chains=1, room=1, tuning=0)
+        made = plan.chains * plan.sweeps - (plan.chains - 1) * (plan.tuning or 0)
 
-        def trial(chain: Plan, kept: Ratings, pairs: Pairs) -> list[np.ndarray]:
-            draws = run_gibbs(self.spec_of(kept), chain, self.rng, f"Checking {self.label}")
+        def trial(kept: Ratings, pairs: Pairs) -> list[np.ndarray]:
+            label = f"Checking {self.label}"
+            draws = run_gibbs(self.spec_of(kept), short, self.rng, label, last=last)
             if not draws.finished:
                 raise KeyboardInterrupt
             return means_of_halves(draws.predictor, pairs)
 
-        def judged_by(chain: Plan) -> Record:
-            run = partial(trial, chain)
-            return yardstick.tried(record, run, self.rng, self.cure, _MOST_FOR_A_POSTERIOR)[0]
-
-        judged = judged_by(short)
-        if judged.excess_error is None or plan.tune + plan.draws // 2 <= 2 * half:
-            return judged
-        draws = int(np.clip(plan.draws // 2, half, _LONGEST_TRIAL))
-        return judged_by(replace(short, tune=plan.tune, draws=draws, thin=max(draws // 100, 2)))
+        trials = max(made // (5 * short.sweeps), 1)
+        most = min(_MOST_FOR_A_POSTERIOR, trials * (len(record.train) // FOLDS))
+        return yardstick.tried(record, trial, self.rng, self.cure, most)[0]
 
     def _applies(self, record: Record) -> bool:
         return bool(self.cure) and yardstick.applies(record)

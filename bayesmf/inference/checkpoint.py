@@ -18,6 +18,7 @@ from bayesmf.fit.fit import Fit
 from bayesmf.fit.record import Record
 from bayesmf.fit.storage import netcdf
 from bayesmf.fit.updating import STATE
+from bayesmf.inference.plan import Plan
 from bayesmf.runtime.atomic import check_target
 
 SECONDS = 60
@@ -74,6 +75,19 @@ class Checkpoint:
             Fit(self.completed(record)).save(self.path)
         except (OSError, DataError) as error:
             warn(f"The checkpoint could not be written. {error}", DataWarning)
+
+
+def call_facts(
+    plan: Plan, draws: int | None, thin: int | None, hyperparameters: str | None
+) -> tuple[object, ...]:
+    """Return what stands for a call's options in its `run_digest`.
+
+    It is part of the file format: an option that is left out has a fixed code, whatever its default
+    is, so that the same call goes on from the checkpoint of an earlier release.
+    """
+    length, growth = (plan.draws, 1) if draws else (600, 4) if thin else (200, 16)
+    facts = length, plan.tune, plan.chains, plan.thin, growth
+    return (*facts, hyperparameters) if hyperparameters == "sampled" else facts
 
 
 def run_digest(train: Ratings, *options: object) -> str:

@@ -10,18 +10,22 @@ from bayesmf.fit.predictors.factors import FactorPredictor
 from bayesmf.model.spec import Spec
 from bayesmf.runtime import cluster, memory, options
 
-KEPT = 200
+KEPT = 250
 """The draws that a default chain keeps."""
 
-LONGEST = 3200
+LONGEST = 1000
 """The most sweeps that a default chain makes after its warm-up."""
+
+TUNE = {"gibbs": 150, "nuts": 500}
+"""The default number of iterations of warm-up."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     """The options of `FactorModel.sample`.
 
-    ``room`` is how many times as long the run may still become. It is a power of two.
+    ``room`` is how many times as long the run may still become. It is a power of two. ``tuning`` is
+    the number of sweeps after which the priors' parameters are held, or None if they never are.
     """
 
     draws: int
@@ -31,6 +35,7 @@ class Plan:
     progress: bool | None
     client: Any = None
     room: int = 1
+    tuning: int | None = None
 
     def __post_init__(self) -> None:
         options.whole("draws", self.draws)
@@ -39,6 +44,42 @@ class Plan:
         options.whole("thin", self.thin, 1, self.draws)
         cluster.check(self.client)
 
+    @classmethod
+    def asked(
+        cls,
+        sampler: str,
+        hyperparameters: str | None,
+        draws: int | None,
+        tune: int | None,
+        thin: int | None,
+        chains: int,
+        progress: bool | None,
+        client: Any,
+    ) -> Self:
+        """Return the plan for these options, with the sampler's defaults for any that are None."""
+        options.choice("sampler", sampler, TUNE)
+        options.choice("hyperparameters", hyperparameters, ("tuned", "sampled", None))
+        grows = sampler == "gibbs" and draws is None and thin is None
+        if draws is None:
+            draws, thin = (KEPT, 1) if grows else (600, 3 if thin is None else thin)
+        plan = cls(
+            draws=draws,
+            tune=TUNE[sampler] if tune is None else tune,
+            chains=chains,
+            thin=1 if thin is None else thin,
+            progress=progress,
+            client=client,
+            room=LONGEST // KEPT if grows else 1,
+        )
+        if sampler == "gibbs" and plan.tune and hyperparameters != "sampled":
+            return replace(plan, tuning=plan.tune - plan.tune // 5)
+        if hyperparameters == "tuned":
+            raise DataError(
+                "The priors' parameters are tuned in a warm-up of the Gibbs sampler, and this run "
+                "has none. Leave hyperparameters= out."
+            )
+        return plan
+
     @property
     def kept(self) -> int:
         return self.draws // self.thin
@@ -46,6 +87,10 @@ class Plan:
     @property
     def sweeps(self) -> int:
         return self.tune + self.kept * self.thin
+
+    def holds(self, sweeps: int) -> bool:
+        """Return whether the priors' parameters are held after so many sweeps."""
+        return self.tuning is not None and sweeps >= self.tuning
 
     def doubled(self) -> Self:
         """Return the plan of a run twice as long, which keeps as many draws."""

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from scipy.special import gammainc, gammaincinv, ndtr, ndtri
+
 from bayesmf.model.backend import pm
 from bayesmf.model.part import Data, Symbols
 
@@ -38,3 +40,10 @@ class PrecisionPrior:
     def draw(self, count: Any, squares: Any, rng: Any) -> Any:
         shape, rate = self.given(count, squares)
         return rng.gamma(shape, 1 / rate)
+
+    def reflect(self, old: Any, count: Any, squares: Any, rng: Any, overshoot: float) -> Any:
+        """Like `draw`, over-relaxed from the ``old`` value on the scale of normal quantiles."""
+        shape, rate = self.given(count, squares)
+        score = ndtri(gammainc(shape, rate * old)).clip(-6, 6)
+        score = (1 - overshoot**2) ** 0.5 * rng.standard_normal() - overshoot * score
+        return gammaincinv(shape, ndtr(score)) / rate

@@ -102,6 +102,14 @@ class Spec:
     def blocks(self) -> list[Block]:
         return [spread.block for prior in self.priors for spread in prior.spreads]
 
+    @cached_property
+    def hyperparameters(self) -> list[str]:
+        """The priors' own variables, and the shapes of the noise weights' priors."""
+        rng, spreads = np.random.default_rng(0), (x for prior in self.priors for x in prior.spreads)
+        return [name for x in spreads for name in x.start(rng)] + [
+            x.shape for x in self.noise.by_row
+        ]
+
     @property
     def entries(self) -> int:
         return sum(block.axis.size * block.width for block in self.blocks)

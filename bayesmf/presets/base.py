@@ -20,19 +20,19 @@ from bayesmf.errors import DataError, DataWarning, warn
 from bayesmf.fit.fit import Fit, announce
 from bayesmf.fit.fold_in import unrated
 from bayesmf.fit.record import Record, Status
-from bayesmf.fit.report.diagnosis import needs_more
+from bayesmf.fit.report.diagnosis import how_sampled, needs_more
 from bayesmf.fit.updating import STATE, unpacked
 from bayesmf.inference import labelling, traces, yardstick
 from bayesmf.inference.audit import Audit
-from bayesmf.inference.checkpoint import Checkpoint, run_digest
-from bayesmf.inference.gibbs import state, sweeps
+from bayesmf.inference.checkpoint import Checkpoint, call_facts, run_digest
+from bayesmf.inference.gibbs import state
 from bayesmf.inference.gibbs.chains import run_gibbs
 from bayesmf.inference.iterations import Outcome, explain
 from bayesmf.inference.log_prior import log_prior
 from bayesmf.inference.nuts import run_nuts
 from bayesmf.inference.optimize.adaptation import Adapt
 from bayesmf.inference.optimize.estimate import Settings, fit_point, lacks_factors
-from bayesmf.inference.plan import KEPT, LONGEST, Draws, Plan
+from bayesmf.inference.plan import Draws, Plan
 from bayesmf.inference.start import resumed
 from bayesmf.inference.validation import hold_out
 from bayesmf.model import declaration
@@ -40,8 +40,6 @@ from bayesmf.model.layout import by_user
 from bayesmf.model.spec import Spec
 from bayesmf.runtime import cluster, memory, options
 from bayesmf.runtime.progress import fitting
-
-_TUNE = {"gibbs": sweeps.TUNE, "nuts": 500}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -290,6 +288,7 @@ class FactorModel(ABC):
         chains: int = 2,
         thin: int | None = None,
         sampler: Literal["gibbs", "nuts"] = "gibbs",
+        hyperparameters: Literal["tuned", "sampled"] | None = None,
         progress: bool | None = None,
         client: Any = None,
         checkpoint: str | os.PathLike[str] | None = None,
@@ -303,9 +302,9 @@ class FactorModel(ABC):
         seed : int or None
             The same seed gives the same draws, whatever the number of threads.
         draws : int, optional
-            Each chain's iterations after the warm-up. By default Gibbs chains make 200, and
-            double until they pass `Fit.diagnose` or have made 3,200. They are thinned to 200
-            draws. With ``thin`` they start at 600. NUTS makes 600, and keeps every third.
+            Each chain's iterations after the warm-up. By default Gibbs chains make 250, and
+            double until they pass `Fit.diagnose` or have made 1,000. They are thinned to 250
+            draws. With ``thin`` they make 600. NUTS makes 600, and keeps every third.
         tune : int, optional
             Each chain's iterations of warm-up, none of which is kept. By default 150, or 500
             for NUTS.
@@ -315,6 +314,10 @@ class FactorModel(ABC):
         sampler : {"gibbs", "nuts"}
             The blocked Gibbs sampler of `Gibbs`, or NUTS, which is far slower here. NUTS runs
             through nutpie if that is installed.
+        hyperparameters : {"tuned", "sampled"}, optional
+            By default Gibbs tunes the priors' parameters in four fifths of the warm-up, and then
+            holds them (empirical Bayes). ``"sampled"`` draws them throughout, as NUTS does, and as
+            a run with no warm-up must. They then need thousands of ``draws`` to converge.
         progress : bool, optional
             As in `fit`.
         client : dask.distributed.Client, optional
@@ -341,23 +344,11 @@ class FactorModel(ABC):
             Also if ``checkpoint`` holds anything but this run.
         """
         self._require_prior()
-        options.choice("sampler", sampler, _TUNE)
         if isinstance(train, ShardedRatings):
             self._check_sharded_sample(sampler)
             cluster.check(client)
             client = None  # the ratings know their cluster
-        grows = draws is None
-        if draws is None:  # a run that may double starts as short as it can
-            draws = KEPT if thin is None and sampler == "gibbs" else 3 * KEPT
-        plan = Plan(
-            draws=draws,
-            tune=_TUNE[sampler] if tune is None else tune,
-            chains=chains,
-            thin=(draws // KEPT if grows else 1) if thin is None else thin,
-            progress=progress,
-            client=client,
-            room=2 ** int(np.log2(LONGEST / draws)) if grows else 1,
-        )
+        plan = Plan.asked(sampler, hyperparameters, draws, tune, thin, chains, progress, client)
         if client is not None and sampler != "gibbs":
             raise DataError(
                 "Only the Gibbs sampler runs on a cluster. Leave sampler= or client= out."
@@ -367,8 +358,7 @@ class FactorModel(ABC):
         file, rng = Checkpoint.at(checkpoint), options.generator(seed)
         train, last = unpacked(train)
         model, choice = self._resolved(train := training_or_sharded(train), plan)
-        asked = plan.draws, plan.tune, plan.chains, plan.thin, plan.room
-        run = run_digest(train, repr(model), seed, *asked)
+        run = run_digest(train, repr(model), seed, *call_facts(plan, draws, thin, hyperparameters))
         if earlier := file and file.earlier(run):
             plan = state.plan_in(earlier, progress)
         notes = {"choice": choice, "run": run}
@@ -397,6 +387,8 @@ class FactorModel(ABC):
     ) -> Fit:
         """Sample a resolved model. The ``notes`` are kept with the sampler's state."""
         whole, spec, label = self._spec(train), self._working_spec(train), type(self).__name__
+        if plan.tuning and not spec.hyperparameters:
+            plan = replace(plan, tuning=0)  # each chain may as well have its own warm-up
         unrated.check_room(train, (self.rank + 2) * plan.chains * plan.kept)
 
         def recorded(draws: Draws) -> Record:
@@ -407,8 +399,8 @@ class FactorModel(ABC):
             if file:
                 file.save_if_due(lambda: recorded(so_far()))
 
-        def unmixed(draws: Draws, room: int) -> bool:
-            return needs_more(recorded(draws), room)
+        def unmixed(draws: Draws) -> bool:
+            return needs_more(recorded(draws))
 
         with fitting:
             if sampler == "nuts":
@@ -469,7 +461,7 @@ class FactorModel(ABC):
             model=repr(self),
             method=method,
             status="completed" if draws.finished else "interrupted",
-            message=f"{message} {choice}".strip(),
+            message=" ".join(filter(None, (message, how_sampled(draws.stats), choice))),
             is_posterior=True,
             history=draws.stats.to_dataframe(("chain", "draw")).reset_index(),
             groups=groups,

@@ -121,7 +121,7 @@ def test_a_comparison_shows_names_as_typed(monkeypatch, k):
 def test_what_would_squeeze_a_forest_plot_can_be_left_out():
     fit = random_fit("hierarchical")
     every, sizes = (fit.to_arviz(size=9, sizes_only=x).posterior for x in (False, True))
-    assert set(every) - set(sizes) == {"mean_rating", "user_noise_shape", "item_noise_shape"}
+    assert set(every) - set(sizes) == {"mean_rating"}
     assert all(sizes[name].equals(every[name]) for name in ("sigma", "interaction_sd"))
 
 

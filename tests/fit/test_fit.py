@@ -88,5 +88,5 @@ def test_effects_are_those_of_the_training_ratings():
     scores = users[TRAIN.user_index] @ items[TRAIN.item_index].T
     by_user, by_item = scores.mean(1), scores.mean(0)
     expected = [by_user.std(), by_item.std(), (scores - by_user[:, None] - by_item).std()]
-    found = fit.summary()["mean"][["user_effect_sd", "item_effect_sd", "interaction_sd"]]
+    found = fit.summary()["mean"][["user_sd", "item_sd", "interaction_sd"]]
     assert found.tolist() == pytest.approx(expected, abs=1e-4)

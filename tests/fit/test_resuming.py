@@ -67,7 +67,7 @@ def test_resuming_leaves_the_first_fit_as_it_was():
     assert_same(first, other)
 
 
-@pytest.mark.parametrize("sweeps", [3, 8, 15])
+@pytest.mark.parametrize("sweeps", [3, 7, 8, 15])
 def test_a_killed_run_goes_on_by_the_same_call_or_from_its_file(sweeps, killed, tmp_path):
     def sample():
         return MODEL.sample(TRAIN, **RUN, checkpoint=tmp_path / "run.nc")
@@ -93,14 +93,14 @@ def test_ctrl_c_can_be_taken_back(ctrl_c, monkeypatch):
 
 def test_a_default_run_still_doubles_after_a_stop(ctrl_c, monkeypatch):
     model = bmf.PMF(**tiny.PENALTIES)
-    monkeypatch.setattr(base, "needs_more", lambda _, room: room > 8)
+    monkeypatch.setattr(base, "needs_more", lambda x: x.groups["sample_stats"].sweeps < 300)
     expected = model.sample(tiny.RATINGS, tune=4, chains=1)
-    assert expected.idata["sampler_state"].attrs["sweeps"] == 404
-    for call, status in ((100, "interrupted"), (204, "completed"), (300, "interrupted")):
+    assert expected.idata["sampler_state"].attrs["sweeps"] == 504
+    for call, status in ((100, "interrupted"), (254, "completed"), (300, "interrupted")):
         pressed = patch.object(Chain, "advance", ctrl_c(Chain.advance, call=call))
         with pressed, warnings.catch_warnings(action="ignore", category=bmf.FitWarning):
             stopped = model.sample(tiny.RATINGS, tune=4, chains=1)
-        assert (stopped.status, len(stopped.history) <= 200) == (status, True)
+        assert (stopped.status, len(stopped.history) <= 250) == (status, True)
         assert_same(stopped.resume(), expected)
 
 
@@ -120,7 +120,10 @@ def test_a_recommender_keeps_its_choices(killed, tmp_path):
     pd.testing.assert_frame_equal(found.recommend(n=3), expected.recommend(n=3))
 
 
-@pytest.mark.parametrize("change", [{"seed": 1}, {"draws": 13}, {"train": TRAIN.split()[0]}])
+@pytest.mark.parametrize(
+    "change",
+    [{"seed": 1}, {"draws": 13}, {"hyperparameters": "sampled"}, {"train": TRAIN.split()[0]}],
+)
 def test_a_file_of_another_run_is_not_replaced(change, tmp_path):
     call = RUN | {"train": TRAIN, "checkpoint": tmp_path / "run.nc"}
     MODEL.sample(**call)
@@ -132,7 +135,7 @@ def test_a_file_of_another_run_is_not_replaced(change, tmp_path):
 
 def test_a_run_that_may_double_is_not_one_of_fixed_length(tmp_path):
     call = {"train": tiny.RATINGS, "tune": 4, "chains": 1, "checkpoint": tmp_path / "run.nc"}
-    bmf.PMF(**tiny.PENALTIES).sample(**call, draws=200)
+    bmf.PMF(**tiny.PENALTIES).sample(**call, draws=250)
     with pytest.raises(bmf.DataError, match="other ratings or options"):
         bmf.PMF(**tiny.PENALTIES).sample(**call)
 

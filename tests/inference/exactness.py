@@ -39,9 +39,13 @@ def against_logp(name):
     target, rng, worst = density(name), np.random.default_rng(0), {}
     moves = sweeps.moves(target.spec)
     assert set().union(*(move.names for move in moves)) == {rv.name for rv in target.model.free_RVs}
-    for move in moves:
-        # A trade moves along one line only, so it needs the draws of its terms beside it.
+    held = [
+        x for x in sweeps.moves(target.spec, held=True) if x.names not in [y.names for y in moves]
+    ]
+    for move in moves + held:
+        # An extra move may keep to one line, so it needs the draws of its terms beside it.
         chosen = [m for m in moves if m.names & move.names and not m.is_extra]
+        chosen = [move] if move in held and not move.is_extra else chosen
         chosen += [move] * move.is_extra
         names, seen = set().union(*(m.names for m in chosen)), []
         at = Position(prior_draws(name)[0])

@@ -7,6 +7,7 @@ import pytest
 import bayesmf as bmf
 from bayesmf.baselines import SVT, Biases
 from bayesmf.inference import audit, yardstick
+from bayesmf.inference.gibbs import sweeps
 from bayesmf.inference.yardstick import Excess
 from bayesmf.presets import base
 
@@ -78,18 +79,18 @@ def test_the_cure_is_not_told_to_use_itself():
         model.sample(PLAIN, draws=50, tune=10)
 
 
-def test_a_loss_that_only_unsettled_chains_show_is_not_reported(monkeypatch):
-    run_gibbs, warm_ups = audit.run_gibbs, []
+def test_a_default_posteriors_trials_make_under_a_quarter_of_its_sweeps(monkeypatch):
+    sweep, sizes = sweeps.sweep, []
 
-    def poor_if_short(spec, plan, *rest):
-        warm_ups.append(plan.tune)
-        poor = bmf.PMF(rank=1, biases=False)._working_spec(spec.layout.ratings)
-        return run_gibbs(poor if plan.tune < 60 else spec, plan, *rest)
+    def counted(spec, *rest, **options):
+        sizes.append(len(spec.layout.ratings))
+        return sweep(spec, *rest, **options)
 
-    monkeypatch.setattr(audit, "run_gibbs", poor_if_short)
-    fit = bmf.AdaptivePMF(rank=5).sample(TRAIN, draws=60, tune=60)
-    assert warm_ups[0] < warm_ups[-1] == 60
-    assert "excess_error" not in fit.idata.attrs
+    monkeypatch.setattr(sweeps, "sweep", counted)
+    train = bmf.datasets.simulate(users=80, items=50, ratings=1200)
+    bmf.AdaptivePMF(rank=5).sample(train)
+    own = sizes.count(len(train))
+    assert 0 < len(sizes) - own <= own / 4
 
 
 def test_a_short_trial_chains_own_noise_is_not_held_against_a_posterior():

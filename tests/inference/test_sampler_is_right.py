@@ -12,7 +12,6 @@ pytestmark = pytest.mark.slow
 def every_move(monkeypatch):
     """So few ratings would otherwise not be worth all the moves."""
     monkeypatch.setattr("bayesmf.inference.gibbs.trades.WELL_RATED", 0)
-    monkeypatch.setattr("bayesmf.model.priors.means.base.DIRECTIONS", 2)  # leaves some loose
 
 
 @pytest.mark.parametrize("name", models("fixed", "hierarchical"))

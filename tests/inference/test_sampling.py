@@ -5,11 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pymc as pm
 import pytest
-from scipy.signal import lfilter
 
 import bayesmf as bmf
 from bayesmf.fit.predictors.factors import FactorPredictor
-from bayesmf.fit.report.diagnosis import needs_more
 from bayesmf.inference import nuts
 from bayesmf.inference.gibbs import sweeps
 from bayesmf.runtime import memory
@@ -38,7 +36,7 @@ def test_the_default_run_mixes_beats_map_and_is_calibrated(fit):
 def test_draws_are_single_precision_with_no_warm_up(fit):
     factors = fit.idata["posterior"]["user_factors"]
     assert (factors.dtype, factors.dims) == (np.float32, ("chain", "draw", "user", "factor"))
-    assert (factors.shape[:2], len(fit.history)) == ((2, 200), 400)
+    assert (factors.shape[:2], len(fit.history)) == ((2, 250), 500)
     assert not any("warmup" in group for group in fit.idata.children)
 
 
@@ -57,7 +55,7 @@ def test_a_short_run_is_diagnosed_with_a_cure():
     assert "Raise tune" in repr(diagnosis)
 
 
-APART = np.random.default_rng(0).normal(size=(2, 200)) + np.array([[0], [0.9]])
+APART = np.random.default_rng(0).normal(size=(2, 250)) + np.array([[0], [0.9]])
 
 
 def test_chains_that_differ_in_log_density_alone_fail(fit):
@@ -68,16 +66,17 @@ def test_chains_that_differ_in_log_density_alone_fail(fit):
     assert "disagree on the log density." in diagnosis.message
 
 
-def test_every_scalar_is_diagnosed_and_one_is_enough_to_fail(fit):
+def test_every_sampled_scalar_is_diagnosed_and_one_is_enough_to_fail():
+    fit = bmf.AdaptivePMF(rank=4).sample(TRAIN, draws=750, thin=3, hyperparameters="sampled")
     predictor = fit._record.predictor
     scalars = {name for name, x in predictor.posterior.items() if x.ndim == 2}
-    assert scalars - set(fit.diagnose().table.index) == {"sigma", "noise_precision"}
-    posterior = predictor.posterior.assign(user_factors_power=(("chain", "draw"), APART))
+    assert scalars - set(fit.diagnose().table.index) == {"noise_precision"}
+    posterior = predictor.posterior.assign(user_bias_precision=(("chain", "draw"), APART))
     record = replace(fit._record, predictor=FactorPredictor(posterior, predictor.population))
     diagnosis = bmf.Fit(record).diagnose()
     assert not diagnosis.ok
-    assert "disagree on user_factors_power." in diagnosis.message
-    assert diagnosis.message.endswith("The predictions themselves have mixed.")
+    assert "on user_bias_precision. " in diagnosis.message
+    assert "The predictions themselves have mixed." in diagnosis.message
 
 
 def outcome(fit):
@@ -87,39 +86,27 @@ def outcome(fit):
     return tree
 
 
-@pytest.mark.parametrize(("refusals", "longer"), [(0, 1), (1, 2), (9, 16)])
-def test_a_default_run_doubles_until_it_has_mixed_or_has_made_3200_sweeps(
+@pytest.mark.parametrize(("refusals", "longer"), [(0, 1), (1, 2), (9, 4)])
+def test_a_default_run_doubles_until_it_has_mixed_or_has_made_1000_sweeps(
     monkeypatch, refusals, longer
 ):
     verdicts = iter(range(refusals, -1, -1))
     monkeypatch.setattr("bayesmf.presets.base.needs_more", lambda *_: next(verdicts))
     model = bmf.PMF(rank=2)
-    default, given = model.sample(SMALL), model.sample(SMALL, draws=200 * longer, thin=longer)
+    default, given = model.sample(SMALL), model.sample(SMALL, draws=250 * longer, thin=longer)
     assert outcome(default).identical(outcome(given))
 
 
-def test_a_default_run_that_is_given_thin_starts_at_600_sweeps(monkeypatch):
-    monkeypatch.setattr("bayesmf.presets.base.needs_more", lambda *_: False)
+def test_a_default_run_that_is_given_thin_makes_600_sweeps():
     assert len(bmf.PMF(rank=2).sample(SMALL, thin=6, chains=1).history) == 100
 
 
 def test_ctrl_c_while_a_default_run_is_judged_keeps_it_as_it_is(monkeypatch, ctrl_c):
     monkeypatch.setattr("bayesmf.presets.base.needs_more", ctrl_c(lambda *_: True, call=1))
     model = bmf.PMF(rank=2)
-    stopped, given = outcome(model.sample(SMALL)), outcome(model.sample(SMALL, draws=200))
-    given["sampler_state"].attrs["room"] = 16  # the stopped run may still double when it is resumed
+    stopped, given = outcome(model.sample(SMALL)), outcome(model.sample(SMALL, draws=250))
+    given["sampler_state"].attrs["room"] = 4  # the stopped run may still double when it is resumed
     assert stopped.identical(given)
-
-
-@pytest.mark.parametrize(
-    ("correlation", "room", "goes_on"),
-    [(0, 4, False), (0.8, 2, True), (0.999, 2, False), (0.999, 8, True)],
-)
-def test_a_run_goes_on_only_if_that_could_help(fit, correlation, room, goes_on):
-    shocks = np.random.default_rng(0).normal(size=(2, 200))
-    stats = fit.idata["sample_stats"].to_dataset()
-    stats["data_log_density"] = ("chain", "draw"), lfilter([1], [1, -correlation], shocks)
-    assert needs_more(replace(fit._record, groups={"sample_stats": stats}), room) == goes_on
 
 
 def test_one_chain_is_diagnosed_by_its_halves():
@@ -168,19 +155,22 @@ def test_ctrl_c_keeps_the_draws_made(monkeypatch, ctrl_c, call, kept):
         fit = bmf.PMF(rank=2).sample(SMALL, draws=20, tune=10)
     factors = fit.idata["posterior"]["user_factors"]
     assert (fit.status, factors.shape[:2]) == ("interrupted", (2, kept))
-    assert kept == 1 or np.array_equal(factors, whole[:, :kept])
+    if kept == 1:  # where the warm-up stood after two sweeps
+        monkeypatch.setattr(sweeps, "is_settled", lambda *_: False)
+        whole = bmf.PMF(rank=2).sample(SMALL, draws=1, tune=1).idata["posterior"]["user_factors"]
+    np.testing.assert_array_equal(factors, whole[:, :kept])
     assert fit.predict(SMALL).notna().all(axis=None)
 
 
 def test_results_do_not_depend_on_threads_when_the_ratings_are_shared_out(monkeypatch):
     ratings = bmf.datasets.simulate(users=4000, items=300, ratings=260_000)
-    monkeypatch.setattr(sweeps, "PLAIN_SWEEPS", 2)
+    monkeypatch.setattr(sweeps, "_period", lambda _: 2)
 
     def run(threads):
         monkeypatch.setenv("BAYESMF_THREADS", threads)
         model = bmf.HierarchicalPMF(rank=3)
         with pytest.warns(bmf.FitWarning):
-            fits = model.fit(ratings, max_iter=7), model.sample(ratings, draws=2, tune=2)
+            fits = model.fit(ratings, max_iter=7), model.sample(ratings, draws=2, tune=3)
         return [fit.idata["posterior"].to_dataset() for fit in fits]
 
     assert all(a.identical(b) for a, b in zip(run("1"), run("5"), strict=True))

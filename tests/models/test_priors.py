@@ -58,7 +58,7 @@ def test_a_firm_size_holds_in_the_posterior_and_a_loose_one_gives_way(model):
     )
     # Left free, a bias trades with the factors, and sigma with the rows' noise weights.
     loose, usual = (
-        (fit.summary()["mean"]["user_effect_sd"], fit.predict(TRAIN)["sd"].mean())
+        (fit.summary()["mean"]["user_sd"], fit.predict(TRAIN)["sd"].mean())
         for fit in (sampled(noise_sd=2), sampled())
     )
     assert loose == pytest.approx(usual, abs=0.02)

@@ -8,6 +8,7 @@ import xarray as xr
 
 from bayesmf.fit.predictors.factors import FactorPredictor
 from bayesmf.fit.record import Record
+from bayesmf.fit.report.identified import by_row, identified
 
 PAIRS = 200
 MAX_RHAT = 1.05
@@ -25,7 +26,8 @@ class Diagnosis:
         What was found, and what to do about it.
     table : DataFrame
         For a posterior, R-hat and the bulk effective sample size of a sample of predictions, of
-        the log density and of every scalar. Factors are left out, since good chains rotate them.
+        each row of `Fit.summary` and of the log density. Unless the priors' parameters were held,
+        it also has their scalars. Factors are left out, since good chains rotate them.
     """
 
     ok: bool
@@ -49,7 +51,8 @@ def diagnose(record: Record) -> Diagnosis:
         return Diagnosis(
             False, f"{draws} draws a chain are too few to judge. Raise draws.", nothing
         )
-    table = _table(_identified(record, predictor), split=chains == 1)
+    stats = record.groups.get("sample_stats", xr.Dataset())
+    table = _table(_watched(record, predictor, stats), split=chains == 1)
     problems = [] if record.ok else [record.message]
     if len(apart := table.index[~(table["r_hat"] <= MAX_RHAT)]):
         problems.append(
@@ -63,31 +66,36 @@ def diagnose(record: Record) -> Diagnosis:
         )
     if not (passed := _passes(table)).all() and passed.iloc[:2].all():
         problems.append("The predictions themselves have mixed.")
-    stats = record.groups.get("sample_stats", xr.Dataset())
     if divergent := int(np.sum(stats.get("diverging", 0))):
         problems.append(f"NUTS diverged {divergent} times. Use sampler='gibbs', or raise tune.")
     good = "The chains agree" if chains > 1 else "The halves of the one chain agree"
-    return Diagnosis(not problems, " ".join(problems) or f"{good}.", table)
+    message, how = " ".join(problems) or f"{good}.", how_sampled(stats)
+    return Diagnosis(not problems, message if how in message else f"{message} {how}", table)
 
 
-def needs_more(record: Record, room: int) -> bool:
-    """Return whether chains have not mixed, and might if they ran ``room`` times as long.
+def how_sampled(stats: xr.Dataset) -> str:
+    """Say how long a Gibbs run was, and whether it held the priors' parameters."""
+    if "sweeps" not in stats.attrs:
+        return ""
+    held = (
+        " The priors' parameters were tuned in the warm-up and then held (empirical Bayes)."
+        if stats.attrs["hyperparameters"] == "tuned"
+        else ""
+    )
+    return f"Each chain is {stats.attrs['sweeps']:,} sweeps long, with its warm-up.{held}"
 
-    A small effective sample size is a rough estimate, so it may fall well short. That of a run
-    which is still short says nothing.
-    """
-    if record.predictor.draws < 2 * MIN_ESS or (table := diagnose(record).table).empty:
-        return False
-    might = room > 4 or 3 * room * table["ess_bulk"].min() >= MIN_ESS
-    return might and not _passes(table).all()
+
+def needs_more(record: Record) -> bool:
+    """Return whether chains have not mixed, and keep enough draws to show it if they do."""
+    return record.predictor.draws >= 2 * MIN_ESS and not _passes(diagnose(record).table).all()
 
 
 def _passes(table: pd.DataFrame) -> pd.Series:
     return (table["r_hat"] <= MAX_RHAT) & (table["ess_bulk"] >= MIN_ESS)
 
 
-def _identified(record: Record, predictor: FactorPredictor) -> xr.Dataset:
-    """Return draws of expected ratings, half for pairs not trained on, and of varying scalars."""
+def _watched(record: Record, predictor: FactorPredictor, stats: xr.Dataset) -> xr.Dataset:
+    """Return draws of expected ratings, half for pairs not trained on, and of what else varies."""
     train, rng = record.train, np.random.default_rng(0)
     first, second = rng.integers(len(train), size=(2, PAIRS))
     second[::2] = first[::2]
@@ -95,11 +103,11 @@ def _identified(record: Record, predictor: FactorPredictor) -> xr.Dataset:
     expected = predictor.link(predictor.scores(pairs, spread=False))
     shape = predictor.posterior.sizes["chain"], predictor.posterior.sizes["draw"]
     draws = xr.Dataset({"predictions": (("chain", "draw", "pair"), expected.reshape(*shape, -1))})
-    draws["noise"] = ("chain", "draw"), predictor.values["sigma"].reshape(shape)
-    for name, values in predictor.posterior.data_vars.items():
-        if values.ndim == 2 and name not in ("sigma", "noise_precision"):
-            draws[name] = ("chain", "draw"), values.to_numpy()
-    stats = record.groups.get("sample_stats", xr.Dataset())
+    rows = by_row(identified(record))
+    if stats.attrs.get("hyperparameters", "sampled") == "sampled":
+        scalars = {str(name): x for name, x in predictor.posterior.items() if x.ndim == 2}
+        rows |= {x: y for x, y in scalars.items() if x not in {*rows, "sigma", "noise_precision"}}
+    draws = draws.assign({name: (("chain", "draw"), x.to_numpy()) for name, x in rows.items()})
     for name in ("lp", "data_log_density"):
         if name in stats:
             draws["log density"] = ("chain", "draw"), stats[name].to_numpy()
@@ -124,6 +132,6 @@ def _table(draws: xr.Dataset, *, split: bool) -> pd.DataFrame:
 
 def _listed(rows: pd.Index) -> str:
     *others, last = dict.fromkeys(
-        row if "_" in row else f"the {row.partition(' (')[0]}" for row in rows
+        f"the {row.partition(' (')[0]}" if " " in row else row for row in rows
     )
     return f"{', '.join(others)} and {last}" if others else last

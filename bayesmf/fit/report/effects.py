@@ -48,18 +48,6 @@ class MainEffects:
         base = self.overall + predictor.usual_occasion()
         return predictor.expected(base + self.of(side, index)) - predictor.expected(base)
 
-    def sds(self) -> dict[str, np.ndarray]:
-        """Return the sd over the ratings of each side's effects, and of their interaction."""
-        covariances, found, rank = [], {}, self.predictor.rank
-        for side, share in self.shares.items():
-            centred = (rows - self.centres[side][at, None] for at, rows in self._everyone(side))
-            covariance = np.concatenate([x.mT * share @ x for x in centred])
-            facing = self.centres[FACING[side]]
-            variance = np.einsum("sd,sde,se->s", facing, covariance, facing)
-            found[f"{side}_effect_sd"] = np.sqrt(variance.clip(0))
-            covariances.append(covariance[:, :rank, :rank])
-        return found | {"interaction_sd": np.sqrt(np.sum(np.multiply(*covariances), axis=(1, 2)))}
-
     def _everyone(self, side: str) -> Iterator[tuple[slice, np.ndarray]]:
         """Yield runs of draws, and all of a side's packed rows under them."""
         predictor, index = self.predictor, np.arange(len(self.shares[side]))

@@ -12,7 +12,7 @@ from bayesmf.fit.predictors.factors import FactorPredictor
 from bayesmf.fit.predictors.populations import population_group
 from bayesmf.fit.recipe import model_from
 from bayesmf.fit.record import Record
-from bayesmf.fit.report import summary
+from bayesmf.fit.report.identified import identified
 from bayesmf.fit.storage.tree import read_only
 from bayesmf.model.likelihoods.distributions import Predictive
 from bayesmf.runtime import memory, options
@@ -27,7 +27,7 @@ def subsample(total: int, size: int | None, seed: int | None) -> np.ndarray:
     return np.sort(options.generator(seed).choice(total, size, replace=False))
 
 
-_OFF_SCALE = ("mean_rating", "user_noise_shape", "item_noise_shape", "nu")
+_OFF_SCALE = ("mean_rating", "nu", "cutpoints")
 
 
 def to_arviz(
@@ -45,7 +45,7 @@ def to_arviz(
         new = predictive.sample(np.random.default_rng([root, int(at[0])]))
         return {"new": _as_given(record, new).T}
 
-    posterior, obs = summary.identified(record), {"obs": rows}
+    posterior, obs = identified(record), {"obs": rows}
     shape = posterior.sizes.get("chain", 1), posterior.sizes.get("draw", 1)
     samples = {"chain": np.arange(shape[0]), "draw": np.arange(shape[1])}
     groups = {
@@ -124,7 +124,7 @@ def _prior_groups(record: Record, prior: xr.DataTree, rows: np.ndarray) -> dict[
     unfitted = FactorPredictor(prior["prior"].to_dataset(), response)
     new = prior["prior_predictive"]["rating"].isel(obs=rows).assign_coords(obs=rows)
     return {
-        "prior": summary.identified(replace(record, predictor=unfitted)),
+        "prior": identified(replace(record, predictor=unfitted)),
         "prior_predictive": new.copy(data=_as_given(record, new.to_numpy())).to_dataset(),
     }
 

@@ -2,14 +2,11 @@
 
 from html import escape
 
-import numpy as np
 import pandas as pd
-import xarray as xr
 
 from bayesmf.data.feedback import has_values
 from bayesmf.fit.record import Record
-from bayesmf.fit.report.contributions import contributions
-from bayesmf.fit.report.effects import MainEffects
+from bayesmf.fit.report.identified import by_row, identified
 
 
 def describe(record: Record) -> str:
@@ -48,37 +45,6 @@ def table(record: Record) -> pd.DataFrame:
         import arviz as az
 
         return az.summary(quantities, round_to="none").round(4)
-    values = {str(name): value.item() for name, value in quantities.data_vars.items()}
+    values = {name: x.item() for name, x in by_row(quantities).items()}
     values |= record.predictor.coefficients()
     return pd.DataFrame({"mean": values | {"expected_rmse": record.error_sd}}).round(4)
-
-
-def identified(record: Record) -> xr.Dataset:
-    """Return the noise and the size of each term for each draw, in rating units."""
-    if (predictor := record.factor_model) is None:
-        return xr.Dataset()
-    values, train = predictor.values, record.train
-    # A fixed sample of the training pairs is enough for a mean and an sd.
-    at = (
-        np.random.default_rng(0).permutation(len(train))[:2000]
-        if len(train) > 2000
-        else slice(None)
-    )
-    pairs = record.training_pairs[at]
-    likelihood, location = predictor.likelihood, predictor.link(predictor.scores(pairs))
-    expected = predictor.predictive(pairs).expected if likelihood.is_bounded else location
-    slope = np.mean(predictor.link.slope(location))
-    effects = MainEffects(record, "effects").sds() | contributions(predictor, train, pairs)
-    sizes = {"prediction_sd": location.std(1)} | {name: slope * x for name, x in effects.items()}
-    sizes |= {"sigma": values["sigma"]} if "sigma" in values else {}
-    others = "user_noise_shape", "item_noise_shape", *predictor.description.reported
-    quantities = {"mean_rating": expected.mean(1)} | likelihood.for_summary(sizes)
-    quantities |= {name: values[name] for name in others if name in values}
-    shape = predictor.posterior.sizes["chain"], predictor.posterior.sizes["draw"]
-    return xr.Dataset(
-        {
-            name: (("chain", "draw"), x.astype(float).reshape(shape))
-            for name, x in quantities.items()
-        },
-        {"chain": np.arange(shape[0]), "draw": np.arange(shape[1])},
-    )

@@ -33,27 +33,45 @@ _WORTH_THREADS = 20_000
 
 
 class _Run:
-    """Chains that move in step, and the arrays that their draws are kept in."""
+    """Chains that move in step, and the arrays that their draws are kept in.
+
+    While the priors' parameters are being tuned, there is one chain.
+    """
 
     def __init__(self, spec: Spec, plan: Plan, chains: list[Chain]) -> None:
-        self.spec, self.plan, self.chains = spec, plan, chains
+        self.spec, self.plan = spec, plan
         self.store = {
-            name: np.empty((len(chains), plan.kept, *np.shape(x)), np.float32)
+            name: np.empty((plan.chains, plan.kept, *np.shape(x)), np.float32)
             for name, x in chains[0].position.values.items()
         }
-        if spec.layout.is_sharded:
-            held = shard_specs(spec)
+        self._shards = shard_specs(spec) if spec.layout.is_sharded else None
+        self._take(chains)
+
+    def _take(self, chains: list[Chain]) -> None:
+        self.chains = chains
+        if self._shards:
             for chain in chains:
-                chain.position = ShardedPosition.of(spec, held, chain.position)
+                chain.position = ShardedPosition.of(self.spec, self._shards, chain.position)
+
+    @property
+    def sweeps(self) -> int:
+        return self.chains[0].sweeps
+
+    @property
+    def end(self) -> int:
+        """The number of sweeps at which these chains fork, or have finished."""
+        tuning = self.plan.tuning or 0
+        return tuning if self.sweeps < tuning else self.plan.sweeps
 
     def part(self, chain: int) -> State:
         return {name: array[chain] for name, array in self.store.items()}
 
     def advance(self, stop: Any, after_sweep: Callable[[], object] = lambda: None) -> None:
-        """Sweep until the plan is done or ``stop`` is set."""
-        moves = (sharded_sweeps if self.spec.layout.is_sharded else sweeps).moves(self.spec)
+        """Sweep until the `end`, or until ``stop`` is set."""
+        of_spec = (sharded_sweeps if self._shards else sweeps).moves
+        moves, end = of_spec(self.spec, held=self.plan.holds(self.sweeps)), self.end
         parts = list(map(self.part, range(len(self.chains))))
-        while self.chains[0].sweeps < self.plan.sweeps:
+        while self.sweeps < end:
             in_parallel(
                 lambda k: self.chains[k].advance(self.spec, moves, self.plan, parts[k]),
                 range(len(self.chains)),
@@ -62,6 +80,10 @@ class _Run:
             after_sweep()
             if stop.is_set():
                 break
+
+    def fork_if_tuned(self) -> None:
+        if self.chains[0].averages and self.sweeps == self.plan.tuning:
+            self._take(self.chains[0].forked(self.spec, self.plan))
 
     def double(self) -> None:
         for k, chain in enumerate(self.chains):
@@ -82,12 +104,15 @@ class _Run:
             for name in sweeps.STATS
         }
         values = {
-            name: array[:, :made] if goes_on else _first_draws(array, used, made)
+            name: array[: len(used), :made] if goes_on else _first_draws(array, used, made)
             for name, array in self.store.items()
         }
+        facts = {"sweeps": min(chains[k].sweeps for k in used), "hyperparameters": "sampled"}
+        if self.plan.holds(self.sweeps) and not chains[0].averages:
+            facts["hyperparameters"] = "tuned" if self.spec.hyperparameters else "none"
         return Draws(
             labelling.predictor(self.spec, values, [chains[k].populations[:made] for k in used]),
-            xr.Dataset(stats, {"chain": np.arange(len(used)), "draw": np.arange(made)}),
+            xr.Dataset(stats, {"chain": np.arange(len(used)), "draw": np.arange(made)}, facts),
             not goes_on and all(chain.sweeps == self.plan.sweeps for chain in chains),
             state.of(self.spec, self.plan, chains),
         )
@@ -99,20 +124,20 @@ def run_gibbs(
     rng: np.random.Generator,
     label: str,
     *,
-    needs_more: Callable[[Draws, int], bool] = lambda *_: False,
+    needs_more: Callable[[Draws], bool] = lambda _: False,
     last: xr.Dataset | None = None,
     earlier: Record | None = None,
     watcher: Watcher = lambda _: None,
 ) -> Draws:
     """Sample until done or interrupted.
 
-    The run is doubled while it has `Plan.room`, and ``needs_more`` says yes to its draws and that
-    room. It continues an ``earlier`` run of the same spec exactly, if one is given. Otherwise new
+    The run is doubled while it has `Plan.room`, and ``needs_more`` says yes to its draws.
+    It continues an ``earlier`` run of the same spec exactly, if one is given. Otherwise new
     chains start from the ``last`` draws of a fit to similar ratings, or from a rough fit.
     """
     plan.check_memory(spec, may_thin=earlier is None)
     if earlier is None:
-        run = _Run(spec, plan, _started(spec, plan.chains, rng, last))
+        run = _Run(spec, plan, _started(spec, plan, rng, last))
     else:
         run = _Run(spec, plan, state.chains_in(earlier, spec))
         state.copy_draws(earlier, run.store)
@@ -120,10 +145,10 @@ def run_gibbs(
         local = plan.client is None
         was_stopped = _locally(run, label, watcher) if local else _on_cluster(run, label)
         with deferred_interrupt() as stop:
-            draws, room = run.draws(), run.plan.room
-            if was_stopped or room == 1:
+            draws = run.draws()
+            if was_stopped or run.plan.room == 1:
                 return draws
-            if not needs_more(draws, room):
+            if not needs_more(draws):
                 run.plan = replace(run.plan, room=1)
                 return run.draws()
             if stop.is_set():
@@ -132,26 +157,27 @@ def run_gibbs(
 
 
 def _started(
-    spec: Spec, count: int, rng: np.random.Generator, last: xr.Dataset | None
+    spec: Spec, plan: Plan, rng: np.random.Generator, last: xr.Dataset | None
 ) -> list[Chain]:
+    streams = rng.spawn(1 if plan.tuning else plan.chains)
     if last is not None:
-        return [
-            Chain(Position(resumed(spec, last, k, x)), x) for k, x in enumerate(rng.spawn(count))
-        ]
+        return [Chain(Position(resumed(spec, last, k, x)), x) for k, x in enumerate(streams)]
     rough = start(spec, rng)
-    return [Chain(Position(dispersed(spec, rough, own)), own) for own in rng.spawn(count)]
+    return [Chain(Position(dispersed(spec, rough, own)), own) for own in streams]
 
 
 def _locally(run: _Run, label: str, watcher: Watcher) -> bool:
     """Run the chains on threads, and return whether Ctrl-C was pressed."""
-    left = run.plan.sweeps - run.chains[0].sweeps
+    left = run.plan.sweeps - run.sweeps
     with progress_bar(label, left, run.plan.progress) as bar, deferred_interrupt() as stop:
 
         def after_sweep() -> None:
             bar.update()
             watcher(partial(run.draws, goes_on=True))
 
-        run.advance(stop, after_sweep)
+        while run.sweeps < run.plan.sweeps and not stop.is_set():
+            run.fork_if_tuned()
+            run.advance(stop, after_sweep)
     return stop.is_set()
 
 
@@ -159,33 +185,35 @@ def _on_cluster(run: _Run, label: str) -> bool:
     """Like `_locally`, with each chain as a task. Ctrl-C tells them to stop."""
     from distributed import Event
 
-    spec, plan, chains = run.spec, run.plan, run.chains
-    stop, had = Event(client=plan.client), len(chains[0].stats)
-    shared = spec, replace(plan, client=None), chains
-    futures = cluster.start(plan.client, partial(_run_one, stop.name), shared, range(plan.chains))
-    try:
-        with progress_bar(label, plan.chains, plan.progress) as bar:
-            results = cluster.gather(futures, bar.update)
-    except KeyboardInterrupt:
-        stop.set()
-        results = cluster.gather(futures)
-    except Exception:
-        stop.set()
-        raise
-    for k, (chain, new) in enumerate(results):
-        chains[k] = chain
-        for name, array in run.part(k).items():
-            array[had : len(chain.stats)] = new.pop(name)
+    client = run.plan.client
+    stop, had = Event(client=client), len(run.chains[0].stats)
+    while run.sweeps < run.plan.sweeps and not stop.is_set():
+        run.fork_if_tuned()
+        shared, count = (run.spec, replace(run.plan, client=None), run.chains), len(run.chains)
+        futures = cluster.start(client, partial(_run_one, stop.name), shared, range(count))
+        try:
+            with progress_bar(label, count, run.plan.progress) as bar:
+                results = cluster.gather(futures, bar.update)
+        except KeyboardInterrupt:
+            stop.set()
+            results = cluster.gather(futures)
+        except Exception:
+            stop.set()
+            raise
+        for k, (chain, new) in enumerate(results):
+            run.chains[k] = chain
+            for name, array in run.part(k).items():
+                array[had : len(chain.stats)] = new.pop(name)
     return stop.is_set()
 
 
 def _run_one(stop: str, shared: tuple[Spec, Plan, list[Chain]], number: int) -> tuple[Chain, State]:
-    """Return a chain at the end of its run, and its new draws."""
+    """Return a chain at the `_Run.end`, and its new draws."""
     from distributed import Event
 
     spec, plan, chains = shared
     chain = deepcopy(chains[number])
-    run, had = _Run(spec, plan, [chain]), len(chain.stats)
+    run, had = _Run(spec, replace(plan, chains=1), [chain]), len(chain.stats)
     with fitting:
         run.advance(Event(stop))
     return chain, {name: array[had : len(chain.stats)] for name, array in run.part(0).items()}

@@ -15,8 +15,10 @@ from bayesmf.ops.groups import add_by_group, regression_sums
 FEW_GROUPS = 64
 
 
-def draw_effect(spec: Spec, prior: Prior, at: Position, rng: Any, settled: bool) -> None:
-    """Draw the coefficients and their precision."""
+def draw_effect(
+    spec: Spec, prior: Prior, held: bool, at: Position, rng: Any, settled: bool
+) -> None:
+    """Draw the coefficients and, unless it is ``held``, their precision."""
     name, expected = prior.block.name, prior.block.expected
     old, precision = at.values[name], float(at.values[f"{name}_precision"])
     if spec.layout.link.is_linear:
@@ -24,10 +26,12 @@ def draw_effect(spec: Spec, prior: Prior, at: Position, rng: Any, settled: bool)
         slope += bend * old
         total = bend + precision
         new = (slope + np.sqrt(total) * rng.standard_normal(len(old), np.float32)) / total
-        new *= rescaling(expected.given(), precision, bend @ new**2, slope @ new, rng)
+        if not held:
+            new *= rescaling(expected.given(), precision, bend @ new**2, slope @ new, rng)
     else:
         new = old + _metropolis_step(spec, name, precision, at, rng)
-    at.values[f"{name}_precision"] = np.array(expected.draw(len(new), new @ new, rng))
+    if not held:
+        at.values[f"{name}_precision"] = np.array(expected.draw(len(new), new @ new, rng))
     at.add_to_effect(spec, name, new - old)
 
 

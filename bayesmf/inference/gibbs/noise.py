@@ -5,10 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from bayesmf.inference.gibbs.position import Position
+from bayesmf.inference.gibbs.position import Position, multiply
+from bayesmf.model.blocks import Side
 from bayesmf.model.likelihoods.base import Working
 from bayesmf.model.noise import RowNoise
 from bayesmf.model.spec import Spec
+
+OVERSHOOT = 0.9
+"""Rows with few ratings soak up the noise, which would then move slowly."""
 
 
 def draw_working(spec: Spec, at: Position, rng: Any) -> None:
@@ -22,23 +26,24 @@ def draw_working(spec: Spec, at: Position, rng: Any) -> None:
     )
 
 
-def draw_noise(spec: Spec, at: Position, rng: Any, settled: bool) -> None:
+def draw_noise(spec: Spec, held: bool, at: Position, rng: Any, settled: bool) -> None:
     """Draw each side's weights and then the overall precision, and measure the fit."""
     users, count, expected = spec.layout.user, len(spec.layout.ratings), spec.noise.expected
     at.each(spec, users, _keep_squares)
     tied = np.zeros(2)
     for block in (x.block for prior in spec.priors for x in prior.spreads if x.is_tied):
         tied += at.total(spec, block.axis, _tied, block.name)
-    sums = np.array([_draw_weights(spec, at, noise, rng) for noise in spec.noise.by_row])
+    sums = np.array([_draw_weights(spec, at, noise, held, rng) for noise in spec.noise.by_row])
     squares = sums[-1, 0] if len(sums) else at.total(spec, users, _sum_of_squares)
-    precision = np.array(expected.draw(count + tied[0], squares + tied[1], rng))
+    given = at.values["noise_precision"], count + tied[0], squares + tied[1]
+    precision = np.array(expected.reflect(*given, rng, OVERSHOOT * settled))
     at.values["noise_precision"] = precision
     twice = count * np.log(precision / (2 * np.pi)) - precision * squares
     for noise, (_, log_weights, weights) in zip(spec.noise.by_row, sums, strict=True):
         twice += log_weights
         factor = noise.trade_scale(at.values, weights, *expected.given(*tied), rng)
         at.values["noise_precision"] = np.array(at.values["noise_precision"] / factor)
-        at.each(spec, noise.side, _scale, noise.weight, factor)
+        at.each(spec, noise.side, multiply, noise.weight, factor)
     at.each(spec, users, _drop_squares)
     errors, log_density = at.total(spec, users, _misfit)
     at.stats["data_log_density"] = float(twice / 2 if spec.likelihood.is_gaussian else log_density)
@@ -51,14 +56,12 @@ def draw_likelihood(spec: Spec, at: Position, rng: Any, settled: bool) -> None:
     at.values |= spec.likelihood.draw(at.values, evidence, count, rng, settled)
 
 
-def _draw_weights(spec: Spec, at: Position, noise: RowNoise, rng: Any) -> np.ndarray:
-    """Draw the shape with the weights integrated out, then those. Return `_weight_sums`."""
-    side, users = noise.side, spec.layout.user
-    if side is users:
-        at.each(spec, users, _keep_users_squares)
-    else:
-        at.row_squares = at.total(spec, users, _row_squares, side.name)
-    at.values |= noise.draw_shape(at.values, at.summed(spec, side, _shape_evidence, side.name), rng)
+def _draw_weights(spec: Spec, at: Position, noise: RowNoise, held: bool, rng: Any) -> np.ndarray:
+    """Draw any free shape with the weights integrated out, then those. Return `_weight_sums`."""
+    at.sum_rows(spec, side := noise.side, _row_squares)
+    if not held:
+        evidence = at.summed(spec, side, _shape_evidence, side.name)
+        at.values |= noise.draw_shape(at.values, evidence, rng)
     at.each(spec, side, _draw_row_weights, side.name, rng)
     return at.total(spec, side, _weight_sums, side.name)
 
@@ -89,31 +92,23 @@ def _tied(spec: Spec, at: Position, name: str) -> np.ndarray:
     return np.array(prior.spread.noise_evidence(at.deviations(prior)))
 
 
-def _row_squares(spec: Spec, at: Position, side: str) -> np.ndarray:
-    return spec.noise.row_squares(at.values, at.squares, spec.layout.side(side))
-
-
-def _keep_users_squares(spec: Spec, at: Position) -> None:
-    at.row_squares = _row_squares(spec, at, "user")
+def _row_squares(spec: Spec, at: Position, side: Side) -> np.ndarray:
+    return spec.noise.row_squares(at.values, at.squares, side)
 
 
 def _shape_evidence(spec: Spec, at: Position, side: str) -> Callable[[float], float]:
-    return RowNoise(spec.layout.side(side)).evidence(at.values["noise_precision"] * at.row_squares)
+    return RowNoise(spec.layout.side(side)).evidence(at.values["noise_precision"] * at.row_sums)
 
 
 def _draw_row_weights(spec: Spec, at: Position, side: str, rng: Any) -> None:
-    squares = at.values["noise_precision"] * at.row_squares
+    squares = at.values["noise_precision"] * at.row_sums
     at.values |= RowNoise(spec.layout.side(side)).draw_weights(at.values, squares, rng)
 
 
 def _weight_sums(spec: Spec, at: Position, side: str) -> np.ndarray:
     """Return the weighted sum of squares, the sum of each rating's log weight, and the weights'."""
     weights = spec.noise.weights(at.values, rows := spec.layout.side(side))
-    return np.array([weights @ at.row_squares, rows.counts @ np.log(weights), weights.sum()])
-
-
-def _scale(spec: Spec, at: Position, name: str, factor: float) -> None:
-    at.values[name] = at.values[name] * factor
+    return np.array([weights @ at.row_sums, rows.counts @ np.log(weights), weights.sum()])
 
 
 def _misfit(spec: Spec, at: Position) -> np.ndarray:

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from bayesmf.model.blocks import Axis
+from bayesmf.model.blocks import Axis, Side
 from bayesmf.model.likelihoods.base import Working
 from bayesmf.model.part import State
 from bayesmf.model.priors.prior import Prior, Shift
@@ -34,8 +34,10 @@ class Position:
         What the effects add to each score, and each rating's precision until the noise is drawn.
     working
         The latent ratings of this sweep, with targets on a scale of 0 to 1.
-    squares, row_squares
-        Each rating's squared error, and one side's sums of those, while the noise is drawn.
+    squares
+        Each rating's squared error, while the noise is drawn.
+    row_sums
+        What `sum_rows` last found.
     stats
         Measures of the last sweep.
     """
@@ -48,7 +50,7 @@ class Position:
     weights: np.ndarray | None = None
     working: Working = field(init=False)
     squares: np.ndarray = field(init=False)
-    row_squares: np.ndarray = field(init=False)
+    row_sums: Any = field(init=False)
     stats: dict[str, float] = field(default_factory=dict)
 
     def following(self) -> Self:
@@ -70,6 +72,13 @@ class Position:
         """Like `total`, for a task that returns a function whose results are such sums."""
         return task(spec, self, *arguments)
 
+    def sum_rows(self, spec: Spec, side: Side, task: Callable[..., Any]) -> None:
+        """Leave each row's sums, from ``task(spec, position, side)``, where a side's rows lie."""
+        if side is spec.layout.user:
+            self.each(spec, side, _keep_row_sums, task)
+        else:
+            self.row_sums = self.total(spec, spec.layout.user, _row_sums, task, side.name)
+
     def whole(self) -> "Position":
         """Return the position with all its values in this process."""
         return self
@@ -89,6 +98,21 @@ class Position:
         if prior.block.name not in self.shifts:
             self.shifts[prior.block.name] = prior.shift(self.values)
         return self.shifts[prior.block.name]
+
+    def shift_again(self, spec: Spec, prior: Prior) -> None:
+        """Work out a block's `shift` from its weights. Multiplying it would compound its errors."""
+        if prior.shifts and prior.block.axis is spec.layout.user:
+            self.each(spec, spec.layout.user, _keep_shift, prior.block.name)
+        elif prior.shifts:
+            self.shifts[prior.block.name] = self.total(
+                spec, spec.layout.user, _shift, prior.block.name
+            )
+
+    def own_shift(self, prior: Prior, own: Shift) -> np.ndarray:
+        """Return one prior mean's share of `shift`."""
+        if len(prior.shifts) == 1:
+            return self.shift(prior)
+        return own.design.times(own.weights(self.values))
 
     def set_weights(self, prior: Prior, own: Shift, weights: np.ndarray, moved: np.ndarray) -> None:
         """Replace a prior mean's weights, by which the rows' means have ``moved``."""
@@ -128,3 +152,28 @@ class Position:
         for total in (self.effects, None if traded else self.scores):
             if total is not None:
                 add_by_group(total, *spec.effects[name], step)
+
+
+def _row_sums(spec: Spec, at: Position, task: Callable[..., Any], side: str) -> Any:
+    return task(spec, at, spec.layout.side(side))
+
+
+def _keep_row_sums(spec: Spec, at: Position, task: Callable[..., Any]) -> None:
+    at.row_sums = _row_sums(spec, at, task, "user")
+
+
+def _shift(spec: Spec, at: Position, name: str) -> np.ndarray:
+    return spec.prior_of(name).shift(at.values)
+
+
+def _keep_shift(spec: Spec, at: Position, name: str) -> None:
+    at.shifts[name] = _shift(spec, at, name)
+
+
+def multiply(spec: Spec, at: Position, name: str, factor: Any) -> None:
+    """Multiply a variable. This is a task for `Position.each`, as is the next."""
+    at.values[name] = at.values[name] * factor
+
+
+def drop_scores(spec: Spec, at: Position) -> None:
+    at.scores = None

@@ -8,7 +8,7 @@ from bayesmf.inference.gibbs.position import Position
 from bayesmf.model.priors.prior import Prior, Shift
 from bayesmf.model.spec import Spec
 
-OVERSHOOT = 0.5
+OVERSHOOT = 0.9
 
 
 def draw_weights(prior: Prior, own: Shift, at: Position, rng: Any, settled: bool) -> None:

@@ -68,21 +68,7 @@ def set_rows(spec: Spec, side: Side, at: Position, rows: np.ndarray, moved: int)
     at.stats["row_acceptance_rate"] += moved / side.size / 2
 
 
-def reduced_side(spec: Spec, side: Side, at: Position) -> np.ndarray:
-    """Return `row_draws.reduce_rows`, with factors in units of their prior's sds before scaling."""
-    factors, bias = (x.spread.conditional(at.values, at.shift(x)) for x in spec.priors_of(side))
-    evidence, sds = evidence_of(spec, side, at), np.diagonal(factors.precision[0]) ** -0.5
-    evidence.design[:, : len(sds)] *= sds
-    means = np.hstack([factors.mean / sds, bias.mean], dtype=SINGLE)
-    flat, out = flat_priors(spec, side), np.zeros((3, *means.shape[::-1]), SINGLE)
-    in_parallel(
-        lambda x: row_draws.reduce_rows(x.start, side.groups, evidence, flat, means[x], out),
-        _pieces(side),
-    )
-    return out
-
-
-def is_sparse(spec: Spec, side: Side) -> bool:
+def _is_sparse(spec: Spec, side: Side) -> bool:
     """Return whether most of a side's rows have far fewer ratings than factors."""
     return bool(np.mean(2 * side.counts < spec.layout.rank) > 0.5)
 
@@ -91,7 +77,7 @@ def _principal_axes(spec: Spec, side: Side, priors: row_draws.Priors) -> np.ndar
     """Return a rotation that makes a full prior diagonal, if that would speed up most rows."""
     (precision, *others), rank = priors.precision, spec.layout.rank
     is_full = np.count_nonzero(precision) > rank and not others
-    if not is_full or not spec.layout.link.is_linear or not is_sparse(spec, side):
+    if not is_full or not spec.layout.link.is_linear or not _is_sparse(spec, side):
         return None
     axes = np.eye(len(precision), dtype=SINGLE)
     axes[:rank, :rank] = np.linalg.eigh(precision[:rank, :rank].astype(float)).eigenvectors

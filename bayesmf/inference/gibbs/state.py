@@ -25,7 +25,7 @@ from bayesmf.model.blocks import SIDES
 from bayesmf.model.part import State
 from bayesmf.model.spec import Spec
 
-_PLAN = "draws", "tune", "chains", "thin", "room"
+_PLAN = "draws", "tune", "chains", "thin", "room", "tuning"
 _SUMS = "scores", "effects"
 
 
@@ -37,9 +37,10 @@ def of(spec: Spec, plan: Plan, chains: list[Chain]) -> xr.Dataset | None:
     for k, at in enumerate(chain.position.whole() for chain in chains):
         arrays |= {f"{k}/values/{name}": x for name, x in at.values.items()}
         arrays |= {f"{k}/shifts/{name}": x for name, x in at.shifts.items()}
+        arrays |= {f"{k}/averages/{name}": x for name, x in chains[k].averages.items()}
         arrays |= {f"{k}/sums/{name}": x for name in _SUMS if (x := getattr(at, name)) is not None}
     np.savez(archive := io.BytesIO(), **arrays)
-    facts = {name: int(getattr(plan, name)) for name in _PLAN}
+    facts = {name: int(x) for name in _PLAN if (x := getattr(plan, name)) is not None}
     facts |= {f"{side.name}s": side.size for side in spec.layout.sides}
     streams = json.dumps([chain.rng.bit_generator.state for chain in chains])
     return xr.Dataset(
@@ -50,7 +51,7 @@ def of(spec: Spec, plan: Plan, chains: list[Chain]) -> xr.Dataset | None:
 
 def plan_in(record: Record, progress: bool | None) -> Plan:
     facts = record.groups[STATE].attrs
-    return Plan(**{name: int(facts[name]) for name in _PLAN}, progress=progress)
+    return Plan(**{name: int(facts[name]) for name in _PLAN if name in facts}, progress=progress)
 
 
 def is_done(record: Record) -> bool:
@@ -94,7 +95,8 @@ def chains_in(record: Record, spec: Spec) -> list[Chain]:
         first = k * stats.sizes["draw"]
         populations = [_under(predictor.populations, first + draw) for draw in range(made)]
         at.stats = rows[-1]
-        chains.append(Chain(at, rng, int(group.attrs["sweeps"]), rows[:made], populations))
+        kept = rows[:made], populations, under(f"{k}/averages/")
+        chains.append(Chain(at, rng, int(group.attrs["sweeps"]), *kept))
     return chains
 
 

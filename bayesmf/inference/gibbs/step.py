@@ -10,9 +10,10 @@ from pymc.step_methods.state import dataclass_state
 from pytensor.compile.sharedvalue import SharedVariable
 
 from bayesmf.errors import DataError
-from bayesmf.inference.gibbs import sweeps
+from bayesmf.inference.gibbs import sweeps, trades
 from bayesmf.inference.gibbs.alterations import invalidated, with_data
 from bayesmf.inference.gibbs.position import Position
+from bayesmf.inference.plan import TUNE
 from bayesmf.inference.start import dispersed, start
 from bayesmf.inference.transforms import Transforms
 from bayesmf.model.declaration import spec_of
@@ -61,7 +62,7 @@ class Gibbs(BlockedStep):
     """
 
     name = "gibbs"
-    default_tune_steps = sweeps.TUNE
+    default_tune_steps = TUNE["gibbs"]
     stats_dtypes_shapes: ClassVar[dict[str, Any]] = {"row_acceptance_rate": (np.float64, [])}
     _state_class = _Progress
 
@@ -124,7 +125,7 @@ class Gibbs(BlockedStep):
         data: Any = {name: given.get(name, value) for name, (_, value) in self._spec.data.items()}
         if any(value is not self._data.get(name) for name, value in data.items()):
             self._spec, self._data = with_data(self._spec, data), data
-            self._moves = [move for move in sweeps.moves(self._spec) if move.names <= self._drawn]
+            self._moves = [move for move in _moves(self._spec) if move.names <= self._drawn]
 
     def _own(self, state: State) -> State:
         return {name: state[name] for name in self._drawn}
@@ -137,8 +138,13 @@ def _unwanted(model: pm.Model, wanted: Any) -> set[str]:
     return set(model.named_vars) - {model.values_to_rvs.get(x, x).name for x in wanted}
 
 
+def _moves(spec: Spec) -> list[sweeps.Move]:
+    """With its trades the offset is still drawn when NUTS takes what a translation would move."""
+    return [sweeps.trade_move(spec, x) for x in trades.of_offset(spec)] + sweeps.moves(spec)
+
+
 def _drawable(spec: Spec, taken: set[str]) -> set[str]:
-    moves = sweeps.moves(spec)
+    moves = _moves(spec)
     taken = taken.union(*(x.names for x in moves if x.names & taken and not x.is_extra))
     return set().union(*(move.names for move in moves if move.names.isdisjoint(taken)))
 

@@ -16,10 +16,7 @@ WELL_RATED = 8
 
 
 class Trade(NamedTuple):
-    """Adds ``a[g]`` to ``coarse[g]``, and takes ``a[parent[k]] * rate[k]`` off ``fine[k]``.
-
-    A side's biases all have the same parent and rate against the offset, which are then given once.
-    """
+    """Adds ``a[g]`` to ``coarse[g]``, and takes ``a[parent[k]] * rate[k]`` off ``fine[k]``."""
 
     coarse: str
     fine: str
@@ -28,11 +25,11 @@ class Trade(NamedTuple):
 
 
 def trades(spec: Spec) -> list[Trade]:
-    """Return a trade for each term that is constant within the groups of another."""
+    """Return a trade for each effect and term of which one is constant in the other's groups."""
     if not spec.score.has_levels:
         return []
     sides = [side for side in spec.layout.sides if spec.priors_of(side)[1:]]
-    found = [Trade("offset", f"{x.name}_bias", np.zeros(1, int), np.ones(1)) for x in sides]
+    found: list[Trade] = []
     for name, (index, value) in spec.effects.items():
         size, nested = spec.prior_of(name).block.axis.size, []
         for side in sides:
@@ -43,6 +40,12 @@ def trades(spec: Spec) -> list[Trade]:
             nested.append(next(filter(None, within), overall))
         found += filter(None, nested)
     return found
+
+
+def of_offset(spec: Spec) -> list[Trade]:
+    """Return the offset's trade with each side's biases, which a translation includes."""
+    biases = (x.block for side in spec.layout.sides for x in spec.priors_of(side)[1:])
+    return [Trade("offset", x.name, np.zeros(x.shape, int), np.ones(x.shape)) for x in biases]
 
 
 def _nested(
@@ -57,20 +60,12 @@ def _nested(
 
 
 def draw_trade(spec: Spec, trade: Trade, at: Position, rng: Any, settled: bool) -> None:
-    (own, slope), axis = _prior(spec, trade.coarse, at, rng), spec.prior_of(trade.fine).block.axis
-    fine, fine_slope = at.total(spec, axis, _of_the_fine, trade, len(own), rng)
-    amount = rng.normal((slope - fine_slope) / (own + fine), (own + fine) ** -0.5)
+    (own, slope), (bend, pull) = (_prior(spec, x, at, rng) for x in (trade.coarse, trade.fine))
+    own = own + np.bincount(trade.parent, bend * trade.rate**2, len(own))
+    slope = slope - np.bincount(trade.parent, pull * trade.rate, len(own))
+    amount = rng.normal(slope / own, own**-0.5)
     _add(spec, at, trade.coarse, amount)
-    at.each(spec, axis, _add, trade.fine, -amount[trade.parent] * trade.rate)
-
-
-def _of_the_fine(
-    spec: Spec, at: Position, trade: Trade, size: int, rng: Any
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return `_prior` of the fine term, in units of the coarse one."""
-    bend, slope = _prior(spec, trade.fine, at, rng)
-    parent, rate = np.broadcast_to(trade.parent, bend.shape), trade.rate
-    return np.bincount(parent, bend * rate**2, size), np.bincount(parent, slope * rate, size)
+    _add(spec, at, trade.fine, -amount[trade.parent] * trade.rate)
 
 
 def _add(spec: Spec, at: Position, name: str, step: np.ndarray) -> None:

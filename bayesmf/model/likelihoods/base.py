@@ -89,9 +89,12 @@ class Likelihood(Part, ABC):
         """Invert `warped`, for arrays or for the variables of a PyMC model."""
         return location
 
-    def for_summary(self, sizes: State) -> State:
-        """Return sizes in units of the location under the names, and in the units, to show."""
-        return sizes
+    def for_summary(self, sizes: State, gain: np.ndarray) -> State:
+        """Return sizes in units of the location under the names, and in the units, to show.
+
+        ``gain`` is the sd of the expected ratings over that of their locations, under each draw.
+        """
+        return {name: gain * size for name, size in sizes.items()}
 
     def data(self) -> Data:
         return {"jitter": ((), self.blur)} if self.blur else {}

@@ -100,7 +100,7 @@ class LogNormal(Likelihood):
             return _unwarped(np.asarray(location, float), np, *self._warp)
         return _unwarped(location, pt, *(model[name] for name in _DATA))
 
-    def for_summary(self, sizes: State) -> State:
+    def for_summary(self, sizes: State, gain: np.ndarray) -> State:
         return {f"{name}_of_log": size / self.slope for name, size in sizes.items()}
 
     @property

@@ -25,6 +25,8 @@ from bayesmf.model.part import Data, Dims, State, Symbols
 CONCENTRATION = 2.0
 """The Dirichlet prior on the inner levels' widths."""
 
+OVERSHOOT = 0.8
+
 
 def _logp(value: Any, latent: Any, sigma: Any, cutpoints: Any, levels: Any) -> Any:
     cutpoints, levels = cutpoints.ravel(), levels.ravel()
@@ -47,8 +49,10 @@ class _Surface(NamedTuple):
     mean: np.ndarray
     precision: np.ndarray
 
-    def log_proposal(self, cutpoints: np.ndarray) -> np.ndarray:
-        return (np.log(self.precision) - self.precision * (cutpoints - self.mean) ** 2) / 2
+    def proposal(self, cutpoints: np.ndarray, overshoot: float) -> NormalPredictive:
+        """Return the over-relaxed step from these cut points, at which the surface was found."""
+        aim = self.mean + overshoot * (self.mean - cutpoints)
+        return NormalPredictive(aim, np.sqrt((1 - overshoot**2) / self.precision))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,18 +135,23 @@ class Ordinal(Likelihood):
 
     def draw(self, state: State, evidence: Evidence, count: int, rng: Any, settled: bool) -> State:
         """Move the cut points by Metropolis-Hastings, proposing from a Newton step."""
-        here = _surface(cutpoints := self._cuts(state), evidence)
+        here, overshoot = _surface(cuts := self._cuts(state), evidence), OVERSHOOT * settled
         # Every other cut point is independent of the rest of its kind, so they move together.
-        at = np.arange(1 + rng.integers(2), len(cutpoints) - 1, 2)
-        trial = cutpoints.copy()
-        trial[at] = rng.normal(here.mean[at], here.precision[at] ** -0.5)
-        inside = (cutpoints[at - 1] < trial[at]) & (trial[at] < cutpoints[at + 1])
-        trial[at[~inside]] = cutpoints[at[~inside]]
-        there = _surface(trial, evidence)
-        ratio = there.log_density - here.log_density
-        if settled:
-            ratio += there.log_proposal(cutpoints) - here.log_proposal(trial)
-        return _widths(np.where(ratio > -rng.exponential(size=len(ratio)), trial, cutpoints))
+        for first in range(1, min(3, len(cuts) - 1)):
+            at, forth = np.arange(first, len(cuts) - 1, 2), here.proposal(cuts, overshoot)
+            trial = cuts.copy()
+            trial[at] = forth.sample(rng)[at]
+            inside = (cuts[at - 1] < trial[at]) & (trial[at] < cuts[at + 1])
+            trial[at[~inside]] = cuts[at[~inside]]
+            there = _surface(trial, evidence)
+            ratio = there.log_density - here.log_density
+            if settled:
+                back = there.proposal(trial, overshoot)
+                ratio += back.log_likelihood(cuts, None) - forth.log_likelihood(trial, None)
+            cuts = np.where(ratio > -rng.exponential(size=len(ratio)), trial, cuts)
+            if first == 1 and len(cuts) > 3:
+                here = there if np.array_equal(cuts, trial) else _surface(cuts, evidence)
+        return _widths(cuts)
 
 
 def _cutpoints(levels: Any, values: Symbols, xp: Any) -> Any:

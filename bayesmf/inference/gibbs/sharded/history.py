@@ -65,7 +65,7 @@ def _draw_items_weights(
             left = at.apply(partial(_after, run), left, steps[-1])
     new = weights + np.concatenate(cluster.gather(steps))
     at.values[own.spread.block.name] = prior.block.unrows(new)
-    at.each(at.spec, prior.block.axis, _shift_again, prior.block.name)
+    at.shift_again(at.spec, prior)
 
 
 def _residuals(spec: Spec, at: Position, name: str) -> _Residuals:
@@ -102,7 +102,3 @@ def _scan(
 def _after(run: slice, held: Held, left: _Residuals, steps: np.ndarray) -> _Residuals:
     moved = pair_sum(steps, *_pairs(held, run), len(left.bend))
     return _Residuals(left.bend, left.slope - left.bend[:, None] * moved)
-
-
-def _shift_again(spec: Spec, at: Position, name: str) -> None:
-    at.shifts[name] = spec.prior_of(name).shift(at.values)

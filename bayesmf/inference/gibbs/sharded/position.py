@@ -33,15 +33,22 @@ class Held(NamedTuple):
 def shard_specs(spec: Spec) -> list[Any]:
     """Return a future of each shard's `Held`. Chains share them."""
     ratings = cast(ShardedRatings, spec.layout.ratings)
-    whole = cluster.send(ratings.parts[0].client, spec)
+    factors = (spec.priors_of(side)[0] for side in spec.layout.sides)
+    flat = {x.spread.block.name: x.design.flat for prior in factors for x in prior.shifts}
+    whole = cluster.send(ratings.parts[0].client, (spec, flat))
     return [
         site.submit(partial(_held, run), whole)
         for site, run in zip(cluster.sites(ratings.parts), ratings.runs, strict=True)
     ]
 
 
-def _held(run: slice, part: Part, whole: Spec) -> Held:
-    return Held(whole.on_shard(part, run), part)
+def _held(run: slice, part: Part, whole: tuple[Spec, dict[str, Any]]) -> Held:
+    """A shard cannot work out `Design.flat` from its own ratings, so it takes its part of that."""
+    spec, flat = whole[0].on_shard(part, run), whole[1]
+    for _, design, spread in (x for prior in spec.priors for x in prior.shifts):
+        if found := flat.get(spread.block.name):
+            vars(design)["flat"] = found[0][design.side.facing.run], found[1][design.side.run]
+    return Held(spec, part)
 
 
 class _Seed(NamedTuple):
@@ -59,7 +66,7 @@ class ShardedPosition(Position):
     sites: list[cluster.Site]
     states: list[Any]
     age: int = 0
-    sent: dict[str, tuple[np.ndarray, Any]] = field(default_factory=dict)
+    sent: dict[tuple[str, str], tuple[np.ndarray, Any]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, spec: Spec, held: list[Any], whole: Position) -> Self:
@@ -136,20 +143,26 @@ class ShardedPosition(Position):
     def _start(
         self, k: int, task: Callable[..., Any], arguments: tuple[Any, ...], *futures: Any
     ) -> Any:
-        client, small, large = self.states[k].client, {}, {}
-        for name, value in self.values.items():
-            if not _is_of(self.spec, name, "item"):
-                small[name] = value
-                continue
-            if self.sent.get(name, (None,))[0] is not value:  # it goes to each worker once
-                self.sent[name] = value, cluster.send(client, value)
-            large[name] = self.sent[name][1]
+        small: State = {}
+        large: dict[str, Any] = {"values": {}, "shifts": {}}
+        for group, sent in large.items():
+            for name, value in getattr(self, group).items():
+                if np.ndim(value) and _is_of(self.spec, name, "item"):
+                    sent[name] = self._sent((group, name), value)
+                elif group == "values":
+                    small[name] = value
         own = [
             _Seed(int(x.integers(2**63))) if isinstance(x, np.random.Generator) else x
             for x in arguments
         ]
         bound = partial(_on_shard, task, own, small)
         return self.sites[k].submit(bound, self.states[k], large, *futures)
+
+    def _sent(self, key: tuple[str, str], value: np.ndarray) -> Any:
+        """Return a future of an array, which goes to each worker once."""
+        if self.sent.get(key, (None,))[0] is not value:
+            self.sent[key] = value, cluster.send(self.states[0].client, value)
+        return self.sent[key][1]
 
 
 def _is_of(spec: Spec, name: str, side: str) -> bool:
@@ -179,12 +192,12 @@ def _on_shard(
     small: State,
     held: Held,
     state: dict[str, Any],
-    large: State,
+    large: dict[str, State],
     *results: Any,
 ) -> Any:
     values, shifts = (
         {name: cluster.usual(x) for name, x in arrays.items()}
-        for arrays in (small | large | state["values"], state["shifts"])
+        for arrays in (small | large["values"] | state["values"], large["shifts"] | state["shifts"])
     )
     at = Position(values, shifts=shifts).following()
     vars(at).update({name: x for name, x in state.items() if name not in _PER_TASK})

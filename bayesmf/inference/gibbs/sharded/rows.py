@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from bayesmf.inference.gibbs import sides
-from bayesmf.inference.gibbs.position import Position
+from bayesmf.inference.gibbs.position import Position, drop_scores
 from bayesmf.inference.gibbs.sharded.position import ShardedPosition
 from bayesmf.model.blocks import Side
 from bayesmf.model.spec import Spec
@@ -33,7 +33,7 @@ def draw_side(
         finish = partial(_draw_items, own, rows[run], noise[run], overshoot * settled)
         drawn.append(cluster.add_up(at.map(_item_sums, run), finish))
     sides.set_rows(spec, side, at, np.concatenate(cluster.gather(drawn)), side.size)
-    at.each(spec, side.facing, _drop_scores)
+    at.each(spec, side.facing, drop_scores)
 
 
 def _draw_users(spec: Spec, at: Position, overshoot: float, rng: Any, settled: bool) -> None:
@@ -57,7 +57,3 @@ def _draw_items(
     own, rows = row_draws.Priors(*map(cluster.usual, priors)), rows.copy()
     row_draws.draw_summed_rows(cluster.usual(sums), own, rows, cluster.usual(noise), overshoot)
     return rows
-
-
-def _drop_scores(spec: Spec, at: Position) -> None:
-    at.scores = None

@@ -15,9 +15,9 @@ _TWINS: dict[Any, Callable[..., None]] = {
 }
 
 
-def moves(spec: Spec) -> list[Move]:
-    """Return the usual moves, less the shortcuts, which would need hundreds of rounds a sweep."""
-    usual = [(x, cast(partial[None], x.draw)) for x in sweeps.moves(spec) if not x.is_shortcut]
+def moves(spec: Spec, *, held: bool = False) -> list[Move]:
+    """Return the usual moves, each in its form for shards if it has one."""
+    usual = [(x, cast(partial[None], x.draw)) for x in sweeps.moves(spec, held=held)]
     return [
         move._replace(draw=partial(_TWINS.get(draw.func, draw.func), *draw.args, **draw.keywords))
         for move, draw in usual

@@ -7,14 +7,11 @@ from typing import Any
 
 import numpy as np
 from scipy.sparse import csr_array
+from scipy.sparse.linalg import LinearOperator, lsqr
 
 from bayesmf.model.backend import graph, groups
 from bayesmf.model.blocks import Axis, Side
 from bayesmf.model.part import Data, Part, Symbols
-from bayesmf.ops.subspace import leading_directions
-
-DIRECTIONS = 48
-"""The most `Design.leading` directions."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,19 +47,16 @@ class Design:
         return (self.matrix**power).T @ rows
 
     @cached_property
-    def leading(self) -> tuple[np.ndarray, np.ndarray]:
-        """Orthonormal weights that move the rows the most, and the design times them."""
-        shape, rng = (self.side.size, self.axis.size), np.random.default_rng(0)
-        # Each costs as much as a dense column, so a very sparse design is given few.
-        count = min(DIRECTIONS, 8 + 2 * len(self.rows) // self.side.size)
-        right = leading_directions(self.times, self.transposed_times, shape, count, rng)[2]
-        right = np.linalg.qr(right).Q
-        return right, self.times(np.ascontiguousarray(right))
-
-    def split(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return the weights' `leading` coordinates, which rows pin down, and the loose rest."""
-        pinned = self.leading[0].T @ weights
-        return pinned, weights - self.leading[0] @ pinned
+    def flat(self) -> tuple[np.ndarray, np.ndarray]:
+        """A column of small weights that shift every row by about 1, and the design times it."""
+        operator = LinearOperator(
+            (self.side.size, self.axis.size),
+            matvec=lambda weights: self.times(weights[:, None]),
+            rmatvec=lambda rows: self.transposed_times(rows[:, None]),
+            dtype=float,
+        )
+        weights = lsqr(operator, np.ones(self.side.size), damp=1.0, iter_lim=30)[0][:, None]
+        return weights, self.times(weights)
 
     @cached_property
     def by_column(self) -> tuple[Any, ...]:

@@ -1,6 +1,5 @@
 """A learned Gaussian that changes with how many ratings a row has."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, cast
@@ -39,6 +38,8 @@ class ActivitySpread(Spread):
     The slope is no `PriorMean`, because it is drawn jointly with the precision and the power.
     """
 
+    is_scalable = True
+
     @property
     def counts(self) -> np.ndarray:
         return cast(Side, self.block.axis).history_counts
@@ -74,20 +75,9 @@ class ActivitySpread(Spread):
         return ("slope",) if not self.block.column_dims else ("slope", "mean")
 
     @cached_property
-    def stretches(self) -> np.ndarray:
-        return np.stack([np.ones(len(self.counts)), activity(self.counts) - self._average])
-
-    @property
     def regressors(self) -> State:
-        return dict(zip(self._terms, self.stretches[::-1], strict=False))
-
-    def stretched(self, state: State, amounts: np.ndarray) -> State:
-        power = np.array(state[self.key("power")] + amounts[1])
-        return super().stretched(state, amounts) | {self.key("power"): power}
-
-    def stretch_prior(self, state: State) -> Callable[[np.ndarray], float]:
-        of_level, power = super().stretch_prior(state), float(state[self.key("power")])
-        return lambda amounts: of_level(amounts) - ((power + amounts[1]) / POWER_SD) ** 2 / 2
+        each = activity(self.counts) - self._average, np.ones(len(self.counts))
+        return dict(zip(self._terms, each, strict=False))
 
     def data(self) -> Data:
         side = self.block.axis.name

@@ -1,8 +1,6 @@
 """What the engines need from a spread."""
 
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, Self
@@ -52,6 +50,9 @@ class Spread(ABC):
 
     is_tied: ClassVar[bool] = False
     """Whether its precision is a multiple of the noise's, so that it has `noise_evidence`."""
+
+    is_scalable: ClassVar[bool] = False
+    """Whether its columns are independent, with a ``precision`` of the block's Gamma prior."""
 
     @abstractmethod
     def declare(self, model: Symbols, shift: Any = 0.0) -> Any:
@@ -103,7 +104,7 @@ class Spread(ABC):
     def regressors(self) -> State:
         """What each of its own variables that shift the rows' means is multiplied by in each row.
 
-        This and `stretches` are optional, and give the sampler moves that make it mix faster.
+        This and `is_scalable` are optional, and give the sampler moves that make it mix faster.
         """
         return {}
 
@@ -111,25 +112,6 @@ class Spread(ABC):
         """Return the precision matrix of the zero-mean Gaussian prior on each of `regressors`."""
         own = state[self.key("precision")]
         return MEAN_WEIGHT * (own if own.ndim == 2 else own * np.eye(self.block.width))
-
-    @property
-    def stretches(self) -> np.ndarray:
-        """Its own variables can add any ``amounts @ stretches`` to the rows' log precisions."""
-        return np.empty((0, self.block.axis.size))
-
-    def stretched(self, state: State, amounts: np.ndarray) -> State:
-        """Return those variables."""
-        return {self.key("precision"): np.array(state[self.key("precision")] * np.exp(amounts[0]))}
-
-    def stretch_prior(self, state: State) -> Callable[[np.ndarray], float]:
-        """Return their log prior, as a density of the ``amounts``."""
-        precision = state[self.key("precision")]
-        squares = sum(state[self.key(name)] ** 2 for name in self.regressors)
-        count = len(self.regressors) * self.block.width / precision.size
-        shape, rate = self.block.expected.given(count)
-        shape *= precision.size
-        rate = float(np.sum(rate * precision) + MEAN_WEIGHT * np.sum(precision * squares) / 2)
-        return lambda amounts: shape * amounts[0] - rate * math.exp(amounts[0])
 
     def noise_evidence(self, rows: np.ndarray) -> tuple[float, float]:
         """Return the count and sum of squares that it adds to the noise's conditional."""

@@ -34,6 +34,8 @@ class DiagonalSpread(Spread):
     spherical: bool = False
     has_mean: bool = True
 
+    is_scalable = True
+
     def dims(self) -> Dims:
         columns = self.block.column_dims
         return {self.key("mean"): columns, self.key("precision"): () if self.spherical else columns}
@@ -41,10 +43,6 @@ class DiagonalSpread(Spread):
     @property
     def regressors(self) -> State:
         return {"mean": np.ones(self.block.axis.size)} if self.has_mean else {}
-
-    @property
-    def stretches(self) -> np.ndarray:
-        return np.ones((1, self.block.axis.size))
 
     def declare(self, model: Symbols, shift: Any = 0.0) -> Any:
         columns = self.block.column_dims or None
