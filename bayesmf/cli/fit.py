@@ -45,7 +45,13 @@ def run(args: argparse.Namespace) -> int:
     train = feedback.with_withheld(train, args)
     options = feedback.with_validation(models.flagged(args), train, args)
     options |= inputs.given(args, ("checkpoint",))
-    return report(models.prepare(name, options, sample=args.sample)(train), args.out)
+    fit = models.prepare(name, options, sample=args.sample)(train)
+    status = report(fit, args.out)
+    output.say(
+        f"it holds all the training {'pairs' if args.pairs else 'ratings'}, so share it as you "
+        "would them. `bayesmf compact` writes a posterior (--sample) without the ratings' values."
+    )
+    return status
 
 
 def report(fit: bmf.Fit, path: Path) -> int:

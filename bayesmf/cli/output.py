@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 
 _SUFFIXES = (".csv", ".json", ".parquet")
 _WIDEST = 80
-_HDF5 = b"\x89HDF"
 _FORMULA = r"\s*[=+\-@]|[\t\r\n]"
 _NUMBER = r"[+-]?[0-9.]+"
 
@@ -40,12 +39,11 @@ def check_out(out: Path | None, *sources: str | None) -> None:
 
 
 def check_model_out(out: Path, *sources: str | None) -> None:
-    """As `check_out`. A model has no suffix to go by, so it may replace only a NetCDF file."""
+    """As `check_out`. A model has no suffix to go by, so it may replace only another model."""
+    from bayesmf.fit.storage.netcdf import check_replaceable  # here, so that --help is quick
+
     check_out(out, *sources)
-    if out.expanduser().exists():
-        with out.expanduser().open("rb") as file:
-            if file.read(len(_HDF5)) not in (b"", _HDF5):
-                raise DataError(f"--out would overwrite {out}, which is not a model.")
+    check_replaceable(out)
 
 
 def emit(frame: pd.DataFrame, args: argparse.Namespace, *, one_row: bool = False) -> None:
@@ -59,10 +57,12 @@ def emit(frame: pd.DataFrame, args: argparse.Namespace, *, one_row: bool = False
                     file.write(_json(frame, one_row))
                 case _:
                     file.write(_csv(frame))
+    elif args.csv and sys.stdout.isatty():  # a program that reads the CSV gets the exact ids
+        sys.stdout.buffer.write(_csv(_harmless(frame)))
     elif args.csv or args.json:
         sys.stdout.buffer.write(_json(frame, one_row) if args.json else _csv(frame))
     else:
-        show(_table(frame))
+        show(_table(_harmless(frame)))
 
 
 def show(text: str) -> None:
@@ -79,7 +79,7 @@ def say(message: str) -> None:
 def _table(frame: pd.DataFrame) -> str:
     if frame.empty:
         return " ".join(frame.columns)
-    text = {name: column.map(_visible) for name, column in _text_columns(frame).items()}
+    text = _text_columns(frame)
     # A long id overflows its own row, where pandas would widen every row to match.
     long = [x for column in text.values() for x in column.unique() if len(x) > _WIDEST]
     marks = {x: f"\0{n}\0" for n, x in enumerate(long)}
@@ -115,6 +115,11 @@ def _json(frame: pd.DataFrame, one_row: bool) -> bytes:
 
 def _text_columns(frame: pd.DataFrame) -> dict[str, pd.Series]:
     return {str(k): x.astype(str).fillna("") for k, x in frame.items() if x.dtype.kind == "O"}
+
+
+def _harmless(frame: pd.DataFrame) -> pd.DataFrame:
+    text = {name: column.map(_visible) for name, column in _text_columns(frame).items()}
+    return frame.assign(**text).rename(columns=lambda name: _visible(str(name)))
 
 
 def _visible(text: str) -> str:

@@ -3,11 +3,14 @@
 import errno
 import os
 import shutil
+import sys
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
+
+_DRAFTS = f".{'[0-9a-f]' * 32}.partial"
 
 
 def check_target(path: Path) -> None:
@@ -29,16 +32,50 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     """Open a file beside ``path``, and rename it to ``path`` once it is on the disk."""
     check_target(path)
     target = path.expanduser().resolve()
-    draft = target.with_name(f".{uuid.uuid4().hex}.partial")
+    _clear_drafts(target.parent)
     try:
-        with draft.open("xb") as file:
+        with _draft(target.parent) as (draft, file):
             if target.exists():
                 shutil.copymode(target, draft)
             yield file
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(target)
+            if sys.platform == "win32":  # where an open file cannot be renamed
+                file.close()
+            draft.replace(target)
     except OSError as error:
         raise OSError(error.errno, error.strerror or str(error), str(path)) from error
-    finally:
-        draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def _draft(folder: Path) -> Iterator[tuple[Path, BinaryIO]]:
+    """Open a hidden file, and lock it as a sign of life. The lock ends with its process."""
+    while True:
+        draft = folder / f".{uuid.uuid4().hex}.partial"
+        try:
+            with draft.open("xb") as file:
+                with suppress(OSError):  # where there are no locks, no draft is cleared either
+                    _lock(file, writing=True)
+                if draft.exists():  # another save may have cleared it just before the lock
+                    yield draft, file
+                    return
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def _clear_drafts(folder: Path) -> None:
+    """Delete what killed saves left, which may hold ids that have since been removed."""
+    for draft in filter(Path.is_file, folder.glob(_DRAFTS)):
+        with suppress(OSError), draft.open("rb") as file:
+            _lock(file, writing=False)
+            if sys.platform == "win32":  # where only a live writer's open file then stops this
+                file.close()
+            draft.unlink()
+
+
+def _lock(file: BinaryIO, *, writing: bool) -> None:
+    """A writer waits for its lock. For a reader, a writer's lock is an `OSError`."""
+    if sys.platform != "win32":
+        import fcntl
+
+        fcntl.flock(file, fcntl.LOCK_EX if writing else fcntl.LOCK_SH | fcntl.LOCK_NB)

@@ -1,3 +1,4 @@
+import os
 import pickle
 import subprocess
 import sys
@@ -87,9 +88,46 @@ except OSError as error:
     assert saved.read_bytes() == before
     if fate == "SIG_DFL":
         assert run.returncode < 0
+        assert len(list(saved.parent.glob(".*.partial"))) == 1
+        bmf.load(saved).save(saved)
     else:
         assert (run.returncode, run.stdout.strip(), run.stderr) == (0, str(saved), "")
-        assert list(saved.parent.iterdir()) == [saved]
+    assert list(saved.parent.iterdir()) == [saved]
+
+
+def test_a_save_in_progress_is_not_cleared(saved, monkeypatch):
+    fit, sync = bmf.load(saved), os.fsync
+
+    def another_save_first(descriptor):
+        monkeypatch.undo()
+        fit.save(saved)
+        sync(descriptor)
+
+    (theirs := saved.with_name(".download.partial")).write_text("not a draft of a model")
+    monkeypatch.setattr(os, "fsync", another_save_first)
+    fit.fold_in([(999, 0, 5)]).save(saved)
+    assert 999 in bmf.load(saved).users
+    assert set(saved.parent.iterdir()) == {saved, theirs}
+
+
+@pytest.mark.parametrize("name", ["ratings.csv", "trace.nc"])
+def test_what_is_no_model_is_not_replaced(tmp_path, name):
+    fit, path = random_fit("point"), tmp_path / name
+    if name == "ratings.csv":
+        fit.ratings.to_frame().to_csv(path)
+    else:
+        xr.Dataset({"mu": ("draw", [1.0, 2.0])}).to_netcdf(path, engine="h5netcdf")
+    before = path.read_bytes()
+    with pytest.raises(bmf.DataError, match="which is not a model"):
+        fit.save(path)
+    assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize("kept", [slice(0), slice(-23)], ids=["empty", "unsealed"])
+def test_an_empty_file_or_any_model_is_replaced(saved, kept):
+    saved.write_bytes(saved.read_bytes()[kept])
+    random_fit("point").save(saved)
+    assert bmf.load(saved).idata.attrs["estimate"] == "point"
 
 
 def test_saving_again_keeps_a_file_private(saved):

@@ -4,6 +4,7 @@ import io
 import os
 import zlib
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -16,7 +17,7 @@ from bayesmf.fit.record import Record
 from bayesmf.fit.storage.migration import from_format_1
 from bayesmf.fit.storage.tree import from_tree
 from bayesmf.runtime import memory
-from bayesmf.runtime.atomic import replacing
+from bayesmf.runtime.atomic import check_target, replacing
 from bayesmf.runtime.threads import blocks
 
 FORMAT_VERSION = 2
@@ -27,7 +28,24 @@ _CHUNK = 1 << 20
 _FAULTS = (OSError, ValueError, LookupError, TypeError, AttributeError, RuntimeError)
 
 
+def check_replaceable(path: Path) -> None:
+    """Refuse a path that cannot be written, or whose file is neither empty nor a model."""
+    check_target(path)
+    if not (found := path.expanduser()).exists() or not found.stat().st_size:
+        return
+    with found.open("rb") as file, suppress(*_FAULTS):
+        if _last_seal(file)[1].startswith(_SEAL):
+            return
+        with h5netcdf.File(file, "r") as opened:
+            if opened.attrs.get("format") == "bayesmf":
+                return
+    raise DataError(
+        f"Saving would overwrite {path}, which is not a model. Choose another name, or delete it."
+    )
+
+
 def write(idata: xr.DataTree, record: Record, path: Path) -> None:
+    check_replaceable(path)
     tree = idata.copy()
     tree["history"] = xr.Dataset(
         {name: ("row", x.to_numpy()) for name, x in record.history.items()}
@@ -121,11 +139,17 @@ def _seal(chunks: Iterable[bytes]) -> bytes:
     return _SEAL + b"%08x" % checksum
 
 
-def _seal_is_broken(file: BinaryIO) -> bool:
-    """A file that another tool wrote again has no seal, and is judged by its contents."""
+def _last_seal(file: BinaryIO) -> tuple[int, bytes]:
+    """Return where a seal would start, and the bytes from there on."""
     size = file.seek(max(file.seek(0, os.SEEK_END) - _SEAL_SIZE, 0))
     found = file.read()
     file.seek(0)
+    return size, found
+
+
+def _seal_is_broken(file: BinaryIO) -> bool:
+    """A file that another tool wrote again has no seal, and is judged by its contents."""
+    size, found = _last_seal(file)
     chunks = (file.read(part.stop - part.start) for part in blocks(size, _CHUNK))
     broken = found.startswith(_SEAL) and found != _seal(chunks)
     file.seek(0)
