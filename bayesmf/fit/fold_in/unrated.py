@@ -36,7 +36,7 @@ _BLOCK_ENTRIES = 1 << 22
 
 
 def add_unrated(record: Record, side: str, given: Any, rng: np.random.Generator) -> Record:
-    """Add the ids of a table of features that the user gives, as new arrivals."""
+    """Keep a table of features that the user gives, and add its unrated ids as new arrivals."""
     predictor, known = record.factor_model, getattr(record.train, f"{side}s")
     if predictor is None and not isinstance(record.predictor, IMPERSONAL):
         raise DataError(f"{record.model} has no row for each {side}, so it cannot add new ones.")
@@ -46,27 +46,34 @@ def add_unrated(record: Record, side: str, given: Any, rng: np.random.Generator)
     if unused := ", ".join(show(name) for name in table if name not in used):
         cause = f"The model learned nothing from the {side} features {unused}, so they are ignored."
         warn(cause, DataWarning)
-    if len(table.columns) and (lacking := ", ".join(show(x) for x in used if x not in table)):
-        warn(f"The new {side}s lack the features {lacking}, so they go without.", DataWarning)
     at = ids.locate(known, table.index)
-    if (rated := np.append(Side(side, record.train).history_counts > 0, False)[at]).any():
+    rated = np.append(Side(side, record.train).history_counts > 0, False)[at]
+    lacking = ", ".join(show(name) for name in used if name not in table)
+    if lacking and len(table.columns) and not rated.all():
+        warn(f"The new {side}s lack the features {lacking}, so they go without.", DataWarning)
+    if rated.any():
         warn(
             f"{rated.sum():,} of the {len(table):,} {side}s have ratings already, such as "
             f"{show(table.index[rated][0])}, and stay as they are.",
             DataWarning,
-            "Only a refit changes their features.",
+            "Update the fit, so that it learns from their new features.",
         )
-    table = table.loc[~rated, [name for name in used if name in table]]
-    if not used:
-        return add_bare(record, side, table.index, rng)
-    trained = record.train._features(side)
-    table = features.conformed(table, trained)
+    if (trained := record.train._features(side)) is None:
+        return add_bare(record, side, table.index[~rated], rng)
+    # A column that taught nothing is kept too, since with these rows it may teach an update.
+    table = features.conformed(table[[name for name in trained if name in table]], trained)
+    new = table.loc[~rated, [name for name in used if name in table]]
     for encoding in encodings:
-        if isinstance(encoding, Labels) and encoding.column in table:
-            labels, what = table[encoding.column].explode().dropna(), show(encoding.column)
+        if isinstance(encoding, Labels) and encoding.column in new:
+            labels, what = new[encoding.column].explode().dropna(), show(encoding.column)
             features.warn_of_strangers(labels, encoding.labels, f"{side} feature {what}")
-    grown = _grown(record, side, table, record.counts(side), rng)
-    whole = features.joined(trained, table)
+    if predictor is None:
+        grown = add_bare(record, side, new.index, rng)
+    else:
+        grown = _grown(record, side, new, record.counts(side), rng)
+    # An id with ratings keeps its old values in the columns that are not given.
+    old = features.rows_for(trained.drop(columns=table.columns), table.index).set_axis(table.index)
+    whole = features.joined(trained, table.join(old[rated]))
     return replace(grown, train=replace(grown.train, **{f"{side}_features": whole}))
 
 
