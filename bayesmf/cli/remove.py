@@ -1,11 +1,12 @@
-"""Take users or items out of a saved model."""
+"""Fit a saved model afresh without some users or items."""
 
 import argparse
 from pathlib import Path
 
 import bayesmf as bmf
-from bayesmf.cli import output
+from bayesmf.cli import inputs, output
 from bayesmf.cli.fold_in import save
+from bayesmf.cli.update import RUN_FLAGS, add_run_flags
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -14,8 +15,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--user", dest="users", action="extend", nargs="+", metavar="ID")
     add("--item", dest="items", action="extend", nargs="+", metavar="ID")
     add("--out", type=Path, required=True, metavar="MODEL", help="where to save; may be the same")
+    add_run_flags(parser, tune="as in fit")
 
 
 def run(args: argparse.Namespace) -> None:
     output.check_model_out(args.out)
-    save(bmf.load(args.model).without(users=args.users, items=args.items), args.out)
+    fit, options = bmf.load(args.model), inputs.given(args, RUN_FLAGS)
+    save(fit.without(users=args.users, items=args.items, **options), args.out)

@@ -10,6 +10,8 @@ from bayesmf.data import Ratings
 from bayesmf.data.feedback import liking_threshold
 from bayesmf.data.pairs import Pairs
 from bayesmf.errors import DataError, FitWarning, warn
+from bayesmf.fit.choices.logit import LogitChoices
+from bayesmf.fit.choices.signals import quality_in
 from bayesmf.fit.predict import estimates
 from bayesmf.fit.predictors.base import BLOCK_ENTRIES
 from bayesmf.fit.predictors.compact import CompactPredictor
@@ -61,6 +63,10 @@ def compacted(record: Record) -> Record:
         groups={},
         threshold=liking_threshold(record.train, None),
     )
+    if isinstance(choices := record.choices, LogitChoices) and choices.unit:
+        # The mean of an item's real ratings would give them away, where it has few.
+        quality = quality_in(small.as_predicted(), choices.unit)[: len(choices.quality)]
+        small = replace(small, choices=replace(choices, quality=quality))
     return _judged(small, record, rng)
 
 
@@ -180,10 +186,11 @@ def _of_effects(predictor: FactorPredictor) -> dict[str, Any]:
 
 
 def _stripped(train: Ratings, *, for_choices: bool) -> Ratings:
-    """Return the pairs, which lists leave out. A model of choices reads ratings and times too."""
+    """Return the pairs, which lists leave out. A model of choices reads their times too."""
     blank = {name: np.full(len(train), None, x.dtype) for name, x in train.context.items()}
     train = replace(train, context=blank, user_features=None, item_features=None)
-    return train if for_choices else replace(train, values=np.full(len(train), np.nan), times=None)
+    times = train.times if for_choices else None
+    return replace(train, values=np.full(len(train), np.nan), times=times)
 
 
 def _judged(small: Record, whole: Record, rng: np.random.Generator) -> Record:

@@ -512,7 +512,8 @@ class Fit:
             from these alone.
         user_features, item_features : DataFrame, optional
             New users or items, indexed by id, with the columns that the model was trained on, or
-            with none. They need no ratings, and are added before any that are given.
+            with none. They need no ratings, and are added before any that are given. The features
+            of an id that has ratings replace its old ones, and `update` learns from them.
         new_items : bool
             Whether items that the model was not trained on join it, and learn as users do from
             these ratings and any folded in before. Otherwise pairs with an unknown item are left
@@ -554,8 +555,8 @@ class Fit:
     def update(self, ratings: Any = None, *, withheld: Any = None, **options: Any) -> Fit:
         """Return the model fitted again to its ratings and these, starting from this fit.
 
-        Unlike in `fold_in`, every user, item and prior learns. Models other than the PMF ones and
-        `Recommender` start afresh.
+        Unlike in `fold_in`, every user, item and prior learns, and a factor that was switched off
+        can come back. Models other than the PMF ones and `Recommender` start afresh.
 
         Parameters
         ----------
@@ -563,7 +564,7 @@ class Fit:
             As in `fold_in`. Users and items may be new, and a new rating replaces an old one.
         **options
             For the model's ``fit`` or ``sample``, such as ``seed``. Those of the first fit are not
-            remembered. A point fit's ``tol`` is 0.05 by default.
+            remembered. A point fit's ``tol`` is by default from 0.05 down to 0.01, as more is new.
             A posterior's chains go on from their last draws: by default for 10 sweeps
             of warm-up, and then one for each draw that they had.
 
@@ -576,7 +577,7 @@ class Fit:
         DataError
             If a rating is outside the scale, or the fit is a blend, is sharded or is from a trace.
         """
-        return updating.update(self._record.whole("update"), ratings, withheld, options)
+        return Fit(updating.update(self._record.whole("update"), ratings, withheld, options))
 
     def resume(
         self,
@@ -604,19 +605,22 @@ class Fit:
         Raises
         ------
         DataError
-            If the fit is not from the Gibbs sampler, or is the result of `fold_in` or `without`.
+            If the fit is not from the Gibbs sampler, or is the result of `fold_in`.
         """
         return updating.resume(self._record.whole("resume"), draws, checkpoint, progress)
 
-    def without(self, *, users: Any = None, items: Any = None) -> Fit:
-        """Return a new fit that holds no id, rating, feature or parameter of some users or items.
+    def without(self, *, users: Any = None, items: Any = None, **options: Any) -> Fit:
+        """Return the model fitted afresh to what is left without some users or items.
 
-        What the others learned from their ratings stays, so no other prediction changes. To forget
-        that too, fit ``ratings`` of the result afresh.
+        Nothing in the result has learned from them, so other predictions move a little. It takes
+        as long as a first fit. Ids, labels and ends of the scale that only they brought go too.
 
         Parameters
         ----------
         users, items : id or list of ids, optional
+        **options
+            For the model's ``fit`` or ``sample``, such as ``seed`` or ``validation``. Those of the
+            first fit are not remembered, except for a posterior's sampler, chains and draws.
 
         Returns
         -------
@@ -625,17 +629,17 @@ class Fit:
         Raises
         ------
         DataError
-            If an id is unknown, if no rating would be left, or if the model is `baselines.EASE`.
+            If an id is unknown, if no rating would be left, or if the fit is a blend, is sharded
+            or is from a trace.
         """
-        return Fit(removal.without(self._record.whole("without"), users, items))
+        return Fit(removal.without(self._record.whole("without"), users, items, options))
 
     def compact(self) -> Fit:
         """Return a small and quick form of a posterior, for serving.
 
         It keeps the mean and the variance of every score in place of the draws. It predicts, with
         intervals, recommends, finds similar rows and is scored. It cannot learn or explain, so keep
-        this fit too. It still holds the ids and who rated what, though not the ratings themselves,
-        except in a `Recommender`.
+        this fit too. It still holds the ids and who rated what, though not the ratings themselves.
 
         Returns
         -------
@@ -685,6 +689,11 @@ class Fit:
 
         An earlier file at ``path`` is replaced only once the new one is whole. Of ratings from
         `Ratings.from_dask`, only a sample is written.
+
+        Raises
+        ------
+        DataError
+            If ``path`` holds anything but a model.
         """
         netcdf.write(self.idata, self._record, Path(path))
 

@@ -15,7 +15,8 @@ def model_from(text: str) -> Any:
         return _value(ast.parse(text, mode="eval").body)
     except (SyntaxError, ValueError, TypeError, LookupError, AttributeError) as error:
         raise DataError(
-            f"{text} is not one of bayesmf's own models, so it cannot be made again from its fit."
+            f"{text} is not one of bayesmf's own models, so it cannot be made again from its fit.",
+            "Call the model's own fit or sample.",
         ) from error
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -16,15 +16,23 @@ from bayesmf.errors import DataError
 from bayesmf.fit.choices.base import Choices
 from bayesmf.fit.choices.interactions import Interactions, shape_of
 from bayesmf.fit.error_profile import ErrorProfile
-from bayesmf.fit.predictors.base import Predictor
+from bayesmf.fit.predictors.base import BLOCK_ENTRIES, Predictor
 from bayesmf.fit.predictors.compact import CompactPredictor
 from bayesmf.fit.predictors.factors import FactorPredictor
+from bayesmf.runtime.threads import blocks
 
 type Status = Literal[
     "converged", "early_stopped", "completed", "max_iter", "collapsed", "interrupted"
 ]
 
 _FROM_TRAIN = np.empty(0)
+
+
+class Automatic(NamedTuple):
+    """A model as it was asked for, with ``"auto"``, and how many ratings that chose from."""
+
+    model: str
+    ratings: int
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -35,6 +43,8 @@ class Record:
     ----------
     model
         The model and its options, as text.
+    automatic
+        What ``model`` was before it chose any of its options, so that it can choose again.
     method
         ``"map"``, ``"variational EM"``, ``"gibbs"``, ``"nuts"``, or the name of another solver.
     message
@@ -71,6 +81,7 @@ class Record:
     method: str
     status: Status
     message: str
+    automatic: Automatic | None = None
     is_posterior: bool = False
     error_sd: float | None = None
     error_profile: ErrorProfile | None = None
@@ -97,7 +108,7 @@ class Record:
 
     @property
     def compact(self) -> CompactPredictor | None:
-        """The predictor, if `Fit.compact` made it. The values of ``train`` may then be NaN."""
+        """The predictor, if `Fit.compact` made it. The values of ``train`` are then NaN."""
         return self.predictor if isinstance(self.predictor, CompactPredictor) else None
 
     def whole(self, purpose: str) -> Self:
@@ -178,7 +189,13 @@ class Record:
     @cached_property
     def interactions(self) -> Interactions:
         """What ``choices`` know of each user."""
-        return Interactions.of(self.train)
+        return Interactions.of(self.as_predicted() if self.compact else self.train)
+
+    def as_predicted(self) -> Ratings:
+        """Return ``train`` with each rating replaced by its prediction, on an average occasion."""
+        pairs = Pairs.of(self.train)
+        parts = blocks(len(pairs), BLOCK_ENTRIES // self.predictor.draws)
+        return replace(self.train, values=np.hstack([self.predictor.mean(pairs[x]) for x in parts]))
 
     def pairs(self, users: np.ndarray, items: np.ndarray) -> sparse.csr_array:
         """Like `rated`, for any pairs."""

@@ -4,20 +4,26 @@ from dataclasses import replace
 from inspect import signature
 from typing import Any, NamedTuple
 
+import numpy as np
 import xarray as xr
 
 from bayesmf.data import Ratings
 from bayesmf.errors import DataError
 from bayesmf.fit.fold_in.arrivals import arrivals
 from bayesmf.fit.fold_in.merging import Entries, merged
+from bayesmf.fit.predictors.blend import BlendPredictor
 from bayesmf.fit.recipe import model_from
 from bayesmf.fit.record import Record
 
 TUNE = 10
 """The sweeps of warm-up that a chain needs to take up new ratings."""
 
-TOLERANCE = 0.05
-"""A point fit's ``tol``. A warm start is so near the optimum that less would gain nothing."""
+TOLERANCE = {0.05: 0.05, 0.1: 0.025, 0.25: 0.01}
+"""A point fit's ``tol``, by the share of its ratings that are new. After a few, a warm start is so
+near the optimum that less would gain nothing. After many, weak factors need a first fit's."""
+
+GROWTH = 1.25
+"""``"auto"`` chooses again once there are so many times the ratings that it chose from."""
 
 STATE = "sampler_state"
 """The group from which a Gibbs run can go on."""
@@ -57,36 +63,64 @@ def resume(record: Record, draws: int, checkpoint: Any, progress: bool | None) -
         cure = "Update this fit" if record.totals is None else "Sample on the cluster again"
         raise DataError(
             "Only a posterior from the Gibbs sampler can be resumed, and only until ratings or ids "
-            f"are added or taken out. {cure} instead."
+            f"are added. {cure} instead."
         )
     return model_from(record.model)._resume(record, draws, checkpoint, progress)
 
 
-def update(record: Record, ratings: Any, withheld: Any, options: dict[str, Any]) -> Any:
-    if record.totals is not None:
-        raise DataError("This fit keeps only a sample of its ratings. Fit them on a cluster again.")
-    if record.method == "pm.sample":
-        raise DataError("This fit is of your own PyMC model. Build and sample that again.")
-    model, train, predictor = model_from(record.model), record.train, record.factor_model
+def update(record: Record, ratings: Any, withheld: Any, options: dict[str, Any]) -> Record:
+    model, train, predictor = (
+        model_of(record, "with the new ratings"),
+        record.train,
+        record.factor_model,
+    )
+    unlearned = len(train) - record.learned_item_counts().sum()  # those that were folded in
     if ratings is not None or withheld is not None:
         users, items, new = arrivals(record, ratings, withheld, new_items=True)
-        train = replace(train, items=items)
+        train, unlearned = replace(train, items=items), unlearned + len(new.values)
         train = merged(
             train, new.users, new.then(Entries.of(train, new.users)).ratings(train, users)
         )
+    if (automatic := record.automatic) and len(train) >= GROWTH * automatic.ratings:
+        model, automatic = model_from(automatic.model), None
     last = None if predictor is None else predictor.posterior.isel(draw=-1, drop=True)
     given = packed(model, replace(train), last)
-    if not record.is_posterior or predictor is None:
-        if unused := sorted(options.keys() & {"draws", "tune", "thin", "chains"}):
-            raise DataError(f"This is a point fit, so {unused[0]} has no use. Leave it out.")
-        is_optimised = record.method in ("map", "variational EM") and isinstance(given, WarmStart)
-        _check_names(model.fit, options)
-        return model.fit(given, **({"tol": TOLERANCE} if is_optimised else {}) | options)
-    _check_names(model.sample, options)
-    sizes = predictor.posterior.sizes
-    return model.sample(
-        given, **{"chains": sizes["chain"], "draws": sizes["draw"], "tune": TUNE} | options
-    )
+    usual: dict[str, Any] = {"tune": TUNE} if record.is_posterior else {}
+    if record.method in ("map", "variational EM") and isinstance(given, WarmStart):
+        usual = {"tol": np.interp(unlearned / len(train), [*TOLERANCE], [*TOLERANCE.values()])}
+    fresh = learned(record, model, given, usual, options)
+    return replace(fresh, automatic=automatic or fresh.automatic)
+
+
+def model_of(record: Record, change: str, *, as_asked: bool = False) -> Any:
+    """Return the model to fit again, or say how to make the change to a fit that cannot be."""
+    if record.totals is not None:
+        raise DataError(
+            f"This fit keeps only a sample of its ratings. Fit them on a cluster again, {change}."
+        )
+    if record.method == "pm.sample":
+        raise DataError(f"This fit is of your own PyMC model. Build and sample it again, {change}.")
+    if isinstance(record.predictor, BlendPredictor):
+        raise DataError(
+            "A blend keeps neither its members' models nor its validation ratings. "
+            f"Fit and blend the members again, {change}."
+        )
+    return model_from(record.automatic.model if as_asked and record.automatic else record.model)
+
+
+def learned(
+    record: Record, model: Any, given: Any, usual: dict[str, Any], options: dict[str, Any]
+) -> Record:
+    """Return a point fit for a point fit, and for a posterior one of the same size."""
+    if record.is_posterior and (predictor := record.factor_model):
+        method, sizes = model.sample, predictor.posterior.sizes
+        usual = {"chains": sizes["chain"], "draws": sizes["draw"]} | usual
+    elif unused := sorted(options.keys() & {"draws", "tune", "thin", "chains"}):
+        raise DataError(f"This is a point fit, so {unused[0]} has no use. Leave it out.")
+    else:
+        method = model.fit
+    _check_names(method, options)
+    return method(given, **usual | options)._record
 
 
 def _check_names(method: Any, options: dict[str, Any]) -> None:
@@ -97,6 +131,6 @@ def _check_names(method: Any, options: dict[str, Any]) -> None:
             raise DataError(f"Give {name} to fold_in, and then update the fit that it returns.")
         if not passes_on:
             raise DataError(
-                f"update takes the options of {method.__name__}, and {name} is not one. "
+                f"The options are those of {method.__name__}, and {name} is not one. "
                 "To change the model, fit a new one to this fit's ratings."
             )

@@ -41,7 +41,7 @@ def start(spec: Spec, rng: np.random.Generator, *, tapered: bool = False) -> Sta
             _less, np.float32, values=ByPair(residual), side=0, bias=ByUser(user_bias)
         )
         state |= {"offset": np.array(layout.centre), "item_bias": item_bias, "user_bias": user_bias}
-    return state | _factors(layout, residual, rng)
+    return state | leading_factors(layout, residual, layout.rank, rng)
 
 
 def resumed(spec: Spec, last: xr.Dataset, chain: int, rng: np.random.Generator) -> State:
@@ -88,7 +88,8 @@ def dispersed(spec: Spec, state: State, rng: np.random.Generator) -> State:
     return state | {"noise_precision": np.array(state["noise_precision"] * rng.lognormal(0, 0.2))}
 
 
-def _factors(layout: Layout, residual: Any, rng: np.random.Generator) -> State:
+def leading_factors(layout: Layout, residual: Any, count: int, rng: np.random.Generator) -> State:
+    """Return so many factors of both sides, from a truncated SVD of the ratings' residuals."""
     shards = layout.shards
     # Dividing by the counts keeps the busiest users and items from taking over the SVD.
     user_scale, item_scale = ((side.counts[:, None] + _SHRINKAGE) ** -0.5 for side in layout.sides)
@@ -96,11 +97,11 @@ def _factors(layout: Layout, residual: Any, rng: np.random.Generator) -> State:
         lambda x: user_scale * shards.to_users(residual, (item_scale * x).astype(np.float32)),
         lambda x: item_scale * shards.to_items(residual, (user_scale * x).astype(np.float32)),
         shards.shape,
-        layout.rank,
+        count,
         rng,
     )
     state = {
-        block.name: rng.normal(0, 0.05 * block.expected.sd, block.shape)
+        block.name: rng.normal(0, 0.05 * block.expected.sd, (block.axis.size, count))
         for block in map(layout.factors, layout.sides)
     }
     if len(singular):

@@ -19,7 +19,7 @@ from bayesmf.data.training import training_or_sharded, training_ratings
 from bayesmf.errors import DataError, DataWarning, warn
 from bayesmf.fit.fit import Fit, announce
 from bayesmf.fit.fold_in import unrated
-from bayesmf.fit.record import Record, Status
+from bayesmf.fit.record import Automatic, Record, Status
 from bayesmf.fit.report.diagnosis import how_sampled, needs_more
 from bayesmf.fit.updating import STATE, unpacked
 from bayesmf.inference import labelling, traces, yardstick
@@ -191,9 +191,8 @@ class FactorModel(ABC):
         groups = labelling.constant_groups(whole)
 
         def attempt(settings: Settings, reason: str) -> tuple[Record, bool]:
-            # An earlier fit has seen any ratings set aside, and cannot revive factors that it lost.
+            # An earlier fit has seen any ratings set aside.
             warm = None if last is None or held_out is not None else resumed(spec, last, 0, rng)
-            warm = None if warm is None or lacks_factors(spec, warm) else warm
             outcome, left_out = fit_point(
                 spec, self._adapt, held_out, settings, rng, audit.label, warm
             )
@@ -203,6 +202,7 @@ class FactorModel(ABC):
                 predictor=outcome.value,
                 train=train,
                 model=repr(model),
+                automatic=Automatic(repr(self), len(train)) if choice else None,
                 method="variational EM" if self._adapt == "marginal" else "map",
                 status=status,
                 message=f"{message} {choice}".strip(),

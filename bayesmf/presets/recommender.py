@@ -189,7 +189,10 @@ class Recommender:
             text = repr(self).replace(
                 f"rating_model={self.rating_model!r}", f"rating_model={record.model}"
             )
-            return replace(record, choices=learned().choices, model=text, message=message)
+            automatic = record.automatic and record.automatic._replace(model=repr(self))
+            return replace(
+                record, choices=learned().choices, model=text, automatic=automatic, message=message
+            )
 
         if file := Checkpoint.at(rating_options.pop("checkpoint", None), joined):
             rating_options["checkpoint"] = file

@@ -162,7 +162,7 @@ def test_update_adds_ids_and_remove_takes_them_out(run):
     run("update model.nc new.csv --out later.nc --draws 9")
     later = bmf.load("later.nc")
     assert ("ann" in later.users, "nope" in later.items, len(later.history)) == (True, True, 18)
-    run("remove later.nc --user ann --item nope 1 --out later.nc")
+    run("remove later.nc --user ann --item nope 1 --out later.nc --tune 4")
     later = bmf.load("later.nc")
     assert ("ann" in later.users, len(later.items)) == (False, len(bmf.load("model.nc").items) - 1)
 
@@ -234,6 +234,23 @@ def test_ids_stay_plain_text(run):
     with Path("ids.csv").open(newline="", encoding="utf-8") as file:
         items = {row["item"] for row in csv.DictReader(file)}
     assert items == {"'=1+1", "'@a", "'+b", *AWKWARD[3:]}
+
+
+def test_csv_is_exact_for_a_program_and_harmless_for_a_terminal(run, monkeypatch):
+    train = [("a", "z", 1), *(("b", item, 5) for item in AWKWARD)]
+    bmf.baselines.GlobalMean().fit(train).save("ids.nc")
+    line = "recommend ids.nc --user a --csv"
+    assert "a\x1b[2Jb" in run(line).out
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    shown = run(line).out
+    assert all(row.isprintable() for row in shown.split("\r\n"))
+    assert r"a\x1b[2Jb" in shown
+
+
+def test_fit_says_that_its_file_holds_the_ratings(run):
+    said = run("fit train.csv --model biases --out new.nc").err
+    assert "holds all the training ratings" in said
+    assert "bayesmf compact" in said
 
 
 def test_a_closed_pipe_is_quiet(run):

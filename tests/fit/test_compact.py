@@ -5,6 +5,7 @@ from functools import cache
 import numpy as np
 import pandas as pd
 import pytest
+import xarray as xr
 from scipy import stats
 
 import bayesmf as bmf
@@ -120,6 +121,21 @@ def test_a_recommender_keeps_its_lists(tmp_path):
     whole = lists.fitted("posterior")
     exact, found = (x.recommend() for x in (whole, reloaded(whole.compact(), tmp_path)))
     assert len(found.merge(exact, on=["user", "item"])) > 0.95 * len(exact)
+
+
+@pytest.mark.slow
+def test_a_recommenders_file_holds_no_rating(tmp_path):
+    """Only the draws may carry the ratings, so a fit with other ratings compacts to the same."""
+    lists.fitted("posterior").save(tmp_path / "whole.nc")
+    tree = xr.load_datatree(tmp_path / "whole.nc")
+    tree["observed_data"]["rating"].data[:] = 6 - tree["observed_data"]["rating"].data
+    tree["choices"]["quality"].data[:] *= -1
+    tree.to_netcdf(tmp_path / "other.nc", engine="h5netcdf")
+    found, other = (
+        reloaded(bmf.load(tmp_path / x).compact(), tmp_path).idata for x in ("whole.nc", "other.nc")
+    )
+    assert set(found.children) == {"compact", "constant_data", "choices"}
+    xr.testing.assert_equal(found, other)
 
 
 def test_the_file_holds_pairs_but_no_ratings_or_draws(tmp_path):

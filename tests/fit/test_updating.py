@@ -13,11 +13,10 @@ pytestmark = pytest.mark.slow
 TRAIN, TEST = bmf.datasets.simulate(users=200, items=80, ratings=5000, rank=3).split()
 FRAME = TRAIN.to_frame()
 LATE = (FRAME["user"] % 50 == 1) | (FRAME["item"] == 7) | (FRAME.index % 40 == 0)
+KINDS = bmf.PMF, bmf.ConstrainedPMF, bmf.AdaptivePMF, bmf.HierarchicalPMF
 
 
-@pytest.mark.parametrize(
-    "kind", [bmf.PMF, bmf.ConstrainedPMF, bmf.AdaptivePMF, bmf.HierarchicalPMF]
-)
+@pytest.mark.parametrize("kind", KINDS)
 def test_a_loaded_point_fit_reaches_a_refits_predictions(kind, tmp_path):
     kind(rank=3).fit(FRAME[~LATE]).save(tmp_path / "model.nc")
     updated, refit = bmf.load(tmp_path / "model.nc").update(FRAME[LATE]), kind(rank=3).fit(FRAME)
@@ -27,6 +26,59 @@ def test_a_loaded_point_fit_reaches_a_refits_predictions(kind, tmp_path):
     assert refit.update().history["train_rmse"][0] == pytest.approx(
         refit.history["train_rmse"].iloc[-1], abs=0.002
     )
+
+
+@pytest.mark.filterwarnings("ignore::bayesmf.FitWarning")
+@pytest.mark.parametrize(
+    ("model", "steps"),
+    [
+        *((kind(rank=8), steps) for kind in KINDS for steps in (1, 8, 24)),
+        (bmf.AdaptivePMF(rank=8, prior="full"), 1),
+    ],
+    ids=lambda x: x if isinstance(x, int) else type(x).__name__,
+)
+def test_factors_that_few_ratings_switched_off_come_back(model, steps):
+    """Two strong tastes show in the first 15% of the ratings, and three weak ones only later."""
+    rng = np.random.default_rng(0)
+    users, items = rng.normal(size=(300, 5)), rng.normal(size=(200, 5))
+    matrix = users * [1, 1, 0.25, 0.25, 0.25] @ items.T + rng.normal(0, 0.8, (300, 200))
+    frame = bmf.Ratings.from_dense(matrix).to_frame().sample(frac=1, random_state=0)
+    train, test, scale = frame[:24_000], frame[24_000:], (matrix.min(), matrix.max())
+    fit = model.fit(bmf.Ratings.from_frame(train[:3600], scale=scale))
+    for start in range(3600, 24_000, size := 20_400 // steps):
+        fit = fit.update(train[start : start + size])
+    refit = model.fit(bmf.Ratings.from_frame(train, scale=scale))
+    assert fit.score(test)["rmse"] < 1.003 * refit.score(test)["rmse"]
+
+
+@pytest.mark.filterwarnings("ignore::bayesmf.FitWarning")
+@pytest.mark.parametrize("in_lists", [False, True])
+def test_auto_chooses_again_once_the_ratings_have_grown(in_lists, tmp_path):
+    def chosen(fit):
+        return (fit.model.rating_model if in_lists else fit.model).likelihood
+
+    rng, model = np.random.default_rng(0), bmf.AdaptivePMF(rank=3, likelihood="auto")
+    model = bmf.Recommender(rating_model=model) if in_lists else model
+    frame = FRAME.assign(rating=FRAME["rating"] + rng.normal(0, 0.3, len(FRAME)))
+    frame.loc[500::15, "rating"] += rng.choice([-20, 20], len(frame[500::15]))
+    fit = model.fit(bmf.Ratings.from_frame(frame[:500], scale=(-30, 30)))
+    fit.update(frame[500:600]).save(tmp_path / "model.nc")
+    fit = bmf.load(tmp_path / "model.nc")
+    assert chosen(fit) == "normal"
+    assert chosen(fit.update(frame[600:])) == chosen(model.fit(frame)) == "student"
+
+
+@pytest.mark.parametrize("side", ["user", "item"])
+def test_the_changed_features_of_a_known_id_are_learned_from(side):
+    table = pd.DataFrame({"age": np.arange(60.0) % 9, "town": ["a", "b", "c"] * 20})
+    table, model = table.rename_axis(side), bmf.AdaptivePMF(rank=3)
+    fit = model.fit(TRAIN.with_features(**{f"{side}s": table}))
+    table.loc[5, "age"] = 7.5
+    with pytest.warns(bmf.DataWarning, match="Update the fit"):
+        folded = fit.fold_in(**{f"{side}_features": table.loc[[5], ["age"]]})
+    pd.testing.assert_frame_equal(folded.predict(TEST), fit.predict(TEST))
+    found = getattr(folded.update().ratings, f"{side}_features")
+    pd.testing.assert_frame_equal(found.sort_index(), table)
 
 
 def test_a_posterior_keeps_its_size_and_matches_a_refit():

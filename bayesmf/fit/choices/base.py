@@ -8,7 +8,6 @@ import numpy as np
 import xarray as xr
 from scipy import sparse
 
-from bayesmf.errors import DataError
 from bayesmf.fit.choices.interactions import Interactions
 
 _SPARSE_PARTS = ("data", "indices", "indptr", "shape")
@@ -54,10 +53,6 @@ class Choices(ABC):
         if (trained := len(self.popularity)) == interactions.entries.shape[1]:
             return self.popularity
         return np.r_[self.popularity, interactions.popularity[trained:]]
-
-    def among(self, items: np.ndarray) -> Self:
-        """Return the model of only the items that this mask keeps, with nothing of any one user."""
-        raise DataError(f"Nothing can be taken out of {self.kind} weights. Fit the model again.")
 
     def group(self) -> xr.Dataset:
         """Return all that `restore` needs."""

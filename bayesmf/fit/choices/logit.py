@@ -1,6 +1,6 @@
 """The chance that an item is the next that a user chooses."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Self
 
@@ -92,18 +92,6 @@ class LogitChoices(Associations, Choices):
         total, variance = odds @ (1 / share), odds**2 @ ((1 - share) / share**2)
         least = np.maximum(total - _STANDARD_ERRORS * np.sqrt(variance), odds.sum(1))
         return 1.001 * wanted / np.maximum(least[:, None], wanted)  # scores are rounded
-
-    def among(self, items: np.ndarray) -> Self:
-        kept, leading = np.flatnonzero(items[: len(self.popularity)]), items[self.head]
-        by_item = "popularity", "embedding", "counts", "quality", "audience"
-        matrices = {name: getattr(self, name) for name in ("neighbours", "successions")}
-        return replace(
-            self,
-            head=np.searchsorted(kept, self.head[leading]),
-            weights=self.weights[np.ix_(leading, leading)],
-            **{name: getattr(self, name)[kept] for name in by_item},
-            **{name: x[kept][:, kept] for name, x in matrices.items() if x is not None},
-        )
 
     def _utilities(self, own: Interactions, items: Items) -> np.ndarray:
         signals = np.stack(np.broadcast_arrays(*self.signals(own, items).values()))

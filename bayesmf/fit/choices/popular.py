@@ -1,7 +1,6 @@
 """The same list for everyone."""
 
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -17,6 +16,3 @@ class PopularChoices(Choices):
 
     def scores(self, interactions: Interactions, users: np.ndarray) -> np.ndarray:
         return np.tile(self.popularity_among(interactions), (len(users), 1))
-
-    def among(self, items: np.ndarray) -> Self:
-        return replace(self, popularity=self.popularity[items[: len(self.popularity)]])

@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 from scipy import sparse
 
+from bayesmf.data import Ratings
 from bayesmf.fit.choices.interactions import Interactions
 
 type Items = np.ndarray | slice
@@ -14,6 +15,8 @@ _ALL = slice(None)
 
 BROAD_DIRECTIONS = 12
 """How many of the embedding's leading directions stand for a broad taste."""
+
+PSEUDO_COUNT = 5
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -97,6 +100,18 @@ class Associations:
         linear = rows[:, self.head] @ self.weights
         scores[:, self.head] = np.copysign(np.log(1 + np.abs(linear) / knee), linear)
         return scores[:, items]
+
+
+def quality_in(train: Ratings, unit: float) -> np.ndarray:
+    """Return `Associations.quality`."""
+    standardised = (train.values - train.values.mean()) / unit
+    return item_means(train.item_index, standardised, len(train.items))
+
+
+def item_means(items: np.ndarray, values: np.ndarray, size: int) -> np.ndarray:
+    """Return each item's mean value, shrunk towards the overall mean."""
+    totals = np.bincount(items, values, size) + PSEUDO_COUNT * values.mean()
+    return (totals / (np.bincount(items, minlength=size) + PSEUDO_COUNT)).astype(np.float32)
 
 
 def unit_rows(rows: np.ndarray) -> np.ndarray:

@@ -16,11 +16,12 @@ from bayesmf.fit.error_profile import ErrorProfile
 from bayesmf.fit.predictors import blend, impersonal, rbm, thresholds  # noqa: F401  (lists kinds)
 from bayesmf.fit.predictors.base import Predictor
 from bayesmf.fit.predictors.compact import CompactPredictor
-from bayesmf.fit.record import Record
+from bayesmf.fit.record import Automatic, Record
 from bayesmf.fit.storage.tables import tables_group, tables_in
 
 _TEXT = ("model", "method", "status", "message")
 _NUMBERS = ("error_sd", "excess_error", "threshold")
+_AUTOMATIC = ("automatic_model", "automatic_ratings")
 
 
 def to_tree(record: Record) -> xr.DataTree:
@@ -50,7 +51,7 @@ def to_tree(record: Record) -> xr.DataTree:
         groups["choices"] = record.choices.group()
     if tables := tables_group(train):
         groups["tables"] = tables
-    if not (record.compact and record.choices is None):
+    if not record.compact:
         groups["observed_data"] = xr.Dataset({"rating": ("obs", train.values)}, obs)
     groups["constant_data"] = groups.get("constant_data", xr.Dataset()).assign(pairs)
     groups["constant_data"] = groups["constant_data"].assign_coords(pairs.coords)
@@ -59,6 +60,8 @@ def to_tree(record: Record) -> xr.DataTree:
     tree.attrs |= {"predictor": record.predictor.kind, "bayesmf_version": version("bayesmf")}
     tree.attrs["estimate"] = "posterior" if record.is_posterior else "point"
     tree.attrs |= {name: x for name in _NUMBERS if (x := getattr(record, name)) is not None}
+    if record.automatic is not None:
+        tree.attrs |= dict(zip(_AUTOMATIC, record.automatic, strict=True))
     if record.error_profile is not None:
         tree.attrs["error_profile"] = np.array(record.error_profile)
     return tree
@@ -90,7 +93,7 @@ def from_tree(tree: xr.DataTree, history: pd.DataFrame) -> Record:
         for name in ("user_index", "item_index", "withheld_user_index", "withheld_item_index")
     }
     low, high = constant["scale"].to_numpy().tolist()
-    if tree.attrs["predictor"] == CompactPredictor.kind and "choices" not in tree.children:
+    if tree.attrs["predictor"] == CompactPredictor.kind and "observed_data" not in tree.children:
         values = np.full(len(indexes["user_index"]), np.nan)
     else:
         values = tree["observed_data"]["rating"].to_numpy()
@@ -122,9 +125,11 @@ def from_tree(tree: xr.DataTree, history: pd.DataFrame) -> Record:
     if "user_total" in constant:
         totals = {side: constant[f"{side}_total"].to_numpy() for side in ("user", "item")}
     fitted = constant.get("item_fitted_count")
+    asked, count = map(tree.attrs.get, _AUTOMATIC)
     return Record(
         predictor=predictor,
         train=train,
+        automatic=Automatic(asked, int(count)) if asked else None,
         is_posterior=tree.attrs["estimate"] == "posterior",
         error_profile=_error_profile(tree),
         fitted_item_counts=None if fitted is None else fitted.to_numpy(),

@@ -6,7 +6,7 @@ from scipy import sparse
 from bayesmf.data import Ratings
 from bayesmf.data.feedback import has_values
 from bayesmf.fit.choices.interactions import Interactions
-from bayesmf.fit.choices.signals import Associations
+from bayesmf.fit.choices.signals import PSEUDO_COUNT, Associations, item_means, quality_in
 from bayesmf.inference.choices.ease import ease_weights, most_chosen
 from bayesmf.ops.sparse_product import pruned_product
 from bayesmf.ops.subspace import leading_directions
@@ -18,7 +18,6 @@ HEAD_SIZES = 2500, 8000
 
 NEIGHBOURS = 100
 DIRECTIONS = 32
-_PSEUDO_COUNT = 5
 _SUCCESSION_WINDOW, _SUCCESSION_DECAY = 10, 0.8
 _BYTES_A_PAIR, _BYTES_AN_ITEM = 100, 4000
 
@@ -39,15 +38,14 @@ def associate(train: Ratings, interactions: Interactions, rng: np.random.Generat
     )
     activity = np.log(np.maximum(sizes, 1))
     unit = float(train.values.std()) or 1.0
-    standardised = (train.values - train.values.mean()) / unit
     return Associations(
         head=head,
         weights=weights,
         neighbours=neighbours,
         embedding=embedding,
         counts=counts.astype(np.float32),
-        quality=_item_means(train.item_index, standardised, len(counts)),
-        audience=_item_means(chosen.indices, np.repeat(activity, sizes), len(counts)),
+        quality=quality_in(train, unit),
+        audience=item_means(chosen.indices, np.repeat(activity, sizes), len(counts)),
         unit=unit if has_values(train) else None,
         successions=None if train.times is None else _successions(train, train.times, rng),
     )
@@ -65,7 +63,7 @@ def _co_occurrence(
     weights = np.repeat(np.maximum(sizes, 1) ** -0.5, sizes)
     by_item = interactions.chosen.T.tocsr()
     kept, gram = _strongest(by_item, interactions.holding(weights / weights.mean()), counts, head)
-    return gram, _scaled(kept, rows=1 / (counts + _PSEUDO_COUNT))
+    return gram, _scaled(kept, rows=1 / (counts + PSEUDO_COUNT))
 
 
 def _penalty(interactions: Interactions) -> np.ndarray:
@@ -102,7 +100,7 @@ def _successions(train: Ratings, times: np.ndarray, rng: np.random.Generator) ->
     near = near + near.T
     totals = near.sum(1)
     kept, _ = _strongest(sparse.eye_array(size, format="csr"), near, totals, np.empty(0, int))
-    return _scaled(kept, rows=1 / (totals + _PSEUDO_COUNT))
+    return _scaled(kept, rows=1 / (totals + PSEUDO_COUNT))
 
 
 def _strongest(
@@ -124,9 +122,3 @@ def _scaled(
     return sparse.csr_array(
         (values.astype(np.float32), matrix.indices, matrix.indptr), matrix.shape
     )
-
-
-def _item_means(items: np.ndarray, values: np.ndarray, size: int) -> np.ndarray:
-    """Return each item's mean value, shrunk towards the overall mean."""
-    totals = np.bincount(items, values, size) + _PSEUDO_COUNT * values.mean()
-    return (totals / (np.bincount(items, minlength=size) + _PSEUDO_COUNT)).astype(np.float32)

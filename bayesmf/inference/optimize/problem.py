@@ -6,6 +6,7 @@ from bayesmf.errors import FitError
 from bayesmf.inference.optimize import adaptation, coupling
 from bayesmf.inference.optimize.adaptation import Adapt
 from bayesmf.inference.optimize.objective import Evaluation, Objective
+from bayesmf.inference.optimize.revival import revived
 from bayesmf.inference.start import start
 from bayesmf.model.part import State
 from bayesmf.model.spec import Spec
@@ -31,7 +32,7 @@ class Problem:
         # Under fixed priors and Gaussian noise, the noise has no say in the optimum.
         self.adapts = bool(adapt or spec.integrated) or not spec.likelihood.is_gaussian
         self.objective = Objective(spec)
-        self._held = warm or start(spec, rng, tapered=True)
+        self._held = revived(spec, warm, rng) if warm else start(spec, rng, tapered=True)
         self.start = self.objective.flatten(self._held) if factors else self._bare(self._held)
         self.geometry, self._has_pruned = adaptation.flat(spec), not factors
         self._coupled = [
