@@ -228,14 +228,13 @@ def test_a_posterior_serves_as_if_it_held_its_ratings(posterior):
 
 
 def test_what_loses_the_cluster_says_so(posterior):
-    with pytest.warns(bmf.DataWarning, match="does not reach the cluster"):
-        smaller = posterior.without(users=3)
-    with pytest.warns(bmf.DataWarning, match="cannot tell who rated"):
-        smaller.without(items=3)
+    with pytest.raises(bmf.DataError, match="on a cluster again, without those ids"):
+        posterior.without(users=3)
+    copy = pickle.loads(pickle.dumps(posterior))
     with pytest.warns(bmf.DataWarning, match="If they had withheld pairs"):
-        smaller.fold_in(FRAME[FRAME["user"] == 4])
+        copy.fold_in(FRAME[FRAME["user"] == 4])
     with pytest.raises(bmf.DataError, match="pickled copy"):
-        pickle.loads(pickle.dumps(posterior)).resume(1)
+        copy.resume(1)
 
 
 def test_a_recommender_ranks_by_each_users_whole_history(sharded, client, tmp_path, monkeypatch):

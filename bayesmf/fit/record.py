@@ -29,10 +29,10 @@ _FROM_TRAIN = np.empty(0)
 
 
 class Automatic(NamedTuple):
-    """A model as it was asked for, with ``"auto"``, and how many ratings that chose from."""
+    """A model as it was given, with ``"auto"``, and from how many ratings to choose again."""
 
     model: str
-    ratings: int
+    until: int
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -22,8 +22,8 @@ TOLERANCE = {0.05: 0.05, 0.1: 0.025, 0.25: 0.01}
 """A point fit's ``tol``, by the share of its ratings that are new. After a few, a warm start is so
 near the optimum that less would gain nothing. After many, weak factors need a first fit's."""
 
-GROWTH = 1.25
-"""``"auto"`` chooses again once there are so many times the ratings that it chose from."""
+AFTER_A_CHOICE = 0.03
+"""The most ``tol`` when ``"auto"`` chooses again, since another likelihood moves the optimum."""
 
 STATE = "sampler_state"
 """The group from which a Gibbs run can go on."""
@@ -81,13 +81,14 @@ def update(record: Record, ratings: Any, withheld: Any, options: dict[str, Any])
         train = merged(
             train, new.users, new.then(Entries.of(train, new.users)).ratings(train, users)
         )
-    if (automatic := record.automatic) and len(train) >= GROWTH * automatic.ratings:
-        model, automatic = model_from(automatic.model), None
+    tol = float(np.interp(unlearned / len(train), [*TOLERANCE], [*TOLERANCE.values()]))
+    if (automatic := record.automatic) and len(train) >= automatic.until:
+        model, automatic, tol = model_from(automatic.model), None, min(tol, AFTER_A_CHOICE)
     last = None if predictor is None else predictor.posterior.isel(draw=-1, drop=True)
     given = packed(model, replace(train), last)
     usual: dict[str, Any] = {"tune": TUNE} if record.is_posterior else {}
     if record.method in ("map", "variational EM") and isinstance(given, WarmStart):
-        usual = {"tol": np.interp(unlearned / len(train), [*TOLERANCE], [*TOLERANCE.values()])}
+        usual = {"tol": tol}
     fresh = learned(record, model, given, usual, options)
     return replace(fresh, automatic=automatic or fresh.automatic)
 

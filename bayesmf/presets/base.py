@@ -64,6 +64,10 @@ class FactorModel(ABC):
         """Return the model with every automatic option settled, and what to say of the choice."""
         return self, ""
 
+    def _automatic(self, resolved: Self, train: Ratings) -> Automatic | None:
+        """Return what an update needs to settle a point fit's automatic options again."""
+        return None
+
     def _working_spec(self, train: Ratings) -> Spec:
         """Return the spec that the engines run on. Any warning has been given for the whole."""
         with warnings.catch_warnings(action="ignore", category=DataWarning):
@@ -202,7 +206,7 @@ class FactorModel(ABC):
                 predictor=outcome.value,
                 train=train,
                 model=repr(model),
-                automatic=Automatic(repr(self), len(train)) if choice else None,
+                automatic=self._automatic(model, train),
                 method="variational EM" if self._adapt == "marginal" else "map",
                 status=status,
                 message=f"{message} {choice}".strip(),

@@ -1,6 +1,6 @@
 """The options that all four PMF models share: their likelihood, their priors and time."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from bayesmf.data import Ratings
 from bayesmf.data.levels import rating_levels
 from bayesmf.errors import DataError
+from bayesmf.fit.record import Automatic
 from bayesmf.inference import contest
 from bayesmf.inference.optimize.estimate import Settings
 from bayesmf.inference.plan import Plan
@@ -32,6 +33,12 @@ FEATURE_SD = 0.2
 
 EFFECT_SD = 0.08
 """The sd expected of an effect of time or context, as a share of the ratings'."""
+
+GROWTH = 1.25
+"""An update chooses the likelihood again once there are so many times the ratings."""
+
+MANY = 400_000
+"""Of so many ratings the trials see a tenth at most, which makes them cheap and fallible."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +79,17 @@ class BayesianModel(FactorModel):
         forms = [form for name in names for form in self._forms(name)]
         return automatic.settled(self, train, forms, fact, engine)
 
-    def _forms(self, likelihood: str) -> list[dict[str, str]]:
+    def _automatic(self, resolved: Self, train: Ratings) -> Automatic | None:
+        if self.likelihood != "auto":
+            return None
+        usual = shortlist(train, posterior=False, logs=self._takes_logs).likelihoods[0]
+        upset = resolved != replace(self, **self._forms(usual)[0])
+        # A win over the usual form on so small a part may be luck, so it must be won each time.
+        return Automatic(
+            repr(self), 0 if upset and len(train) >= MANY else int(GROWTH * len(train))
+        )
+
+    def _forms(self, likelihood: str) -> list[automatic.Form]:
         """Return the sets of options that ``"auto"`` tries with a likelihood, the usual first."""
         return [{"likelihood": likelihood}]
 

@@ -158,7 +158,7 @@ def test_a_checkpoint_that_cannot_be_written_does_not_end_the_run(monkeypatch, t
 
 def test_what_cannot_be_resumed_says_why(tmp_path):
     fit = MODEL.sample(TRAIN, **RUN, thin=3)
-    others = fit.fold_in([("new", 1, 5)]), fit.without(users=3), bmf.baselines.Biases().fit(TRAIN)
+    others = fit.fold_in([("new", 1, 5)]), bmf.baselines.Biases().fit(TRAIN)
     for other in others:
         assert "sampler_state" not in other.idata
         with pytest.raises(bmf.DataError, match="Only a posterior from the Gibbs sampler"):

@@ -21,7 +21,7 @@ from bayesmf.fit.storage.tables import tables_group, tables_in
 
 _TEXT = ("model", "method", "status", "message")
 _NUMBERS = ("error_sd", "excess_error", "threshold")
-_AUTOMATIC = ("automatic_model", "automatic_ratings")
+_AUTOMATIC = ("automatic_model", "automatic_until")
 
 
 def to_tree(record: Record) -> xr.DataTree:
@@ -125,11 +125,11 @@ def from_tree(tree: xr.DataTree, history: pd.DataFrame) -> Record:
     if "user_total" in constant:
         totals = {side: constant[f"{side}_total"].to_numpy() for side in ("user", "item")}
     fitted = constant.get("item_fitted_count")
-    asked, count = map(tree.attrs.get, _AUTOMATIC)
+    asked, until = (tree.attrs.get(name, "") for name in _AUTOMATIC)
     return Record(
         predictor=predictor,
         train=train,
-        automatic=Automatic(asked, int(count)) if asked else None,
+        automatic=Automatic(asked, int(until)) if asked else None,
         is_posterior=tree.attrs["estimate"] == "posterior",
         error_profile=_error_profile(tree),
         fitted_item_counts=None if fitted is None else fitted.to_numpy(),

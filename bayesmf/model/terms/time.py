@@ -1,6 +1,6 @@
 """Effects of when a rating was given: people rate in bursts, and tastes and items drift."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
@@ -65,12 +65,6 @@ class Periods(GroupedEffect):
             starts=times[first],
             ends=np.maximum.reduceat(times, first),
         )
-
-    def among(self, stays: np.ndarray, positions: np.ndarray) -> Self:
-        """Return only some periods, for rows that have moved to new ``positions``."""
-        own = {name: getattr(self, name)[stays] for name in ("starts", "ends")}
-        shares, rows = self.shares[stays] / self.shares[stays].sum(), positions[self.rows[stays]]
-        return replace(self, groups=len(rows), shares=shares, rows=rows, **own)
 
     @property
     def title(self) -> str:
