@@ -8,7 +8,6 @@ import argparse
 import os
 import time
 
-import arviz as az
 import numpy as np
 import pandas as pd
 from contenders import myfm_implicit
@@ -25,17 +24,6 @@ def myfm_rmse(train: bmf.Ratings, test: bmf.Ratings) -> float:
     return average_errors(clipped_error(means, test.values, train.scale))["rmse"]
 
 
-def mixing(fit: bmf.Fit) -> dict[str, str]:
-    """Return the worst R-hat and the least bulk ESS among the posterior's scalars."""
-    posterior = fit.idata["posterior"].to_dataset()
-    scalars = posterior[[name for name, x in posterior.data_vars.items() if x.ndim == 2]]
-    r_hat, ess = (x(scalars.astype(float)).to_pandas() for x in (az.rhat, az.ess))
-    return {
-        "Worst R-hat": f"{r_hat.max():.3f} (`{r_hat.idxmax()}`)",
-        "Least ESS": f"{ess.min():.0f} (`{ess.idxmin()}`)",
-    }
-
-
 def measured(train: bmf.Ratings, test: bmf.Ratings, **plan: int | None) -> dict[str, str]:
     peers = {
         "`Biases`": bmf.baselines.Biases().fit(train).score(test)["rmse"],
@@ -50,7 +38,6 @@ def measured(train: bmf.Ratings, test: bmf.Ratings, **plan: int | None) -> dict[
         "Likelihood": fit.model.likelihood,
         "Noise": fit.model.noise,
         "Inside 89%": f"{np.mean(inside(fit._record, test, [0.89])):.1%}",
-        **mixing(fit),
         "`diagnose()`": "OK" if fit.diagnose().ok else "Not OK",
         "Seconds": f"{seconds:.0f}",
     }

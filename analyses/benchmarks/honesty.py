@@ -23,6 +23,7 @@ from bayesmf.evaluation.calibration import inside
 from bayesmf.inference.audit import Audit
 
 FIELD = ["amazon-music", "book-crossing", "ccle", "filmtrust", "insteval", "jester", "steam"]
+FIELD += ["verbal-aggression"]
 SETS = ["u1", "1M", "MT", *FIELD, "90% fives", "95% fives"]
 MODELS = ["PMF", "ConstrainedPMF", "AdaptivePMF", "HierarchicalPMF", "WSNM"]
 

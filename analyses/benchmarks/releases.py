@@ -34,7 +34,6 @@ def work() -> dict:
         "HierarchicalPMF, sweep": partial(sweeps, best, train, 12),
         "Bayesian PMF, sweep of books": partial(sweeps, full, books, 12),
         "HierarchicalPMF, sweep of books": partial(sweeps, best, books, 12),
-        "HierarchicalPMF, sweep of books with shortcuts": partial(sweeps, best, books, 52),
         "PMF, iteration": partial(iterations, bmf.PMF()),
         "AdaptivePMF, iteration": partial(iterations, bmf.AdaptivePMF()),
     }

@@ -108,8 +108,8 @@ class Fit:
     ) -> xr.DataTree:
         """Return a small tree on which ArviZ's plots and statistics work without arguments.
 
-        Unlike `idata`, its ``posterior`` has only the quantities of `summary`, which do not change
-        when factors are rotated. It adds ``posterior_predictive`` ratings, rounded to the levels if
+        Unlike `idata`, its ``posterior`` has only the quantities of `summary`, which the ratings
+        identify. It adds ``posterior_predictive`` ratings, rounded to the levels if
         there are any, and for a posterior the model's own ``log_likelihood``.
 
         Parameters
@@ -125,7 +125,7 @@ class Fit:
             Whether to add a posterior's ``log_prior``, for ``az.psense_summary``. That needs
             every rating in ``log_likelihood``, so ``size`` then limits only the other groups.
         sizes_only : bool
-            Whether to leave out ``mean_rating``, ``nu`` and the noise's shapes, so that the rest
+            Whether to leave out ``mean_rating``, ``nu`` and the cut points, so that the rest
             can share the axis of ``az.plot_forest``.
 
         Returns
@@ -565,8 +565,8 @@ class Fit:
         **options
             For the model's ``fit`` or ``sample``, such as ``seed``. Those of the first fit are not
             remembered. A point fit's ``tol`` is by default from 0.05 down to 0.01, as more is new.
-            A posterior's chains go on from their last draws: by default for 10 sweeps
-            of warm-up, and then one for each draw that they had.
+            A posterior's chains go on from their last draws: by default for 10 to 150
+            sweeps of warm-up, as more is new, and then one for each draw that they had.
 
         Returns
         -------
@@ -669,7 +669,15 @@ class Fit:
         return lists.to_dense(self._record)
 
     def summary(self) -> pd.DataFrame:
-        """Return a short table of the quantities that do not change when factors are rotated."""
+        """Return a short table of what the ratings identify, in their units.
+
+        Returns
+        -------
+        DataFrame
+            Its rows are ``mean_rating``; ``user_sd``, ``item_sd`` and ``interaction_sd``, the sizes
+            of those effects; ``sigma``, that of the noise; and any features, effects, parameters of
+            the likelihood and variables of your own. A posterior has ArviZ's columns.
+        """
         return summary.table(self._record.whole("summary"))
 
     def diagnose(self) -> Diagnosis:

@@ -15,8 +15,9 @@ from bayesmf.fit.predictors.blend import BlendPredictor
 from bayesmf.fit.recipe import model_from
 from bayesmf.fit.record import Record
 
-TUNE = 10
-"""The sweeps of warm-up that a chain needs to take up new ratings."""
+TUNE = {0.05: 10, 0.5: 150}
+"""A posterior's ``tune``, by the share of its ratings that are new. After many, its priors need
+tuning as a first fit's do."""
 
 TOLERANCE = {0.05: 0.05, 0.1: 0.025, 0.25: 0.01}
 """A point fit's ``tol``, by the share of its ratings that are new. After a few, a warm start is so
@@ -81,12 +82,14 @@ def update(record: Record, ratings: Any, withheld: Any, options: dict[str, Any])
         train = merged(
             train, new.users, new.then(Entries.of(train, new.users)).ratings(train, users)
         )
-    tol = float(np.interp(unlearned / len(train), [*TOLERANCE], [*TOLERANCE.values()]))
+    tol, tune = (
+        float(np.interp(unlearned / len(train), [*x], [*x.values()])) for x in (TOLERANCE, TUNE)
+    )
     if (automatic := record.automatic) and len(train) >= automatic.until:
         model, automatic, tol = model_from(automatic.model), None, min(tol, AFTER_A_CHOICE)
     last = None if predictor is None else predictor.posterior.isel(draw=-1, drop=True)
     given = packed(model, replace(train), last)
-    usual: dict[str, Any] = {"tune": TUNE} if record.is_posterior else {}
+    usual: dict[str, Any] = {"tune": round(tune)} if record.is_posterior else {}
     if record.method in ("map", "variational EM") and isinstance(given, WarmStart):
         usual = {"tol": tol}
     fresh = learned(record, model, given, usual, options)
@@ -116,7 +119,12 @@ def learned(
     if record.is_posterior and (predictor := record.factor_model):
         method, sizes = model.sample, predictor.posterior.sizes
         usual = {"chains": sizes["chain"], "draws": sizes["draw"]} | usual
-    elif unused := sorted(options.keys() & {"draws", "tune", "thin", "chains"}):
+        if (
+            record.groups.get("sample_stats", xr.Dataset()).attrs.get("hyperparameters")
+            == "sampled"
+        ):
+            usual["hyperparameters"] = "sampled"
+    elif unused := sorted(options.keys() & {"draws", "tune", "thin", "chains", "hyperparameters"}):
         raise DataError(f"This is a point fit, so {unused[0]} has no use. Leave it out.")
     else:
         method = model.fit

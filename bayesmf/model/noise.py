@@ -79,17 +79,6 @@ class RowNoise:
         shapes, rates = weight_posterior(state[self.shape], self.side.counts, squares)
         return {self.weight: rng.gamma(shapes, 1 / rates)}
 
-    def trade_scale(self, state: State, total: float, shape: float, rate: float, rng: Any) -> float:
-        """Return a factor for weights of this ``total``, that also divides the overall precision.
-
-        The ratings cannot tell, and neither could move far alone. The weights' prior proposes the
-        factor, and the precision's, a Gamma with this ``shape`` and ``rate``, accepts or refuses.
-        """
-        precision, own = state["noise_precision"], state[self.shape]
-        factor = rng.gamma(self.side.size * own, 1 / (own * total))
-        log_ratio = -shape * np.log(factor) - rate * precision * (1 / factor - 1)
-        return 1.0 if log_ratio < -rng.exponential() else factor
-
 
 def _log_posterior(evidence: Callable[[float], float], log_shape: float) -> float:
     return evidence(log_shape) - log_shape if np.exp(log_shape) > LEAST_SHAPE else -np.inf

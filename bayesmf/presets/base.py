@@ -64,8 +64,8 @@ class FactorModel(ABC):
         """Return the model with every automatic option settled, and what to say of the choice."""
         return self, ""
 
-    def _automatic(self, resolved: Self, train: Ratings) -> Automatic | None:
-        """Return what an update needs to settle a point fit's automatic options again."""
+    def _automatic(self, resolved: Self, train: Ratings, *, posterior: bool) -> Automatic | None:
+        """Return what an update needs to settle the automatic options again."""
         return None
 
     def _working_spec(self, train: Ratings) -> Spec:
@@ -206,7 +206,7 @@ class FactorModel(ABC):
                 predictor=outcome.value,
                 train=train,
                 model=repr(model),
-                automatic=self._automatic(model, train),
+                automatic=self._automatic(model, train, posterior=False),
                 method="variational EM" if self._adapt == "marginal" else "map",
                 status=status,
                 message=f"{message} {choice}".strip(),
@@ -366,7 +366,9 @@ class FactorModel(ABC):
         if earlier := file and file.earlier(run):
             plan = state.plan_in(earlier, progress)
         notes = {"choice": choice, "run": run}
-        return model._sampled(train, plan, rng, sampler, notes, file, last=last, earlier=earlier)
+        automatic = self._automatic(model, train, posterior=True)
+        start = {"last": last, "earlier": earlier}
+        return model._sampled(train, plan, rng, sampler, notes, automatic, file, **start)
 
     def _resume(self, record: Record, draws: int, checkpoint: Any, progress: bool | None) -> Fit:
         plan, file = state.plan_in(record, progress).extended(draws), Checkpoint.at(checkpoint)
@@ -377,7 +379,9 @@ class FactorModel(ABC):
         if file:
             file.earlier(notes["run"])
         train, rng = state.ratings_in(record), np.random.default_rng(0)
-        return self._sampled(train, plan, rng, "gibbs", notes, file, earlier=record)
+        return self._sampled(
+            train, plan, rng, "gibbs", notes, record.automatic, file, earlier=record
+        )
 
     def _sampled(
         self,
@@ -386,6 +390,7 @@ class FactorModel(ABC):
         rng: np.random.Generator,
         sampler: str,
         notes: dict[str, str],
+        automatic: Automatic | None,
         file: Checkpoint | None,
         **start: Any,
     ) -> Fit:
@@ -397,7 +402,8 @@ class FactorModel(ABC):
 
         def recorded(draws: Draws) -> Record:
             groups = {} if draws.state is None else {STATE: draws.state.assign_attrs(notes)}
-            return self._posterior(whole, draws, sampler, notes["choice"], **groups)
+            record = self._posterior(whole, draws, sampler, notes["choice"], **groups)
+            return replace(record, automatic=automatic)
 
         def watch(so_far: Callable[[], Draws]) -> None:
             if file:

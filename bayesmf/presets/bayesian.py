@@ -79,10 +79,10 @@ class BayesianModel(FactorModel):
         forms = [form for name in names for form in self._forms(name)]
         return automatic.settled(self, train, forms, fact, engine)
 
-    def _automatic(self, resolved: Self, train: Ratings) -> Automatic | None:
+    def _automatic(self, resolved: Self, train: Ratings, *, posterior: bool) -> Automatic | None:
         if self.likelihood != "auto":
             return None
-        usual = shortlist(train, posterior=False, logs=self._takes_logs).likelihoods[0]
+        usual = shortlist(train, posterior=posterior, logs=self._takes_logs).likelihoods[0]
         upset = resolved != replace(self, **self._forms(usual)[0])
         # A win over the usual form on so small a part may be luck, so it must be won each time.
         return Automatic(

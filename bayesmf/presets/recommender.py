@@ -133,6 +133,7 @@ class Recommender:
         chains: int = 2,
         thin: int | None = None,
         sampler: Literal["gibbs", "nuts"] = "gibbs",
+        hyperparameters: Literal["tuned", "sampled"] | None = None,
         progress: bool | None = None,
         client: Any = None,
         checkpoint: str | os.PathLike[str] | None = None,
@@ -142,7 +143,7 @@ class Recommender:
         Parameters
         ----------
         train : Ratings or DataFrame
-        seed, draws, tune, chains, thin, sampler, progress, client, checkpoint
+        seed, draws, tune, chains, thin, sampler, hyperparameters, progress, client, checkpoint
             As in `HierarchicalPMF.sample`.
 
         Returns
@@ -156,6 +157,7 @@ class Recommender:
         if self.rating_model is not None and not hasattr(self.rating_model, "sample"):
             raise DataError(f"{self.rating_model!r} has no posterior to sample. Fit it instead.")
         plan = {"draws": draws, "tune": tune, "chains": chains, "thin": thin, "sampler": sampler}
+        plan["hyperparameters"] = hyperparameters
         how = {"progress": progress, "client": client, "checkpoint": checkpoint}
         return self._joined("sample", train, last, seed, **plan, **how)
 

@@ -15,7 +15,7 @@ FILMS = pd.DataFrame({"year": np.arange(150) % 9})
 
 
 @pytest.mark.parametrize("ratings", [RATINGS, RATINGS.with_features(items=FILMS)], ids=["", "x"])
-@pytest.mark.parametrize("name", ["draw_basis", "draw_scales", "draw_translation"])
+@pytest.mark.parametrize("name", ["draw_scales", "draw_translation"])
 def test_a_move_leaves_true_what_it_keeps_up_to_date(name, ratings):
     spec, rng = bmf.HierarchicalPMF(rank=33)._spec(ratings), np.random.default_rng(0)
     moves, at = sweeps.moves(spec), Position(dispersed(spec, start(spec, rng), rng))
@@ -24,9 +24,7 @@ def test_a_move_leaves_true_what_it_keeps_up_to_date(name, ratings):
     assert not np.allclose(after.values["user_factors"], before.values["user_factors"], atol=0.01)
     for prior in spec.priors:
         np.testing.assert_allclose(after.shift(prior), prior.shift(after.values), atol=1e-5)
-    scores = [spec.products(x.values) for x in (before, after)]
-    np.testing.assert_allclose(after.scores_of(spec), scores[1], atol=1e-5)
-    assert np.allclose(*scores) == (name == "draw_basis")
+    np.testing.assert_allclose(after.scores_of(spec), spec.products(after.values), atol=1e-5)
 
 
 def test_a_translation_under_the_logistic_link_changes_no_score():

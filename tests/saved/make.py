@@ -1,10 +1,11 @@
 """Save a small model of each kind in today's format, with its answers.
 
-Run ``python -m tests.saved.make`` when a format version or a kind is added. It never replaces a
-file: what a release wrote is what later releases must open.
+Run ``python -m tests.saved.make [KIND...]`` when a format version or a kind is added. It never
+replaces a file: what a release wrote is what later releases must open.
 """
 
 import json
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -140,6 +141,9 @@ def _makers():
         "text": lambda: bmf.baselines.MFMSR(rank=2).fit(_described(frame), max_iter=2),
         "resumable": lambda: bmf.HierarchicalPMF(rank=2).sample(train, **short),
         "compact": lambda: replace(ordinal, time=True).sample(informed, **short).compact(),
+        "compact-recommender": lambda: (
+            bmf.Recommender(rating_model=bmf.PMF(rank=2)).sample(train, **short).compact()
+        ),
         "sharded": lambda: _sharded(frame, bmf.AdaptivePMF(rank=2).fit),
         "sharded-posterior": lambda: _sharded(
             frame, lambda x: ordinal.sample(x.with_withheld([("u1", 77)]), draws=4, tune=4)
@@ -151,6 +155,6 @@ if __name__ == "__main__":
     folder = Path(__file__).with_name(f"format-{FORMAT_VERSION}")
     folder.mkdir(exist_ok=True)
     for name, make in _makers().items():
-        if not (path := folder / f"{name}.nc").exists():
+        if name in (sys.argv[1:] or [name]) and not (path := folder / f"{name}.nc").exists():
             (fit := make()).save(path)
             path.with_suffix(".json").write_text(json.dumps(answers(fit)) + "\n")

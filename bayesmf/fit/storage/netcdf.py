@@ -20,7 +20,7 @@ from bayesmf.runtime import memory
 from bayesmf.runtime.atomic import check_target, replacing
 from bayesmf.runtime.threads import blocks
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 _SEAL = b"\nbayesmf crc32 "
 _SEAL_SIZE = len(_SEAL) + 8

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from bayesmf.inference.gibbs.position import Position, multiply
+from bayesmf.inference.gibbs.position import Position
 from bayesmf.model.blocks import Side
 from bayesmf.model.likelihoods.base import Working
 from bayesmf.model.noise import RowNoise
@@ -39,11 +39,7 @@ def draw_noise(spec: Spec, held: bool, at: Position, rng: Any, settled: bool) ->
     precision = np.array(expected.reflect(*given, rng, OVERSHOOT * settled))
     at.values["noise_precision"] = precision
     twice = count * np.log(precision / (2 * np.pi)) - precision * squares
-    for noise, (_, log_weights, weights) in zip(spec.noise.by_row, sums, strict=True):
-        twice += log_weights
-        factor = noise.trade_scale(at.values, weights, *expected.given(*tied), rng)
-        at.values["noise_precision"] = np.array(at.values["noise_precision"] / factor)
-        at.each(spec, noise.side, multiply, noise.weight, factor)
+    twice += sum(log_weights for _, log_weights in sums)
     at.each(spec, users, _drop_squares)
     errors, log_density = at.total(spec, users, _misfit)
     at.stats["data_log_density"] = float(twice / 2 if spec.likelihood.is_gaussian else log_density)
@@ -106,9 +102,9 @@ def _draw_row_weights(spec: Spec, at: Position, side: str, rng: Any) -> None:
 
 
 def _weight_sums(spec: Spec, at: Position, side: str) -> np.ndarray:
-    """Return the weighted sum of squares, the sum of each rating's log weight, and the weights'."""
+    """Return the weighted sum of squares, and the sum of each rating's log weight."""
     weights = spec.noise.weights(at.values, rows := spec.layout.side(side))
-    return np.array([weights @ at.row_sums, rows.counts @ np.log(weights), weights.sum()])
+    return np.array([weights @ at.row_sums, rows.counts @ np.log(weights)])
 
 
 def _misfit(spec: Spec, at: Position) -> np.ndarray:

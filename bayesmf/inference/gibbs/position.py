@@ -170,10 +170,6 @@ def _keep_shift(spec: Spec, at: Position, name: str) -> None:
     at.shifts[name] = _shift(spec, at, name)
 
 
-def multiply(spec: Spec, at: Position, name: str, factor: Any) -> None:
-    """Multiply a variable. This is a task for `Position.each`, as is the next."""
-    at.values[name] = at.values[name] * factor
-
-
 def drop_scores(spec: Spec, at: Position) -> None:
+    """A task for `Position.each`, once a move has left the scores out of date."""
     at.scores = None

@@ -17,7 +17,7 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from bayesmf.inference.gibbs.effects import gaussian, rescaling
-from bayesmf.inference.gibbs.position import Position, drop_scores, multiply
+from bayesmf.inference.gibbs.position import Position, drop_scores
 from bayesmf.model.blocks import Side
 from bayesmf.model.part import State
 from bayesmf.model.priors.prior import Prior, Shift
@@ -84,7 +84,7 @@ def draw_scales(spec: Spec, side: Side, at: Position, rng: Any, settled: bool) -
         at.values[part.name] = state[part.name]
         if part.shift:
             block = part.spread.block
-            at.each(spec, block.axis, multiply, block.name, block.unrows(1 + steps[own]))
+            at.each(spec, block.axis, _multiply, block.name, block.unrows(1 + steps[own]))
             at.shift_again(spec, part.prior)
     at.each(spec, spec.layout.user, drop_scores)
 
@@ -145,6 +145,10 @@ def _move_rows(spec: Spec, at: Position, name: str, steps: np.ndarray) -> None:
     changes = [x.of_rows(at) * steps[own] for x, own in zip(parts, places, strict=True)]
     for block, change in zip((x.prior.block for x in parts), changes, strict=True):
         at.values[block.name] = at.values[block.name] + block.unrows(change)
+
+
+def _multiply(spec: Spec, at: Position, name: str, factor: np.ndarray) -> None:
+    at.values[name] = at.values[name] * factor
 
 
 def _places(sizes: list[int]) -> list[slice]:

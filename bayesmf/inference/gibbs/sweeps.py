@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bayesmf.inference.gibbs import scales
-from bayesmf.inference.gibbs.basis import draw_basis
 from bayesmf.inference.gibbs.effects import FEW_GROUPS, draw_effect, draw_with_biases
 from bayesmf.inference.gibbs.noise import draw_likelihood, draw_noise, draw_working
 from bayesmf.inference.gibbs.position import Position
@@ -51,10 +50,6 @@ def moves(spec: Spec, *, held: bool = False) -> list[Move]:
             move = Translation.of(spec, side, held)
             names = {"offset", *move.blocks, *move.coefficients}
             sweep.append(Move(names, partial(draw_translation, spec, move), True, 3, turn))
-    factors = [spec.priors_of(side)[0] for side in spec.layout.sides]
-    if all(x.spread.is_scalable for x in factors):
-        names = {x.block.name for prior in factors for x in prior.spreads}
-        sweep.append(Move(names, partial(draw_basis, spec, factors), True, 3, 2))
     for side in spec.layout.sides:
         priors = spec.priors_of(side)
         rows = Move({x.block.name for x in priors}, partial(draw_side, spec, side, OVERSHOOT))
