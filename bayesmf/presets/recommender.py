@@ -157,9 +157,10 @@ class Recommender:
         if self.rating_model is not None and not hasattr(self.rating_model, "sample"):
             raise DataError(f"{self.rating_model!r} has no posterior to sample. Fit it instead.")
         plan = {"draws": draws, "tune": tune, "chains": chains, "thin": thin, "sampler": sampler}
-        plan["hyperparameters"] = hyperparameters
         how = {"progress": progress, "client": client, "checkpoint": checkpoint}
-        return self._joined("sample", train, last, seed, **plan, **how)
+        return self._joined(
+            "sample", train, last, seed, hyperparameters=hyperparameters, **plan, **how
+        )
 
     @property
     def _of_ratings(self) -> Any:

@@ -75,7 +75,7 @@ class Translation(NamedTuple):
         sizes |= {name: prior.block.width for name, (prior, _) in free.items()}
         places = (np.arange(*ends) for ends in pairwise(np.cumsum([0, *sizes.values()])))
         coefficients = {name: (prior.block.name, term) for name, (prior, term) in free.items()}
-        blocks = (x.block.name for x in (v, u, b))
+        blocks = v.block.name, u.block.name, b.block.name
         return cls(*blocks, flats, twins, coefficients, dict(zip(sizes, places, strict=True)))
 
     @property
