@@ -16,7 +16,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("ratings", nargs="?", metavar="RATINGS", help="the new ratings")
     add("--out", type=Path, required=True, metavar="MODEL", help="where to save; may be the same")
     add("--withheld", metavar="FILE", help="pairs known to be rated, whose values are unknown")
-    add_run_flags(parser, tune="10")
+    add_run_flags(parser, tune="10 to 150")
     inputs.add_flags(parser)
 
 

@@ -565,8 +565,8 @@ class Fit:
         **options
             For the model's ``fit`` or ``sample``, such as ``seed``. Those of the first fit are not
             remembered. A point fit's ``tol`` is by default from 0.05 down to 0.01, as more is new.
-            A posterior's chains go on from their last draws: by default for 10 to 150
-            sweeps of warm-up, as more is new, and then one for each draw that they had.
+            A posterior goes on from its last draw: by default for 10 to 150
+            sweeps of warm-up, as more is new, and then one for each draw that a chain had.
 
         Returns
         -------

@@ -120,6 +120,11 @@ class Record:
         return self
 
     @property
+    def hyperparameters(self) -> str | None:
+        """What a Gibbs run says that it did with the priors' parameters, such as ``"tuned"``."""
+        return self.groups.get("sample_stats", xr.Dataset()).attrs.get("hyperparameters")
+
+    @property
     def ok(self) -> bool:
         ended_well = self.status in ("converged", "early_stopped", "completed")
         return ended_well and self.excess_error is None

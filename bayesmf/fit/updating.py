@@ -118,12 +118,13 @@ def learned(
     """Return a point fit for a point fit, and for a posterior one of the same size."""
     if record.is_posterior and (predictor := record.factor_model):
         method, sizes = model.sample, predictor.posterior.sizes
-        usual = {"chains": sizes["chain"], "draws": sizes["draw"]} | usual
-        if (
-            record.groups.get("sample_stats", xr.Dataset()).attrs.get("hyperparameters")
-            == "sampled"
-        ):
-            usual["hyperparameters"] = "sampled"
+        size: dict[str, Any] = {"chains": sizes["chain"], "draws": sizes["draw"]}
+        if STATE in record.groups:  # a run that was interrupted is smaller than was asked
+            plan = record.groups[STATE].attrs
+            size = {"chains": int(plan["chains"]), "draws": int(plan["draws"] // plan["thin"])}
+        if record.hyperparameters == "sampled":
+            size["hyperparameters"] = "sampled"
+        usual = size | usual
     elif unused := sorted(options.keys() & {"draws", "tune", "thin", "chains", "hyperparameters"}):
         raise DataError(f"This is a point fit, so {unused[0]} has no use. Leave it out.")
     else:

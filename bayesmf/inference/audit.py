@@ -98,18 +98,20 @@ class Audit:
     def posterior(self, record: Record, plan: Plan) -> Record:
         """Judge a posterior by short chains, which have a fifth of its sweeps between them.
 
-        Each starts from the posterior's last draw and holds its priors, so it needs little warm-up.
+        Each holds the posterior's priors, so it needs little warm-up. Its rows start from zero,
+        since the posterior's have seen the ratings that it is judged on.
         """
         if not self._applies(record) or plan.chains * plan.kept < _FEWEST_DRAWS:
             return record
         assert record.factor_model is not None
         last = record.factor_model.posterior.isel(draw=-1, drop=True)
-        short = replace(plan, tune=12, draws=24, thin=1, chains=1, room=1, tuning=0)
+        short = replace(plan, tune=16, draws=24, thin=1, chains=1, room=1, tuning=0)
         made = plan.chains * plan.sweeps - (plan.chains - 1) * (plan.tuning or 0)
 
         def trial(kept: Ratings, pairs: Pairs) -> list[np.ndarray]:
-            label = f"Checking {self.label}"
-            draws = run_gibbs(self.spec_of(kept), short, self.rng, label, last=last)
+            spec, label = self.spec_of(kept), f"Checking {self.label}"
+            shared = [x for x, y in last.items() if x in spec.hyperparameters or y.ndim == 1]
+            draws = run_gibbs(spec, short, self.rng, label, last=last[shared])
             if not draws.finished:
                 raise KeyboardInterrupt
             return means_of_halves(draws.predictor, pairs)

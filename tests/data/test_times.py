@@ -52,6 +52,7 @@ def test_a_spelling_is_read_in_any_row_order(write, meanings, header, step):
     [
         (["01/02/2024", "03/04/2024"], "'01/02/2024' could have the day or the month first"),
         (["13/02/2024", "14/02/2024", "02/15/2024"], "'02/15/2024' has its day and month in"),
+        (["24/01/15", "24/02/03", "23/12/30"], "'24/01/15' could have the year first"),
         (["2024-01-02", "soon"], "'soon' is not a time"),
         (["soon", "881250949", "881250950"], "'soon' is not a time"),
         (["2024-01-02", "now"], "'now' is not a time"),

@@ -2,6 +2,7 @@
 
 import shutil
 from pathlib import Path
+from unittest.mock import patch
 
 import arviz as az
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 from scipy.stats import norm
 
 import bayesmf as bmf
+from bayesmf.inference.gibbs.chain import Chain
 
 TRAIN = bmf.datasets.simulate(users=60, items=30, ratings=700, rank=2)
 RUN = {"tune": 100, "draws": 20}
@@ -111,3 +113,20 @@ def test_a_default_run_that_release_aef822e_left_goes_on_by_the_same_call(tmp_pa
     np.testing.assert_array_equal(after[:, :6], before)
     np.testing.assert_array_equal(old.resume().idata["posterior"]["user_factors"], after)
     assert (found.status, after.sizes["draw"], constants(found)) == ("completed", 200, set())
+
+
+def test_power_scaling_says_that_held_parameters_cannot_respond():
+    fit = bmf.AdaptivePMF(rank=2).sample(TRAIN, **RUN)
+    with pytest.warns(bmf.FitWarning, match="hyperparameters='sampled'"):
+        fit.to_arviz(size=9, log_prior=True)
+
+
+@pytest.mark.parametrize("given", [None, "sampled"])
+def test_an_update_of_an_interrupted_run_is_the_run_that_was_asked_for(given, ctrl_c):
+    pressed = patch.object(Chain, "advance", ctrl_c(Chain.advance, call=3))
+    with pressed, pytest.warns(bmf.FitWarning, match="interrupted"):
+        stopped = bmf.AdaptivePMF(rank=2).sample(TRAIN, **RUN, hyperparameters=given)
+    assert "held" not in repr(stopped)
+    fit = stopped.update([(0, 1, 5)])
+    assert fit.idata["posterior"]["offset"].shape == (2, 20)
+    assert bool(constants(fit)) == (given is None)

@@ -120,7 +120,7 @@ def test_a_saved_fit_opens_whole(name, tmp_path):
     pd.testing.assert_frame_equal(loaded.history, fit.history)
     pd.testing.assert_frame_equal(loaded.summary(), fit.summary())
     assert (loaded.status, repr(loaded)) == (fit.status, repr(fit))
-    assert xr.load_dataset(tmp_path / "model.nc").attrs["format_version"] == 2
+    assert xr.load_dataset(tmp_path / "model.nc").attrs["format_version"] == 3
     # It can be fitted again.
     assert loaded.model == MODELS[name]
     pd.testing.assert_frame_equal(loaded.ratings.to_frame(), TRAIN)

@@ -86,7 +86,8 @@ def test_a_prior_that_cannot_apply_is_refused(make, message):
 
 def test_power_scaling_finds_a_prior_that_fights_the_ratings(tmp_path):
     def sensitivity(**sizes):
-        with_priors(MODELS[2], **sizes).sample(TRAIN, draws=400).save(tmp_path / "model.nc")
+        fit = with_priors(MODELS[2], **sizes).sample(TRAIN, draws=400, hyperparameters="sampled")
+        fit.save(tmp_path / "model.nc")
         tree = bmf.load(tmp_path / "model.nc").to_arviz(log_prior=True, size=500)
         return tree, az.psense_summary(tree, var_names=["sigma"])["prior"].item()
 

@@ -73,6 +73,10 @@ def _month_first(
         problem = "{} has its day and month in another order than the others"
         raise DataError(table.locate(role, odd, problem), cure)
     if (first > 12).any():
+        last = _field(both.str.replace(_DAY_AND_MONTH, r"\5", regex=True), r"^\D*(\d+).*", 1)
+        if last.max() < 32 and len(np.unique(first)) < len(np.unique(last)):  # years vary least
+            problem = "{} could have the year first"
+            raise DataError(table.locate(role, (first > 12)[codes], problem), cure)
         return text.str.replace(_DAY_AND_MONTH, r"\1\4\3\2\5", regex=True)
     if (unclear := first != second).any() and not (second > 12).any():
         problem = "{} could have the day or the month first"

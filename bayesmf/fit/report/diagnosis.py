@@ -104,7 +104,7 @@ def _watched(record: Record, predictor: FactorPredictor, stats: xr.Dataset) -> x
     shape = predictor.posterior.sizes["chain"], predictor.posterior.sizes["draw"]
     draws = xr.Dataset({"predictions": (("chain", "draw", "pair"), expected.reshape(*shape, -1))})
     rows = by_row(identified(record))
-    if stats.attrs.get("hyperparameters", "sampled") == "sampled":
+    if record.hyperparameters in (None, "sampled"):
         scalars = {str(name): x for name, x in predictor.posterior.items() if x.ndim == 2}
         rows |= {x: y for x, y in scalars.items() if x not in {*rows, "sigma", "noise_precision"}}
     draws = draws.assign({name: (("chain", "draw"), x.to_numpy()) for name, x in rows.items()})

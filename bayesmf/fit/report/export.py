@@ -6,7 +6,7 @@ import numpy as np
 import xarray as xr
 
 from bayesmf.data.levels import nearest
-from bayesmf.errors import DataError
+from bayesmf.errors import DataError, FitWarning, warn
 from bayesmf.fit.predict import estimates
 from bayesmf.fit.predictors.factors import FactorPredictor
 from bayesmf.fit.predictors.populations import population_group
@@ -91,6 +91,12 @@ def _log_prior(record: Record) -> xr.Dataset:
         raise DataError("Power-scaling needs all the ratings, and this fit's were on a cluster.")
     if "scale_low" not in (data := record.groups.get("constant_data", xr.Dataset())):
         raise DataError("A fold-in is no draw from one model's posterior. Use the fit before it.")
+    if record.hyperparameters == "tuned":
+        warn(
+            "This run held its priors' parameters, so power-scaling cannot show how far their own "
+            "priors sway it. For that, sample with hyperparameters='sampled'.",
+            FitWarning,
+        )
     return model_from(record.model)._log_prior(record.train, record.factor_model.posterior, data)
 
 

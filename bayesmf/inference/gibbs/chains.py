@@ -90,6 +90,14 @@ class _Run:
             chain.halve(self.part(k))
         self.plan = self.plan.doubled()
 
+    def _priors(self) -> str:
+        """Return what has become of the priors' parameters."""
+        if self.plan.tuning is None:
+            return "sampled"
+        if self.sweeps < self.plan.tuning or self.chains[0].averages:
+            return "tuning"
+        return "tuned" if self.spec.hyperparameters else "none"
+
     def draws(self, *, goes_on: bool = False) -> Draws:
         """Label what has been kept. After Ctrl-C, that is the draws that all warm chains made."""
         chains = self.chains
@@ -107,9 +115,7 @@ class _Run:
             name: array[: len(used), :made] if goes_on else _first_draws(array, used, made)
             for name, array in self.store.items()
         }
-        facts = {"sweeps": min(chains[k].sweeps for k in used), "hyperparameters": "sampled"}
-        if self.plan.holds(self.sweeps) and not chains[0].averages:
-            facts["hyperparameters"] = "tuned" if self.spec.hyperparameters else "none"
+        facts = {"sweeps": min(chains[k].sweeps for k in used), "hyperparameters": self._priors()}
         return Draws(
             labelling.predictor(self.spec, values, [chains[k].populations[:made] for k in used]),
             xr.Dataset(stats, {"chain": np.arange(len(used)), "draw": np.arange(made)}, facts),
