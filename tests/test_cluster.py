@@ -103,8 +103,10 @@ def test_chains_equal_the_local_ones(client, posterior):
 
 
 def test_a_default_run_that_goes_on_equals_the_local_one(client, monkeypatch):
-    monkeypatch.setattr("bayesmf.presets.base.needs_more", lambda record, room: room > 8)
-    there, here = (bmf.PMF(rank=2).sample(TRAIN, tune=10, client=x) for x in (client, None))
+    monkeypatch.setattr(
+        "bayesmf.presets.base.needs_more", lambda x: x.groups["sample_stats"].sweeps < 300
+    )
+    there, here = (bmf.AdaptivePMF(rank=2).sample(TRAIN, tune=10, client=x) for x in (client, None))
     xr.testing.assert_identical(there.idata, here.idata)
 
 

@@ -92,7 +92,7 @@ def test_user_time_holds_out_each_users_latest_ratings():
     assert train.users.equals(TIMED.users)
     held, whole = (x.to_frame()["user"].value_counts() for x in (test, TIMED))
     assert (held.reindex(whole.index, fill_value=0) - 0.2 * whole).abs().max() < 1
-    with pytest.raises(bmf.DataError, match="'user_time' needs a time"):
+    with pytest.raises(bmf.DataError, match="'user_time' needs the ratings' times"):
         RATINGS.split(by="user_time")
 
 

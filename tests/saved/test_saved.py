@@ -16,13 +16,26 @@ HERE = Path(__file__).parent
 FILES = sorted(HERE.glob("format-*/*.nc"))
 
 
+def summaries(fit, now, then):
+    """Return both in the rows of release aef822e, by the upgrade steps in the changelog."""
+    now, then = now.set_index("index"), then.set_index("index").drop("prediction_sd")
+    now = now.rename({"user_sd": "user_effect_sd", "item_sd": "item_effect_sd"})
+    if "user_noise_shape" in then.index:
+        for name in ("sigma", "user_noise_shape", "item_noise_shape"):
+            now.loc[name] = round(float(fit.idata["posterior"][name].mean()), 4)
+    return now, then
+
+
 @pytest.mark.filterwarnings("ignore:.*assumes an occasion")
 @pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_it_gives_the_answers_that_it_gave(path):
     fit = bmf.load(path)
     found = answers(fit)
     for name, table in json.loads(path.with_suffix(".json").read_text()).items():
-        pd.testing.assert_frame_equal(pd.DataFrame(**found[name]), pd.DataFrame(**table), atol=1e-5)
+        now, then = pd.DataFrame(**found[name]), pd.DataFrame(**table)
+        if name == "summary" and path.parent.name == "format-2":
+            now, then = summaries(fit, now, then)
+        pd.testing.assert_frame_equal(now, then, atol=1e-5)
     for node in xr.load_datatree(path).drop_nodes("history").descendants:
         xr.testing.assert_equal(fit.idata[node.path].to_dataset(), node.to_dataset())
 

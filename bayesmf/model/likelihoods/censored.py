@@ -59,6 +59,10 @@ class Censored(Likelihood):
     def ends(self) -> Ends:
         return Ends(self.below, self.above)
 
+    def for_summary(self, sizes: State, gain: np.ndarray) -> State:
+        """The ratings within the scale measure the noise itself."""
+        return super().for_summary(sizes, gain) | {"sigma": sizes["sigma"]}
+
     def data(self) -> Data:
         ends = {"censored_below": ((), self.below), "censored_above": ((), self.above)}
         return super().data() | ends
