@@ -16,7 +16,7 @@ from .evaluation.cross_validation import cross_validate as cross_validate
 from .fit.fit import Fit as Fit
 from .fit.fit import load as load
 from .inference.gibbs.step import Gibbs as Gibbs
-from .model.priors.sizes import Priors as Priors
+from .model.sizes import Priors as Priors
 from .presets.adaptive import AdaptivePMF as AdaptivePMF
 from .presets.hierarchical import HierarchicalPMF as HierarchicalPMF
 from .presets.pmf import PMF as PMF

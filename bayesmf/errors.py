@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 from string import Formatter
+from typing import Any
 
 
 class Advice:
@@ -45,3 +46,9 @@ def warn(cause: str, category: type[DataWarning | FitWarning], cure: str = "") -
     """Warn at the user's own line, however deep in the package the cause lies."""
     inside = (str(Path(__file__).parent),)
     warnings.warn(category(cause, cure), stacklevel=2, skip_file_prefixes=inside)
+
+
+def show(value: Any) -> str:
+    """Write a value for a message: short, and with control characters escaped."""
+    text = repr(value.item() if getattr(value, "shape", None) == () else value)
+    return text if len(text) <= 60 else text[:57] + "..."

@@ -17,8 +17,8 @@ from bayesmf.data.pairs import Pairs
 from bayesmf.errors import DataError
 from bayesmf.evaluation.calibration import inside
 from bayesmf.evaluation.held_out import Fits, records_of
+from bayesmf.fit import estimates, scoring
 from bayesmf.fit.fit import Fit
-from bayesmf.fit.predict import estimates, scoring
 from bayesmf.fit.record import Record
 from bayesmf.runtime import options
 

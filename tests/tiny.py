@@ -10,8 +10,8 @@ import pymc as pm
 import bayesmf as bmf
 from bayesmf.data.pairs import Pairs
 from bayesmf.inference.transforms import INTERPRETED, Transforms
+from bayesmf.model.context import Periods
 from bayesmf.model.declaration import build
-from bayesmf.model.terms.time import Periods
 from tests.extensions.likelihood import Slips
 from tests.extensions.mean import ClannishPMF
 from tests.extensions.term import DriftingPMF

@@ -16,8 +16,8 @@ import bayesmf as bmf
 from bayesmf.data import ids
 from bayesmf.data.pairs import Pairs
 from bayesmf.model.blocks import SIDES, Side
-from bayesmf.model.priors.means.features import Features
-from bayesmf.model.terms.time import time_effects
+from bayesmf.model.context import time_effects
+from bayesmf.model.means import Features
 
 type Split = tuple[bmf.Ratings, bmf.Ratings]
 

@@ -16,7 +16,7 @@ from splits import markdown
 
 import bayesmf as bmf
 from bayesmf.evaluation.calibration import inside
-from bayesmf.fit.predict.scoring import average_errors, clipped_error
+from bayesmf.fit.scoring import average_errors, clipped_error
 
 
 def myfm_rmse(train: bmf.Ratings, test: bmf.Ratings) -> float:

@@ -20,8 +20,8 @@ from splits import markdown, peak_memory, split
 from threadpoolctl import threadpool_limits
 
 import bayesmf as bmf
+from bayesmf.choice.logit import fit_choices
 from bayesmf.data.feedback import default_threshold
-from bayesmf.inference.choices.logit import fit_choices
 from bayesmf.runtime.threads import thread_count
 
 SPLITS = ["u1", "1M", "100K latest", "MT", "filmtrust", "book-crossing"]

@@ -8,17 +8,15 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from bayesmf.choice.base import Choices, Interactions, PopularChoices
+from bayesmf.choice.ease import fit_ease
 from bayesmf.data import Ratings, splits
 from bayesmf.data.feedback import has_values, liking_threshold, training_feedback
 from bayesmf.data.pairs import Pairs
-from bayesmf.fit.choices.base import Choices
-from bayesmf.fit.choices.interactions import Interactions
-from bayesmf.fit.choices.popular import PopularChoices
+from bayesmf.fit import ranking
 from bayesmf.fit.fit import Fit
-from bayesmf.fit.predictors.impersonal import ItemMeans, NoRatings
-from bayesmf.fit.recommend import ranking
+from bayesmf.fit.predictors import ItemMeans, NoRatings
 from bayesmf.fit.record import Record
-from bayesmf.inference.choices.ease import fit_ease
 from bayesmf.inference.expected_error import MOST_MISSES, Misses, with_expected_error
 from bayesmf.inference.validation import some_rows
 from bayesmf.runtime import options

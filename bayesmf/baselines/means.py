@@ -7,11 +7,10 @@ from typing import Any
 
 import xarray as xr
 
+from bayesmf.data.feedback import training_ratings
 from bayesmf.data.pairs import Pairs
-from bayesmf.data.training import training_ratings
+from bayesmf.fit.factors import FactorPredictor, population_group
 from bayesmf.fit.fit import Fit, announce
-from bayesmf.fit.predictors.factors import FactorPredictor
-from bayesmf.fit.predictors.populations import population_group
 from bayesmf.fit.record import Record
 from bayesmf.inference.biases import PENALTY, FittedBiases, alternate
 from bayesmf.inference.expected_error import MOST_MISSES, Misses, with_expected_error
@@ -19,9 +18,8 @@ from bayesmf.inference.iterations import Iterate, explain, follow
 from bayesmf.inference.validation import hold_out, some_rows
 from bayesmf.model.blocks import Side
 from bayesmf.model.description import Description
-from bayesmf.model.part import State
-from bayesmf.model.score import Score
-from bayesmf.model.terms.rows import Bias, Offset
+from bayesmf.model.parts import State
+from bayesmf.model.terms import Bias, Offset, Score
 from bayesmf.runtime import options
 
 

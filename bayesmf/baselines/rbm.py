@@ -7,17 +7,22 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from bayesmf.baselines.contrastive_divergence import (
+    Machine,
+    expected_ratings,
+    infer_hidden,
+    train_epoch,
+)
 from bayesmf.baselines.stopping import stop_early
 from bayesmf.data import Ratings
+from bayesmf.data.feedback import training_ratings
 from bayesmf.data.levels import levels_or_quantiles, nearest
-from bayesmf.data.training import training_ratings
 from bayesmf.errors import FitError
 from bayesmf.fit.fit import Fit
-from bayesmf.fit.predictors.rbm import RBMPredictor
+from bayesmf.fit.predictors import RBMPredictor
 from bayesmf.inference.iterations import Iterate
 from bayesmf.inference.validation import Validation
-from bayesmf.ops.contrastive_divergence import Machine, expected_ratings, infer_hidden, train_epoch
-from bayesmf.ops.groups import group
+from bayesmf.kernels.groups import group
 from bayesmf.runtime import memory, options
 
 # Chosen on validation slices of MovieLens 100K and 1M, MovieTweetings and simulated ratings.

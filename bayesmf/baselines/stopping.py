@@ -7,7 +7,7 @@ import numpy as np
 
 from bayesmf.data import Ratings
 from bayesmf.fit.fit import Fit, announce
-from bayesmf.fit.predictors.base import Predictor
+from bayesmf.fit.predictors import Predictor
 from bayesmf.fit.record import Record
 from bayesmf.inference.expected_error import Misses, with_expected_error
 from bayesmf.inference.iterations import Iterate, Outcome, explain, follow

@@ -40,7 +40,7 @@ def check_out(out: Path | None, *sources: str | None) -> None:
 
 def check_model_out(out: Path, *sources: str | None) -> None:
     """As `check_out`. A model has no suffix to go by, so it may replace only another model."""
-    from bayesmf.fit.storage.netcdf import check_replaceable  # here, so that --help is quick
+    from bayesmf.fit.storage import check_replaceable  # here, so that --help is quick
 
     check_out(out, *sources)
     check_replaceable(out)

@@ -11,8 +11,8 @@ from bayesmf.completion.audit import Validated, audited
 from bayesmf.completion.descent import Solver
 from bayesmf.completion.runs import USUAL_PENALTY, Run, Runner, predictor_of
 from bayesmf.data import Ratings
+from bayesmf.data.feedback import training_ratings, warn_of_unread
 from bayesmf.data.pairs import Pairs
-from bayesmf.data.training import training_ratings, warn_of_unread
 from bayesmf.fit.fit import Fit, announce
 from bayesmf.fit.record import Record
 from bayesmf.inference.iterations import explain

@@ -12,7 +12,7 @@ import pytensor.tensor as pt
 from bayesmf.completion import singular_values
 from bayesmf.completion.descent import Half, Point, Solver
 from bayesmf.data import Ratings
-from bayesmf.ops.graph import sampled_dot, sparse_dot
+from bayesmf.kernels.graph import sampled_dot, sparse_dot
 
 # A Gram matrix cannot tell singular values below this share of the largest from zero.
 _RESOLUTION = 1e-7

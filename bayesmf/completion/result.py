@@ -6,13 +6,11 @@ import xarray as xr
 
 from bayesmf.completion.descent import Half, Solver
 from bayesmf.completion.runs import Run
-from bayesmf.fit.predictors.factors import FactorPredictor
-from bayesmf.fit.predictors.populations import population_group
+from bayesmf.fit.factors import FactorPredictor, population_group
 from bayesmf.model.description import Description
 from bayesmf.model.links import Link
-from bayesmf.model.priors.population import Population
-from bayesmf.model.score import Score
-from bayesmf.model.terms.rows import Interaction
+from bayesmf.model.priors.base import Population
+from bayesmf.model.terms import Interaction, Score
 
 
 def predictor(solver: Solver, run: Run, offset: float) -> tuple[FactorPredictor, float]:

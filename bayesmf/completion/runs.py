@@ -13,7 +13,7 @@ from bayesmf.data.pairs import Pairs
 from bayesmf.fit.record import Status
 from bayesmf.inference.iterations import Iterate, Outcome, follow
 from bayesmf.inference.validation import Validation
-from bayesmf.ops.kernels import sampled_dot
+from bayesmf.kernels.products import sampled_dot
 
 USUAL_PENALTY = 0.7
 

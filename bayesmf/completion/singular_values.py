@@ -6,7 +6,7 @@ import numpy as np
 from scipy.linalg import qr, svd
 
 from bayesmf.data import Ratings
-from bayesmf.ops.kernels import sparse_dot
+from bayesmf.kernels.products import sparse_dot
 
 _OVERSAMPLING = 10
 _PASSES = 8

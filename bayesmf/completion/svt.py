@@ -5,7 +5,7 @@ import numpy as np
 from bayesmf.completion import singular_values
 from bayesmf.completion.descent import Half, Point, Solver
 from bayesmf.data import Ratings
-from bayesmf.ops.kernels import sampled_dot
+from bayesmf.kernels.products import sampled_dot
 
 
 class WholeMatrix(Solver):

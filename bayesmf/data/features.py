@@ -9,8 +9,8 @@ import pandas as pd
 
 from bayesmf.data import ids
 from bayesmf.data.tables import lists
-from bayesmf.data.tables.table import native, show, to_pandas
-from bayesmf.errors import DataError, DataWarning, warn
+from bayesmf.data.tables.table import native, to_pandas
+from bayesmf.errors import DataError, DataWarning, show, warn
 
 type Kind = Literal["number", "category", "tags", "embedding"]
 

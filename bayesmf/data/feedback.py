@@ -1,4 +1,4 @@
-"""Ratings, or pairs alone, such as clicks and purchases.
+"""What a model can learn from: ratings, or pairs alone, such as clicks and purchases.
 
 Pairs alone are held as `Ratings` of 1 on a scale from 1 to 1, so that they are split, counted
 and saved as ratings are.
@@ -11,11 +11,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bayesmf.data.ratings import Ratings, as_new_ratings, as_ratings
+from bayesmf.data.ratings import Ratings, ShardedRatings, as_new_ratings, as_ratings
 from bayesmf.data.tables import columns
 from bayesmf.data.tables.table import select, to_pandas
-from bayesmf.data.training import check_varied
-from bayesmf.errors import DataError
+from bayesmf.errors import DataError, DataWarning, warn
 from bayesmf.runtime import options
 
 _PAIR = {"user": None, "item": None}
@@ -85,3 +84,33 @@ def _holds_only_pairs(frame: pd.DataFrame) -> bool:
     names = list(frame.columns)
     others = len(names) - len(columns.candidates(names, "time"))
     return names == [0, 1] or (others == 2 and columns.has_ids(names, _PAIR))
+
+
+def training_ratings(train: Any) -> Ratings:
+    """Return ``train`` as `Ratings` that a model can be fitted to."""
+    train = as_ratings(train)
+    check_varied(train.values)
+    return train
+
+
+def training_or_sharded(train: Any) -> Ratings:
+    """Like `training_ratings`, for a model that can also be fitted on a cluster."""
+    if not isinstance(train, ShardedRatings):
+        return training_ratings(train)
+    _ = train.parts  # a closed client is named before any work
+    check_varied(train._distinct_values)
+    return train
+
+
+def warn_of_unread(train: Ratings, reader: str) -> None:
+    """Say that a model which users might expect to learn from features and context does not."""
+    if train.context or train.user_features is not None or train.item_features is not None:
+        warn(f"{reader} learns nothing from features or context.", DataWarning)
+
+
+def check_varied(values: np.ndarray) -> None:
+    if np.ptp(values) == 0:
+        raise DataError(
+            f"Every training rating is {values[0]:g}, but ratings must vary. "
+            "For clicks or purchases, give a Recommender the pairs alone."
+        )

@@ -111,3 +111,10 @@ def _write(value: Any) -> str:
 def _gather(positions: np.ndarray, codes: np.ndarray) -> np.ndarray:
     # The code -1 of a missing value picks the appended -1.
     return np.append(positions, -1).astype(np.int32)[codes]
+
+
+def pair_keys(user_index: np.ndarray, item_index: np.ndarray) -> np.ndarray:
+    """Return one integer for each pair, equal only for equal pairs."""
+    keys = np.left_shift(user_index, 32, dtype=np.int64)
+    keys |= item_index
+    return keys

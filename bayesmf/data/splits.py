@@ -9,8 +9,7 @@ import pandas as pd
 from bayesmf.data import ids
 from bayesmf.data.arrays import RatingArrays
 from bayesmf.data.tables import checks
-from bayesmf.data.tables.table import show
-from bayesmf.errors import DataError, DataWarning, warn
+from bayesmf.errors import DataError, DataWarning, show, warn
 from bayesmf.runtime import options
 
 

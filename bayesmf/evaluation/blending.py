@@ -11,11 +11,11 @@ from bayesmf.data.pairs import Pairs
 from bayesmf.errors import DataError
 from bayesmf.evaluation import held_out
 from bayesmf.evaluation.held_out import Fits
+from bayesmf.fit import estimates, scoring
 from bayesmf.fit.fit import Fit
-from bayesmf.fit.predict import estimates, scoring
-from bayesmf.fit.predictors.blend import BlendPredictor
-from bayesmf.fit.recommend.unrated import is_rated
+from bayesmf.fit.predictors import BlendPredictor
 from bayesmf.fit.record import Record
+from bayesmf.fit.rules import is_rated
 from bayesmf.inference.expected_error import Misses, with_expected_error
 
 _RATINGS_A_WEIGHT = 5

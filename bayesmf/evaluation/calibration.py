@@ -12,9 +12,9 @@ import numpy as np
 
 from bayesmf.data import Ratings
 from bayesmf.data.levels import nearest
-from bayesmf.fit.predict import estimates, scoring
+from bayesmf.fit import estimates, scoring
 from bayesmf.fit.record import Record
-from bayesmf.model.likelihoods.distributions import Ends, Predictive
+from bayesmf.model.likelihoods.predictive import Ends, Predictive
 
 
 def inside(

@@ -15,11 +15,10 @@ from bayesmf.evaluation import held_out, lists
 from bayesmf.evaluation.held_out import Fits, Scores
 from bayesmf.evaluation.loo import MIN_DRAWS, Loo, loo
 from bayesmf.evaluation.stacking import stacking_weights
-from bayesmf.fit.predict import scoring
-from bayesmf.fit.recommend import ranking
+from bayesmf.fit import ranking, scoring
+from bayesmf.fit.effects import row_names
+from bayesmf.fit.export import subsample
 from bayesmf.fit.record import Record
-from bayesmf.fit.report.export import subsample
-from bayesmf.fit.report.labels import row_names
 
 
 def compare(

@@ -11,10 +11,10 @@ from bayesmf.data import Ratings, splits
 from bayesmf.data.feedback import as_feedback
 from bayesmf.errors import DataError
 from bayesmf.evaluation import held_out, lists
+from bayesmf.fit import scoring
+from bayesmf.fit.estimates import locate
 from bayesmf.fit.fit import Fit
-from bayesmf.fit.predict import scoring
-from bayesmf.fit.predict.estimates import locate
-from bayesmf.fit.recommend.ranking import Protocol
+from bayesmf.fit.ranking import Protocol
 from bayesmf.runtime import cluster, options
 from bayesmf.runtime.progress import progress_bar
 

@@ -8,10 +8,10 @@ import numpy as np
 from bayesmf.data import Ratings
 from bayesmf.data.pairs import Pairs
 from bayesmf.errors import DataError
+from bayesmf.fit import estimates, scoring
 from bayesmf.fit.fit import Fit
-from bayesmf.fit.predict import estimates, scoring
 from bayesmf.fit.record import Record
-from bayesmf.model.likelihoods.distributions import Levels, Predictive
+from bayesmf.model.likelihoods.predictive import Levels, Predictive
 
 type Fits = Mapping[Any, Fit]
 

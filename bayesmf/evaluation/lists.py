@@ -8,8 +8,8 @@ import pandas as pd
 
 from bayesmf.data import Ratings
 from bayesmf.data.feedback import has_values
-from bayesmf.fit.recommend import ranking
-from bayesmf.fit.recommend.ranking import Judged, Protocol
+from bayesmf.fit import ranking
+from bayesmf.fit.ranking import Judged, Protocol
 from bayesmf.fit.record import Record
 
 

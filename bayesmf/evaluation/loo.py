@@ -7,9 +7,9 @@ from arviz_stats.base import array_stats
 from scipy.special import log_softmax, logsumexp
 
 from bayesmf.evaluation.held_out import Scores
-from bayesmf.fit.predict import estimates, scoring
+from bayesmf.fit import estimates, scoring
 from bayesmf.fit.record import Record
-from bayesmf.model.likelihoods.distributions import Levels, Predictive
+from bayesmf.model.likelihoods.predictive import Levels, Predictive
 
 MIN_DRAWS = 50
 _RATINGS_FOR_EFFICIENCY = 200

@@ -6,24 +6,23 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from bayesmf.choice.logit import LogitChoices
+from bayesmf.choice.signals import quality_in
 from bayesmf.data import Ratings
 from bayesmf.data.feedback import liking_threshold
 from bayesmf.data.pairs import Pairs
 from bayesmf.errors import DataError, FitWarning, warn
-from bayesmf.fit.choices.logit import LogitChoices
-from bayesmf.fit.choices.signals import quality_in
-from bayesmf.fit.predict import estimates
-from bayesmf.fit.predictors.base import BLOCK_ENTRIES
-from bayesmf.fit.predictors.compact import CompactPredictor
-from bayesmf.fit.predictors.factors import FactorPredictor
-from bayesmf.fit.recommend.similarity import directions_of
+from bayesmf.fit import estimates
+from bayesmf.fit.compact import CompactPredictor
+from bayesmf.fit.diagnosis import diagnose
+from bayesmf.fit.factors import FactorPredictor
+from bayesmf.fit.predictors import BLOCK_ENTRIES
 from bayesmf.fit.record import Record
-from bayesmf.fit.report.diagnosis import diagnose
-from bayesmf.fit.report.vectors import of_the_mean
+from bayesmf.fit.similarity import directions_of, of_the_mean
+from bayesmf.kernels.subspace import leading_directions
 from bayesmf.model.blocks import FACING, SIDES
 from bayesmf.model.description import Description
-from bayesmf.model.score import Score
-from bayesmf.ops.subspace import leading_directions
+from bayesmf.model.terms import Score
 from bayesmf.runtime.threads import blocks, one_blas_thread
 
 WIDTH = 64

@@ -14,16 +14,24 @@ import xarray as xr
 
 from bayesmf.data import Ratings
 from bayesmf.errors import DataError, FitWarning, warn
-from bayesmf.fit import compaction, removal, updating
-from bayesmf.fit.fold_in.items import fold_in
-from bayesmf.fit.fold_in.unrated import add_unrated
-from bayesmf.fit.predict import estimates, scoring
-from bayesmf.fit.recipe import model_from
-from bayesmf.fit.recommend import audiences, lists, ranking, similarity
-from bayesmf.fit.record import Record, Status
-from bayesmf.fit.report import effects, explanation, export, summary, vectors
-from bayesmf.fit.report.diagnosis import Diagnosis, diagnose
-from bayesmf.fit.storage import netcdf, tree
+from bayesmf.fit import (
+    compaction,
+    effects,
+    estimates,
+    export,
+    lists,
+    ranking,
+    scoring,
+    similarity,
+    storage,
+    summary,
+    tree,
+    updating,
+)
+from bayesmf.fit.diagnosis import Diagnosis, diagnose
+from bayesmf.fit.fold_in import fold_in
+from bayesmf.fit.newcomers import add_unrated
+from bayesmf.fit.record import Record, Status, model_from
 from bayesmf.model.blocks import SIDES
 from bayesmf.runtime import options
 
@@ -377,7 +385,7 @@ class Fit:
         DataFrame
             ``item, rank, user``, and then the ``score``, ``mean`` and interval of `recommend`.
         """
-        return audiences.recommend_users(self._record, item, n, candidates, ci_prob)
+        return lists.recommend_users(self._record, item, n, candidates, ci_prob)
 
     def explain(
         self,
@@ -412,7 +420,7 @@ class Fit:
             the prediction is than if that rating were withheld. A model of choices adds, and
             sorts by, ``lift``: how much higher the item's chance is than without that pair.
         """
-        return explanation.explain(self._record.whole("explain"), user, item, by, n, context)
+        return effects.explain(self._record.whole("explain"), user, item, by, n, context)
 
     def effects(
         self, side: Literal["user", "item"], ids: Any = None, *, ci_prob: float | None = None
@@ -485,7 +493,7 @@ class Fit:
 
     @cached_property
     def _vectors(self) -> dict[str, pd.DataFrame]:
-        return vectors.vectors(self._record)
+        return similarity.vectors(self._record)
 
     def fold_in(
         self,
@@ -632,7 +640,7 @@ class Fit:
             If an id is unknown, if no rating would be left, or if the fit is a blend, is sharded
             or is from a trace.
         """
-        return Fit(removal.without(self._record.whole("without"), users, items, options))
+        return Fit(updating.without(self._record.whole("without"), users, items, options))
 
     def compact(self) -> Fit:
         """Return a small and quick form of a posterior, for serving.
@@ -703,7 +711,7 @@ class Fit:
         DataError
             If ``path`` holds anything but a model.
         """
-        netcdf.write(self.idata, self._record, Path(path))
+        storage.write(self.idata, self._record, Path(path))
 
     def __repr__(self) -> str:
         return summary.describe(self._record)
@@ -720,4 +728,4 @@ def load(path: str | os.PathLike[str]) -> Fit:
     DataError
         If the file is damaged, is not a bayesmf model, or comes from a newer release.
     """
-    return Fit(netcdf.read(Path(path)))
+    return Fit(storage.read(Path(path)))

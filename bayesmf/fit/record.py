@@ -1,7 +1,12 @@
-"""The contents of a fit."""
+"""How a point fit's error grows as a user or an item has fewer training ratings.
 
+The text is parsed and never run. It can name only bayesmf's own models and plain values.
+"""
+
+import ast
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from importlib import import_module
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
@@ -9,17 +14,65 @@ import pandas as pd
 import xarray as xr
 from scipy import sparse
 
+from bayesmf.choice.base import Choices, Interactions, shape_of
 from bayesmf.data import Ratings, ShardedRatings
 from bayesmf.data.levels import rating_levels
 from bayesmf.data.pairs import Pairs
 from bayesmf.errors import DataError
-from bayesmf.fit.choices.base import Choices
-from bayesmf.fit.choices.interactions import Interactions, shape_of
-from bayesmf.fit.error_profile import ErrorProfile
-from bayesmf.fit.predictors.base import BLOCK_ENTRIES, Predictor
-from bayesmf.fit.predictors.compact import CompactPredictor
-from bayesmf.fit.predictors.factors import FactorPredictor
+from bayesmf.fit.compact import CompactPredictor
+from bayesmf.fit.factors import FactorPredictor
+from bayesmf.fit.predictors import BLOCK_ENTRIES, Predictor
 from bayesmf.runtime.threads import blocks
+
+
+class ErrorProfile(NamedTuple):
+    """A pair's squared error, as a multiple of the fit's average one.
+
+    It is ``floor``, plus an excess for each side. A row with no ratings has the whole excess, and
+    one with ``half`` ratings has half of it.
+    """
+
+    floor: float
+    user_excess: float
+    user_half: float
+    item_excess: float
+    item_half: float
+
+    def at(self, user_counts: np.ndarray, item_counts: np.ndarray) -> np.ndarray:
+        return (
+            self.floor
+            + self.user_excess * novelty(user_counts, self.user_half)
+            + self.item_excess * novelty(item_counts, self.item_half)
+        )
+
+
+def novelty(counts: np.ndarray, half: float) -> np.ndarray:
+    """Return the share of a row's prior variance that its ratings leave."""
+    return half / (half + counts)
+
+
+def model_from(text: str) -> Any:
+    try:
+        return _value(ast.parse(text, mode="eval").body)
+    except (SyntaxError, ValueError, TypeError, LookupError, AttributeError) as error:
+        raise DataError(
+            f"{text} is not one of bayesmf's own models, so it cannot be made again from its fit.",
+            "Call the model's own fit or sample.",
+        ) from error
+
+
+def _value(node: Any) -> Any:
+    if not isinstance(node, ast.Call):
+        return ast.literal_eval(node)
+    if isinstance(node.func, ast.Attribute):  # a NumPy number, such as np.int64(3)
+        return ast.literal_eval(node.args[0])
+    name = ast.unparse(node.func)
+    homes = map(import_module, ("bayesmf", "bayesmf.baselines"))
+    (kind,) = (getattr(home, name) for home in homes if name in home.__all__)
+    if not hasattr(kind, "fit") and name != "Priors":
+        raise ValueError(f"{name} is no model")
+    return kind(**{str(option.arg): _value(option.value) for option in node.keywords})
+
 
 type Status = Literal[
     "converged", "early_stopped", "completed", "max_iter", "collapsed", "interrupted"

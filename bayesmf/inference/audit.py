@@ -7,7 +7,7 @@ import numpy as np
 
 from bayesmf.data import Ratings, ShardedRatings
 from bayesmf.data.pairs import Pairs
-from bayesmf.fit.predictors.factors import FactorPredictor
+from bayesmf.fit.factors import FactorPredictor
 from bayesmf.fit.record import Record
 from bayesmf.inference import yardstick
 from bayesmf.inference.biases import FittedBiases

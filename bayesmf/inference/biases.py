@@ -7,9 +7,9 @@ import numpy as np
 
 from bayesmf.data import Ratings
 from bayesmf.data.pairs import Pairs
-from bayesmf.fit.predict.scoring import clipped_error
+from bayesmf.fit.scoring import clipped_error
 from bayesmf.model.blocks import Side
-from bayesmf.model.part import State
+from bayesmf.model.parts import State
 
 PENALTY = 3.0
 """The default of `baselines.Biases`, in pseudo-ratings."""

@@ -14,9 +14,9 @@ import pandas as pd
 
 from bayesmf.data import Ratings, ShardedRatings
 from bayesmf.errors import DataError, DataWarning, warn
+from bayesmf.fit import storage
 from bayesmf.fit.fit import Fit
 from bayesmf.fit.record import Record
-from bayesmf.fit.storage import netcdf
 from bayesmf.fit.updating import STATE
 from bayesmf.inference.plan import Plan
 from bayesmf.runtime.atomic import check_target
@@ -52,7 +52,7 @@ class Checkpoint:
         if not found.exists() or not found.stat().st_size:
             return None
         try:
-            record = netcdf.read(self.path)
+            record = storage.read(self.path)
         except DataError as error:
             raise DataError(f"The checkpoint cannot be used. {error}") from error
         if STATE not in record.groups or record.groups[STATE].attrs["run"] != run:

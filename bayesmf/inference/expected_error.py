@@ -9,10 +9,9 @@ from scipy.optimize import nnls
 
 from bayesmf.data import Ratings
 from bayesmf.data.pairs import Pairs
-from bayesmf.fit.error_profile import ErrorProfile, novelty
-from bayesmf.fit.predict import estimates
-from bayesmf.fit.predict.scoring import clipped_error
-from bayesmf.fit.record import Record
+from bayesmf.fit import estimates
+from bayesmf.fit.record import ErrorProfile, Record, novelty
+from bayesmf.fit.scoring import clipped_error
 from bayesmf.inference.validation import Validation, some_rows
 from bayesmf.model.blocks import SIDES
 

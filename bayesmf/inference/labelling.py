@@ -3,9 +3,8 @@
 import numpy as np
 import xarray as xr
 
-from bayesmf.fit.predictors.factors import FactorPredictor
-from bayesmf.fit.predictors.populations import Populations, population_group
-from bayesmf.model.part import State
+from bayesmf.fit.factors import FactorPredictor, Populations, population_group
+from bayesmf.model.parts import State
 from bayesmf.model.spec import Spec
 
 

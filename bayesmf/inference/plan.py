@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 import xarray as xr
 
 from bayesmf.errors import DataError
-from bayesmf.fit.predictors.factors import FactorPredictor
+from bayesmf.fit.factors import FactorPredictor
 from bayesmf.model.spec import Spec
 from bayesmf.runtime import cluster, memory, options
 

@@ -7,13 +7,13 @@ import pandas as pd
 import xarray as xr
 
 from bayesmf.data import ids
+from bayesmf.kernels.shards import ByPair, ByUser, Shard
+from bayesmf.kernels.subspace import leading_directions
 from bayesmf.model.blocks import SIDES
 from bayesmf.model.layout import Layout
 from bayesmf.model.likelihoods.base import Likelihood
-from bayesmf.model.part import State
+from bayesmf.model.parts import State
 from bayesmf.model.spec import Spec
-from bayesmf.ops.shards import ByPair, ByUser, Shard
-from bayesmf.ops.subspace import leading_directions
 
 # Pseudo-ratings that steady the estimates for rows with few real ones.
 _SHRINKAGE = 5.0

@@ -8,14 +8,13 @@ import xarray as xr
 
 from bayesmf.data.pairs import Pairs
 from bayesmf.errors import DataError, DataWarning, warn
-from bayesmf.fit.predictors.factors import FactorPredictor
+from bayesmf.fit.factors import FactorPredictor
 from bayesmf.inference import labelling
 from bayesmf.inference.plan import Draws
 from bayesmf.inference.validation import some_rows
 from bayesmf.model.declaration import CHECKSUM, checksum
-from bayesmf.model.score import Score
 from bayesmf.model.spec import Spec
-from bayesmf.model.terms.extra import ExtraScore
+from bayesmf.model.terms import ExtraScore, Score
 
 _SWAPPED = "A fit predicts with its model's likelihood, so choose that with likelihood=."
 _ROWS_TO_CHECK = 2000

@@ -8,7 +8,7 @@ import pymc as pm
 import pytensor
 from pytensor.compile.mode import Mode
 
-from bayesmf.model.part import State
+from bayesmf.model.parts import State
 
 # These graphs are tiny: interpreting them is far quicker than compiling them.
 INTERPRETED = Mode(linker="py", optimizer="minimum_compile")

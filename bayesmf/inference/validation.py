@@ -9,7 +9,7 @@ import xarray as xr
 from bayesmf.data import Ratings, as_new_ratings, splits
 from bayesmf.data.pairs import Pairs
 from bayesmf.errors import DataError
-from bayesmf.fit.predict.scoring import average_errors, clipped_error, validation_group
+from bayesmf.fit.scoring import average_errors, clipped_error, validation_group
 from bayesmf.runtime import options
 
 

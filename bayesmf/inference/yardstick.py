@@ -9,8 +9,8 @@ import numpy as np
 from bayesmf.data import Ratings
 from bayesmf.data.pairs import Pairs
 from bayesmf.errors import DataError, FitError
-from bayesmf.fit.predict.scoring import average_errors
 from bayesmf.fit.record import Record
+from bayesmf.fit.scoring import average_errors
 from bayesmf.inference.biases import FittedBiases
 from bayesmf.inference.expected_error import Misses
 from bayesmf.inference.trials import slices

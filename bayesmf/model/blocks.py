@@ -1,14 +1,56 @@
-"""Random variables with a row for each user, item or other member of an axis."""
+"""The conjugate prior of a precision, which the noise and the learned spreads share."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
+from scipy.special import gammainc, gammaincinv, ndtr, ndtri
 
+from bayesmf import kernels
 from bayesmf.data import Ratings
-from bayesmf.model.backend import groups, kernels
-from bayesmf.model.precision import PrecisionPrior
+from bayesmf.model.parts import Data, Symbols, pm
+
+
+@dataclass(frozen=True)
+class PrecisionPrior:
+    """``precision ~ Gamma(1 + strength, (1 + strength) * sd**2)``, whose mean is ``sd**-2``."""
+
+    name: str
+    sd: float
+    strength: float = 1.0
+
+    def data(self) -> Data:
+        return {f"{self.name}_spread": ((), self.sd), f"{self.name}_strength": ((), self.strength)}
+
+    def with_data(self, data: Symbols) -> Self:
+        """Return the prior that the model has after ``pm.set_data``."""
+        sd, strength = (data[name] for name in self.data())
+        return replace(self, sd=sd, strength=strength)
+
+    def declare(self, model: Symbols, dims: tuple[str, ...] = ()) -> Any:
+        return pm.Gamma(f"{self.name}_precision", *self.with_data(model).given(), dims=dims or None)
+
+    def given(self, count: Any = 0, squares: Any = 0) -> tuple[Any, Any]:
+        """Return the Gamma's shape and rate after so many deviations, with this sum of squares."""
+        shape = 1 + self.strength
+        return shape + count / 2, shape * self.sd**2 + squares / 2
+
+    def mode(self, count: Any, squares: Any) -> Any:
+        shape, rate = self.given(count, squares)
+        return (shape - 1) / rate
+
+    def draw(self, count: Any, squares: Any, rng: Any) -> Any:
+        shape, rate = self.given(count, squares)
+        return rng.gamma(shape, 1 / rate)
+
+    def reflect(self, old: Any, count: Any, squares: Any, rng: Any, overshoot: float) -> Any:
+        """Like `draw`, over-relaxed from the ``old`` value on the scale of normal quantiles."""
+        shape, rate = self.given(count, squares)
+        score = ndtri(gammainc(shape, rate * old)).clip(-6, 6)
+        score = (1 - overshoot**2) ** 0.5 * rng.standard_normal() - overshoot * score
+        return gammaincinv(shape, ndtr(score)) / rate
+
 
 SIDES = ("user", "item")
 FACING = {"user": "item", "item": "user"}
@@ -74,22 +116,24 @@ class Side(Axis):
     @cached_property
     def groups(self) -> Any:
         """The ratings, grouped by this side's rows."""
-        return groups.group(self.index, self.facing.index, self.size)
+        return kernels.groups.group(self.index, self.facing.index, self.size)
 
     @cached_property
     def history_groups(self) -> Any:
         """Like `groups`, withheld pairs included."""
         if self.history is self.index:
             return self.groups
-        return groups.group(self.history, self.facing.history, self.size)
+        return kernels.groups.group(self.history, self.facing.history, self.size)
 
     def history_sums(self, matrix: np.ndarray) -> np.ndarray:
         """Return, for each row, the sum of the rows of ``matrix`` that it is paired with."""
-        return kernels.pair_sum(matrix, self.history, self.facing.history, self.size)
+        return kernels.products.pair_sum(matrix, self.history, self.facing.history, self.size)
 
     def weighted_sums(self, values: Any, weights: np.ndarray) -> np.ndarray:
         """Return each row's sum of its ratings' values, times the weights of the facing rows."""
-        return groups.weighted_sums(values, weights, self.index, self.facing.index, self.size)
+        return kernels.groups.weighted_sums(
+            values, weights, self.index, self.facing.index, self.size
+        )
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,6 +9,7 @@ import numpy as np
 import xarray as xr
 
 from bayesmf.errors import DataError
+from bayesmf.model.context import Category, Covariate, Periods
 from bayesmf.model.encodings import Labels, Numbers
 from bayesmf.model.likelihoods.base import Likelihood
 from bayesmf.model.likelihoods.censored import Censored
@@ -17,15 +18,9 @@ from bayesmf.model.likelihoods.normal import Normal
 from bayesmf.model.likelihoods.ordinal import Ordinal
 from bayesmf.model.likelihoods.student import Student
 from bayesmf.model.links import Link
-from bayesmf.model.part import Part
-from bayesmf.model.priors.means.base import PriorMean
-from bayesmf.model.priors.means.features import Features
-from bayesmf.model.priors.means.history import History
-from bayesmf.model.score import Score
-from bayesmf.model.terms.context import Category, Covariate
-from bayesmf.model.terms.extra import ExtraScore
-from bayesmf.model.terms.rows import Bias, Interaction, Offset
-from bayesmf.model.terms.time import Periods
+from bayesmf.model.means import Features, History, PriorMean
+from bayesmf.model.parts import Part
+from bayesmf.model.terms import Bias, ExtraScore, Interaction, Offset, Score
 
 PARTS: list[type[Part]] = [
     Offset,

@@ -8,9 +8,8 @@ import pandas as pd
 from scipy.sparse import csr_array
 
 from bayesmf.data import features
-from bayesmf.data.tables.table import show
-from bayesmf.errors import DataError, DataWarning, warn
-from bayesmf.model.part import Part
+from bayesmf.errors import DataError, DataWarning, show, warn
+from bayesmf.model.parts import Part
 
 MAX_LABELS = 1000
 """A column keeps its commonest labels. Each costs a row of factors in every draw."""

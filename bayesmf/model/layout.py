@@ -9,13 +9,12 @@ import numpy as np
 
 from bayesmf.data import Ratings, ShardedRatings, splits
 from bayesmf.data.distributed.parts import Part, fields
-from bayesmf.model.blocks import Block, Side
+from bayesmf.kernels.groups import group
+from bayesmf.kernels.remote import RemoteShards
+from bayesmf.kernels.shards import LocalShards, Shard, Shards
+from bayesmf.model.blocks import Block, PrecisionPrior, Side
 from bayesmf.model.links import Link
-from bayesmf.model.precision import PrecisionPrior
-from bayesmf.model.priors.sizes import Priors
-from bayesmf.ops.groups import group
-from bayesmf.ops.remote import RemoteShards
-from bayesmf.ops.shards import LocalShards, Shard, Shards
+from bayesmf.model.sizes import Priors
 
 
 class _ShardedSide(Side):

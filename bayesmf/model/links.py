@@ -5,7 +5,7 @@ from typing import Any
 
 from scipy.special import expit, logit
 
-from bayesmf.model.backend import pt
+from bayesmf.model.parts import pt
 
 LINKS = ("logistic", "identity")
 

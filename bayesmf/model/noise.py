@@ -9,11 +9,9 @@ import numpy as np
 from scipy.optimize import minimize_scalar
 from scipy.special import gammaln
 
-from bayesmf.model.backend import pm
-from bayesmf.model.blocks import SIDES, Side
-from bayesmf.model.part import Dims, State, Symbols
-from bayesmf.model.precision import PrecisionPrior
-from bayesmf.model.slice_sampling import slice_step
+from bayesmf.model.blocks import SIDES, PrecisionPrior, Side
+from bayesmf.model.conditionals import slice_step
+from bayesmf.model.parts import Dims, State, Symbols, pm
 
 LEAST_SHAPE = 1.5
 """The Gamma shape is Pareto above this. At 1 or less, a new row's variance would have no mean."""

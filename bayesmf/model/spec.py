@@ -9,21 +9,17 @@ import numpy as np
 from bayesmf.data.distributed.parts import Part, refuse
 from bayesmf.data.pairs import Pairs
 from bayesmf.errors import DataError
-from bayesmf.model.blocks import SIDES, Axis, Block, Side
+from bayesmf.kernels.shards import ByUser, Shard
+from bayesmf.model.blocks import SIDES, Axis, Block, PrecisionPrior, Side
 from bayesmf.model.description import Description
 from bayesmf.model.layout import Layout
 from bayesmf.model.likelihoods.base import Likelihood
+from bayesmf.model.means import Features
 from bayesmf.model.noise import Noise, RowNoise, noise_weight
-from bayesmf.model.part import Data, Dims, State, Symbols
-from bayesmf.model.precision import PrecisionPrior
-from bayesmf.model.priors.means.features import Features
+from bayesmf.model.parts import Data, Dims, State, Symbols
+from bayesmf.model.priors.independent import DiagonalSpread, GroupedSpread
 from bayesmf.model.priors.prior import Prior
-from bayesmf.model.priors.spreads.diagonal import DiagonalSpread
-from bayesmf.model.priors.spreads.grouped import GroupedSpread
-from bayesmf.model.score import Score
-from bayesmf.model.terms.base import Effect
-from bayesmf.model.terms.rows import Bias, Interaction, Offset
-from bayesmf.ops.shards import ByUser, Shard
+from bayesmf.model.terms import Bias, Effect, Interaction, Offset, Score
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,11 +10,11 @@ from bayesmf.errors import DataError
 from bayesmf.inference.optimize.adaptation import Adapt
 from bayesmf.model.blocks import Block
 from bayesmf.model.links import LINKS
+from bayesmf.model.priors.base import Spread
+from bayesmf.model.priors.full import FullSpread
+from bayesmf.model.priors.independent import DiagonalSpread
+from bayesmf.model.priors.mixture import CONCENTRATION, MixtureSpread
 from bayesmf.model.priors.prior import Prior
-from bayesmf.model.priors.spreads.base import Spread
-from bayesmf.model.priors.spreads.diagonal import DiagonalSpread
-from bayesmf.model.priors.spreads.full import FullSpread
-from bayesmf.model.priors.spreads.mixture import CONCENTRATION, MixtureSpread
 from bayesmf.model.spec import Spec
 from bayesmf.presets.bayesian import BayesianModel
 from bayesmf.runtime import options

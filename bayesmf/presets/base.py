@@ -15,12 +15,12 @@ import xarray as xr
 
 from bayesmf.data import Ratings, ShardedRatings, splits
 from bayesmf.data.distributed.parts import refuse
-from bayesmf.data.training import training_or_sharded, training_ratings
+from bayesmf.data.feedback import training_or_sharded, training_ratings
 from bayesmf.errors import DataError, DataWarning, warn
+from bayesmf.fit import newcomers
+from bayesmf.fit.diagnosis import how_sampled, needs_more
 from bayesmf.fit.fit import Fit, announce
-from bayesmf.fit.fold_in import unrated
 from bayesmf.fit.record import Automatic, Record, Status
-from bayesmf.fit.report.diagnosis import how_sampled, needs_more
 from bayesmf.fit.updating import STATE, unpacked
 from bayesmf.inference import labelling, traces, yardstick
 from bayesmf.inference.audit import Audit
@@ -190,7 +190,7 @@ class FactorModel(ABC):
         whole = model._spec(train)
         fitted, held_out = hold_out(train, validation, rng, whole.score.columns)
         spec = model._working_spec(fitted)
-        unrated.check_room(train, self.rank + 2)
+        newcomers.check_room(train, self.rank + 2)
         audit = model._audit(rng)
         groups = labelling.constant_groups(whole)
 
@@ -398,7 +398,7 @@ class FactorModel(ABC):
         whole, spec, label = self._spec(train), self._working_spec(train), type(self).__name__
         if plan.tuning and not spec.hyperparameters:
             plan = replace(plan, tuning=0)  # each chain may as well have its own warm-up
-        unrated.check_room(train, (self.rank + 2) * plan.chains * plan.kept)
+        newcomers.check_room(train, (self.rank + 2) * plan.chains * plan.kept)
 
         def recorded(draws: Draws) -> Record:
             groups = {} if draws.state is None else {STATE: draws.state.assign_attrs(notes)}
@@ -514,7 +514,7 @@ class FactorModel(ABC):
 
 def _finished(record: Record, file: Checkpoint | None = None) -> Fit:
     with fitting:
-        record = unrated.with_catalogues(record, np.random.default_rng(0))
+        record = newcomers.with_catalogues(record, np.random.default_rng(0))
     if file:
         file.save(record)
     return announce(record)

@@ -13,14 +13,13 @@ from bayesmf.inference import contest
 from bayesmf.inference.optimize.estimate import Settings
 from bayesmf.inference.plan import Plan
 from bayesmf.inference.shortlist import shortlist
+from bayesmf.model.context import context_effects, time_effects
 from bayesmf.model.description import likelihoods
 from bayesmf.model.layout import Layout
 from bayesmf.model.noise import Noise, RowNoise
 from bayesmf.model.priors.prior import Prior
-from bayesmf.model.priors.sizes import Priors
+from bayesmf.model.sizes import Priors
 from bayesmf.model.spec import Spec
-from bayesmf.model.terms.context import context_effects
-from bayesmf.model.terms.time import time_effects
 from bayesmf.presets import automatic
 from bayesmf.presets.base import FactorModel
 from bayesmf.runtime import options

@@ -6,10 +6,10 @@ from typing import Literal
 
 from bayesmf.data import Ratings
 from bayesmf.inference.optimize.adaptation import Adapt
-from bayesmf.model.priors.means.history import History
+from bayesmf.model.means import History
+from bayesmf.model.priors.activity import ActivitySpread
+from bayesmf.model.priors.independent import DiagonalSpread
 from bayesmf.model.priors.prior import Prior
-from bayesmf.model.priors.spreads.activity import ActivitySpread
-from bayesmf.model.priors.spreads.diagonal import DiagonalSpread
 from bayesmf.model.spec import Spec
 from bayesmf.presets.bayesian import BayesianModel
 from bayesmf.runtime import options

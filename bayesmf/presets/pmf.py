@@ -11,9 +11,9 @@ from bayesmf.errors import DataError
 from bayesmf.model.blocks import Block, Side
 from bayesmf.model.layout import Layout
 from bayesmf.model.links import LINKS
-from bayesmf.model.priors.means.history import History
+from bayesmf.model.means import History
+from bayesmf.model.priors.independent import FixedSpread
 from bayesmf.model.priors.prior import Prior
-from bayesmf.model.priors.spreads.fixed import FixedSpread
 from bayesmf.model.spec import Spec
 from bayesmf.presets.bayesian import BayesianModel
 from bayesmf.runtime import options

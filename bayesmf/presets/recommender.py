@@ -7,16 +7,22 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
+from bayesmf.choice.logit import Learned, fit_choices
 from bayesmf.data import Ratings, ShardedRatings
-from bayesmf.data.feedback import has_values, liking_threshold, refuse_threshold, training_feedback
-from bayesmf.data.training import training_or_sharded, warn_of_unread
+from bayesmf.data.feedback import (
+    has_values,
+    liking_threshold,
+    refuse_threshold,
+    training_feedback,
+    training_or_sharded,
+    warn_of_unread,
+)
 from bayesmf.errors import DataError
 from bayesmf.fit.fit import Fit
-from bayesmf.fit.predictors.impersonal import NoRatings
+from bayesmf.fit.predictors import NoRatings
 from bayesmf.fit.record import Record
 from bayesmf.fit.updating import packed, unpacked
 from bayesmf.inference.checkpoint import Checkpoint
-from bayesmf.inference.choices.logit import Learned, fit_choices
 from bayesmf.runtime import options
 
 MOST_PAIRS = 10_000_000

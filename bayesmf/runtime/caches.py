@@ -18,7 +18,7 @@ def prepare() -> list[str]:
     """
     home = Path(os.path.expanduser("~"))  # noqa: PTH111  (Path.home raises for a nameless user)
     user_cache = Path(os.environ.get("XDG_CACHE_HOME") or home / ".cache")
-    flags, kernels = os.environ.get("PYTENSOR_FLAGS", ""), Path(__file__).parents[1] / "ops"
+    flags, kernels = os.environ.get("PYTENSOR_FLAGS", ""), Path(__file__).parents[1] / "kernels"
     settled = {
         "NUMBA_CACHE_DIR": "NUMBA_CACHE_DIR" in os.environ
         or any(map(_is_writable, (kernels / "__pycache__", user_cache / "numba"))),

@@ -8,7 +8,7 @@ from scipy.special import expit, log_ndtr
 
 from bayesmf.model.description import PARTS
 from bayesmf.model.likelihoods.base import Likelihood, Working
-from bayesmf.model.likelihoods.distributions import NormalPredictive
+from bayesmf.model.likelihoods.predictive import NormalPredictive
 
 SHARE, WIDER = 0.1, 3.0
 

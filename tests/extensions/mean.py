@@ -8,8 +8,8 @@ import numpy as np
 import bayesmf as bmf
 from bayesmf.model.blocks import Axis
 from bayesmf.model.description import PARTS
-from bayesmf.model.priors.means.base import Design, PriorMean
-from bayesmf.model.priors.spreads.diagonal import DiagonalSpread
+from bayesmf.model.means import Design, PriorMean
+from bayesmf.model.priors.independent import DiagonalSpread
 
 
 @dataclass(frozen=True)

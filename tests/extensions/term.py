@@ -6,7 +6,7 @@ import numpy as np
 
 import bayesmf as bmf
 from bayesmf.model.description import PARTS
-from bayesmf.model.terms.base import Effect
+from bayesmf.model.terms import Effect
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,8 @@ import pymc as pm
 import pytest
 
 import bayesmf as bmf
-from bayesmf.model.priors.population import Population
+from bayesmf.model.priors.base import Population, Spread
 from bayesmf.model.priors.prior import Prior
-from bayesmf.model.priors.spreads.base import Spread
 
 TRAIN, TEST = bmf.datasets.simulate(users=150, items=80, ratings=6000, rank=2).split()
 

@@ -5,11 +5,10 @@ import pandas as pd
 import xarray as xr
 
 import bayesmf as bmf
-from bayesmf.fit.predictors.factors import FactorPredictor
-from bayesmf.fit.predictors.populations import population_group
+from bayesmf.fit.factors import FactorPredictor, population_group
 from bayesmf.fit.record import Record
-from bayesmf.fit.storage.migration import implied
-from bayesmf.model.priors.population import Population
+from bayesmf.fit.storage import implied
+from bayesmf.model.priors.base import Population
 
 DIMS = {
     "user_factors": ("user", "factor"),

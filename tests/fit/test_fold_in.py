@@ -8,11 +8,11 @@ import xarray as xr
 from scipy import optimize, special, stats
 
 import bayesmf as bmf
-from bayesmf.model.priors.population import Population
-from bayesmf.model.row_system import RowSystem
-from bayesmf.ops.groups import group
-from bayesmf.ops.row_draws import Evidence, Priors, draw_rows
-from bayesmf.ops.simd import aligned
+from bayesmf.kernels.groups import group
+from bayesmf.kernels.row_draws import Evidence, Priors, draw_rows
+from bayesmf.kernels.simd import aligned
+from bayesmf.model.conditionals import RowSystem
+from bayesmf.model.priors.base import Population
 from tests.fit.helpers import all_pairs, by_hand, random_fit
 
 pytestmark = pytest.mark.slow

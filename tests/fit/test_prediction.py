@@ -5,9 +5,8 @@ from scipy import stats
 
 import bayesmf as bmf
 from bayesmf.data.pairs import Pairs
-from bayesmf.fit.predict import estimates
-from bayesmf.fit.predictors import runs
-from bayesmf.model.likelihoods.gaussian import cdf_and_density
+from bayesmf.fit import estimates, factors
+from bayesmf.model.likelihoods.predictive import cdf_and_density
 from tests.fit.helpers import all_pairs, by_hand, random_fit
 
 
@@ -76,7 +75,7 @@ def test_many_intervals_are_those_of_the_draws_mixture(monkeypatch, ci_prob):
     # Two bands that are cut into groups, and a last one that is too short for that.
     monkeypatch.setattr(estimates, "_BAND_ENTRIES", 40 * 5000)
     monkeypatch.setattr(estimates, "_PIECE_ENTRIES", 40 * 700)
-    assert runs.are_long(Pairs(users, items)[np.argsort(users)[:5000]])
+    assert factors.are_long(Pairs(users, items)[np.argsort(users)[:5000]])
     found = fit.predict(asked, ci_prob=ci_prob)
 
     means = (drawn["user_factors"] @ drawn["item_factors"].mT)[:, users, items]

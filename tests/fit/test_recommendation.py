@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 
 import bayesmf as bmf
-from bayesmf.fit.predictors.base import Predictor
-from bayesmf.fit.recommend import top
+from bayesmf.fit import top
+from bayesmf.fit.predictors import Predictor
 from tests.fit.helpers import all_pairs, by_hand, random_fit
 
 TRAIN = bmf.datasets.simulate(users=40, items=25, ratings=300, seed=1)

@@ -9,7 +9,7 @@ from scipy.stats import norm
 import bayesmf as bmf
 from bayesmf.baselines import RBM, Biases, GlobalMean, ItemMean, MaxMargin, Popular
 from bayesmf.data.pairs import Pairs
-from bayesmf.fit.error_profile import ErrorProfile
+from bayesmf.fit.record import ErrorProfile
 from bayesmf.inference import audit
 from bayesmf.inference.biases import FittedBiases
 from bayesmf.inference.expected_error import Misses, _profile

@@ -8,8 +8,7 @@ import pytest
 from scipy.sparse import csr_array
 
 import bayesmf as bmf
-from bayesmf.fit.fold_in.audience import Audience
-from bayesmf.fit.fold_in.ridge import Ridge
+from bayesmf.fit.newcomers import Audience, Ridge
 from bayesmf.model.blocks import Side
 from bayesmf.model.encodings import encoding_of
 from tests.informed.planted import BY_FEATURES, FILMS, PEOPLE, SHORT, new_films

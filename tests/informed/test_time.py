@@ -9,7 +9,7 @@ import pytest
 
 import bayesmf as bmf
 from bayesmf.data.pairs import Pairs
-from bayesmf.model.terms.time import Periods
+from bayesmf.model.context import Periods
 from tests.informed.planted import BY_TIME, SHORT
 
 TRAIN, TEST = BY_TIME.split()

@@ -6,9 +6,9 @@ from scipy.optimize import approx_fprime
 from scipy.special import logsumexp
 
 import bayesmf as bmf
-from bayesmf.fit.choices.interactions import Interactions
-from bayesmf.fit.choices.logit import Layers
-from bayesmf.inference.choices import associations, ease, logit, trials
+from bayesmf.choice import ease, logit, signals
+from bayesmf.choice.base import Interactions
+from bayesmf.choice.logit import Layers
 from tests.lists.helpers import PAIRS, TEST_PAIRS, TRAIN, all_scores, fitted
 
 
@@ -50,8 +50,8 @@ def test_popular_counts_users_and_predicts_item_means():
 
 
 def test_no_matrix_outgrows_its_bound_and_items_beyond_it_are_still_listed(monkeypatch):
-    monkeypatch.setattr(associations, "HEAD_SIZES", (20, 20))
-    monkeypatch.setattr(associations, "NEIGHBOURS", 30)
+    monkeypatch.setattr(signals, "HEAD_SIZES", (20, 20))
+    monkeypatch.setattr(signals, "NEIGHBOURS", 30)
     monkeypatch.setattr(ease, "MAX_SIDE", 20)
     fits = bmf.Recommender().fit(PAIRS), bmf.baselines.EASE().fit(PAIRS)
     assert [fit.idata["choices"]["weights"].shape for fit in fits] == [(20, 20)] * 2
@@ -62,9 +62,9 @@ def test_no_matrix_outgrows_its_bound_and_items_beyond_it_are_still_listed(monke
 
 
 def test_the_associations_are_those_of_the_weighted_pairs(monkeypatch):
-    monkeypatch.setattr("bayesmf.ops.sparse_product._ROWS_A_TASK", 40)
-    monkeypatch.setattr(associations, "NEIGHBOURS", 5)
-    found = associations.associate(TRAIN, Interactions.of(TRAIN), np.random.default_rng(0))
+    monkeypatch.setattr("bayesmf.kernels.products._ROWS_A_TASK", 40)
+    monkeypatch.setattr(signals, "NEIGHBOURS", 5)
+    found = signals.associate(TRAIN, Interactions.of(TRAIN), np.random.default_rng(0))
     matrix = np.zeros((len(TRAIN.users), len(TRAIN.items)))
     matrix[TRAIN.user_index, TRAIN.item_index] = 1
     sizes, counts = matrix.sum(1), matrix.sum(0)
@@ -91,7 +91,7 @@ def test_recency_counts_later_pairs_and_halves_ties():
 def test_the_loss_and_its_gradient_are_those_of_a_weighted_softmax():
     rng, sizes = np.random.default_rng(0), np.array([5, 9, 4])
     chosen = np.isin(np.arange(18), [0, 5, 8, 9, 17])
-    block = trials.Trials(rng.normal(size=(3, 18)), rng.random(18), chosen, sizes)
+    block = logit.Trials(rng.normal(size=(3, 18)), rng.random(18), chosen, sizes)
     vector = rng.normal(size=3 + logit.UNITS * 5)
 
     def plain(vector):
@@ -112,7 +112,7 @@ def test_the_loss_and_its_gradient_are_those_of_a_weighted_softmax():
 def test_a_slice_hides_pairs_from_everything_that_scores_them():
     few, others = TRAIN.split(0.5)
     whole = few.with_withheld(others)
-    rest, hidden = map(Interactions.of, trials._hide(whole, np.random.default_rng(0)))
+    rest, hidden = map(Interactions.of, logit._hide(whole, np.random.default_rng(0)))
     assert (rest.chosen + hidden.chosen != Interactions.of(whole).chosen).nnz == 0
     assert hidden.sizes.sum() == pytest.approx(0.15 * len(TRAIN), rel=0.1)
     assert rest.sizes[:-1].min() >= 1

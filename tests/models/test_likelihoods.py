@@ -9,7 +9,7 @@ from scipy import integrate, stats
 
 import bayesmf as bmf
 from bayesmf.model.description import likelihoods
-from bayesmf.model.likelihoods.distributions import Ends
+from bayesmf.model.likelihoods.predictive import Ends
 
 pytestmark = pytest.mark.slow
 

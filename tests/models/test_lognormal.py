@@ -10,8 +10,8 @@ from scipy import integrate, stats
 
 import bayesmf as bmf
 from bayesmf.evaluation.calibration import inside
-from bayesmf.model.likelihoods.distributions import Ends
 from bayesmf.model.likelihoods.lognormal import LogNormal
+from bayesmf.model.likelihoods.predictive import Ends
 from tests.models.planted import LOG_NOISE, amounts
 
 pytestmark = pytest.mark.slow

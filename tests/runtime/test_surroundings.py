@@ -106,11 +106,11 @@ def test_an_upgrade_of_the_vector_code_alone_leaves_no_stale_kernel(tmp_path):
     skipped = shutil.ignore_patterns("__pycache__")
     shutil.copytree(Path(bmf.__file__).parent, tmp_path / "bayesmf", ignore=skipped)
     (tmp_path / "probe.py").write_text(
-        "from bayesmf.ops.simd import BYTES, kernel\n@kernel\ndef size(): return BYTES"
+        "from bayesmf.kernels.simd import BYTES, kernel\n@kernel\ndef size(): return BYTES"
     )
-    code = "import probe, bayesmf.ops.graph as g; print(probe.size(), g._KERNEL_VERSION)"
+    code = "import probe, bayesmf.kernels.graph as g; print(probe.size(), g._KERNEL_VERSION)"
     options = {"cwd": tmp_path, "env": os.environ | {"PYTHONDONTWRITEBYTECODE": "1"}}
-    before, simd = python(code, **options).split(), tmp_path / "bayesmf/ops/simd.py"
+    before, simd = python(code, **options).split(), tmp_path / "bayesmf/kernels/simd.py"
     simd.write_text(simd.read_text().replace("BYTES = 64", "BYTES = 32"))
     after = python(code, **options).split()
     assert (before[0], after[0]) == ("64", "32")

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 import bayesmf as bmf
-from bayesmf.fit.storage.netcdf import FORMAT_VERSION
+from bayesmf.fit.storage import FORMAT_VERSION
 
 PAIRS = [(user, item) for user in ("u0", "u7", "nobody") for item in (0, 5, 999)]
 OCCASION = {"time": 50, "price": 0.3, "device": "tv"}

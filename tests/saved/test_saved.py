@@ -8,8 +8,8 @@ import pytest
 import xarray as xr
 
 import bayesmf as bmf
-from bayesmf.fit.predictors.base import Predictor
-from bayesmf.fit.storage.netcdf import FORMAT_VERSION
+from bayesmf.fit.predictors import Predictor
+from bayesmf.fit.storage import FORMAT_VERSION
 from tests.saved.make import answers
 
 HERE = Path(__file__).parent

@@ -10,14 +10,14 @@ import xarray as xr
 from bayesmf.baselines.margin.objective import MarginProblem
 from bayesmf.baselines.stopping import stop_early
 from bayesmf.data import Ratings
+from bayesmf.data.feedback import training_ratings
 from bayesmf.data.levels import levels_or_quantiles
-from bayesmf.data.training import training_ratings
 from bayesmf.fit.fit import Fit
-from bayesmf.fit.predictors.thresholds import ThresholdPredictor
+from bayesmf.fit.predictors import ThresholdPredictor
 from bayesmf.inference.iterations import Iterate
 from bayesmf.inference.optimize.lbfgs import lbfgs
 from bayesmf.inference.validation import Validation
-from bayesmf.model.part import State
+from bayesmf.model.parts import State
 from bayesmf.runtime import memory, options
 
 _TOLERANCE = 0.003

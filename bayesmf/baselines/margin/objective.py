@@ -10,10 +10,10 @@ import pytensor.tensor as pt
 from bayesmf.data import Ratings
 from bayesmf.data.levels import nearest
 from bayesmf.inference.optimize.objective import Evaluation
+from bayesmf.kernels.graph import sampled_dot
+from bayesmf.kernels.products import pair_sum
 from bayesmf.model.blocks import Side
-from bayesmf.model.part import State
-from bayesmf.ops.graph import sampled_dot
-from bayesmf.ops.kernels import pair_sum
+from bayesmf.model.parts import State
 
 # Chosen on validation slices of ten sets of ratings.
 BIAS_PENALTY = 2.0

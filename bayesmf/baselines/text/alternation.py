@@ -7,18 +7,16 @@ import xarray as xr
 
 from bayesmf.baselines.text.network import Network
 from bayesmf.data import Ratings
-from bayesmf.fit.predictors.factors import FactorPredictor
-from bayesmf.fit.predictors.populations import population_group
+from bayesmf.fit.factors import FactorPredictor, population_group
+from bayesmf.kernels import row_draws
+from bayesmf.kernels.products import sampled_dot
+from bayesmf.kernels.simd import aligned_zeros
 from bayesmf.model.blocks import SIDES, Side
 from bayesmf.model.description import Description
 from bayesmf.model.links import Link
-from bayesmf.model.part import State
-from bayesmf.model.priors.population import Population
-from bayesmf.model.score import Score
-from bayesmf.model.terms.rows import Bias, Interaction
-from bayesmf.ops import row_draws
-from bayesmf.ops.kernels import sampled_dot
-from bayesmf.ops.simd import aligned_zeros
+from bayesmf.model.parts import State
+from bayesmf.model.priors.base import Population
+from bayesmf.model.terms import Bias, Interaction, Score
 from bayesmf.runtime.threads import in_parallel
 
 BIAS_PENALTY = 3.0

@@ -7,7 +7,7 @@ from typing import Any
 import pytensor.tensor as pt
 from pytensor.sparse import structured_dot
 
-from bayesmf.model.part import Symbols
+from bayesmf.model.parts import Symbols
 
 type Shapes = dict[str, tuple[int, ...]]
 

@@ -14,7 +14,7 @@ from bayesmf.baselines.text.descriptions import described
 from bayesmf.baselines.text.encoders import Capsules, Convolutional, Encoder
 from bayesmf.baselines.text.network import Network
 from bayesmf.data import Ratings
-from bayesmf.data.training import training_ratings
+from bayesmf.data.feedback import training_ratings
 from bayesmf.errors import DataError, DataWarning, FitError, warn
 from bayesmf.fit.fit import Fit
 from bayesmf.inference.iterations import Iterate

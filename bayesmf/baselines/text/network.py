@@ -11,7 +11,7 @@ from pytensor.compile.mode import Mode
 
 from bayesmf.baselines.text.documents import Batch, batch, by_length
 from bayesmf.baselines.text.encoders import Encoder, Shapes
-from bayesmf.model.part import State
+from bayesmf.model.parts import State
 
 HIDDEN = 200
 DROPOUT = 0.2

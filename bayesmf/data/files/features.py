@@ -11,8 +11,8 @@ from bayesmf.data.files.options import Options, Paths
 from bayesmf.data.tables import checks, covariates, lists, times
 from bayesmf.data.tables.columns import Column, Columns, candidates, find_all, listed
 from bayesmf.data.tables.numbers import DecimalMark
-from bayesmf.data.tables.table import Table, show
-from bayesmf.errors import DataError, DataWarning, warn
+from bayesmf.data.tables.table import Table
+from bayesmf.errors import DataError, DataWarning, show, warn
 from bayesmf.runtime.memory import refusing_overflow
 
 

@@ -11,8 +11,8 @@ from bayesmf.data import ids
 from bayesmf.data.files.grid import Cells
 from bayesmf.data.files.options import Options
 from bayesmf.data.tables import columns, lists, matrices, times
-from bayesmf.data.tables.table import Table, select, show
-from bayesmf.errors import DataError, DataWarning, warn
+from bayesmf.data.tables.table import Table, select
+from bayesmf.errors import DataError, DataWarning, show, warn
 
 _SCIENTIFIC = r"-?\d([.,]\d+)?[eE]\+\d\d"
 _OUTCOME = r"^(is|was|has|n|num)?(click|purchase|bought|like|watched|play|conver|label$|target$)"

@@ -9,10 +9,11 @@ import numpy as np
 import pandas as pd
 
 from bayesmf.data import ids
+from bayesmf.data.ids import pair_keys
 from bayesmf.data.tables import covariates, numbers, outliers, times
 from bayesmf.data.tables.numbers import DecimalMark
-from bayesmf.data.tables.table import Table, show
-from bayesmf.errors import DataError
+from bayesmf.data.tables.table import Table
+from bayesmf.errors import DataError, show
 from bayesmf.runtime import options, threads
 
 type Duplicates = Literal["error", "first", "last", "mean"]
@@ -75,13 +76,6 @@ def check_size(count: int, source: str) -> None:
     """Refuse more ratings than can be indexed."""
     if count > MAX_RATINGS:
         raise DataError(f"{source} has {count:,} ratings; the limit is {MAX_RATINGS:,}.")
-
-
-def pair_keys(user_index: np.ndarray, item_index: np.ndarray) -> np.ndarray:
-    """Return one integer for each pair, equal only for equal pairs."""
-    keys = np.left_shift(user_index, 32, dtype=np.int64)
-    keys |= item_index
-    return keys
 
 
 def id_column(table: Table, role: str) -> tuple[np.ndarray, pd.Index]:

@@ -9,8 +9,8 @@ import pandas as pd
 from bayesmf.data import ids
 from bayesmf.data.tables import lists, numbers
 from bayesmf.data.tables.numbers import DecimalMark
-from bayesmf.data.tables.table import Table, native, show
-from bayesmf.errors import DataError, DataWarning, warn
+from bayesmf.data.tables.table import Table, native
+from bayesmf.errors import DataError, DataWarning, show, warn
 
 
 def context(table: Table, decimal: DecimalMark = None) -> dict[str, np.ndarray]:

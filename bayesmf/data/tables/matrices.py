@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 
 from bayesmf.data.tables import numbers
-from bayesmf.data.tables.table import Table, show
-from bayesmf.errors import DataError
+from bayesmf.data.tables.table import Table
+from bayesmf.errors import DataError, show
 
 MOST_EMPTY = 100_000
 """A sparse matrix with more rows or columns than this, and than entries, is indexed by raw ids."""

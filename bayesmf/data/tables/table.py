@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from bayesmf.data.tables import columns
-from bayesmf.errors import DataError
+from bayesmf.errors import DataError, show
 
 
 class RowError(DataError):
@@ -76,12 +76,6 @@ class Table:
             where += f", column {column.name!r}"
         more = f" ({others:,} more like it)" if others else ""
         return f"{where}: {problem.format(show(column.iloc[row]))}{more}."
-
-
-def show(value: Any) -> str:
-    """Write a value for a message: short, and with control characters escaped."""
-    text = repr(value.item() if isinstance(value, np.generic) else value)
-    return text if len(text) <= 60 else text[:57] + "..."
 
 
 def native(column: pd.Series) -> pd.Series:

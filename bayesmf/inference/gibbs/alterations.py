@@ -10,7 +10,7 @@ from pytensor.graph import ancestors
 from bayesmf.errors import DataError
 from bayesmf.inference.signature import signature
 from bayesmf.model.declaration import outline
-from bayesmf.model.part import State
+from bayesmf.model.parts import State
 from bayesmf.model.spec import Spec
 
 

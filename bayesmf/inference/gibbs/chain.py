@@ -9,14 +9,14 @@ from itertools import product
 
 import numpy as np
 
-from bayesmf.fit.predictors.populations import Populations
+from bayesmf.fit.factors import Populations
 from bayesmf.inference import labelling
 from bayesmf.inference.gibbs import sweeps
 from bayesmf.inference.gibbs.position import Position
 from bayesmf.inference.gibbs.sweeps import Move
 from bayesmf.inference.plan import Plan
 from bayesmf.inference.start import dispersed
-from bayesmf.model.part import State
+from bayesmf.model.parts import State
 from bayesmf.model.spec import Spec
 
 AVERAGED = 10

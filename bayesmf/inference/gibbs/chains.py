@@ -19,7 +19,7 @@ from bayesmf.inference.gibbs.sharded import sweeps as sharded_sweeps
 from bayesmf.inference.gibbs.sharded.position import ShardedPosition, shard_specs
 from bayesmf.inference.plan import Draws, Plan
 from bayesmf.inference.start import dispersed, resumed, start
-from bayesmf.model.part import State
+from bayesmf.model.parts import State
 from bayesmf.model.spec import Spec
 from bayesmf.runtime import cluster
 from bayesmf.runtime.progress import deferred_interrupt, fitting, progress_bar

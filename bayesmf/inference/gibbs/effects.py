@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from bayesmf.inference.gibbs.position import Position
+from bayesmf.kernels.groups import add_by_group, regression_sums
 from bayesmf.model.blocks import Side
+from bayesmf.model.conditionals import slice_step
 from bayesmf.model.priors.prior import Prior
-from bayesmf.model.slice_sampling import slice_step
 from bayesmf.model.spec import Spec
-from bayesmf.ops.groups import add_by_group, regression_sums
 
 FEW_GROUPS = 64
 

@@ -6,12 +6,12 @@ from typing import Any, Self
 
 import numpy as np
 
+from bayesmf.kernels.groups import add_by_group
 from bayesmf.model.blocks import Axis, Side
 from bayesmf.model.likelihoods.base import Working
-from bayesmf.model.part import State
+from bayesmf.model.parts import State
 from bayesmf.model.priors.prior import Prior, Shift
 from bayesmf.model.spec import Spec
-from bayesmf.ops.groups import add_by_group
 
 
 @dataclass

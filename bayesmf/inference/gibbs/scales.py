@@ -19,9 +19,9 @@ from scipy.linalg import block_diag
 from bayesmf.inference.gibbs.effects import gaussian, rescaling
 from bayesmf.inference.gibbs.position import Position, drop_scores
 from bayesmf.model.blocks import Side
-from bayesmf.model.part import State
+from bayesmf.model.parts import State
+from bayesmf.model.priors.base import MEAN_WEIGHT, Spread
 from bayesmf.model.priors.prior import Prior, Shift
-from bayesmf.model.priors.spreads.base import MEAN_WEIGHT, Spread
 from bayesmf.model.spec import Spec
 from bayesmf.runtime.threads import blocks, in_parallel
 

@@ -7,11 +7,11 @@ import numpy as np
 
 from bayesmf.errors import FitError
 from bayesmf.inference.gibbs.position import Position
+from bayesmf.kernels import row_draws
+from bayesmf.kernels.row_draws import standard_normals
+from bayesmf.kernels.simd import aligned_zeros
 from bayesmf.model.blocks import Side
 from bayesmf.model.spec import Spec
-from bayesmf.ops import row_draws
-from bayesmf.ops.normals import standard_normals
-from bayesmf.ops.simd import aligned_zeros
 from bayesmf.runtime.threads import in_parallel
 
 SINGLE = np.float32

@@ -14,7 +14,7 @@ import xarray as xr
 
 from bayesmf.data import Ratings
 from bayesmf.errors import DataError
-from bayesmf.fit.predictors.populations import Populations
+from bayesmf.fit.factors import Populations
 from bayesmf.fit.record import Record
 from bayesmf.fit.updating import STATE
 from bayesmf.inference.gibbs.chain import Chain
@@ -22,7 +22,7 @@ from bayesmf.inference.gibbs.position import Position
 from bayesmf.inference.gibbs.sweeps import STATS
 from bayesmf.inference.plan import Plan
 from bayesmf.model.blocks import SIDES
-from bayesmf.model.part import State
+from bayesmf.model.parts import State
 from bayesmf.model.spec import Spec
 
 _PLAN = "draws", "tune", "chains", "thin", "room", "tuning"

@@ -17,7 +17,7 @@ from bayesmf.inference.plan import TUNE
 from bayesmf.inference.start import dispersed, start
 from bayesmf.inference.transforms import Transforms
 from bayesmf.model.declaration import spec_of
-from bayesmf.model.part import State
+from bayesmf.model.parts import State
 from bayesmf.model.spec import Spec
 from bayesmf.runtime.progress import fitting
 

@@ -22,7 +22,7 @@ from bayesmf.model.priors.prior import Prior
 from bayesmf.model.spec import Spec
 
 OVERSHOOT = 0.6
-"""How far over-relaxed draws land beyond their conditional mean. See `ops.row_draws.draw_rows`."""
+"""How far over-relaxed draws land beyond their conditional mean. See `row_draws.draw_rows`."""
 
 STATS = ("data_log_density", "train_rmse", "row_acceptance_rate")
 

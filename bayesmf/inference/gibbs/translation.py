@@ -21,10 +21,10 @@ import numpy as np
 
 from bayesmf.inference.gibbs.effects import gaussian
 from bayesmf.inference.gibbs.position import Position, drop_scores
+from bayesmf.kernels.groups import regression_sums
 from bayesmf.model.blocks import Side
-from bayesmf.model.part import State
+from bayesmf.model.parts import State
 from bayesmf.model.spec import Spec
-from bayesmf.ops.groups import regression_sums
 
 OVERSHOOT = 0.8
 

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from bayesmf.inference.optimize import passes
-from bayesmf.model.part import State
+from bayesmf.model.parts import State
 from bayesmf.model.priors.prior import Prior
 from bayesmf.model.spec import Spec
 

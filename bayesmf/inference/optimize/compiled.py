@@ -13,10 +13,10 @@ from pytensor.compile.mode import NUMBA, Mode
 from pytensor.graph import Constant, graph_inputs
 from pytensor.graph.replace import graph_replace
 
-from bayesmf.inference.optimize.linker import LoopLinker
 from bayesmf.inference.signature import signature
-from bayesmf.model.part import State
-from bayesmf.ops.shards import frozen
+from bayesmf.kernels.linker import LoopLinker
+from bayesmf.kernels.shards import frozen
+from bayesmf.model.parts import State
 
 type Function = Callable[[State], tuple[np.ndarray, ...]]
 

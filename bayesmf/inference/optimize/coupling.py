@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from bayesmf.model.priors.means.base import Design
-from bayesmf.ops.subspace import leading_directions
+from bayesmf.kernels.subspace import leading_directions
+from bayesmf.model.means import Design
 
 DIRECTIONS = 8
 """With this many, L-BFGS needs a third of the iterations on MovieLens. More do not help."""

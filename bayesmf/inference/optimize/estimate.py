@@ -7,7 +7,7 @@ import numpy as np
 
 from bayesmf.data import ShardedRatings
 from bayesmf.data.pairs import Pairs
-from bayesmf.fit.predictors.factors import FactorPredictor
+from bayesmf.fit.factors import FactorPredictor
 from bayesmf.inference import labelling
 from bayesmf.inference.iterations import Iterate, Outcome, follow
 from bayesmf.inference.optimize.adaptation import Adapt, update_noise
@@ -16,9 +16,9 @@ from bayesmf.inference.optimize.left_out import LeftOut
 from bayesmf.inference.optimize.problem import Problem
 from bayesmf.inference.optimize.sgd import sgd
 from bayesmf.inference.validation import Validation
-from bayesmf.model.part import State
+from bayesmf.kernels.products import sampled_dot
+from bayesmf.model.parts import State
 from bayesmf.model.spec import Spec
-from bayesmf.ops.kernels import sampled_dot
 from bayesmf.runtime import memory, options
 
 COLLAPSED = 0.01

@@ -10,13 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from bayesmf.data.pairs import Pairs
-from bayesmf.fit.predict.scoring import clipped_error
-from bayesmf.fit.predictors.factors import FactorPredictor
+from bayesmf.fit.factors import FactorPredictor
+from bayesmf.fit.scoring import clipped_error
 from bayesmf.inference.optimize import passes
 from bayesmf.inference.optimize.adaptation import Geometry, prior_precision
 from bayesmf.inference.validation import some_rows
 from bayesmf.model.blocks import Side
-from bayesmf.model.part import State
+from bayesmf.model.parts import State
 from bayesmf.model.spec import Spec
 
 _FEEDBACK = 1.4

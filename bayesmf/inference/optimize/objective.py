@@ -9,11 +9,11 @@ from pytensor.compile.sharedvalue import SharedVariable
 
 from bayesmf.inference.optimize.compiled import Density, Function, cached
 from bayesmf.inference.transforms import Transforms
+from bayesmf.kernels.shards import ByPair, ByUser, Shard
 from bayesmf.model.blocks import SIDES, Side
 from bayesmf.model.declaration import location, outline
-from bayesmf.model.part import State
+from bayesmf.model.parts import State
 from bayesmf.model.spec import Spec
-from bayesmf.ops.shards import ByPair, ByUser, Shard
 from bayesmf.runtime.threads import call_all
 
 _HISTORY = "history_user_index", "history_item_index"

@@ -4,12 +4,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bayesmf.kernels.shards import ByPair, ByUser, Shard, frozen
 from bayesmf.model.likelihoods.base import Likelihood, Working
 from bayesmf.model.links import Link
 from bayesmf.model.noise import noise_weight
-from bayesmf.model.part import State
+from bayesmf.model.parts import State
 from bayesmf.model.spec import Spec
-from bayesmf.ops.shards import ByPair, ByUser, Shard, frozen
 
 
 def weights(spec: Spec, state: State) -> Any:

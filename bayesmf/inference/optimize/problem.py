@@ -8,7 +8,7 @@ from bayesmf.inference.optimize.adaptation import Adapt
 from bayesmf.inference.optimize.objective import Evaluation, Objective
 from bayesmf.inference.optimize.revival import revived
 from bayesmf.inference.start import start
-from bayesmf.model.part import State
+from bayesmf.model.parts import State
 from bayesmf.model.spec import Spec
 
 

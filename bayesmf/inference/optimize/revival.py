@@ -8,7 +8,7 @@ import numpy as np
 
 from bayesmf.inference.optimize import passes
 from bayesmf.inference.start import leading_factors
-from bayesmf.model.part import State
+from bayesmf.model.parts import State
 from bayesmf.model.spec import Spec
 
 OFF = 0.01

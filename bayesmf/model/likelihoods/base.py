@@ -8,8 +8,8 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 
 from bayesmf.data import Ratings
-from bayesmf.model.likelihoods.distributions import Ends, Predictive
-from bayesmf.model.part import Data, Dims, Part, State, Symbols
+from bayesmf.model.likelihoods.predictive import Ends, Predictive
+from bayesmf.model.parts import Data, Dims, Part, State, Symbols
 
 type Evidence = Callable[[Any], Any]
 """From a trial value of a likelihood's own variables, to numbers that add up over ratings."""

@@ -9,12 +9,11 @@ from scipy.special import ndtr
 
 from bayesmf.data import Ratings
 from bayesmf.data.levels import rating_levels
-from bayesmf.model.backend import pm, pt
 from bayesmf.model.likelihoods.base import Likelihood, Working
-from bayesmf.model.likelihoods.distributions import Ends, Levels, NormalPredictive, Predictive
 from bayesmf.model.likelihoods.normal import blurred_logp
+from bayesmf.model.likelihoods.predictive import Ends, Levels, NormalPredictive, Predictive
 from bayesmf.model.likelihoods.truncated import between
-from bayesmf.model.part import Data, State, Symbols
+from bayesmf.model.parts import Data, State, Symbols, pm, pt
 
 
 def _logp(value: Any, location: Any, sd: Any, blur: Any, *bounds: Any) -> Any:

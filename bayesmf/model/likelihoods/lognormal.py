@@ -10,17 +10,16 @@ from scipy.special import ndtr
 from bayesmf.data import Ratings
 from bayesmf.data.levels import boundaries, nearest
 from bayesmf.errors import DataError
-from bayesmf.model.backend import pm, pt
 from bayesmf.model.likelihoods.base import Likelihood, Working
-from bayesmf.model.likelihoods.distributions import (
+from bayesmf.model.likelihoods.normal import blurred_logp
+from bayesmf.model.likelihoods.predictive import (
     Ends,
     Levels,
     NormalPredictive,
     Predictive,
     enclosing,
 )
-from bayesmf.model.likelihoods.normal import blurred_logp
-from bayesmf.model.part import Data, State, Symbols
+from bayesmf.model.parts import Data, State, Symbols, pm, pt
 
 SHIFT_QUANTILE = 0.1
 """The shift is this quantile of the positive ratings, so that a zero lies just below them."""

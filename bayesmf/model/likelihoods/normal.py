@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from bayesmf.model.backend import pm
 from bayesmf.model.likelihoods.base import Likelihood, Working
-from bayesmf.model.likelihoods.distributions import NormalPredictive
-from bayesmf.model.part import State, Symbols
+from bayesmf.model.likelihoods.predictive import NormalPredictive
+from bayesmf.model.parts import State, Symbols, pm
 
 
 def blurred_logp(value: Any, location: Any, sd: Any, blur: Any) -> Any:

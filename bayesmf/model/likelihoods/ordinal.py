@@ -10,9 +10,8 @@ from scipy.special import ndtr
 from bayesmf.data import Ratings
 from bayesmf.data.levels import MAX_LEVELS, boundaries, nearest, rating_levels
 from bayesmf.errors import DataError
-from bayesmf.model.backend import pm, pt
 from bayesmf.model.likelihoods.base import Evidence, Likelihood, Working
-from bayesmf.model.likelihoods.distributions import (
+from bayesmf.model.likelihoods.predictive import (
     Levels,
     NormalPredictive,
     Predictive,
@@ -20,7 +19,7 @@ from bayesmf.model.likelihoods.distributions import (
     lower_tail,
 )
 from bayesmf.model.likelihoods.truncated import FAR, between
-from bayesmf.model.part import Data, Dims, State, Symbols
+from bayesmf.model.parts import Data, Dims, State, Symbols, pm, pt
 
 CONCENTRATION = 2.0
 """The Dirichlet prior on the inner levels' widths."""

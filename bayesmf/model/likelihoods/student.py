@@ -9,11 +9,10 @@ from scipy.optimize import minimize_scalar
 from scipy.special import betaln, stdtr
 
 from bayesmf.data import Ratings
-from bayesmf.model.backend import pm, pt
+from bayesmf.model.conditionals import slice_step
 from bayesmf.model.likelihoods.base import Evidence, Likelihood, Working
-from bayesmf.model.likelihoods.distributions import NormalPredictive
-from bayesmf.model.part import State, Symbols
-from bayesmf.model.slice_sampling import slice_step
+from bayesmf.model.likelihoods.predictive import NormalPredictive
+from bayesmf.model.parts import State, Symbols, pm, pt
 
 LEAST_NU = 2.0
 """The degrees of freedom are Pareto above this, so that a rating has a variance."""

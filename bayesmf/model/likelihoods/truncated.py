@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import ndtr, ndtri
 
 from bayesmf.model.likelihoods.base import Working
-from bayesmf.model.likelihoods.distributions import NormalPredictive, lower_tail
+from bayesmf.model.likelihoods.predictive import NormalPredictive, lower_tail
 
 FAR = 30.0
 """This many sds stand in for infinity, whose products and gradients would be NaN."""

@@ -7,13 +7,12 @@ from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 
+from bayesmf.kernels.groups import draw_regression
+from bayesmf.kernels.row_draws import standard_normals
 from bayesmf.model.blocks import Block, Side
-from bayesmf.model.part import Data, Dims, State, Symbols
-from bayesmf.model.priors.means.base import Design, PriorMean
-from bayesmf.model.priors.population import Population
-from bayesmf.model.priors.spreads.base import RowPrior, Spread
-from bayesmf.ops.groups import draw_regression
-from bayesmf.ops.normals import standard_normals
+from bayesmf.model.means import Design, PriorMean
+from bayesmf.model.parts import Data, Dims, State, Symbols
+from bayesmf.model.priors.base import Population, RowPrior, Spread
 
 
 class Shift(NamedTuple):

@@ -12,12 +12,12 @@ import numpy as np
 from bayesmf.inference.gibbs import priors
 from bayesmf.inference.gibbs.position import Position
 from bayesmf.inference.gibbs.sharded.position import Held, ShardedPosition
+from bayesmf.kernels import groups
+from bayesmf.kernels.products import pair_sum
+from bayesmf.kernels.row_draws import standard_normals
+from bayesmf.kernels.shards import frozen
 from bayesmf.model.priors.prior import Prior, Shift
 from bayesmf.model.spec import Spec
-from bayesmf.ops import groups
-from bayesmf.ops.kernels import pair_sum
-from bayesmf.ops.normals import standard_normals
-from bayesmf.ops.shards import frozen
 from bayesmf.runtime import cluster
 from bayesmf.runtime.threads import blocks
 

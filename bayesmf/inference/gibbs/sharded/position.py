@@ -15,7 +15,7 @@ from bayesmf.data import ShardedRatings
 from bayesmf.data.distributed.parts import Part
 from bayesmf.inference.gibbs.position import Position
 from bayesmf.model.blocks import Axis
-from bayesmf.model.part import State
+from bayesmf.model.parts import State
 from bayesmf.model.spec import Spec
 from bayesmf.runtime import cluster, threads
 

@@ -8,10 +8,10 @@ import numpy as np
 from bayesmf.inference.gibbs import sides
 from bayesmf.inference.gibbs.position import Position, drop_scores
 from bayesmf.inference.gibbs.sharded.position import ShardedPosition
+from bayesmf.kernels import row_draws
+from bayesmf.kernels.row_draws import standard_normals
 from bayesmf.model.blocks import Side
 from bayesmf.model.spec import Spec
-from bayesmf.ops import row_draws
-from bayesmf.ops.normals import standard_normals
 from bayesmf.runtime import cluster
 from bayesmf.runtime.threads import blocks
 

@@ -1,0 +1,240 @@
+"""What predictions are made of: each row's main effect, and one pair's terms or ratings."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from bayesmf.choice.base import Choices
+from bayesmf.data.feedback import has_values
+from bayesmf.data.ids import locate
+from bayesmf.data.pairs import Pairs, pair_table
+from bayesmf.errors import DataError
+from bayesmf.fit import estimates, rows
+from bayesmf.fit.arrivals import Entries
+from bayesmf.fit.factors import FactorPredictor
+from bayesmf.fit.predictors import BLOCK_ENTRIES
+from bayesmf.fit.record import Record
+from bayesmf.fit.rows import Histories
+from bayesmf.fit.rules import holding
+from bayesmf.fit.top import known_request
+from bayesmf.model.blocks import FACING, SIDES
+from bayesmf.runtime import memory, options
+from bayesmf.runtime.threads import blocks
+
+
+def escaped(name: Any) -> Any:
+    """Return what Matplotlib draws as this. It takes text between two dollar signs as a formula."""
+    is_markup = isinstance(name, str) and (name.count("$") > 1 or r"\$" in name)
+    return name.replace("$", r"\$") if is_markup else name
+
+
+class _Name(str):
+    """It equals the user's text, so it can be looked up. Matplotlib draws its ``str``."""
+
+    def __str__(self) -> str:
+        return escaped(self)
+
+
+def row_names(names: Iterable[Any]) -> pd.Index:
+    """Return an index of the names, for a table that is both read and plotted."""
+    names = [x if escaped(x) is x else _Name(x) for x in names]
+    kind = object if _Name in map(type, names) else None
+    return pd.Index(names, dtype=kind, tupleize_cols=False)
+
+
+class MainEffects:
+    """Averages of the scores, under each draw, as in a two-way analysis of variance.
+
+    A bias alone is not identified: a factor that all items share acts as a user bias too. Rows
+    count by their training ratings, since the rarely rated ones follow the prior and mix slowly.
+    """
+
+    def __init__(self, record: Record, purpose: str) -> None:
+        self.predictor = terms_of(record, purpose)
+        self.shares = {side: record.counts(side) / record.counts(side).sum() for side in SIDES}
+        self.centres = {
+            side: np.vstack([share @ rows for _, rows in self._everyone(side)])
+            for side, share in self.shares.items()
+        }
+        self.overall = np.vecdot(*self.centres.values())[:, None]
+
+    def of(self, side: str, index: np.ndarray) -> np.ndarray:
+        """Return these rows' effects on the score, with the axes (draw, row)."""
+        predictor, facing = self.predictor, self.centres[FACING[side]][..., None]
+        parts = blocks(len(index), BLOCK_ENTRIES // (predictor.draws * (predictor.rank + 2)))
+        means = [(predictor.packed(side, index[at]) @ facing)[..., 0] for at in parts]
+        return np.hstack(means) - self.overall
+
+    def in_rating_units(self, side: str, index: np.ndarray) -> np.ndarray:
+        """Return what `of` adds to an average pair's expected rating, on a usual occasion."""
+        predictor = self.predictor
+        base = self.overall + predictor.usual_occasion()
+        return predictor.expected(base + self.of(side, index)) - predictor.expected(base)
+
+    def _everyone(self, side: str) -> Iterator[tuple[slice, np.ndarray]]:
+        """Yield runs of draws, and all of a side's packed rows under them."""
+        predictor, index = self.predictor, np.arange(len(self.shares[side]))
+        for at in blocks(predictor.draws, BLOCK_ENTRIES // (len(index) * (predictor.rank + 2))):
+            yield at, predictor.packed(side, index, at)
+
+
+def terms_of(record: Record, purpose: str) -> FactorPredictor:
+    """Return the predictor, or refuse a fit that is not a sum of terms."""
+    if (predictor := record.factor_model) is None:
+        raise DataError(
+            f"{record.model} does not predict from biases and factors, so it has no {purpose}. "
+            "Fit a factor model to ratings."
+        )
+    return predictor
+
+
+def table(record: Record, side: str, ids: object, ci_prob: float | None) -> pd.DataFrame:
+    asked, index = _request(record, side, ids)
+    estimates.warn_if_no_interval(record, ci_prob)
+    effects, parts = MainEffects(record, "effects"), []
+    for at in blocks(len(index), BLOCK_ENTRIES // record.predictor.draws):
+        draws = effects.in_rating_units(side, index[at])
+        parts.append({"mean": draws.mean(0)})
+        if record.is_posterior:
+            lower, upper = np.quantile(draws, estimates.tails_of(ci_prob), axis=0)
+            parts[-1] |= {"sd": draws.std(0), "lower": lower, "upper": upper}
+    columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    return pd.DataFrame(columns | {"n_ratings": record.counts(side)[index]}, asked.rename(side))
+
+
+def tree(record: Record, side: str, ids: object, titles: object) -> xr.DataTree:
+    if not record.is_posterior:
+        raise DataError("A point fit has no draws. Use effects(), or sample the model.")
+    asked, index = _request(record, side, ids)
+    if titles is not None:
+        asked = _titled(asked, titles)
+    asked, effects = asked.map(escaped), MainEffects(record, "effects")
+    size = 32 * record.predictor.draws * len(index)
+    memory.room_for(size, f"The draws of {len(index):,} effects", "Ask for fewer ids.")
+    chains, count = (effects.predictor.posterior.sizes[x] for x in ("chain", "draw"))
+    draws = effects.in_rating_units(side, index).reshape(chains, count, len(index))
+    coords = {"chain": np.arange(chains), "draw": np.arange(count), side: asked.to_numpy()}
+    posterior = xr.Dataset({"effect": (tuple(coords), draws)}, coords)
+    return xr.DataTree.from_dict({"posterior": posterior})
+
+
+def _titled(asked: pd.Index, titles: object) -> pd.Index:
+    if not isinstance(titles, pd.Series | Mapping):
+        raise DataError("titles must be a Series indexed by id, or a dict from id to text.")
+    known = pd.Series(titles).dropna()
+    if known.index.has_duplicates:
+        raise DataError(f"titles has the id {known.index[known.index.duplicated()][0]} twice.")
+    at = locate(known.index, asked)
+    if (at < 0).all():
+        raise DataError("titles has none of these ids. Index it by id.")
+    own = asked.astype(str)
+    text = own.where(at < 0, known.iloc[at].astype(str).to_numpy())
+    return text.where(~text.duplicated(keep=False), text + " (" + own + ")")
+
+
+def _request(record: Record, side: str, ids: object) -> tuple[pd.Index, np.ndarray]:
+    options.choice("side", side, SIDES)
+    return known_request(getattr(record.train, f"{side}s"), ids, side)
+
+
+type By = Literal["term", "rating"]
+
+
+def explain(
+    record: Record, user: Any, item: Any, by: By, n: int | None, context: Mapping[str, Any] | None
+) -> pd.DataFrame:
+    options.choice("by", by, ("term", "rating"))
+    if n is not None:
+        options.whole("n", n)
+        if by == "term":
+            raise DataError(
+                "n counts the user's ratings, which are not listed.", "Pass {by:'rating'}."
+            )
+    if any(map(pd.api.types.is_list_like, (user, item))):
+        raise DataError("explain takes one user and one item.")
+    context = {} if context is None else context
+    if not hasattr(context, "items") or not all(
+        map(pd.api.types.is_scalar, dict(context).values())
+    ):
+        raise DataError("context must give one value for each column, such as {'device': 'tv'}.")
+    columns, context = record.predictor.columns, dict(context)
+    if unused := sorted(map(str, context.keys() - set(columns))):
+        raise DataError(f"This model does not read {unused[0]!r}. Leave it out of context.")
+    known_request(record.train.users, user, "user")
+    known_request(record.train.items, item, "item")
+    frame = pd.DataFrame([{"user": user, "item": item} | context])
+    pair = estimates.locate(record, pair_table(frame, columns))
+    return _by_term(record, pair) if by == "term" else _by_rating(record, pair).head(n or 10)
+
+
+def _by_term(record: Record, pair: Pairs) -> pd.DataFrame:
+    """Add the terms in turn. Under a link or a limit that bends, their order matters."""
+    main = MainEffects(record, "terms")
+    predictor, scores = main.predictor, main.predictor.scores(pair, spread=False)
+    usual = predictor.usual_occasion()
+    sums = {"average": main.overall + usual}
+    sums["user"] = sums["average"] + main.of("user", pair.users)
+    sums["item"] = sums["user"] + main.of("item", pair.items)
+    if predictor.rank:
+        sums["interaction"] = scores - predictor.effects(pair)[0] + usual
+    if predictor.score.others:
+        sums["occasion"] = scores
+    totals = {name: predictor.expected(x).mean(dtype=float) for name, x in sums.items()}
+    last, mean = (
+        [*totals.values()][-1],
+        estimates.estimates(record, pair, None, False)["mean"].item(),
+    )
+    if abs(mean - last) > 1e-5 * np.ptp(record.train.scale):
+        totals["limits"] = mean
+    total = np.append([*totals.values()][:-1], mean)  # exact, whatever the rounding
+    return pd.DataFrame({"term": list(totals), "contribution": np.diff(total, prepend=0)})
+
+
+def _by_rating(record: Record, pair: Pairs) -> pd.DataFrame:
+    if (futures := record.request(pair.users)) is None:
+        raise DataError("This user's ratings were on a cluster. Fold them all in first.")
+    record = holding(record, [part.result() for part in futures])
+    train = record.train
+    own = record.interactions[pair.users].entries
+    found = pd.DataFrame({"item": train.items[own.indices], "rating": own.data}, own.indices)
+    if record.choices is None or _regresses(record.factor_model):
+        influence = _on_the_rating(record, terms_of(record, "ratings that account for it"), pair)
+        found["influence"] = influence.reindex(found.index, fill_value=0.0)
+        order = found["influence"].abs()
+    if record.choices is not None:
+        order = found["lift"] = pd.Series(_lifts(record, record.choices, pair), found.index)
+    found = found if has_values(train) else found.drop(columns="rating")
+    return found.loc[order.sort_values(ascending=False, kind="stable").index].reset_index(drop=True)
+
+
+def _regresses(predictor: FactorPredictor | None) -> bool:
+    """Return whether each user's row is a known regression on their ratings."""
+    if predictor is None:
+        return False
+    return "user_factors" in predictor.populations and "extra_score" not in predictor.columns
+
+
+def _on_the_rating(record: Record, predictor: FactorPredictor, pair: Pairs) -> pd.Series:
+    """Return how much higher the prediction is than with each of the user's ratings withheld."""
+    if not _regresses(predictor):
+        raise DataError(f"{record.model} has no regression of a user's factors on their ratings.")
+    train, user = record.train, int(pair.users[0])
+    histories = Histories(predictor, Entries.of(train, pair.users).ratings(train, train.users))
+    scores = predictor.scores(pair, spread=False)
+    without = scores - rows.influences(histories, user, pair.items)
+    change = predictor.expected(scores) - predictor.expected(without)
+    return pd.Series(change.mean(0, dtype=float), histories.ratings(user)[0].items)
+
+
+def _lifts(record: Record, choices: Choices, pair: Pairs) -> np.ndarray:
+    """Return how much higher the item's score as a choice is than without each of their pairs."""
+    own, item = record.interactions[pair.users], pair.items[0]
+    size = BLOCK_ENTRIES // (32 * own.entries.shape[1])
+    lifts = np.full(own.entries.nnz, choices.scores(own, np.zeros(1, int))[0, item], float)
+    for at in blocks(len(lifts), size) if len(lifts) else ():
+        variants = own.without_each(np.arange(at.start, at.stop))
+        lifts[at] -= choices.scores(variants, np.arange(at.stop - at.start))[:, item]
+    return lifts

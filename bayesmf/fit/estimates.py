@@ -1,0 +1,163 @@
+"""Predictions and scores for pairs of the user's own ids, worked out in blocks."""
+
+from collections.abc import Callable, Set
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bayesmf.data import Ratings
+from bayesmf.data.pairs import Pairs, pair_table
+from bayesmf.errors import DataError, DataWarning, show, warn
+from bayesmf.fit.predictors import BLOCK_ENTRIES
+from bayesmf.fit.record import Record
+from bayesmf.model.context import Category
+from bayesmf.model.likelihoods.predictive import NormalPredictive, Predictive
+from bayesmf.runtime import options
+from bayesmf.runtime.threads import blocks, in_parallel
+
+type Columns = dict[str, np.ndarray]
+
+_BAND_ENTRIES = 1 << 25
+"""How many draws x pairs have their scores worked out together."""
+
+_PIECE_ENTRIES = 1 << 19
+"""How many of those are summarised at once, which is few enough to stay in the cache."""
+
+
+def predict(record: Record, asked: Any, ci_prob: float | None, include_noise: bool) -> pd.DataFrame:
+    warn_if_no_interval(record, ci_prob, include_noise)
+    frame = pair_table(asked, record.predictor.columns)
+    pairs = locate(record, frame)
+    columns = estimates(record, pairs, ci_prob, include_noise)
+    return frame.assign(**columns, known_user=pairs.users >= 0, known_item=pairs.items >= 0)
+
+
+def estimates(record: Record, pairs: Pairs, ci_prob: float | None, include_noise: bool) -> Columns:
+    """Return ``mean`` and, for a posterior, ``sd``, ``lower`` and ``upper``, within the scale."""
+    scale = record.train.scale
+    if not record.is_posterior:
+        return {"mean": np.clip(means(record, pairs), *scale)}
+    tails = tails_of(ci_prob)
+
+    def summarise(predictive: Predictive, at: np.ndarray) -> Columns:
+        if include_noise:
+            sd, bounds = predictive.sd(), np.array([predictive.quantile(tail) for tail in tails])
+        else:
+            sd = predictive.expected.std(0, dtype=float)
+            bounds = record.predictor.credible(pairs[at], predictive, tails)
+        mean, (lower, upper) = np.clip(predictive.mean(), *scale), np.clip(bounds, *scale)
+        return {"mean": mean, "sd": sd, "lower": lower, "upper": upper}
+
+    return over_predictive(record, pairs, summarise)
+
+
+def predict_proba(record: Record, pairs: Any) -> pd.DataFrame:
+    if (levels := record.levels) is None:
+        raise DataError("These ratings are continuous, so they have no levels. Use predict().")
+    frame = pair_table(pairs, record.predictor.columns)
+    table = over_predictive(
+        record, locate(record, frame), lambda p, _: {"each": p.level_probabilities(levels)}
+    )
+    return pd.DataFrame(
+        table["each"],
+        pd.MultiIndex.from_frame(frame[["user", "item"]]),
+        pd.Index(levels, name="rating"),
+    )
+
+
+def locate(record: Record, asked: Ratings | pd.DataFrame) -> Pairs:
+    """Return the pairs as the fit numbers them, with the columns that its terms read."""
+    train, pairs = record.train, Pairs.locate(record.train, asked, record.predictor.columns)
+    if len(pairs) and pairs.users.max() < 0 and pairs.items.max() < 0:
+        warn(
+            "No user and no item asked for is in the training ratings, whose ids look like "
+            f"{train.users.tolist()[0]!r} and {train.items.tolist()[0]!r}. Every prediction is the "
+            "prior's. Are the columns swapped, or the ids written another way?",
+            DataWarning,
+        )
+    warn_of_averaged(record, pairs.columns.keys())
+    for effect in parts.score.effects if (parts := record.predictor.description) else ():
+        if isinstance(effect, Category) and effect.column in pairs.columns:
+            effect.warn_if_unmatched(pairs)
+    return pairs
+
+
+def warn_of_averaged(record: Record, given: Set[str]) -> None:
+    """Say what is assumed of a time or a context that the model reads, and is not given."""
+    if missing := ", ".join(map(show, sorted(record.predictor.averaged - set(given)))):
+        warn(
+            f"This model uses each rating's {missing}. None is given, so it assumes an occasion "
+            "like an average training rating's.",
+            DataWarning,
+            "Give it a table that has such a column.",
+        )
+
+
+def means(record: Record, pairs: Pairs) -> np.ndarray:
+    """Return each pair's expected rating, not clipped."""
+    predict = record.predictor.mean
+    return _in_blocks(record, pairs.users, lambda at: {"mean": predict(pairs[at])})["mean"]
+
+
+def over_predictive(
+    record: Record,
+    pairs: Pairs,
+    summarise: Callable[[Predictive, np.ndarray], Columns],
+) -> Columns:
+    """Call ``summarise`` with each block's distribution and positions, and join the columns.
+
+    A point fit's distribution is Gaussian, with the error that the fit expects on each pair.
+    """
+    predictor = record.predictor
+
+    def one_block(at: np.ndarray) -> Columns:
+        mean, sd = predictor.mean(pairs[at]), record.error_sds(pairs[at])
+        return summarise(NormalPredictive(mean[None], sd[None]), at)
+
+    def one_band(band: np.ndarray) -> list[Columns]:
+        predictive = predictor.predictives(pairs[band])
+        pieces = blocks(len(band), _PIECE_ENTRIES // predictor.draws)
+        return in_parallel(lambda at: summarise(predictive(at), band[at]), pieces)
+
+    if not record.is_posterior:
+        return _in_blocks(record, pairs.users, one_block)
+    order = np.argsort(pairs.users, kind="stable")
+    bands = blocks(len(order), _BAND_ENTRIES // predictor.draws)
+    return _joined([part for at in bands for part in one_band(order[at])], order)
+
+
+def _in_blocks(record: Record, users: np.ndarray, task: Callable[[np.ndarray], Columns]) -> Columns:
+    # A user's draws are fetched from memory once when their pairs are together.
+    order = np.argsort(users, kind="stable")
+    size = min(BLOCK_ENTRIES // record.predictor.draws, 1 << 16)
+    return _joined(in_parallel(task, (order[at] for at in blocks(len(order), size))), order)
+
+
+def _joined(parts: list[Columns], order: np.ndarray) -> Columns:
+    back = np.empty_like(order)
+    back[order] = np.arange(len(order))
+    return {name: np.concatenate([part[name] for part in parts])[back] for name in parts[0]}
+
+
+def probability(ci_prob: float | None) -> float:
+    """Return the probability inside an interval, which is ArviZ's by default."""
+    if ci_prob is None:
+        from arviz_base import rcParams
+
+        return rcParams["stats.ci_prob"]
+    options.number("ci_prob", ci_prob, 0, 1, ends=False)
+    return ci_prob
+
+
+def tails_of(ci_prob: float | None) -> tuple[float, float]:
+    """Return the probabilities at the ends of an equal-tailed interval."""
+    inside = probability(ci_prob)
+    return (1 - inside) / 2, (1 + inside) / 2
+
+
+def warn_if_no_interval(record: Record, ci_prob: float | None, include_noise: bool = True) -> None:
+    if not record.is_posterior and (ci_prob is not None or not include_noise):
+        option = "leaving out the noise" if ci_prob is None else "{ci_prob}"
+        cure = f"So {option} is ignored. Sample the model for them."
+        warn("A point fit has no intervals.", DataWarning, cure)

@@ -1,1 +1,0 @@
-"""New users and new ratings, with everything about the items held fixed."""

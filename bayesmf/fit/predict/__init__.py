@@ -1,1 +1,0 @@
-"""Predictions for the user's own ids, and their errors."""

@@ -1,1 +1,0 @@
-"""The numbers inside each kind of fit, and the ratings that they expect."""

@@ -1,0 +1,189 @@
+"""How many of the items that users went on to like are at the top of their lists."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from bayesmf.data import Ratings, ids, splits
+from bayesmf.data.feedback import as_feedback, has_values, liking_threshold, refuse_threshold
+from bayesmf.data.ids import pair_keys
+from bayesmf.data.pairs import Pairs
+from bayesmf.errors import DataError, DataWarning, warn
+from bayesmf.fit import estimates, rules, scoring
+from bayesmf.fit.record import Record
+from bayesmf.fit.rules import batches, best_items, holding, is_rated
+from bayesmf.fit.top import eligible, listed, offers, request, row_blocks
+from bayesmf.runtime import options
+
+
+@dataclass(frozen=True, kw_only=True)
+class Protocol:
+    """The options of `Fit.score_ranking`."""
+
+    k: int = 10
+    threshold: float | None = None
+    among: Literal["unrated", "test"] = "unrated"
+    candidates: Any = None
+    min_ratings: int = 0
+    discovery: float = 0
+
+    def __post_init__(self) -> None:
+        options.whole("k", self.k)
+        object.__setattr__(self, "candidates", listed(self.candidates))
+        options.choice("among", self.among, ("unrated", "test"))
+        if self.among == "test" and self.discovery:
+            raise DataError("Test items were all chosen already.", "Leave out {discovery}.")
+
+
+class Judged(NamedTuple):
+    """``by_user`` has a row for each user who liked a test item, and the others an entry a pick.
+
+    A pick has its user's row, and its item's position among the fit's, or -1.
+    """
+
+    by_user: pd.DataFrame
+    row: np.ndarray
+    item: np.ndarray
+
+
+def score(record: Record, test: Any, protocol: Protocol) -> pd.Series:
+    test, liked = listable([record], feedback_for([record], test), protocol)
+    by_user = judge(record, test, liked, protocol).by_user
+    return pd.Series(by_user.mean().to_dict() | {"n_users": len(by_user)})
+
+
+def feedback_for(records: Collection[Record], test: Any) -> Ratings:
+    """Return the ratings, or the pairs alone, to score lists on."""
+    test = as_feedback(test, new=True, context=scoring.context_of(records))
+    rated = [record for record in records if has_values(record.train)]
+    return scoring.ratings_for(rated, test) if has_values(test) else test
+
+
+def listable(
+    records: Collection[Record], test: Ratings, protocol: Protocol
+) -> tuple[Ratings, np.ndarray]:
+    """Return the test pairs but those that every fit leaves out as rated, and which are hits."""
+    liked = _liked_in(test, records, protocol.threshold)
+    if protocol.among == "test":
+        return test, liked
+    repeated = np.all([is_rated(x, Pairs.locate(x.train, test)) for x in records], axis=0)
+    if repeated[liked].all():
+        raise DataError(
+            "Every test pair that could be a hit is a training pair too, and lists leave those "
+            "out. Split the ratings before you fit."
+        )
+    return splits.take(test, np.flatnonzero(~repeated), compact=False), liked[~repeated]
+
+
+def _liked_in(test: Ratings, records: Collection[Record], threshold: float | None) -> np.ndarray:
+    """Return which test pairs reach the threshold, or all if they have no ratings."""
+    if not has_values(test):
+        refuse_threshold(threshold)
+        return np.ones(len(test), bool)
+    rated = [record.train for record in records if has_values(record.train)]
+    rated = rated or [replace(test, scale=(test.values.min(), test.values.max()))]
+    if threshold is None:
+        kept = [record.threshold for record in records if record.threshold is not None]
+        threshold = min(kept + [liking_threshold(ratings, None) for ratings in rated])
+    options.number("threshold", threshold, *rated[0].scale)
+    if not (liked := test.values >= threshold).any():
+        raise DataError(f"No test rating reaches {threshold:g}. Lower the threshold.")
+    return liked
+
+
+def judge(
+    record: Record, test: Ratings, liked: np.ndarray, protocol: Protocol, name: str = "The model"
+) -> Judged:
+    """Make the lists of the users who liked a test item, and count their hits."""
+    rules.check(record, "mean", protocol.discovery)
+    k, items = protocol.k, eligible(record, protocol.candidates, protocol.min_ratings)
+    offered = np.ones(len(test), bool)
+    # What was not on offer is no miss. A candidate that the fit does not know still is.
+    if (own := offers(protocol.candidates, test.users, test.items)) is not None:
+        offered = own[test.user_index, test.item_index]
+    elif protocol.candidates is not None:
+        named = request(test.items, protocol.candidates, "item")[1]
+        offered = np.isin(test.item_index, named)
+    wanted = np.bincount(test.user_index[liked & offered], minlength=len(test.users))
+    if not len(judged := np.flatnonzero(wanted)):
+        raise DataError("No test item that a user liked is among the candidates.")
+
+    pairs = scoring.locate_unseen(record, test, name)
+    if protocol.among == "test":
+        allowed = offered & np.isin(pairs.items, items) if protocol.min_ratings else offered
+        rows = np.flatnonzero(allowed & (wanted > 0)[test.user_index])
+        rows, rank = _top_tested(record, test, pairs, rows, k)
+        row, item, hit = (
+            np.searchsorted(judged, test.user_index[rows]),
+            pairs.items[rows],
+            liked[rows],
+        )
+    else:
+        row, rank, item = _top_unrated(record, test.users[judged], items, pairs, protocol, name)
+        reachable = liked & (pairs.items >= 0)
+        good = pair_keys(test.user_index[reachable], pairs.items[reachable])
+        hit = np.isin(pair_keys(judged[row], item), good)
+
+    hits = np.bincount(row, hit, len(judged))
+    gain = np.bincount(row, hit / np.log2(rank + 1), len(judged))
+    possible = np.minimum(wanted[judged], min(k, len(test)))
+    ideal = np.cumsum(1 / np.log2(np.arange(possible.max()) + 2))[possible - 1]
+    each = {"precision": hits / k, "recall": hits / wanted[judged], "ndcg": gain / ideal}
+    return Judged(pd.DataFrame(each), row, item)
+
+
+def _top_unrated(
+    record: Record, asked: pd.Index, items: np.ndarray, test: Pairs, protocol: Protocol, name: str
+) -> np.ndarray:
+    """Return each pick's position in ``asked``, its rank and its item."""
+    users, found, known = ids.locate(record.train.users, asked), [], 0
+    offered = offers(protocol.candidates, asked, record.train.items[items])
+    for rows, parts in batches(record, users, len(items)):
+        own = holding(record, [part.result() for part in parts])
+        # Withheld pairs stay in the running, since they may be the test pairs themselves.
+        barred = [own.rated]
+        if own.choices is not None and own.withheld.nnz:
+            # A model of choices puts them all first, so the others would crowd out every hit.
+            tested = own.pairs(test.users[~test.cold], test.items[~test.cold])
+            barred.append(own.withheld > tested)
+            whose = slice(None) if record.totals is None else users[rows]
+            known += own.withheld.multiply(tested)[whose].nnz
+        rule = rules.rule_of(own, discovery=protocol.discovery)
+        theirs = None if offered is None else offered[rows]
+        picks = best_items(own, rule, users[rows], items, protocol.k, barred, theirs)
+        found.append((rows.start + picks.row, picks.rank, items[picks.column]))
+    if known:
+        warn(
+            f"{name} was given {known:,} of the {len(test):,} test pairs as withheld, so it "
+            "knows that they were chosen, and its lists' scores flatter it.",
+            DataWarning,
+        )
+    return np.hstack(found)
+
+
+def _top_tested(
+    record: Record, test: Ratings, pairs: Pairs, rows: np.ndarray, k: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return those of these test rows that are among their user's best ``k``, and their ranks."""
+    # Ties go by id, since the order of the file could give the ratings away.
+    merit = _merit(record, pairs[rows])
+    rows = rows[np.lexsort((test.item_index[rows], -merit, test.user_index[rows]))]
+    who = test.user_index[rows]
+    rank = np.arange(len(who)) - np.searchsorted(who, who) + 1
+    return rows[rank <= k], rank[rank <= k]
+
+
+def _merit(record: Record, pairs: Pairs) -> np.ndarray:
+    """Test items are known to be chosen, so ratings rank them, unless a fit's lists don't."""
+    if record.choices is None or record.choices.liked_from is not None:
+        return estimates.means(record, pairs)
+    users, slot = np.unique(pairs.users, return_inverse=True)
+    merit = np.full(len(pairs), -np.inf)
+    for rows in row_blocks((len(users), len(record.train.items))):
+        at = (slot >= rows.start) & (slot < rows.stop) & (pairs.items >= 0)
+        scores = record.choices.scores(record.interactions, users[rows])
+        merit[at] = scores[slot[at] - rows.start, pairs.items[at]]
+    return merit

@@ -1,1 +1,0 @@
-"""Ranked lists, and how good they are."""

@@ -1,1 +1,0 @@
-"""Summaries, diagnostics and ArviZ."""

@@ -1,1 +1,0 @@
-"""A fit as a DataTree and as a file."""

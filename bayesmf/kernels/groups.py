@@ -1,0 +1,192 @@
+"""Pairs grouped by row, for kernels that finish one row before they start the next."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from bayesmf.kernels.simd import aligned, fma, kernel, lanes, load, splat, store
+
+
+class Groups(NamedTuple):
+    """Row ``i`` owns entries ``starts[i]`` to ``starts[i + 1]`` of the other two arrays."""
+
+    starts: np.ndarray
+    columns: np.ndarray
+    positions: np.ndarray
+    """Where each entry stood before grouping."""
+
+    def pieces(self, cost_of_a_row: int, cost_of_a_piece: int) -> list[slice]:
+        """Cut the rows into runs of about equal work, counted in entries.
+
+        The cuts depend on the data alone, so results do not depend on the number of threads.
+        """
+        work = self.starts + cost_of_a_row * np.arange(len(self.starts))
+        count = (
+            min(2 * -(-work[-1] // (2 * cost_of_a_piece)), 256) if work[-1] > cost_of_a_piece else 1
+        )
+        cuts = np.unique(np.searchsorted(work, np.linspace(0, work[-1], count + 1)))
+        return list(map(slice, cuts[:-1], cuts[1:]))
+
+
+def group(rows: np.ndarray, columns: np.ndarray, size: int) -> Groups:
+    """Sort pairs by row, keeping their order within each."""
+    return Groups(*_counting_sort(rows, columns, size))
+
+
+@kernel
+def _counting_sort(
+    rows: np.ndarray, columns: np.ndarray, size: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    starts = np.zeros(size + 1, np.int64)
+    for row in rows:
+        starts[row + 1] += 1
+    for row in range(size):
+        starts[row + 1] += starts[row]
+    free = starts.copy()
+    sorted_columns, positions = np.empty(rows.size, np.int32), np.empty(rows.size, np.uint32)
+    for k, row in enumerate(rows):
+        sorted_columns[free[row]], positions[free[row]] = columns[k], k
+        free[row] += 1
+    return starts, sorted_columns, positions
+
+
+@kernel
+def draw_regression(
+    starts: np.ndarray,
+    members: np.ndarray,
+    values: np.ndarray | None,
+    scale: np.ndarray,
+    row_precision: np.ndarray,
+    residuals: np.ndarray,
+    weights: np.ndarray,
+    prior_ratio: np.ndarray,
+    noise: np.ndarray,
+    overshoot: float,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Draw each weight of a sparse regression in turn, and return them with the new residuals.
+
+    Weight ``k`` adds ``scale[i] * weights[k]``, times any value of that entry, to each of its
+    ``members`` ``i``, whose residuals have ``row_precision[i]``. Each column is a regression of its
+    own. Both the prior's precision ``prior_ratio`` and the standard normal ``noise`` are relative
+    to that column's unit of precision. ``overshoot`` is as in `row_draws.draw_rows`.
+    """
+    width, left = weights.shape[1], aligned(residuals)
+    stride, new = left.shape[1], weights.copy()
+    weighted = scale * row_precision
+    change = np.zeros(stride, left.dtype)
+    for k in range(len(weights)):
+        first, own = starts[k], members[starts[k] : starts[k + 1]]
+        evidence = 0.0
+        for n, i in enumerate(own):
+            evidence += weighted[i] * scale[i] * _entry(values, first + n) ** 2
+        for d in range(0, stride, lanes(left)):
+            sums = splat(left.dtype.type(0))
+            for n, i in enumerate(own):
+                sums = fma(
+                    splat(weighted[i] * _entry(values, first + n)), load(left, i * stride + d), sums
+                )
+            store(change, d, sums)
+        for d in range(width):
+            new[k, d] = _redrawn(
+                weights[k, d], evidence, change[d], prior_ratio[k, d], noise[k, d], overshoot
+            )
+            change[d] = weights[k, d] - new[k, d]
+        for d in range(0, stride, lanes(left)):
+            step = load(change, d)
+            for n, i in enumerate(own):
+                entry = splat(scale[i] * _entry(values, first + n))
+                store(left, i * stride + d, fma(entry, step, load(left, i * stride + d)))
+    return new, left[:, :width].copy()
+
+
+@kernel
+def regression_steps(
+    gram: np.ndarray,
+    slopes: np.ndarray,
+    weights: np.ndarray,
+    prior_ratio: np.ndarray,
+    noise: np.ndarray,
+    overshoot: float,
+) -> np.ndarray:
+    """Return how far `draw_regression` moves the weights, from a `packed_gram` and their slopes."""
+    steps = slopes.copy()  # each row becomes a step once its turn has come
+    for k in range(len(weights)):
+        first = k * (k + 1) // 2
+        for earlier in range(k):
+            for d in range(weights.shape[1]):
+                steps[k, d] -= gram[first + earlier] * steps[earlier, d]
+        for d in range(weights.shape[1]):
+            old, bend = weights[k, d], np.float64(gram[first + k])
+            new = _redrawn(old, bend, steps[k, d], prior_ratio[k, d], noise[k, d], overshoot)
+            steps[k, d] = new - old
+    return steps
+
+
+@kernel
+def _redrawn(
+    weight: float, bend: float, slope: float, prior: float, noise: float, overshoot: float
+) -> float:
+    precision = bend + prior
+    mean = (slope + bend * weight) / precision
+    return mean + overshoot * (mean - weight) + np.sqrt((1 - overshoot**2) / precision) * noise
+
+
+@kernel
+def packed_gram(groups: Groups, weights: np.ndarray, size: int) -> np.ndarray:
+    """Return the lower triangle of ``X' diag(weights) X``, row by row.
+
+    ``X`` has a 1 for each pair, and each of its rows has its columns in rising order.
+    """
+    gram = np.zeros(size * (size + 1) // 2, weights.dtype)
+    starts, columns, _ = groups
+    for i, weight in enumerate(weights):
+        for a in range(starts[i], starts[i + 1]):
+            first = np.uintp(columns[a] * (columns[a] + 1) // 2)
+            for column in columns[starts[i] : a + 1]:
+                gram[first + np.uintp(column)] += weight
+    return gram
+
+
+@kernel
+def _entry(values: np.ndarray | None, at: int) -> np.float32:
+    if values is None:  # numba settles this as it compiles
+        return np.float32(1)
+    return values[at]
+
+
+@kernel
+def weighted_sums(
+    values: np.ndarray, weights: np.ndarray, rows: np.ndarray, columns: np.ndarray, size: int
+) -> np.ndarray:
+    """Return, for each row, the sum over its pairs of ``values * weights[columns]``."""
+    sums = np.zeros(size)
+    for k in range(rows.size):
+        sums[np.uintp(rows[k])] += values[k] * weights[np.uintp(columns[k])]
+    return sums
+
+
+@kernel
+def regression_sums(
+    groups: np.ndarray,
+    values: np.ndarray | None,
+    weights: np.ndarray,
+    targets: np.ndarray,
+    scores: np.ndarray,
+    size: int,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return each group's sums of ``weight value^2`` and of ``weight value (target - score)``."""
+    bend, slope = np.zeros(size), np.zeros(size)
+    for k in range(groups.size):
+        group, weighted = np.uintp(groups[k]), weights[k] * _entry(values, k)
+        bend[group] += weighted * _entry(values, k)
+        slope[group] += weighted * (targets[k] - scores[k])
+    return bend, slope
+
+
+@kernel
+def add_by_group(
+    total: np.ndarray, groups: np.ndarray, values: np.ndarray | None, amounts: np.ndarray
+) -> None:
+    """Add ``amounts[groups] * values`` to ``total``."""
+    for k in range(groups.size):
+        total[k] += amounts[np.uintp(groups[k])] * _entry(values, k)

@@ -1,0 +1,163 @@
+"""Mean functions: what is known of a row apart from its ratings, as a shift of its prior."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from scipy.sparse import csr_array, hstack
+from scipy.sparse.linalg import LinearOperator, lsqr
+
+from bayesmf import kernels
+from bayesmf.data import features
+from bayesmf.errors import DataWarning, show, warn
+from bayesmf.model.blocks import Axis, Side
+from bayesmf.model.encodings import Encoding, encoding_of
+from bayesmf.model.parts import Data, Part, Symbols
+
+
+@dataclass(frozen=True, eq=False)
+class Design:
+    """A sparse matrix, with a row for each member of a side and a column for each of ``axis``.
+
+    Products take a ``power`` of its entries: their squares carry variances and curvatures.
+    """
+
+    side: Side
+    axis: Axis
+    rows: np.ndarray
+    columns: np.ndarray
+    values: Any
+
+    @cached_property
+    def matrix(self) -> csr_array:
+        return csr_array((self.values, (self.rows, self.columns)), (self.side.size, self.axis.size))
+
+    def data(self) -> Data:
+        name = f"{self.side.name}_{self.axis.name}"
+        fields = "rows", "columns", "values"
+        return {f"{name}_{x}": ((f"{name}_entry",), getattr(self, x)) for x in fields}
+
+    def declare(self, model: Symbols, weights: Any) -> Any:
+        rows, columns, values = (model[name] for name in self.data())
+        return kernels.graph.sparse_dot(
+            values, weights, rows, columns, model.dim_lengths[self.side.name]
+        )  # type: ignore[attr-defined]
+
+    def times(self, weights: np.ndarray, power: int = 1) -> np.ndarray:
+        return self.matrix**power @ weights
+
+    def transposed_times(self, rows: np.ndarray, power: int = 1) -> np.ndarray:
+        return (self.matrix**power).T @ rows
+
+    @cached_property
+    def flat(self) -> tuple[np.ndarray, np.ndarray]:
+        """A column of small weights that shift every row by about 1, and the design times it."""
+        operator = LinearOperator(
+            (self.side.size, self.axis.size),
+            matvec=lambda weights: self.times(weights[:, None]),
+            rmatvec=lambda rows: self.transposed_times(rows[:, None]),
+            dtype=float,
+        )
+        weights = lsqr(operator, np.ones(self.side.size), damp=1.0, iter_lim=30)[0][:, None]
+        return weights, self.times(weights)
+
+    @cached_property
+    def by_column(self) -> tuple[Any, ...]:
+        """The first arguments of `kernels.groups.draw_regression`."""
+        starts, members, positions = kernels.groups.group(self.columns, self.rows, self.axis.size)
+        values = self.values[positions].astype(np.float32)
+        return starts, members, values, np.ones(self.side.size, np.float32)
+
+
+@dataclass(frozen=True)
+class PriorMean(Part, ABC):
+    """Shifts a row's prior by ``design @ weights``. A block ``B`` has the weights ``B_<kind>``."""
+
+    @abstractmethod
+    def design(self, side: Side) -> Design:
+        """Return the design of the training rows, or of rows that are being folded in."""
+
+
+@dataclass(frozen=True)
+class History(PriorMean):
+    """``count ** -power`` times the sum of weights over a row's rated and withheld pairs."""
+
+    kind = "history"
+    power: float
+
+    def design(self, side: Side) -> Design:
+        scale = np.maximum(side.history_counts, 1.0) ** -self.power
+        return _PairDesign(side, side.facing, side.history, side.facing.history, scale)
+
+
+class _PairDesign(Design):
+    """The entries are the pairs, wherever they lie, and ``values`` has one for each whole row."""
+
+    @cached_property
+    def matrix(self) -> csr_array:
+        return Design(self.side, self.axis, self.rows, self.columns, self.values[self.rows]).matrix
+
+    def data(self) -> Data:
+        return {
+            f"history_{self.side.name}_index": (("pair",), self.rows),
+            f"history_{self.side.other}_index": (("pair",), self.columns),
+            f"{self.side.name}_history_scale": ((self.side.name,), self.values),
+        }
+
+    def declare(self, model: Symbols, weights: Any) -> Any:
+        rows, columns, scale = (model[name] for name in self.data())
+        return scale[:, None] * kernels.graph.pair_sum(weights, rows, columns, scale.shape[0])
+
+    def times(self, weights: np.ndarray, power: int = 1) -> np.ndarray:
+        return self.values[:, None] ** power * self.side.history_sums(weights)
+
+    def transposed_times(self, rows: np.ndarray, power: int = 1) -> np.ndarray:
+        return self.side.facing.history_sums(self.values[:, None] ** power * rows)
+
+    @cached_property
+    def by_column(self) -> tuple[Any, ...]:
+        return *self.side.facing.history_groups[:2], None, self.values.astype(np.float32)
+
+
+@dataclass(frozen=True, eq=False)
+class Features(PriorMean):
+    """``sum_g F_g W_g``, where ``F_g`` encodes column ``g`` of a side's table of features."""
+
+    kind = "features"
+    encodings: tuple[Encoding, ...]
+
+    @classmethod
+    def of(cls, side: Side) -> Self | None:
+        """Return the mean for a side's training rows, or None if they have no usable feature."""
+        if (table := side.ratings._features(side.name)) is None:
+            return None
+        found = {x: encoding_of(x, y) for x, y in features.rows_for(table, side.ids).items()}
+        if useless := [show(name) for name, encoding in found.items() if encoding is None]:
+            warn(
+                f"The {side.name} features {', '.join(useless)} are left out, since the rated "
+                f"{side.name}s all have the same value, or no two have.",
+                DataWarning,
+                "Drop them or, for free text, name them in read_features's {text}.",
+            )
+        encodings = tuple(x for x in found.values() if x is not None)
+        return cls(encodings) if encodings else None
+
+    @cached_property
+    def groups(self) -> np.ndarray:
+        """Which of the encodings each column of the design belongs to."""
+        return np.array([k for k, x in enumerate(self.encodings) for _ in x.names], int)
+
+    def matrix(self, table: pd.DataFrame, ids: pd.Index) -> csr_array:
+        """Return the design's rows for these ids."""
+        rows = features.rows_for(table, ids)
+        return hstack([encode(rows[encode.column]) for encode in self.encodings], format="csr")
+
+    def design(self, side: Side) -> Design:
+        entries = self.matrix(side.ratings._features(side.name), side.ids).tocoo()
+        names = [name for encoding in self.encodings for name in encoding.names]
+        axis = Axis(f"{side.name}_feature", len(names), names)
+        rows, columns = (x.astype(np.int32) for x in entries.coords)
+        return Design(side, axis, rows, columns, entries.data)

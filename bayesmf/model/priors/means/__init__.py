@@ -1,1 +1,0 @@
-"""What is known of a row apart from its ratings, as a shift of its prior."""

@@ -1,1 +1,0 @@
-"""The terms that add up to a pair's score."""

@@ -1,1 +1,0 @@
-"""numba kernels, and the PyTensor Ops around them: the loops over ratings."""
