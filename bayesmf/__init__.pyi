@@ -1,7 +1,7 @@
 from . import baselines as baselines
 from . import datasets as datasets
 from . import plots as plots
-from .completion.wsnm import WSNM as WSNM
+from .completion.models import WSNM as WSNM
 from .data import Ratings as Ratings
 from .data import read_features as read_features
 from .data import read_pairs as read_pairs

@@ -4,7 +4,7 @@ Each takes one fit or a dict of fits by name, draws on Matplotlib axes and retur
 follow the style in force, such as ``az.style.use("arviz-variat")``.
 """
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from itertools import cycle, pairwise
 from typing import Any
 
@@ -15,11 +15,9 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter, StrMethodFormatter
 
 from bayesmf.data.pairs import Pairs
 from bayesmf.errors import DataError
-from bayesmf.evaluation.calibration import inside
-from bayesmf.evaluation.held_out import Fits, records_of
+from bayesmf.evaluation import Fits, Records, inside, records_of
 from bayesmf.fit import estimates, scoring
 from bayesmf.fit.fit import Fit
-from bayesmf.fit.record import Record
 from bayesmf.runtime import options
 
 __all__ = ["calibration", "error_by_activity", "learning_curves", "recommendations", "spectrum"]
@@ -81,21 +79,20 @@ def error_by_activity(fits: Fit | Fits, test: Any, *, ax: Axes | None = None) ->
     counts, _ = first.counts_of(Pairs.locate(first.train, test))
     edges = np.r_[-1, 0, 5 * 2 ** np.arange(30)]
     used, group = np.unique(np.searchsorted(edges, counts) - 1, return_inverse=True)
-    curves, errors = {}, []
-    for (name, record), aside in zip(records.items(), _side_by_side(len(records)), strict=True):
+    curves = {}
+    for name, record in records.items():
         means = estimates.means(record, scoring.locate_unseen(record, test, repr(name)))
         squares = scoring.clipped_error(means, test.values, record.train.scale) ** 2
         parts = (group == k for k in range(len(used)))
         mse, se = np.transpose([_mean_and_se(squares[at], test.user_index[at]) for at in parts])
-        curves[name] = np.arange(len(used)) + aside, np.sqrt(mse)
-        errors.append(se / 2 / np.sqrt(np.maximum(mse, 1e-30)))
+        curves[name] = np.arange(len(used)), np.sqrt(mse), se / 2 / np.sqrt(np.maximum(mse, 1e-30))
     xlabel = "User's number of training ratings\n(test ratings in brackets)"
     ax = _axes(ax, xlabel, "Test RMSE ± 1 s.e. (rating units)")
     spans = [f"{low + 1}-{high}" if high else "0" for low, high in pairwise(edges)]
     labels = [f"{spans[k]}\n({size:,})" for k, size in zip(used, np.bincount(group), strict=True)]
     slant: dict[str, Any] = {"rotation": 45, "ha": "right"} if len(used) > _MOST_UPRIGHT else {}
     ax.set_xticks(range(len(used)), labels, fontsize=9, **slant)
-    return _lines(ax, curves, errors)
+    return _lines(ax, curves, width=1)
 
 
 def calibration(fits: Fit | Fits, test: Any, *, ax: Axes | None = None) -> Axes:
@@ -119,17 +116,16 @@ def calibration(fits: Fit | Fits, test: Any, *, ax: Axes | None = None) -> Axes:
     """
     records = _records(fits)
     test, claimed = scoring.ratings_for(records.values(), test), np.r_[0.1:0.95:0.1, 0.95, 0.99]
-    curves, errors = {}, []
-    for (name, record), aside in zip(records.items(), _side_by_side(len(records)), strict=True):
+    curves = {}
+    for name, record in records.items():
         shares = inside(record, test, claimed, repr(name))
         found, se = np.transpose([_mean_and_se(x, test.user_index) for x in shares])
-        curves[name] = claimed + aside / 20, 100 * (found - claimed)
-        errors.append(100 * se)
+        curves[name] = claimed, 100 * (found - claimed), 100 * se
     xlabel = f"Probability of the interval\n({len(test):,} test ratings at each)"
     ax = _axes(ax, xlabel, "Excess inside it ± 1 s.e. (points)")
     ax.axhline(0, color="0.6", linestyle=":")
     ax.xaxis.set_major_formatter(PercentFormatter(1))
-    return _lines(ax, curves, errors)
+    return _lines(ax, curves, width=0.05)
 
 
 def spectrum(fits: Fit | Fits, *, ax: Axes | None = None) -> Axes:
@@ -216,7 +212,7 @@ def recommendations(
     return ax
 
 
-def _records(fits: Fit | Fits) -> dict[Hashable, Record]:
+def _records(fits: Fit | Fits) -> Records:
     if isinstance(fits, Fit):
         fits = {fits._record.model.partition("(")[0]: fits}
     return records_of(fits)
@@ -236,38 +232,26 @@ def _mean_and_se(values: np.ndarray, users: np.ndarray) -> tuple[float, float]:
     return mean, np.sqrt(totals @ totals * size / (size - 1)) / len(values) if size > 1 else np.nan
 
 
-def _side_by_side(count: int) -> np.ndarray:
-    """Return offsets that keep several fits' bars apart within one bin."""
-    return (np.arange(count) - (count - 1) / 2) * min(0.12, 0.6 / count)
-
-
 def _lines(
-    ax: Axes,
-    curves: Mapping[Hashable, tuple[Any, Any]],
-    errors: Sequence[np.ndarray] = (),
-    *,
-    marked: bool = True,
+    ax: Axes, curves: Mapping[Hashable, tuple[Any, ...]], *, width: float = 0, marked: bool = True
 ) -> Axes:
-    """Draw named curves, with their legend beside the axes, where it hides nothing."""
-    lines = []
+    """Draw named curves of x, y and any error, side by side within a ``width`` around each x."""
+    count, lines = len(curves), []
+    offsets = (np.arange(count) - (count - 1) / 2) * min(0.12, 0.6 / count) * width
     # Each curve differs in more than its colour, and shows through one that lies on top of it.
-    looks = zip(cycle("osD^v"), cycle(("-", "--", "-.", ":")))
-    for (x, y), (marker, style) in zip(curves.values(), looks, strict=False):
+    looks = zip(offsets, cycle("osD^v"), cycle(("-", "--", "-.", ":")))
+    for (x, y, *errors), (offset, marker, style) in zip(curves.values(), looks, strict=True):
         shown = marker if marked or len(x) == 1 else ""
-        lines += ax.plot(x, y, linestyle=style, marker=shown, markersize=4)
-    for line, (x, y), error in zip(lines, curves.values(), errors, strict=False):
-        ax.vlines(x, y - error, y + error, line.get_color(), linewidth=1)
-    _legend(ax, lines, curves)
-    return ax
-
-
-def _legend(ax: Axes, lines: list[Any], names: Iterable[Hashable]) -> None:
-    legend = ax.legend(
-        lines, [" "] * len(lines), loc="upper left", bbox_to_anchor=(1, 1), fontsize="medium"
-    )
-    # Set afterwards, since Matplotlib drops a label such as _a and typesets one such as $x$.
-    for text, name in zip(legend.get_texts(), names, strict=True):
+        lines += ax.plot(x + offset, y, linestyle=style, marker=shown, markersize=4)
+        for error in errors:
+            ax.vlines(x + offset, y - error, y + error, lines[-1].get_color(), linewidth=1)
+    # The legend is beside the axes, where it hides nothing. Its names are set afterwards, since
+    # Matplotlib drops a label such as _a and typesets one such as $x$.
+    blanks = [" "] * count
+    legend = ax.legend(lines, blanks, loc="upper left", bbox_to_anchor=(1, 1), fontsize="medium")
+    for text, name in zip(legend.get_texts(), curves, strict=True):
         text.set(text=_label(name), parse_math=False)
+    return ax
 
 
 def _label(name: Any) -> str:

@@ -10,7 +10,7 @@ from matplotlib.lines import Line2D
 import bayesmf as bmf
 from bayesmf import plots
 from bayesmf.baselines import Biases, ItemMean
-from bayesmf.evaluation.calibration import inside
+from bayesmf.evaluation import inside
 from tests.fit.helpers import random_fit
 
 TRAIN, TEST = bmf.datasets.simulate(users=150, items=60, ratings=1500).split()

@@ -18,7 +18,7 @@ from honesty import FIELD, ratings_of
 from splits import markdown
 
 import bayesmf as bmf
-from bayesmf.evaluation.calibration import inside
+from bayesmf.evaluation import inside
 from bayesmf.inference.audit import Audit
 
 

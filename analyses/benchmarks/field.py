@@ -15,7 +15,7 @@ from honesty import FIELD, SETS, ratings_of
 from splits import markdown
 
 import bayesmf as bmf
-from bayesmf.evaluation.calibration import inside
+from bayesmf.evaluation import inside
 from bayesmf.fit.scoring import average_errors, clipped_error
 
 

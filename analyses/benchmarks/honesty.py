@@ -18,8 +18,8 @@ import pandas as pd
 from splits import markdown, split
 
 import bayesmf as bmf
-from bayesmf.completion import base
-from bayesmf.evaluation.calibration import inside
+from bayesmf.completion import models as completion
+from bayesmf.evaluation import inside
 from bayesmf.inference.audit import Audit
 
 FIELD = ["amazon-music", "book-crossing", "ccle", "filmtrust", "insteval", "jester", "steam"]
@@ -55,7 +55,7 @@ def timed(method: Callable, train: bmf.Ratings) -> tuple[bmf.Fit, dict[str, str]
         return run
 
     with ExitStack() as stack:
-        for owner, name in ((Audit, "point"), (Audit, "posterior"), (base, "audited")):
+        for owner, name in ((Audit, "point"), (Audit, "posterior"), (completion, "_audited")):
             stack.enter_context(mock.patch.object(owner, name, clocked(getattr(owner, name))))
         began = time.process_time()
         fit = method(train)

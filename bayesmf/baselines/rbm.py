@@ -1,29 +1,25 @@
-"""The conditional restricted Boltzmann machine."""
+"""The conditional restricted Boltzmann machine, trained by contrastive divergence."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
-import xarray as xr
 
-from bayesmf.baselines.contrastive_divergence import (
-    Machine,
-    expected_ratings,
-    infer_hidden,
-    train_epoch,
-)
-from bayesmf.baselines.stopping import stop_early
 from bayesmf.data import Ratings
 from bayesmf.data.feedback import training_ratings
 from bayesmf.data.levels import levels_or_quantiles, nearest
+from bayesmf.data.pairs import Pairs
 from bayesmf.errors import FitError
 from bayesmf.fit.fit import Fit
 from bayesmf.fit.predictors import RBMPredictor
 from bayesmf.inference.iterations import Iterate
-from bayesmf.inference.validation import Validation
-from bayesmf.kernels.groups import group
+from bayesmf.inference.training import Trainer, one_draw, stop_early
+from bayesmf.kernels.groups import Groups, group
+from bayesmf.kernels.simd import kernel
 from bayesmf.runtime import memory, options
+from bayesmf.runtime.threads import blocks
 
 # Chosen on validation slices of MovieLens 100K and 1M, MovieTweetings and simulated ratings.
 TERM_SIZES = (2.0, 1.0, 0.3)
@@ -31,7 +27,8 @@ RATE_AT_A_MILLION = 0.003
 SHARED_RATE = 0.1
 AVERAGING = 0.2
 
-type _Snapshot = tuple[Machine, np.ndarray]
+_PSEUDO_RATINGS = 5
+_PAIRS_AT_ONCE = 1 << 14
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,28 +97,41 @@ class RBM:
         train, rng = training_ratings(train), options.generator(seed)
         size = 4 * (self.hidden + 1) * (18 * len(train.items) + 4 * len(train.users))
         memory.room_for(size, f"An RBM with {self.hidden:,} hidden units", "Use fewer.")
-        values = levels_or_quantiles(train)
-        stopped = stop_early(
-            lambda ratings, held_out: self._epochs(ratings, values, held_out, rng),
-            lambda snapshot: _predictor(*snapshot, train, values),
-            train,
-            validation,
-            rng,
-            label="RBM",
-            max_iter=max_iter,
-            patience=patience,
-            progress=progress,
-        )
-        predictor = _predictor(*stopped.outcome.value, train, values)
-        return stopped.fit(predictor, train, self, "contrastive divergence")
+        trainer = Trainer(self, train, validation, rng, progress, tunes=True)
+        algorithm = partial(ContrastiveDivergence, self, levels_or_quantiles(train), rng)
+        return stop_early(trainer, algorithm, "contrastive divergence", max_iter, patience)
 
-    def _epochs(
-        self,
-        train: Ratings,
-        values: np.ndarray,
-        held_out: Validation | None,
-        rng: np.random.Generator,
-    ) -> Iterator[Iterate[_Snapshot]]:
+
+class Machine(NamedTuple):
+    """An RBM in float32. Item ``i`` at level ``k`` sends ``terms[k] @ (weights[i] + weights[-1])``.
+
+    Unit 0 is always on, so its weights are the items' biases. Term 0 is constant, so it is the
+    conditional input; a withheld rating is a last row of ``terms`` that has only this one.
+    """
+
+    weights: np.ndarray
+    """(item + 1, term, unit). The last row is shared by all items."""
+    hidden_bias: np.ndarray
+    level_bias: np.ndarray
+    terms: np.ndarray
+    """(level + 1, term). It is never trained."""
+
+
+type Snapshot = tuple[Machine, np.ndarray]
+"""A machine, and the result of `infer_hidden`."""
+
+
+@dataclass(frozen=True)
+class ContrastiveDivergence:
+    """The training of ``model`` on ``train``, whose levels have these ``values``."""
+
+    model: RBM
+    values: np.ndarray
+    rng: np.random.Generator
+    train: Ratings
+
+    def iterates(self) -> Iterator[Iterate[Snapshot]]:
+        train, values, rng = self.train, self.values, self.rng
         rated = nearest(values, train.values)
         items = np.r_[train.item_index, train.withheld_item_index]
         users = group(np.r_[train.user_index, train.withheld_user_index], items, len(train.users))
@@ -131,22 +141,38 @@ class RBM:
         rate = RATE_AT_A_MILLION * (len(train) / 1e6) ** -0.2
         shared_rate = SHARED_RATE / np.sqrt(len(raters))
         counts = np.maximum(np.bincount(items, minlength=len(train.items)), 1)
-        shrink = np.exp(-rate * self.penalty / counts).astype(np.float32)
-        machine = average = _start(values, rated, len(train.items), self.hidden, rng)
+        shrink = np.exp(-rate * self.model.penalty / counts).astype(np.float32)
+        machine = average = _start(values, rated, len(train.items), self.model.hidden, rng)
         while True:
             order = rng.permutation(raters)
             train_epoch(machine, users, levels, order, rate, shared_rate, shrink, rng)
             pairs = zip(average, machine, strict=True)
             average = Machine(*(old + AVERAGING * (new - old) for old, new in pairs))
-            hidden = infer_hidden(average, users, levels)
-            fitted = expected_ratings(average, hidden, values, train.user_index, train.item_index)
-            row = {"train_rmse": np.sqrt(np.mean((fitted - train.values) ** 2))}
-            if not np.isfinite(row["train_rmse"]):
+            snapshot = average, infer_hidden(average, users, levels)
+            rmse = np.sqrt(np.mean((self.means(snapshot, Pairs.of(train)) - train.values) ** 2))
+            if not np.isfinite(rmse):
                 raise FitError("The RBM's weights stopped being finite. Raise penalty.")
-            if held_out is not None:
-                asked = held_out.pairs.users, held_out.pairs.items
-                row |= held_out.errors(expected_ratings(average, hidden, values, *asked))
-            yield Iterate((average, hidden), row)
+            yield Iterate(snapshot, {"train_rmse": rmse})
+
+    def means(self, snapshot: Snapshot, pairs: Pairs) -> np.ndarray:
+        """Predict as the `predictor` would, but several times sooner."""
+        runs = blocks(len(pairs), _PAIRS_AT_ONCE)
+        chances = (_down(*snapshot, pairs.users[at], pairs.items[at]) for at in runs)
+        lowest = self.values[0]  # in single precision, the chances do not quite sum to 1
+        return lowest + np.concatenate([x @ (self.values - lowest) for x in chances])
+
+    def predictor(self, snapshot: Snapshot, error_sd: float) -> RBMPredictor:
+        machine, hidden = snapshot
+        variables = {
+            "hidden": (("user", "unit"), hidden[:-1]),
+            "weights": (("item", "term", "unit"), machine.weights[:-1]),
+            "shared_weights": (("term", "unit"), machine.weights[-1]),
+            "hidden_bias": (("unit",), machine.hidden_bias),
+            "level_bias": (("level",), machine.level_bias),
+            "terms": (("level", "term"), machine.terms[:-1]),
+        }
+        labels = {"user": self.train.users, "item": self.train.items, "level": self.values}
+        return RBMPredictor(one_draw(variables, **labels))
 
 
 def _start(
@@ -165,19 +191,111 @@ def _start(
     return Machine(*(np.ascontiguousarray(x, np.float32) for x in arrays))
 
 
-def _predictor(
-    machine: Machine, hidden: np.ndarray, train: Ratings, values: np.ndarray
-) -> RBMPredictor:
-    point = xr.Dataset(
-        {
-            "hidden": (("user", "unit"), hidden[:-1]),
-            "weights": (("item", "term", "unit"), machine.weights[:-1]),
-            "shared_weights": (("term", "unit"), machine.weights[-1]),
-            "hidden_bias": ("unit", machine.hidden_bias),
-            "level_bias": ("level", machine.level_bias),
-            "terms": (("level", "term"), machine.terms[:-1]),
-        },
-        {"user": train.users, "item": train.items, "level": values},
-    )
-    point = point.assign_coords({dim: np.arange(point.sizes[dim]) for dim in ("term", "unit")})
-    return RBMPredictor(point.expand_dims(chain=[0], draw=[0]))
+@kernel
+def _up(machine: Machine, items: np.ndarray, levels: np.ndarray, hidden: np.ndarray) -> None:
+    """Fill in the probability that each hidden unit is on."""
+    weights, hidden_bias, _, terms = machine
+    inputs = hidden_bias.copy()
+    for term in range(terms.shape[1]):
+        total = np.float32(0)
+        for n in range(len(items)):
+            size, row = terms[levels[n], term], weights[items[n], term]
+            total += size
+            for j in range(len(inputs)):
+                inputs[j] += size * row[j]
+        for j in range(len(inputs)):
+            inputs[j] += total * weights[-1, term, j]
+    for j in range(len(inputs)):
+        hidden[j] = 1 / (1 + np.exp(-inputs[j]))
+    hidden[0] = 1
+
+
+@kernel
+def _down(machine: Machine, hidden: np.ndarray, users: np.ndarray, items: np.ndarray) -> np.ndarray:
+    """Return each pair's probability of each level. Item -1 has only the shared weights."""
+    weights, _, level_bias, terms = machine
+    chances = np.empty((len(items), len(level_bias)), np.float32)
+    for n in range(len(items)):
+        units, own = hidden[users[n]], np.float32(items[n] >= 0)
+        for k in range(len(level_bias)):
+            chances[n, k] = level_bias[k]
+        for term in range(1, terms.shape[1]):
+            score, row, shared = np.float32(0), weights[items[n], term], weights[-1, term]
+            for j in range(len(units)):
+                score += (own * row[j] + shared[j]) * units[j]
+            for k in range(len(level_bias)):
+                chances[n, k] += score * terms[k, term]
+        highest, total = chances[n, 0], np.float32(0)
+        for k in range(len(level_bias)):
+            highest = max(highest, chances[n, k])
+        for k in range(len(level_bias)):
+            chances[n, k] = np.exp(chances[n, k] - highest)
+            total += chances[n, k]
+        for k in range(len(level_bias)):
+            chances[n, k] /= total
+    return chances
+
+
+@kernel
+def infer_hidden(machine: Machine, users: Groups, levels: np.ndarray) -> np.ndarray:
+    """Return each user's hidden probabilities, and a last row for a user with no ratings."""
+    starts = users.starts
+    hidden = np.empty((len(starts), len(machine.hidden_bias)), np.float32)
+    for user in range(len(starts)):
+        own = slice(starts[user], starts[min(user + 1, len(starts) - 1)])
+        _up(machine, users.columns[own], levels[own], hidden[user])
+    return hidden
+
+
+@kernel
+def train_epoch(
+    machine: Machine,
+    users: Groups,
+    levels: np.ndarray,
+    order: np.ndarray,
+    rate: float,
+    shared_rate: float,
+    shrink: np.ndarray,
+    rng: np.random.Generator,
+) -> None:
+    """Take a step of CD-1 for each user of ``order``, in place.
+
+    Each step on an item's weights also multiplies them by its ``shrink``.
+    """
+    weights, hidden_bias, level_bias, terms = machine
+    seen, dreamt = np.empty_like(hidden_bias), np.empty_like(hidden_bias)
+    drawn, withheld = np.empty((1, len(seen)), np.float32), len(level_bias)
+    for user in order:
+        own = slice(users.starts[user], users.starts[user + 1])
+        items, real = users.columns[own], levels[own]
+        _up(machine, items, real, seen)
+        for j in range(len(seen)):
+            drawn[0, j] = rng.random() < seen[j]
+        fake, chances = real.copy(), _down(machine, drawn, np.zeros_like(items), items)
+        for n in range(len(items)):
+            if real[n] != withheld:
+                left, level = rng.random(), 0
+                while level < withheld - 1 and left > chances[n, level]:
+                    left, level = left - chances[n, level], level + 1
+                fake[n] = level
+        _up(machine, items, fake, dreamt)
+
+        # A user with many ratings must not throw what all users share far off.
+        share = shared_rate / (len(items) + _PSEUDO_RATINGS)
+        for term in range(terms.shape[1]):
+            all_up = all_down = 0.0
+            for n in range(len(items)):
+                up, down = terms[real[n], term], terms[fake[n], term]
+                all_up, all_down = all_up + up, all_down + down
+                row, keep, step = weights[items[n], term], shrink[items[n]], np.float32(rate)
+                for j in range(len(seen)):
+                    row[j] = keep * row[j] + step * (up * seen[j] - down * dreamt[j])
+            if term:
+                for j in range(len(seen)):
+                    weights[-1, term, j] += share * (all_up * seen[j] - all_down * dreamt[j])
+        for n in range(len(items)):
+            if real[n] != withheld:
+                level_bias[real[n]] += share
+                level_bias[fake[n]] -= share
+        for j in range(len(seen)):
+            hidden_bias[j] += 2 * rate * (seen[j] - dreamt[j])

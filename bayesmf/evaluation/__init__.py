@@ -1,1 +1,149 @@
-"""Comparing, cross-validating and blending."""
+"""Score any fit on held-out ratings or lists, for comparing, blending and plotting."""
+
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from bayesmf.data import Ratings
+from bayesmf.data.feedback import has_values
+from bayesmf.data.levels import nearest
+from bayesmf.data.pairs import Pairs
+from bayesmf.errors import DataError
+from bayesmf.fit import estimates, ranking, scoring
+from bayesmf.fit.fit import Fit
+from bayesmf.fit.ranking import Protocol
+from bayesmf.fit.record import Record
+from bayesmf.model.likelihoods.predictive import Ends, Levels, Predictive
+
+type Fits = Mapping[Any, Fit]
+type Records = dict[Hashable, Record]
+
+
+class RatingScores(NamedTuple):
+    """Each rating's log score, and the error of its clipped prediction, and how many are cold.
+
+    PSIS-LOO adds ``p``, the effective number of parameters, and its check: a ``pareto_k`` above
+    ``good_k`` is trouble.
+    """
+
+    log: np.ndarray
+    error: np.ndarray
+    n_cold: int
+    p: float = np.nan
+    pareto_k: Any = None
+    good_k: Any = None
+
+
+def records_of(fits: Fits) -> Records:
+    """Check a dict of fits, and open them."""
+    if not isinstance(fits, Mapping) or not fits:
+        raise DataError("Give a dict from names to fits, such as {'pmf': fit}, with at least one.")
+    for name, fit in fits.items():
+        if not isinstance(fit, Fit):
+            raise DataError(
+                f"{name!r} is a {type(fit).__name__}, not a Fit. Pass what a model's fit or "
+                "sample returns."
+            )
+    return {name: fit._record for name, fit in fits.items()}
+
+
+def same_rows(a: Ratings, b: Ratings) -> bool:
+    """Return whether both hold the same ratings in the same order."""
+    if not np.array_equal(a.values, b.values):
+        return False
+    pairs = Pairs.locate(a, b)
+    return np.array_equal(pairs.users, a.user_index) and np.array_equal(pairs.items, a.item_index)
+
+
+def score_ratings(record: Record, pairs: Pairs, values: np.ndarray, levels: Levels) -> RatingScores:
+    """Score any fit on these ratings."""
+
+    def judge(predictive: Predictive, at: np.ndarray) -> estimates.Columns:
+        return {"log": predictive.log_score(values[at], levels), "mean": predictive.mean()}
+
+    columns = estimates.over_predictive(record, pairs, judge)
+    error = scoring.clipped_error(columns["mean"], values, record.train.scale)
+    return RatingScores(columns["log"].astype(float), error, int(pairs.cold.sum()))
+
+
+def inside(
+    record: Record, test: Ratings, probabilities: Iterable[float], name: str = "The model"
+) -> np.ndarray:
+    """Return how much of each rating is in each central interval, with shape (interval, rating).
+
+    A level, or an end of the scale, stands for a whole stretch of the predictive distribution, and
+    counts by the share of it that the interval covers. This is the non-randomised PIT (Czado,
+    Gneiting and Held, Biometrics 2009), by which a right forecast has just the coverage it claims.
+    """
+    pairs = scoring.locate_unseen(record, test, name)
+    levels = scoring.common_levels({name: record}, test.values)
+
+    def stretch(predictive: Predictive, at: np.ndarray) -> estimates.Columns:
+        values = test.values[at]
+        if isinstance(levels, np.ndarray):
+            each, own = predictive.level_probabilities(levels), nearest(levels, values)
+            high, mass = (x[np.arange(len(at)), own] for x in (each.cumsum(1), each))
+            return {"low": high - mass, "high": high}
+        bottom, top = levels or Ends(*record.train.scale)
+        below = predictive.cdf(values.clip(bottom, top))
+        low, high = np.where(values <= bottom, 0, below), np.where(values >= top, 1, below)
+        return {"low": low, "high": high}
+
+    columns = estimates.over_predictive(record, pairs, stretch)
+    low, width = columns["low"], np.maximum(columns["high"] - columns["low"], 1e-12)
+    tails = np.array([estimates.tails_of(x) for x in probabilities])
+    lower, upper = (np.clip((x[:, None] - low) / width, 0, 1) for x in tails.T)
+    return upper - lower
+
+
+def protocol_of(**given: Any) -> Protocol | None:
+    """Return the rules for scoring lists, or None if no option asks for that."""
+    given = {name: value for name, value in given.items() if value is not None}
+    return Protocol(**given) if given else None
+
+
+def predicting(records: Records, test: Ratings) -> Records:
+    """Return the fits whose ratings can be scored on this test."""
+    return {name: x for name, x in records.items() if has_values(x.train) and has_values(test)}
+
+
+def list_table(records: Records, test: Ratings, protocol: Protocol) -> pd.DataFrame:
+    """Return how good and how varied each fit's lists are, on the same users."""
+    test, liked = ranking.listable(records.values(), test, protocol)
+    rows, ndcgs = [], []
+    for name, record in records.items():
+        judged, row = ranking.judge(record, test, liked, protocol, repr(name)), {}
+        for measure in ("ndcg", "recall"):
+            row[measure], row[f"{measure}_se"] = _mean_and_se(judged.by_user[measure].to_numpy())
+        row["catalogue"], row["catalogue_se"] = _catalogue(judged, len(record.train.items))
+        row["popularity"], row["popularity_se"] = _popularity(judged, record)
+        rows.append(row)
+        ndcgs.append(judged.by_user["ndcg"].to_numpy())
+    best = max(ndcgs, key=np.mean)
+    table = pd.DataFrame(rows)
+    table[["ndcg_diff", "ndcg_dse"]] = [_mean_and_se(each - best) for each in ndcgs]
+    return table.assign(n_users=len(best))
+
+
+def _mean_and_se(values: np.ndarray) -> tuple[float, float]:
+    """Return a mean over users and its standard error."""
+    if len(values) < 2:
+        return (values[0] if len(values) else np.nan), np.nan
+    return values.mean(), values.std(ddof=1) / np.sqrt(len(values))
+
+
+def _catalogue(judged: ranking.Judged, size: int) -> tuple[float, float]:
+    """Return the share of the items that are on some list, and its jackknife standard error."""
+    users, lists = len(judged.by_user), np.bincount(judged.item, minlength=size)
+    # Leaving a user out loses the items that only they were given.
+    lost = np.bincount(judged.row, lists[judged.item] == 1, users)
+    return np.count_nonzero(lists) / size, (users - 1) * _mean_and_se(lost)[1] / size
+
+
+def _popularity(judged: ranking.Judged, record: Record) -> tuple[float, float]:
+    """Return the share of the training users who rated a listed item, on average."""
+    shares = record.counts("item")[judged.item] / len(record.train.users)
+    lengths = np.bincount(judged.row)
+    return _mean_and_se(np.bincount(judged.row, shares)[lengths > 0] / lengths[lengths > 0])

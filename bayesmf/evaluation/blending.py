@@ -1,22 +1,20 @@
 """A linear combination of fits."""
 
-from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
-import xarray as xr
 from scipy.optimize import nnls
 
 from bayesmf.data.pairs import Pairs
 from bayesmf.errors import DataError
-from bayesmf.evaluation import held_out
-from bayesmf.evaluation.held_out import Fits
+from bayesmf.evaluation import Fits, Records, records_of, same_rows
 from bayesmf.fit import estimates, scoring
 from bayesmf.fit.fit import Fit
 from bayesmf.fit.predictors import BlendPredictor
 from bayesmf.fit.record import Record
 from bayesmf.fit.rules import is_rated
 from bayesmf.inference.expected_error import Misses, with_expected_error
+from bayesmf.inference.training import one_draw
 
 _RATINGS_A_WEIGHT = 5
 
@@ -49,8 +47,8 @@ def blend(fits: Fits, validation: Any, *, refits: Fits | None = None) -> Fit:
     >>> bmf.blend({name: model.fit(train) for name, model in models.items()}, validation).status
     'completed'
     """
-    records = held_out.records_of(fits)
-    members = records if refits is None else held_out.records_of(refits)
+    records = records_of(fits)
+    members = records if refits is None else records_of(refits)
     names = [str(name) for name in records]
     if len(set(names)) < len(names):
         raise DataError(f"The names of the fits must differ as text too, unlike {list(records)}.")
@@ -83,8 +81,7 @@ def blend(fits: Fits, validation: Any, *, refits: Fits | None = None) -> Fit:
     )
     offset = target.mean() - centre @ weights
     error = scoring.clipped_error(offset + predicted @ weights, target, train.scale)
-    point = xr.Dataset({"offset": offset, "weight": ("member", weights)}, {"member": names})
-    posterior = point.expand_dims(chain=[0], draw=[0])
+    posterior = one_draw({"offset": ((), offset), "weight": (("member",), weights)}, member=names)
     record = Record(
         predictor=BlendPredictor(posterior, [members[name].predictor for name in records]),
         train=final.train,
@@ -101,16 +98,13 @@ def blend(fits: Fits, validation: Any, *, refits: Fits | None = None) -> Fit:
     return Fit(with_expected_error(record, misses, misses.rmse / (1 - free / n)))
 
 
-def _first(records: dict[Hashable, Record]) -> Record:
+def _first(records: Records) -> Record:
     """Return the first record, if all the others have its ratings."""
     first, train = next((name, record.train) for name, record in records.items())
     for name, record in records.items():
         other = record.whole("Blending").train
-        if not (
-            train.users.equals(other.users)
-            and train.items.equals(other.items)
-            and held_out.same_rows(train, other)
-        ):
+        same_ids = train.users.equals(other.users) and train.items.equals(other.items)
+        if not (same_ids and same_rows(train, other)):
             how = "with any withheld pairs: a model that cannot use those ignores them"
             if record.totals is not None or records[first].totals is not None:
                 how = "from one call of Ratings.from_dask"

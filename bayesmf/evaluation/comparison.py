@@ -1,24 +1,32 @@
-"""Rank fits of any kind in ArviZ's comparison table."""
+"""Rank fits of any kind in ArviZ's comparison table, on test ratings or by PSIS-LOO."""
 
-from collections.abc import Hashable
 from typing import Any
 
 import arviz_stats
 import numpy as np
 import pandas as pd
 import xarray as xr
+from arviz_stats.base import array_stats
 from arviz_stats.utils import ELPDData
+from scipy.optimize import minimize
+from scipy.special import log_softmax, logsumexp
 
+from bayesmf import evaluation
 from bayesmf.data import Ratings
 from bayesmf.errors import DataError, FitWarning, warn
-from bayesmf.evaluation import held_out, lists
-from bayesmf.evaluation.held_out import Fits, Scores
-from bayesmf.evaluation.loo import MIN_DRAWS, Loo, loo
-from bayesmf.evaluation.stacking import stacking_weights
-from bayesmf.fit import ranking, scoring
+from bayesmf.evaluation import Fits, RatingScores, Records
+from bayesmf.fit import estimates, ranking, scoring
 from bayesmf.fit.effects import row_names
 from bayesmf.fit.export import subsample
 from bayesmf.fit.record import Record
+from bayesmf.model.likelihoods.predictive import Levels, Predictive
+
+_FEWEST_DRAWS = 50
+_RATINGS_FOR_EFFICIENCY = 200
+
+_EVEN = 0.1
+"""Log weights within this of each other need no smoothing. Pareto k has no scale, and would
+raise an alarm at the last digits of a censored rating that every draw is sure of."""
 
 
 def compare(
@@ -82,41 +90,26 @@ def compare(
     >>> bmf.compare({name: model.fit(train) for name, model in models.items()}, test).index[0]
     'biases'
     """
-    records = held_out.records_of(fits)
-    protocol = lists.protocol_of(
-        k=k,
-        threshold=threshold,
-        candidates=candidates,
-        min_ratings=min_ratings,
-        discovery=discovery,
-    )
+    records = evaluation.records_of(fits)
+    rules = {"k": k, "threshold": threshold, "candidates": candidates, "min_ratings": min_ratings}
+    protocol = evaluation.protocol_of(**rules, discovery=discovery)
     if test is None:
         if protocol is not None:
             raise DataError("Lists are scored on ratings that the fits have not seen. Pass some.")
-        return _rating_table(records, None, size, seed)
+        return _rating_table(records, _leave_one_out(records, size, seed))
     test = ranking.feedback_for(records.values(), test)
-    predicting = lists.predicting(records, test)
-    if protocol is None and len(predicting) == len(records):
-        return _rating_table(records, test, size, seed)
-    table = lists.list_table(records, test, protocol or ranking.Protocol())
-    table = table.set_axis(row_names(records))
-    if predicting:
-        table = _rating_table(predicting, test, size, seed).reindex(table.index).join(table)
+    rated = evaluation.predicting(records, test)
+    if protocol is None and len(rated) == len(records):
+        return _rating_table(records, _on_test(records, test))
+    table = evaluation.list_table(records, test, protocol or ranking.Protocol()).set_axis(
+        row_names(records)
+    )
+    if rated:
+        table = _rating_table(rated, _on_test(rated, test)).reindex(table.index).join(table)
     return table.sort_values("ndcg", ascending=False, kind="stable")
 
 
-def _rating_table(
-    records: dict[Hashable, Record], test: Ratings | None, size: int | None, seed: int | None
-) -> pd.DataFrame:
-    if test is None:
-        results = _leave_one_out(records, size, seed)
-        scores = [result.scores for result in results]
-        extras: list[dict[str, Any]] = [
-            {"p": x.p, "good_k": x.good_k, "pareto_k": xr.DataArray(x.pareto_k)} for x in results
-        ]
-    else:
-        scores = _on_test(records, test)
-        extras = [{"p": np.nan, "good_k": None}] * len(scores)
+def _rating_table(records: Records, scores: list[RatingScores]) -> pd.DataFrame:
     n = len(scores[0].log)
     elpds = {
         k: ELPDData(
@@ -127,11 +120,11 @@ def _rating_table(
             n_data_points=n,
             scale="log",
             warning=False,
-            **extra,
+            p=each.p,
+            good_k=each.good_k,
+            pareto_k=each.pareto_k,
         )
-        for k, (record, each, extra) in enumerate(
-            zip(records.values(), scores, extras, strict=True)
-        )
+        for k, (record, each) in enumerate(zip(records.values(), scores, strict=True))
     }
     # ArviZ's own stacking optimises an unscaled sum, and can stall on many ratings. Its cheapest
     # method only holds the column's place.
@@ -143,17 +136,35 @@ def _rating_table(
     return table.set_axis(row_names(records)[table.index])
 
 
-def _on_test(records: dict[Hashable, Record], test: Ratings) -> list[Scores]:
+def stacking_weights(log_scores: np.ndarray) -> np.ndarray:
+    """Return the mixture of fits with the best log scores, given those as (rating, fit).
+
+    It maximises ``mean(log(chances @ w)) - sum(w)`` over ``w > 0``, at whose peak the weights sum
+    to one. Being a mean, it is as well scaled for a million ratings as for ten.
+    """
+    # A shift of each rating's scores changes no weight, and keeps a surprise from underflowing.
+    scores = np.maximum(log_scores, np.finfo(float).min)
+    chances = np.exp(scores - scores.max(1, keepdims=True))
+
+    def loss(weights: np.ndarray) -> tuple[float, np.ndarray]:
+        mixed = chances @ weights
+        return weights.sum() - np.log(mixed).mean(), 1 - (1 / mixed) @ chances / len(mixed)
+
+    even = np.full(chances.shape[1], 1 / chances.shape[1])
+    bounds, until = [(1e-12, None)] * len(even), {"ftol": 1e-16, "maxiter": 500}
+    weights = minimize(loss, even, method="SLSQP", jac=True, bounds=bounds, options=until).x
+    return weights / weights.sum()
+
+
+def _on_test(records: Records, test: Ratings) -> list[RatingScores]:
     levels, scores = scoring.common_levels(records, test.values), []
     for name, record in records.items():
         pairs = scoring.locate_unseen(record, test, repr(name))
-        scores.append(held_out.score(record, pairs, test.values, levels))
+        scores.append(evaluation.score_ratings(record, pairs, test.values, levels))
     return scores
 
 
-def _leave_one_out(
-    records: dict[Hashable, Record], size: int | None, seed: int | None
-) -> list[Loo]:
+def _leave_one_out(records: Records, size: int | None, seed: int | None) -> list[RatingScores]:
     first, train = next((name, record.train) for name, record in records.items())
     for name, record in records.items():
         if not record.whole("Comparing without test ratings").is_posterior:
@@ -161,25 +172,62 @@ def _leave_one_out(
                 f"{name!r} is a point fit. Leaving a rating out works by reweighting draws, and it "
                 "has only one. Pass test ratings, or sample the model."
             )
-        if record.predictor.draws < MIN_DRAWS:
+        if record.predictor.draws < _FEWEST_DRAWS:
             raise DataError(
                 f"{name!r} has {record.predictor.draws} draws, and PSIS-LOO needs at least "
-                f"{MIN_DRAWS}. Raise draws, or pass test ratings."
+                f"{_FEWEST_DRAWS}. Raise draws, or pass test ratings."
             )
-        if not held_out.same_rows(train, record.train):
+        if not evaluation.same_rows(train, record.train):
             raise DataError(
                 f"{first!r} and {name!r} were not fitted to the same ratings in the same order, "
                 "which PSIS-LOO needs. Pass test ratings."
             )
     rows = subsample(len(train), size, seed)
     levels = scoring.common_levels(records, train.values)
-    results = [loo(record, rows, levels) for record in records.values()]
-    for name, result in zip(records, results, strict=True):
-        if high := np.sum(result.pareto_k > result.good_k):
-            warn(
-                f"{name!r}: Pareto k is above {result.good_k:.2f} for {high:,} of {len(rows):,} "
-                "ratings, so PSIS-LOO may flatter it, in rmse and mae too. Raise draws, or pass "
-                "test ratings.",
-                FitWarning,
-            )
-    return results
+    return [_psis(name, record, rows, levels) for name, record in records.items()]
+
+
+def _psis(name: Any, record: Record, rows: np.ndarray, levels: Levels) -> RatingScores:
+    """Score these training ratings as if each were left out, by Pareto smoothed reweighting."""
+    train, draws = record.train, record.predictor.draws
+    pairs, values = record.training_pairs[rows], train.values[rows]
+    efficiency = _efficiency(record, rows[:: -(-len(rows) // _RATINGS_FOR_EFFICIENCY)])
+
+    # The first call loads JAX if ArviZ has found it, which fails if two threads do so at once.
+    logsumexp([0.0])
+
+    def judge(predictive: Predictive, at: np.ndarray) -> estimates.Columns:
+        # Leaving a rating out undoes the model's own likelihood, whatever it is then scored by.
+        own = predictive.log_likelihood(values[at], None).astype(float)
+        weights, k = log_softmax(-own.T, axis=1), np.zeros(len(at))
+        if (uneven := np.ptp(own, axis=0) > _EVEN).any():
+            smoothed = array_stats.psislw(own.T[uneven], r_eff=efficiency, axis=-1)
+            weights[uneven], k[uneven] = smoothed
+        return {
+            "log": logsumexp(weights + predictive.log_likelihood(values[at], levels).T, axis=1),
+            "mean": np.sum(np.exp(weights) * predictive.expected.T, axis=1),
+            "fitted": predictive.log_score(values[at], levels),
+            "k": k,
+        }
+
+    columns = estimates.over_predictive(record, pairs, judge)
+    alone = np.minimum(*record.counts_of(pairs)) == 1
+    error = scoring.clipped_error(columns["mean"], values, train.scale)
+    good_k = min(1 - 1 / np.log10(draws), 0.7)
+    if high := np.sum(columns["k"] > good_k):
+        warn(
+            f"{name!r}: Pareto k is above {good_k:.2f} for {high:,} of {len(rows):,} ratings, so "
+            "PSIS-LOO may flatter it, in rmse and mae too. Raise draws, or pass test ratings.",
+            FitWarning,
+        )
+    p, pareto_k = np.sum(columns["fitted"] - columns["log"]), xr.DataArray(columns["k"])
+    return RatingScores(columns["log"], error, int(alone.sum()), p, pareto_k, good_k)
+
+
+def _efficiency(record: Record, rows: np.ndarray) -> float:
+    """Return the effective share of the draws. ArviZ would ask the factors, which rotate."""
+    chains = record.predictor.groups()["posterior"].sizes["chain"]
+    expected = record.predictor.predictive(record.training_pairs[rows]).expected
+    by_chain = expected.T.astype(float).reshape(len(rows), chains, -1)
+    share = np.mean(array_stats.ess(by_chain, method="mean")) / len(expected)
+    return float(np.fmin(share, 1))

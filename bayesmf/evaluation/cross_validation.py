@@ -1,16 +1,16 @@
 """K-fold cross-validation, as independent tasks."""
 
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 
+from bayesmf import evaluation
 from bayesmf.data import Ratings, splits
 from bayesmf.data.feedback import as_feedback
 from bayesmf.errors import DataError
-from bayesmf.evaluation import held_out, lists
 from bayesmf.fit import scoring
 from bayesmf.fit.estimates import locate
 from bayesmf.fit.fit import Fit
@@ -18,18 +18,8 @@ from bayesmf.fit.ranking import Protocol
 from bayesmf.runtime import cluster, options
 from bayesmf.runtime.progress import progress_bar
 
-
-@dataclass(frozen=True)
-class _Task:
-    """One model on one fold."""
-
-    name: Hashable
-    fit: Callable[..., Fit]
-    fold: int
-    folds: int
-    seed: int
-    by: str
-    protocol: Protocol | None
+type _Task = tuple[Hashable, Callable[..., Fit], int]
+"""A model's name, its way of fitting, and a fold."""
 
 
 def cross_validate(
@@ -98,20 +88,17 @@ def cross_validate(
         seed = np.random.default_rng().integers(1 << 62).item()
     options.whole("seed", seed, 0)
     _check_folds(ratings, folds, seed, by)
-    protocol = lists.protocol_of(
+    protocol = evaluation.protocol_of(
         k=k, threshold=threshold, candidates=candidates, min_ratings=min_ratings
     )
-    tasks = [
-        _Task(name, fit, fold, folds, seed, by, protocol)
-        for name, fit in fitters.items()
-        for fold in range(folds)
-    ]
+    run = partial(_run, folds=folds, seed=seed, by=by, protocol=protocol)
+    tasks = [(name, fit, fold) for name, fit in fitters.items() for fold in range(folds)]
     with progress_bar("cross-validation", len(tasks), progress) as bar:
         if client is not None:
-            return pd.DataFrame(cluster.run(client, _run, ratings, tasks, bar.update))
+            return pd.DataFrame(cluster.run(client, run, ratings, tasks, bar.update))
         rows = []
         for task in tasks:
-            rows.append(_run(ratings, task))
+            rows.append(run(ratings, task))
             bar.update()
     return pd.DataFrame(rows)
 
@@ -127,25 +114,30 @@ def _check_folds(ratings: Ratings, folds: int, seed: int, by: str) -> None:
     splits.warn_if_cold(cold, tested, by)
 
 
-def _run(ratings: Ratings, task: _Task) -> dict[str, Any]:
+def _run(
+    ratings: Ratings, task: _Task, *, folds: int, seed: int, by: str, protocol: Protocol | None
+) -> dict[str, Any]:
     """Return a task's row of the table. It depends on the arguments alone."""
-    parts = splits.fold(ratings, task.fold, task.folds, task.seed, task.by)
+    name, fitter, fold = task
+    parts = splits.fold(ratings, fold, folds, seed, by)
     train, test = (splits.take(ratings, np.flatnonzero(rows)) for rows in parts)
-    fit = task.fit(train, seed=task.seed, progress=False)
-    records = held_out.records_of({task.name: fit})
+    fit = fitter(train, seed=seed, progress=False)
+    records = evaluation.records_of({name: fit})
     if fit.status == "interrupted":
         raise KeyboardInterrupt  # the fit took the Ctrl-C that was meant for the whole run
-    record = records[task.name]
+    record = records[name]
     pairs = locate(record, test)
-    row, protocol = {"model": task.name, "fold": task.fold}, task.protocol
-    if lists.predicting(records, test):
+    row = {"model": name, "fold": fold}
+    if evaluation.predicting(records, test):
         levels = scoring.common_levels(records, test.values)
-        scores = held_out.score(record, pairs, test.values, levels)
+        scores = evaluation.score_ratings(record, pairs, test.values, levels)
         row |= scoring.average_errors(scores.error) | {"elpd": scores.log.sum()}
     else:
         protocol = protocol or Protocol()
     if protocol is not None:
-        table = lists.list_table(records, test, protocol).drop(columns=["ndcg_diff", "ndcg_dse"])
+        table = evaluation.list_table(records, test, protocol).drop(
+            columns=["ndcg_diff", "ndcg_dse"]
+        )
         row |= table.to_dict("records")[0]
     return row | {"n": len(test), "n_cold": pairs.cold.sum(), "status": fit.status}
 

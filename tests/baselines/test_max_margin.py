@@ -3,7 +3,7 @@ import pytest
 
 import bayesmf as bmf
 from bayesmf.baselines import Biases, MaxMargin
-from bayesmf.baselines.margin.objective import MarginProblem
+from bayesmf.baselines.margin import MarginProblem
 
 TRAIN, TEST = bmf.datasets.simulate().split()
 LEVELS = np.arange(1.0, 6)
@@ -31,7 +31,7 @@ def documented_objective(ratings, state, penalty):
 def test_the_objective_and_its_gradient_are_as_documented():
     ratings = bmf.datasets.simulate(users=8, items=6, ratings=40, rank=2)
     rng = np.random.default_rng(0)
-    problem = MarginProblem(ratings, LEVELS, 2, 0.7, rng)
+    problem = MarginProblem(MaxMargin(rank=2, penalty=0.7), LEVELS, rng, ratings)
     point = rng.normal(size=len(problem.start))
 
     def loss(vector):

@@ -7,7 +7,7 @@ from scipy.special import expit, logsumexp, softmax
 
 import bayesmf as bmf
 from bayesmf.baselines import RBM, Biases, rbm
-from bayesmf.baselines.contrastive_divergence import Machine, infer_hidden, train_epoch
+from bayesmf.baselines.rbm import Machine, infer_hidden, train_epoch
 from bayesmf.kernels.groups import group
 
 TRAIN, TEST = bmf.datasets.simulate().split()

@@ -4,8 +4,7 @@ import pytest
 
 import bayesmf as bmf
 from bayesmf.baselines import MFMSR, ConvMF
-from bayesmf.baselines.text.alternation import Factorization
-from bayesmf.baselines.text.descriptions import described
+from bayesmf.baselines.text import Factorization, described
 from bayesmf.cli import main
 
 
@@ -72,7 +71,8 @@ def test_the_command_line_gives_the_same_fit(tmp_path, monkeypatch):
 
 
 def test_rows_are_the_ridge_solutions_and_the_objective_is_as_documented():
-    rng, problem = np.random.default_rng(0), Factorization(PLAIN, 3, 0.7)
+    rng = np.random.default_rng(0)
+    problem = Factorization(ConvMF(rank=3, penalty=0.7), None, rng, PLAIN)
     users, means = rng.normal(size=(40, 4)), rng.normal(size=(100, 4))
     items = problem.solve("item", users, means)
     z, total = (PLAIN.values - PLAIN.values.mean()) / PLAIN.values.std(), 0.0
@@ -87,7 +87,7 @@ def test_rows_are_the_ridge_solutions_and_the_objective_is_as_documented():
     total += 0.7 * np.bincount(PLAIN.user_index) ** 0.5 @ np.sum(users[:, :3] ** 2, axis=1)
     total += 3 * np.sum(users[:, 3] ** 2)
     state = {"user": users, "item": items, "means": means}
-    assert problem.progress(state)["objective"] == pytest.approx(total, rel=1e-5)
+    assert problem.measure(state)["objective"] == pytest.approx(total, rel=1e-5)
 
 
 def test_plain_text_gaps_and_ids_of_another_type_are_matched_to_items():

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from scipy.special import softmax
 
-from bayesmf.baselines.text import documents, network
-from bayesmf.baselines.text.encoders import Capsules, Convolutional
+from bayesmf.baselines import network
+from bayesmf.baselines.network import Capsules, Convolutional
 
 # One is empty, one is shorter than a window, and one repeats a phrase.
 DOCUMENTS = [np.array(x, int) for x in ([], [4], [1, 2, 3, 1, 2, 3, 1, 2, 3], [5, 6, 2, 4, 1])]
@@ -73,9 +73,9 @@ def test_the_outputs_do_not_depend_on_the_batch(encoder, net, monkeypatch):
 def test_every_gradient_matches_finite_differences(encoder, net):
     rng = np.random.default_rng(1)
     kept, targets, importance = (rng.random((4, x), np.float32) for x in (network.HIDDEN, 3, 3))
-    batch = documents.batch(DOCUMENTS, np.arange(4), encoder.widths)
+    batch = network.batch(DOCUMENTS, np.arange(4), encoder.widths)
     assert batch.words.tolist() == list(range(7))
-    gradients = network.graphs(encoder).gradients(
+    gradients = network.graphs(encoder)[1](
         *net.weights.values(), batch.mask, *batch.windows, kept, targets, importance
     )
     weights = {name: x.astype(float) for name, x in net.weights.items()}
@@ -103,7 +103,7 @@ def test_an_epoch_learns_only_from_documents_of_some_importance(net):
 def test_the_vocabulary_is_of_words_that_some_but_not_most_learned_texts_share(monkeypatch):
     texts = ["the war war film", "the film", "the spy war", "the end", "", "spy film noir war"]
     texts, learned = [text.split() for text in texts], np.arange(6) < 5
-    encoded, size = documents.encode(texts, learned)
+    encoded, size = network.encode(texts, learned)
     assert ([x.tolist() for x in encoded], size) == ([[1, 1, 2], [2], [1], [], [], [2, 1]], 3)
-    monkeypatch.setattr(documents, "MAX_WORDS", 2)
-    assert documents.encode(texts, learned)[0][0].tolist() == [1, 1]
+    monkeypatch.setattr(network, "MAX_WORDS", 2)
+    assert network.encode(texts, learned)[0][0].tolist() == [1, 1]

@@ -10,7 +10,8 @@ import pytest
 
 import bayesmf as bmf
 from bayesmf.baselines import SVT, WNNM, Biases
-from bayesmf.completion import palm, runs
+from bayesmf.completion.models import USUAL_PENALTY, _next_penalty
+from bayesmf.completion.solvers import Palm
 
 MODELS = [bmf.WSNM(rank=10), bmf.WSNM(rank=10, p=2 / 3), WNNM(rank=10), SVT(rank=10)]
 EVERY_MODEL = pytest.mark.parametrize("model", MODELS, ids=["half", "two_thirds", "wnnm", "svt"])
@@ -64,10 +65,10 @@ def test_auto_refits_its_best_trial_on_all_the_ratings(fit, train):
 
 @pytest.mark.parametrize("best", [0.03, 0.6, 0.7, 5])
 def test_search_finds_the_lowest_point(best):
-    errors, penalty = {}, runs.USUAL_PENALTY
+    errors, penalty = {}, USUAL_PENALTY
     while penalty is not None:
         errors[penalty] = 1 + np.log(penalty / best) ** 2
-        penalty = runs._next_penalty(errors)
+        penalty = _next_penalty(errors)
     assert min(errors, key=errors.get) == pytest.approx(best, rel=0.03)
 
 
@@ -99,12 +100,11 @@ def test_scale_may_lie_anywhere(fit, split, shift):
     assert rmse == pytest.approx(fit.score(split[1])["rmse"], rel=0.06)
 
 
-def test_fits_are_identical_across_threads_and_compile_once(fit, train):
+def test_fits_are_identical_across_threads(fit, train):
     with ThreadPoolExecutor(2) as pool:
         for other in pool.map(bmf.WSNM(rank=10).fit, [train] * 2):
             np.testing.assert_array_equal(product(other), product(fit))
             pd.testing.assert_frame_equal(other.history, fit.history, check_exact=True)
-    assert palm._compiled_step.cache_info().misses == 1
 
 
 def test_saved_fit_predicts_the_same(fit, split, tmp_path):
@@ -141,7 +141,7 @@ def test_rank_above_the_size_is_cut(model, matrix):
     fit = replace(model, penalty=0.1).fit(ratings)
     assert fit.idata.posterior.sizes["factor"] == min(np.shape(matrix))
     assert fit.history["train_rmse"].iloc[-1] < ratings.values.std()
-    assert stored(model.fit(ratings), "penalty") == runs.USUAL_PENALTY
+    assert stored(model.fit(ratings), "penalty") == USUAL_PENALTY
 
 
 @EVERY_MODEL
@@ -158,17 +158,17 @@ def test_unfinished_run_warns(train):
 
 
 def test_interrupted_search_returns_its_best_so_far(train, monkeypatch):
-    step = palm.Palm.step
+    step = Palm.step
 
     def interrupted(self, penalty, point, *rest):
-        if penalty != runs.USUAL_PENALTY and point is not self.start:
+        if penalty != USUAL_PENALTY and point is not self.start:
             raise KeyboardInterrupt
         return step(self, penalty, point, *rest)
 
-    monkeypatch.setattr(palm.Palm, "step", interrupted)
+    monkeypatch.setattr(Palm, "step", interrupted)
     with pytest.warns(bmf.FitWarning, match="interrupted"):
         fit = bmf.WSNM(rank=5).fit(train)
-    assert stored(fit, "penalty") == runs.USUAL_PENALTY
+    assert stored(fit, "penalty") == USUAL_PENALTY
 
 
 @pytest.mark.parametrize(

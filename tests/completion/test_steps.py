@@ -8,10 +8,7 @@ import pytensor.tensor as pt
 import pytest
 
 import bayesmf as bmf
-from bayesmf.completion.descent import Point, descend
-from bayesmf.completion.palm import Palm, shrink
-from bayesmf.completion.singular_values import filled_svd
-from bayesmf.completion.svt import WholeMatrix
+from bayesmf.completion.solvers import Palm, Point, WholeMatrix, shrink
 
 SAFE = np.ones(2)
 BOTH_P = pytest.mark.parametrize("p", [1 / 2, 2 / 3])
@@ -80,19 +77,19 @@ def test_rounding_in_the_gram_matrix_adds_no_rank(prox):
 
 def test_start_is_the_svd_of_the_mean_filled_matrix(train):
     filled = dense(train, train.values.mean())
-    left, values, right = filled_svd(train, 6)
-    np.testing.assert_allclose(values, sigma(filled)[:6], rtol=1e-3)
+    left, right = WholeMatrix(train, 6, weighted=False).start
+    np.testing.assert_allclose(np.linalg.norm(left, axis=0), sigma(filled)[:6], rtol=1e-3)
     best = np.linalg.norm(sigma(filled)[6:])
-    assert np.linalg.norm(filled - left * values @ right.T) == pytest.approx(best, rel=1e-3)
+    assert np.linalg.norm(filled - left @ right.T) == pytest.approx(best, rel=1e-3)
 
 
 @BOTH_P
 def test_palm_step_matches_the_dense_algorithm(small, p):
     solver = Palm(small, 6, p)
     strength, weights = 1.5 * solver.unit, solver.weights
-    point, (a, b) = solver.start, solver.start[:2]
+    point, (a, b) = solver.start, solver.start
     for _ in range(30):
-        point = solver.step(1.5, point, point, 0.0, SAFE)
+        point, row, _ = solver.step(1.5, point, point, 0.0, SAFE)
         first = sigma(b)[0] ** 2
         a = soft(a - residual(a @ b.T, small) @ b / first, p * strength * weights / first)
         second = sigma(a)[0] ** 2
@@ -104,26 +101,26 @@ def test_palm_step_matches_the_dense_algorithm(small, p):
     error = residual(a @ b.T, small)
     np.testing.assert_allclose(point.left, a, atol=1e-8)
     np.testing.assert_allclose(point.right, b, atol=1e-8)
-    assert point.objective == pytest.approx(
+    assert row["objective"] == pytest.approx(
         np.sum(error**2) / 2 + strength * norm(a, b, weights, p)
     )
-    assert point.train_mae == pytest.approx(np.abs(error).sum() / len(small))
-    assert point.lipschitz == pytest.approx((first, second))
-    assert point.rank == np.linalg.matrix_rank(a @ b.T, tol=1e-8) < 6
+    assert row["train_mae"] == pytest.approx(np.abs(error).sum() / len(small))
+    assert (row["user_lipschitz"], row["item_lipschitz"]) == pytest.approx((first, second))
+    assert row["effective_rank"] == np.linalg.matrix_rank(a @ b.T, tol=1e-8) < 6
 
 
 @pytest.mark.parametrize("weighted", [False, True])
 def test_whole_matrix_step_matches_dense_thresholding(small, weighted):
     solver = WholeMatrix(small, 12, weighted)
     thresholds = 0.7 * solver.unit * solver.weights
-    point = solver.step(0.7, solver.start, solver.start, 0.0, SAFE)
-    new = solver.step(0.7, point, solver.start, 0.4, SAFE)
+    point = solver.step(0.7, solver.start, solver.start, 0.0, SAFE).value
+    new, row, _ = solver.step(0.7, point, solver.start, 0.4, SAFE)
     first = soft(dense(small, small.values.mean()), thresholds)
     ahead = first + 0.4 * (first - dense(small, small.values.mean()))
     expected = soft(ahead - residual(ahead, small), thresholds)
     np.testing.assert_allclose(new.left @ new.right.T, expected, atol=1e-9)
     loss = np.sum(residual(expected, small) ** 2) / 2
-    assert new.objective == pytest.approx(loss + thresholds @ sigma(expected))
+    assert row["objective"] == pytest.approx(loss + thresholds @ sigma(expected))
 
 
 @BOTH_P
@@ -135,9 +132,9 @@ def test_equal_weights_give_the_schatten_norm_at_the_balanced_factors(p):
 
     def penalty(a, b):
         point = Point(a, b)  # a step this short only measures the objective
-        return solver.step(1 / solver.unit, point, point, 0.0, 1e12 * SAFE).objective
+        return solver.step(1 / solver.unit, point, point, 0.0, 1e12 * SAFE).row["objective"]
 
-    a, b = solver.start[:2]
+    a, b = solver.start
     assert penalty(a, b) == pytest.approx(schatten)
     for _ in range(20):
         mix = np.eye(4) + 0.2 * rng.normal(size=(4, 4))
@@ -149,8 +146,8 @@ def test_equal_weights_give_the_schatten_norm_at_the_balanced_factors(p):
     ("kind", "option"), [(Palm, 1 / 2), (Palm, 2 / 3), (WholeMatrix, False), (WholeMatrix, True)]
 )
 def test_objective_never_rises(train, kind, option, accelerate):
-    points = islice(descend(kind(train, 8, option), 0.7, accelerate), 400)
-    objective = np.array([point.objective for point, _ in points])
+    points = islice(kind(train, 8, option).iterates(0.7, accelerate), 400)
+    objective = np.array([point.row["objective"] for point in points])
     assert np.all(np.diff(objective) <= 1e-12 * objective[1:])
     assert objective[-1] < 0.95 * objective[0]
 

@@ -3,7 +3,7 @@ import pytest
 from scipy.stats import norm
 
 import bayesmf as bmf
-from bayesmf.evaluation.calibration import inside
+from bayesmf.evaluation import inside
 from tests.fit.helpers import all_pairs, by_hand
 
 CLAIMED = np.array([0.2, 0.5, 0.89])

@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 
 import bayesmf as bmf
-from bayesmf.baselines import Biases, means
+from bayesmf.baselines import Biases, simple
 from bayesmf.inference.optimize import objective
 
 RATINGS = bmf.datasets.simulate(users=80, items=50, ratings=2002, rank=2)
@@ -51,7 +51,7 @@ def test_without_a_seed_models_still_share_their_folds():
 
 @pytest.mark.filterwarnings("ignore::bayesmf.FitWarning")
 def test_ctrl_c_ends_the_whole_run(monkeypatch, ctrl_c):
-    monkeypatch.setattr(means, "_predictor", ctrl_c(means._predictor, call=2))
+    monkeypatch.setattr(simple, "factor_predictor", ctrl_c(simple.factor_predictor, call=2))
     with pytest.raises(KeyboardInterrupt):
         bmf.cross_validate({"biases": Biases()}, RATINGS)
 

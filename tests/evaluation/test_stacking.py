@@ -4,7 +4,7 @@ from scipy.optimize import minimize_scalar
 from scipy.stats import norm
 
 import bayesmf as bmf
-from bayesmf.evaluation.stacking import stacking_weights
+from bayesmf.evaluation.comparison import stacking_weights
 from tests.fit.helpers import all_pairs, by_hand
 
 

@@ -9,7 +9,7 @@ import pytest
 from scipy import integrate, stats
 
 import bayesmf as bmf
-from bayesmf.evaluation.calibration import inside
+from bayesmf.evaluation import inside
 from bayesmf.model.likelihoods.lognormal import LogNormal
 from bayesmf.model.likelihoods.predictive import Ends
 from tests.models.planted import LOG_NOISE, amounts

@@ -1,30 +1,116 @@
-"""Baselines for lists, which rank without a model of each user's ratings."""
+"""The baselines that are solved in closed form: averages for ratings, and two for lists."""
 
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import xarray as xr
 
 from bayesmf.choice.base import Choices, Interactions, PopularChoices
 from bayesmf.choice.ease import fit_ease
 from bayesmf.data import Ratings, splits
-from bayesmf.data.feedback import has_values, liking_threshold, training_feedback
+from bayesmf.data.feedback import has_values, liking_threshold, training_feedback, training_ratings
 from bayesmf.data.pairs import Pairs
 from bayesmf.fit import ranking
 from bayesmf.fit.fit import Fit
 from bayesmf.fit.predictors import ItemMeans, NoRatings
 from bayesmf.fit.record import Record
+from bayesmf.inference.biases import PENALTY, FittedBiases, alternate
 from bayesmf.inference.expected_error import MOST_MISSES, Misses, with_expected_error
+from bayesmf.inference.iterations import Iterate
+from bayesmf.inference.training import Trainer, factor_predictor, one_draw
 from bayesmf.inference.validation import some_rows
+from bayesmf.model.blocks import Side
 from bayesmf.runtime import options
 from bayesmf.runtime.progress import progress_bar
 
-_PSEUDO_RATINGS = 3
 _VALIDATION_SHARE, _VALIDATION_USERS = 0.15, 3000
-_PENALTIES = 200 * 2.0 ** np.arange(-6, 11)
+_EASE_PENALTIES = 200 * 2.0 ** np.arange(-6, 11)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Averages(ABC):
+    """The global mean, plus a shrunken mean of what is left for each row of some sides."""
+
+    @abstractmethod
+    def _penalties(self) -> dict[str, float]:
+        """Return the penalty of each side that has biases, in pseudo-ratings."""
+
+    def fit(
+        self,
+        train: Any,
+        *,
+        seed: int | None = 0,
+        validation: Any = None,
+        progress: bool | None = None,
+    ) -> Fit:
+        """Work out the averages.
+
+        Parameters
+        ----------
+        train : Ratings or DataFrame
+        seed, validation, progress
+            As in `PMF.fit`.
+
+        Returns
+        -------
+        Fit
+        """
+        train = training_ratings(train)
+        trainer = Trainer(self, train, validation, options.generator(seed), progress)
+        fitted = trainer.fitted
+        penalties = {Side(name, fitted): penalty for name, penalty in self._penalties().items()}
+
+        def sweeps() -> Iterator[Iterate[FittedBiases]]:
+            for state, rmse, converged in alternate(fitted.values, penalties):
+                biases = FittedBiases(fitted, penalties, state)
+                yield Iterate(biases, {"train_rmse": rmse}, "converged" if converged else None)
+
+        run = trainer.run(sweeps(), FittedBiases.means, max_iter=1000)
+        if run.misses is None:
+            rows = some_rows(train, MOST_MISSES)
+            misses = Misses.left_out(train, Pairs.of(train)[rows], run.value.left_out(rows))
+            run = replace(run, misses=misses)
+        return trainer.finish(run, factor_predictor(train, run.value.state, {}), "least squares")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GlobalMean(_Averages):
+    """Predicts the mean of all training ratings."""
+
+    def _penalties(self) -> dict[str, float]:
+        return {}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ItemMean(_Averages):
+    """Predicts an item's mean rating, and the global mean for an unknown item."""
+
+    def _penalties(self) -> dict[str, float]:
+        return {"item": 0.0}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Biases(_Averages):
+    """Predicts ``mean + b_user + c_item``, by ridge regression. An unknown id's bias is zero.
+
+    Parameters
+    ----------
+    lambda_user, lambda_item : float
+        How many ratings at the mean are added to each user's and each item's own.
+    """
+
+    lambda_user: float = PENALTY
+    lambda_item: float = PENALTY
+
+    def __post_init__(self) -> None:
+        options.number("lambda_user", self.lambda_user)
+        options.number("lambda_item", self.lambda_item)
+
+    def _penalties(self) -> dict[str, float]:
+        return {"item": self.lambda_item, "user": self.lambda_user}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +136,9 @@ class Popular:
         train = training_feedback(train)
         choices = PopularChoices(popularity=Interactions.of(train).popularity)
         history = pd.DataFrame({"pairs": [len(train) + len(train.withheld_user_index)]})
-        return Fit(replace(_record(self, train, choices, "counted the pairs."), history=history))
+        return Fit(
+            replace(_list_record(self, train, choices, "counted the pairs."), history=history)
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,7 +191,7 @@ class EASE:
         )
         penalty = max(tried, key=tried.__getitem__)
         choices = fit_ease(Interactions.of(train), threshold, penalty)
-        record = _record(self, train, choices, f"solved with a penalty of {penalty:g}.")
+        record = _list_record(self, train, choices, f"solved with a penalty of {penalty:g}.")
         history = pd.DataFrame(tried.items(), columns=["penalty", "validation_ndcg"], dtype=float)
         return Fit(replace(record, history=history))
 
@@ -116,18 +204,19 @@ class EASE:
         held &= np.isin(users, rng.permutation(np.unique(users[held]))[:_VALIDATION_USERS])
         rest, test = (splits.take(train, np.flatnonzero(x), compact=False) for x in (~held, held))
         if not (liked := test.values >= threshold).any():
-            return {_PENALTIES[start]: np.nan}
+            return {_EASE_PENALTIES[start]: np.nan}
         interactions = Interactions.of(rest)
         with progress_bar("EASE", None, progress) as bar:
 
             def ndcg(step: int) -> float:
-                record = _record(
-                    self, rest, fit_ease(interactions, threshold, _PENALTIES[step]), ""
-                )
+                choices = fit_ease(interactions, threshold, _EASE_PENALTIES[step])
+                record = _list_record(self, rest, choices, "")
                 bar.update()
                 return ranking.judge(record, test, liked, ranking.Protocol()).by_user["ndcg"].mean()
 
-            return {_PENALTIES[k]: x for k, x in _climb(ndcg, start, len(_PENALTIES)).items()}
+            return {
+                _EASE_PENALTIES[k]: x for k, x in _climb(ndcg, start, len(_EASE_PENALTIES)).items()
+            }
 
 
 def _climb(height: Callable[[int], float], start: int, size: int) -> dict[int, float]:
@@ -143,18 +232,18 @@ def _climb(height: Callable[[int], float], start: int, size: int) -> dict[int, f
     return seen
 
 
-def _record(model: object, train: Ratings, choices: Choices, message: str) -> Record:
+def _list_record(model: object, train: Ratings, choices: Choices, message: str) -> Record:
+    """Return the record of a model that ranks by ``choices``, and predicts items' means."""
     common: dict[str, Any] = {"train": train, "choices": choices, "message": message}
     common |= {"model": repr(model), "method": "closed form", "status": "completed"}
     if not has_values(train):
         return Record(predictor=NoRatings(), error_sd=np.nan, levels=np.ones(1), **common)
     items, size, offset = train.item_index, len(train.items), train.values.mean()
-    weight = np.bincount(items, minlength=size) + _PSEUDO_RATINGS
+    weight = np.bincount(items, minlength=size) + PENALTY
     bias = np.bincount(items, train.values - offset, size) / weight
     # Leaving a rating out of its item's mean divides its residual by one minus its leverage.
     pairs = Pairs.of(train)[rows := some_rows(train, MOST_MISSES)]
     errors = (offset + bias[pairs.items] - train.values[rows]) / (1 - 1 / weight[pairs.items])
-    point = xr.Dataset({"offset": offset, "item_bias": ("item", bias)}, {"item": train.items})
-    predictor = ItemMeans(point.expand_dims(chain=[0], draw=[0]))
-    record = Record(predictor=predictor, **common)
+    point = one_draw({"offset": ((), offset), "item_bias": (("item",), bias)}, item=train.items)
+    record = Record(predictor=ItemMeans(point), **common)
     return with_expected_error(record, Misses.left_out(train, pairs, errors))

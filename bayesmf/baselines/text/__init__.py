@@ -1,1 +1,0 @@
-"""Matrix factorization whose items' prior means are read from their descriptions."""

@@ -1,0 +1,204 @@
+"""Fit a model that brings its own algorithm, such as WSNM or a baseline.
+
+The model only yields its iterates. A `Trainer` holds ratings out, scores and stops the iterates on
+them, repeats the run on all the ratings, and records the result.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from bayesmf.data import Ratings
+from bayesmf.data.pairs import Pairs
+from bayesmf.fit.factors import FactorPredictor, Populations, population_group
+from bayesmf.fit.fit import Fit, announce
+from bayesmf.fit.predictors import Predictor
+from bayesmf.fit.record import Record, Status
+from bayesmf.inference.expected_error import Misses, with_expected_error
+from bayesmf.inference.iterations import Iterate, explain, follow
+from bayesmf.inference.validation import hold_out
+from bayesmf.model.blocks import SIDES
+from bayesmf.model.description import Description
+from bayesmf.model.links import Link
+from bayesmf.model.parts import State
+from bayesmf.model.terms import Bias, Interaction, Offset, Score, Term
+from bayesmf.runtime import options
+from bayesmf.runtime.progress import fitting
+
+_FEWEST_TO_TUNE = 100
+_TUNING_SHARE = 0.1
+
+
+@dataclass(frozen=True)
+class Run[T]:
+    """The ``iteration`` that a run kept, how the run ended, and its errors on unseen ratings."""
+
+    value: T
+    iteration: int
+    history: pd.DataFrame
+    status: Status
+    message: str
+    misses: Misses | None = None
+
+
+class Trainer:
+    """One fit of ``model``. Runs learn from ``fitted``, which is ``train`` less any share held out.
+
+    A model that ``tunes`` something on validation ratings gets a share by default.
+    """
+
+    def __init__(
+        self,
+        model: object,
+        train: Ratings,
+        validation: Any,
+        rng: np.random.Generator,
+        progress: bool | None,
+        *,
+        tunes: bool = False,
+    ) -> None:
+        if tunes and validation is None and len(train) >= _FEWEST_TO_TUNE:
+            validation = _TUNING_SHARE
+        self.model, self.train, self._progress = model, train, progress
+        self.fitted, self.held_out = hold_out(train, validation, rng)
+        self.holds_a_share = self.fitted is not train
+
+    def run[T](
+        self,
+        iterates: Iterator[Iterate[T]],
+        means: Callable[[T, Pairs], np.ndarray],
+        max_iter: int,
+        *,
+        converges: bool = True,
+        patience: int | None = None,
+        least_gain: float = 0,
+        detail: str = "",
+    ) -> Run[T]:
+        """Follow the iterates, and keep the best on the held-out ratings or else the last.
+
+        The run stops when ``patience`` iterations have not lowered the held-out RMSE by the share
+        ``least_gain``. Unless the method ``converges``, reaching ``max_iter`` is a normal end.
+        """
+        if (held_out := self.held_out) is None:
+            return self._follow(iterates, max_iter, converges, detail)
+
+        def scored() -> Iterator[Iterate[T]]:
+            to_beat, last_gain = np.inf, 0
+            for count, (value, row, status) in enumerate(iterates):
+                row = row | held_out.errors(means(value, held_out.pairs))
+                if row["validation_rmse"] < to_beat:
+                    to_beat, last_gain = row["validation_rmse"] * (1 - least_gain), count
+                elif patience is not None and count - last_gain >= patience:
+                    status = status or "early_stopped"
+                yield Iterate(value, row, status)
+
+        run = self._follow(scored(), max_iter, converges, detail)
+        predicted = means(run.value, held_out.pairs)
+        return replace(run, misses=Misses.held_out(self.fitted, held_out, predicted))
+
+    def put_back(self) -> Ratings:
+        """Return all the ratings, and free the copy of most of them that the trials ran on."""
+        self.fitted = self.train
+        return self.train
+
+    def repeat[T](self, trial: Run[T], iterates: Iterator[Iterate[T]]) -> Run[T]:
+        """Run as many iterates as a trial kept. Its validation errors and its status carry over."""
+        run = self._follow(iterates, trial.iteration, converges=False)
+        history = run.history.join(trial.history.filter(like="validation"))
+        run = replace(run, history=history, misses=trial.misses)
+        if run.status == "interrupted":
+            return run
+        message = f"{trial.message} Then {run.iteration} iterations ran on all the ratings."
+        return replace(run, status=trial.status, message=message)
+
+    def record(self, run: Run[Any], predictor: Predictor, method: str, error_sd: float) -> Record:
+        return Record(
+            predictor=predictor,
+            train=self.train,
+            model=repr(self.model),
+            method=method,
+            status=run.status,
+            message=run.message,
+            error_sd=error_sd,
+            history=run.history,
+            groups=self.held_out.groups if self.held_out else {},
+        )
+
+    def finish(self, run: Run[Any], predictor: Predictor, method: str) -> Fit:
+        """Return the fit, which expects errors like the run's, and warn if it did not end well."""
+        record = self.record(run, predictor, method, self.error_sd(run))
+        return announce(with_expected_error(record, run.misses) if run.misses else record)
+
+    def error_sd(self, run: Run[Any]) -> float:
+        """Return the RMSE to expect. A flexible model's training error says nothing of it."""
+        spread = float(self.train.values.std())
+        return max(run.misses.rmse, 0.01 * spread) if run.misses else spread
+
+    def _follow[T](
+        self, iterates: Iterator[Iterate[T]], max_iter: int, converges: bool, detail: str = ""
+    ) -> Run[T]:
+        label = type(self.model).__name__ + detail
+        outcome = follow(iterates, label=label, max_iter=max_iter, progress=self._progress)
+        if outcome.status == "max_iter" and not converges:
+            outcome = outcome._replace(status="completed")
+        return Run(*outcome, explain(outcome))
+
+
+class Algorithm[T](Protocol):
+    """A model's algorithm, set up on some ratings."""
+
+    def iterates(self) -> Iterator[Iterate[T]]: ...
+    def means(self, value: T, pairs: Pairs, /) -> np.ndarray: ...
+    def predictor(self, value: T, error_sd: float, /) -> Predictor: ...
+
+
+def stop_early[T](
+    trainer: Trainer,
+    algorithm_on: Callable[[Ratings], Algorithm[T]],
+    method: str,
+    max_iter: int,
+    patience: int | None,
+) -> Fit:
+    """Choose the number of iterations on validation ratings, then run as many on all of them."""
+    options.whole("max_iter", max_iter)
+    if patience is not None:
+        options.whole("patience", patience)
+    with fitting:
+        algorithm = algorithm_on(trainer.fitted)
+        iterates, means = algorithm.iterates(), algorithm.means
+        run = trainer.run(iterates, means, max_iter, converges=False, patience=patience)
+        if trainer.holds_a_share and run.status != "interrupted":
+            del algorithm, iterates, means  # to free their memory first
+            algorithm = algorithm_on(trainer.put_back())
+            run = trainer.repeat(run, algorithm.iterates())
+    return trainer.finish(run, algorithm.predictor(run.value, trainer.error_sd(run)), method)
+
+
+def one_draw(variables: dict[str, tuple[tuple[str, ...], Any]], **labels: Any) -> xr.Dataset:
+    """Return (dims, array) pairs as a posterior group. Dims without labels are numbered."""
+    arrays, numbers = {}, {"chain": np.arange(1), "draw": np.arange(1)}
+    for name, (dims, values) in variables.items():
+        arrays[name] = ("chain", "draw", *dims), np.asarray(values)[None, None]
+        numbers |= zip(dims, map(np.arange, np.shape(values)), strict=True)
+    return xr.Dataset(arrays, numbers | labels)
+
+
+def factor_predictor(
+    train: Ratings, state: State, populations: Populations, link: Link | None = None
+) -> FactorPredictor:
+    """Return the predictor that adds up whichever of an offset, biases and factors it is given.
+
+    Any other array in ``state`` is one number, or has one for each factor.
+    """
+    dims: dict[str, tuple[str, ...]] = {f"{side}_bias": (side,) for side in SIDES}
+    dims |= {f"{side}_factors": (side, "factor") for side in SIDES}
+    variables = {name: (dims.get(name, ("factor",) * x.ndim), x) for name, x in state.items()}
+    terms: list[Term] = [Offset()] if "offset" in state else []
+    terms += [Interaction(state["user_factors"].shape[1])] if "user_factors" in state else []
+    terms += [Bias(side) for side in SIDES if f"{side}_bias" in state]
+    population = population_group([[populations]], Description(Score(tuple(terms)), link or Link()))
+    return FactorPredictor(one_draw(variables, user=train.users, item=train.items), population)
