@@ -120,12 +120,13 @@ def _loop(op: Op, node: Apply) -> Step:
     """Return PyTensor's own numba code for a node, in a form that Python can call."""
     inner, key = numba_funcify_and_cache_key(op, node=node)
     if key is not None:
-        key = f"{key}_fastmath{int(config.numba__fastmath)}"
+        key = f"{key}_bayesmf_fastmath{int(config.numba__fastmath)}"
     if key in _loops:
         return _loops[key]
     names = ", ".join(f"x{k}" for k in range(len(node.inputs)))
     source = f"def bayesmf_loop({names}): return inner({names})"
-    scope = {"inner": inner, "__name__": __name__}  # numba imports this as it loads the code
+    # numba imports this name as it loads cached code, which may outlive this file's own name.
+    scope = {"inner": inner, "__name__": "bayesmf"}
     outer = compile_numba_function_src(source, "bayesmf_loop", scope, cache_key=key)
     cache = key is not None and config.numba__cache
     loop = numba_njit(outer, final_function=True, no_cfunc_wrapper=True, nogil=True, cache=cache)
