@@ -1,3 +1,4 @@
+import gc
 import itertools
 import os
 import signal
@@ -6,14 +7,13 @@ from pathlib import Path
 import matplotlib as mpl
 import pytest
 
-from bayesmf.runtime.garbage import collected_rarely
-
 
 def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="also run the tests so marked")
 
 
 def pytest_configure(config):
+    gc.set_threshold(50_000)  # as the command line does
     if hasattr(config, "workerinput"):  # the workers already take every core
         os.environ.setdefault("BAYESMF_THREADS", "1")
     else:  # NumPy reads this as a worker starts
@@ -26,12 +26,6 @@ def pytest_collection_modifyitems(config, items):
     # Slow files start first, so that the workers finish together.
     slow = {x.path for x in items if x.get_closest_marker("slow")}
     items.sort(key=lambda x: x.path not in slow)
-
-
-@pytest.fixture(scope="session", autouse=True)
-def _rare_collections():
-    with collected_rarely():
-        yield
 
 
 @pytest.fixture(scope="session")

@@ -4,7 +4,7 @@ import pytest
 
 import bayesmf as bmf
 from bayesmf.cli import main
-from bayesmf.cli.inputs import flag
+from bayesmf.cli.flags import spell
 
 
 @pytest.mark.parametrize("kind", [bmf.DataError, bmf.DataWarning, bmf.FitError, bmf.FitWarning])
@@ -13,7 +13,7 @@ def test_advice_survives_pickling_and_is_spelled_for_each_interface(kind):
     error = pickle.loads(pickle.dumps(sent))
     assert error.options == ["rating", "ci_prob", "layout"]
     assert str(error) == "The id '{ rating=' is odd. Pass rating=, ci_prob=0.5 or layout='wide'."
-    assert error.render(flag) == (
+    assert error.render(spell) == (
         "The id '{ rating=' is odd. Pass --rating-column, --ci-prob 0.5 or --layout 'wide'."
     )
     assert kind("Only {text}.").args == ("Only {text}.",)

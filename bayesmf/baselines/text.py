@@ -8,9 +8,9 @@ import numpy as np
 
 from bayesmf.baselines.network import Capsules, Convolutional, Encoder, Network, encode
 from bayesmf.data import Ratings, features, ids
+from bayesmf.data.features import words
 from bayesmf.data.feedback import training_ratings
 from bayesmf.data.pairs import Pairs
-from bayesmf.data.tables.lists import words
 from bayesmf.errors import DataError, DataWarning, FitError, warn
 from bayesmf.fit.factors import FactorPredictor
 from bayesmf.fit.fit import Fit

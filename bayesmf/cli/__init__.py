@@ -1,67 +1,34 @@
-"""The command line: a thin layer over the public API, with a module for each command.
+"""The command line: a thin layer over the public API.
 
 Nothing here imports NumPy, pandas or PyMC until a command runs, so that ``--help`` is instant.
 """
 
 import argparse
+import atexit
+import gc
 import os
 import sys
 import warnings
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from bayesmf.cli import (
-    compact,
-    compare,
-    demo,
-    effects,
-    evaluate,
-    explain,
-    factors,
-    fit,
-    fold_in,
-    predict,
-    recommend,
-    recommend_users,
-    remove,
-    resume,
-    similar,
-    update,
-    warm,
-)
-from bayesmf.cli.inputs import flag
-from bayesmf.cli.output import say
+from bayesmf.cli.commands import COMMANDS
+from bayesmf.cli.files import check_outputs, say
+from bayesmf.cli.flags import spell
 from bayesmf.errors import Advice, DataError, FitError
-from bayesmf.runtime import garbage
-
-_COMMANDS = {
-    "demo": demo,
-    "fit": fit,
-    "evaluate": evaluate,
-    "compare": compare,
-    "predict": predict,
-    "recommend": recommend,
-    "recommend-users": recommend_users,
-    "similar": similar,
-    "explain": explain,
-    "effects": effects,
-    "factors": factors,
-    "fold-in": fold_in,
-    "update": update,
-    "resume": resume,
-    "remove": remove,
-    "compact": compact,
-    "warm": warm,
-}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
     args = _parser().parse_args(argv)
+    # Searching all that the imports leave behind for cycles is a fifth of a short fit's time.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     try:
-        with garbage.collected_rarely(), warnings.catch_warnings():
+        with warnings.catch_warnings():
             warnings.showwarning = lambda x, *_: say(f"warning: {_with_flags(x)}")
-            status = _COMMANDS[args.command].run(args)
+            check_outputs(args)
+            status = args.run(args)
         sys.stdout.flush()
         return status or 0
     except BrokenPipeError:
@@ -81,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _with_flags(message: object) -> str:
-    return message.render(flag) if isinstance(message, Advice) else str(message)
+    return message.render(spell) if isinstance(message, Advice) else str(message)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -91,9 +58,10 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"bayesmf {version('bayesmf')}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, module in _COMMANDS.items():
-        about = module.__doc__
-        module.configure(
-            commands.add_parser(name, help=about, description=about, allow_abbrev=False)
-        )
+    for run, flags in COMMANDS.items():
+        name, about = run.__name__.replace("_", "-"), run.__doc__
+        command = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
+        command.set_defaults(run=run)
+        for flag in flags:
+            flag.add_to(command)
     return parser

@@ -1,18 +1,22 @@
 """Tables of what is known about users or items, checked and in one form."""
 
-from collections.abc import Hashable, Sequence
+import re
+from collections.abc import Hashable, Mapping, Sequence
 from decimal import Decimal
 from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from bayesmf.data import ids
-from bayesmf.data.tables import lists
-from bayesmf.data.tables.table import native, to_pandas
+from bayesmf.data import checks, ids
+from bayesmf.data.table import Table, as_text, is_gap, native, to_pandas
 from bayesmf.errors import DataError, DataWarning, show, warn
 
 type Kind = Literal["number", "category", "tags", "embedding"]
+
+_ELEMENT = re.compile(r"""'([^']*)'|"([^"]*)"|([^\s,]+)""")
 
 
 def checked(given: Any, side: str, known: pd.Index) -> pd.DataFrame:
@@ -72,7 +76,7 @@ def kind(column: pd.Series) -> Kind:
 def holds_words(column: pd.Series) -> bool:
     """Return whether a column of tags is a bag of words."""
     distinct = pd.Series(column.explode().dropna().unique())
-    return lists.words(distinct) == [[x] for x in distinct]
+    return words(distinct) == [[x] for x in distinct]
 
 
 def conformed(table: pd.DataFrame, trained: pd.DataFrame) -> pd.DataFrame:
@@ -83,7 +87,7 @@ def conformed(table: pd.DataFrame, trained: pd.DataFrame) -> pd.DataFrame:
         if kinds[0] == kinds[1] or column.isna().all():
             return column.array
         if kinds[0] in ("number", "category") and kinds[1] == "tags":
-            split = lists.words if holds_words(trained[name]) else lists.tags
+            split = words if holds_words(trained[name]) else _tags
             return pd.Series(split(labels(column)), dtype=object).array
         if kinds == ("number", "category"):
             return labels(column).array
@@ -184,3 +188,102 @@ def _lists(column: pd.Series, listed: np.ndarray, what: str) -> pd.Series:
     return (
         pd.Series(result) if any(x is not None for x in cells) else pd.Series(result, dtype=float)
     )
+
+
+# From a file's cells. In a column of lists, None is a gap.
+
+
+def parsed(table: Table, kinds: Mapping[str, str]) -> pd.DataFrame:
+    """Return a row for each id, given the option of `read_features` that chose each column.
+
+    The rows of one id may differ in their tags, which are then gathered.
+    """
+    values = pd.DataFrame({role: _values(table, role, option) for role, option in kinds.items()})
+    tagged = [role for role, option in kinds.items() if option == "tags"]
+    positions, distinct = checks.id_column(table, "id")
+    name, *names = (column.name for column in table.columns.values())
+    index = distinct[positions].rename(None if is_nameless(name) else str(name))
+    if index[0] == "-":
+        table.refuse("id", positions == positions[0], "{} is no id", "Remove any row of units.")
+    repeats = clashes = index.duplicated()
+    if tagged and repeats.any():
+        others = values.drop(columns=tagged).map(str).assign(id=positions)
+        clashes = repeats & ~others.duplicated().to_numpy()
+        for role in tagged:
+            each = values[role].set_axis(positions).explode().dropna()
+            values[role] = pd.Series(positions).map(each.groupby(level=0).unique().map(list))
+    if clashes.any():
+        again = int(clashes.argmax())
+        first = int((positions == positions[again]).argmax())
+        raise DataError(
+            f"{table.source}, column {name!r}: the id {show(index[again])} is at "
+            f"{table.place(first)} and again at {table.place(again)}.",
+            "Keep one row for each id, name any column of one tag a row in {tags}, or pass {id} "
+            "if this is the wrong column.",
+        )
+    if len(index) > 2 and str(index[-1]).casefold() in ("total", "totals", "sum", "average"):
+        where = f"{table.source}, {table.place(len(index) - 1)}"
+        warn(f"{where}: {show(index[-1])} is read as an id. Remove any row of totals.", DataWarning)
+    return values.set_axis(index).set_axis(list(map(str, names)), axis=1)[~repeats]
+
+
+def is_nameless(name: object) -> bool:
+    """Tell whether a column has no name, or one that pandas made up."""
+    return name == "" or str(name).startswith(("__index_level_", "Unnamed: "))
+
+
+def _values(table: Table, role: str, option: str) -> pd.Series:
+    column = table.columns[role]
+    if option in ("tags", "text"):
+        return pd.Series(_tags(column) if option == "tags" else words(column), dtype=object)
+    if option == "categories":
+        return pd.Series(checks.covariate(table, role, category=True))
+    if (lists := _written_lists(column)) is not None:
+        return pd.Series(_vectors(lists) or _tags(column), dtype=object)
+    if checks.holds_dates(column):
+        cure = "Write dates as 2024-01-31, or name the column in {categories}."
+        return pd.Series(checks.time_column(table, role, cure))
+    cells = checks.covariate(table, role, category=False)
+    values = pd.Series(cells if table.typed else checks.from_serials(cells, column.name))
+    if values.dtype == "str" and (several := values.str.contains("|", regex=False)).mean() > 0.1:
+        cause = table.locate(role, several.to_numpy(bool), "{} is read as one label")
+        warn(cause, DataWarning, "Name the column in {tags}, or else in {categories}.")
+    return values
+
+
+def _written_lists(column: pd.Series) -> list[Any] | None:
+    """Return the cells as lists, if they are lists or were written as ``[a, b]``."""
+    if column.dtype == object and any(map(pd.api.types.is_list_like, column)):
+        return [list(x) if pd.api.types.is_list_like(x) else None for x in column]
+    cells = as_text(column)
+    if not cells.any() or not cells.str.fullmatch(r"(?s)(\[.*\])?").all():
+        return None
+    return [list(map("".join, _ELEMENT.findall(x[1:-1]))) if x else None for x in cells]
+
+
+def _vectors(lists: list[Any]) -> list[Any] | None:
+    """Return lists of numbers as arrays, unless they are whole numbers of uneven length."""
+    try:
+        arrays = [np.array(x, float) if x else None for x in lists]
+    except (TypeError, ValueError):
+        return None
+    given = [x for x in arrays if x is not None]
+    uneven = len({x.shape for x in given}) != 1
+    return None if uneven and all((x == x.round()).all() for x in given) else arrays
+
+
+def _tags(column: pd.Series) -> list[Any]:
+    """Split at ``|``, or in a column that has none, at semicolons and commas."""
+    if (lists := _written_lists(column)) is None:
+        cells = as_text(column)
+        marks = r"\|" if cells.str.contains("|", regex=False).any() else "[,;]"
+        lists = [None if is_gap(x) else re.split(marks, x) for x in cells]
+    stripped = (x and (str(tag).strip() for tag in x if tag is not None) for x in lists)
+    return [None if x is None else list(dict.fromkeys(filter(None, x))) for x in stripped]
+
+
+def words(column: pd.Series) -> list[Any]:
+    """Return the runs of letters and digits, in lower case."""
+    # Unlike Python's, Arrow's patterns can keep a script's vowel marks inside its words.
+    runs = pc.split_pattern_regex(pa.array(as_text(column).str.lower()), r"[^\pL\pM\pN]+")
+    return [list(filter(None, x)) or None for x in runs.to_pylist()]

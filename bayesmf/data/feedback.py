@@ -12,8 +12,7 @@ import numpy as np
 import pandas as pd
 
 from bayesmf.data.ratings import Ratings, ShardedRatings, as_new_ratings, as_ratings
-from bayesmf.data.tables import columns
-from bayesmf.data.tables.table import select, to_pandas
+from bayesmf.data.table import candidates, has_ids, select, to_pandas
 from bayesmf.errors import DataError, DataWarning, warn
 from bayesmf.runtime import options
 
@@ -82,8 +81,8 @@ def refuse_threshold(threshold: float | None) -> None:
 def _holds_only_pairs(frame: pd.DataFrame) -> bool:
     """Any other column than a time may be meant as a rating, and must not be dropped unasked."""
     names = list(frame.columns)
-    others = len(names) - len(columns.candidates(names, "time"))
-    return names == [0, 1] or (others == 2 and columns.has_ids(names, _PAIR))
+    others = len(names) - len(candidates(names, "time"))
+    return names == [0, 1] or (others == 2 and has_ids(names, _PAIR))
 
 
 def training_ratings(train: Any) -> Ratings:

@@ -28,6 +28,13 @@ def encode(values: Any) -> tuple[np.ndarray, pd.Index]:
     return _gather(positions, codes), index
 
 
+def encode_in_order(codes: np.ndarray, labels: Any) -> tuple[np.ndarray, pd.Index]:
+    """Like `encode` of ``labels[codes]``, but every label is kept, and so is their order."""
+    label_codes, distinct = _factorize(labels)
+    positions, index = distinct.factorize()
+    return _gather(_gather(positions, label_codes), codes), index
+
+
 def locate(index: pd.Index, values: Any) -> np.ndarray:
     """Return each value's position in ``index`` (int32), or -1 where it is unknown."""
     codes, distinct = _factorize(values)

@@ -7,10 +7,10 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from bayesmf.data.ids import pair_keys
-from bayesmf.data.ratings import Ratings, as_pairs, ids
-from bayesmf.data.tables import times
-from bayesmf.data.tables.table import select, to_pandas
+from bayesmf.data import checks, ids
+from bayesmf.data.ratings import Ratings, as_pairs
+from bayesmf.data.table import select, to_pandas
+from bayesmf.runtime.threads import blocks
 
 
 @dataclass(frozen=True)
@@ -41,11 +41,8 @@ class Pairs:
             items = ids.locate(train.items, asked.items)[asked.item_index]
             return cls(users, items, cls.of(asked, columns).columns)
         found = {name: asked[name].to_numpy() for name in columns if name in asked}
-        users, items = (
-            ids.locate(train.users, asked["user"]),
-            ids.locate(train.items, asked["item"]),
-        )
-        return cls(users, items, found)
+        users = ids.locate(train.users, asked["user"])
+        return cls(users, ids.locate(train.items, asked["item"]), found)
 
     @property
     def cold(self) -> np.ndarray:
@@ -69,42 +66,36 @@ def pair_table(asked: Any, columns: Collection[str]) -> pd.DataFrame:
         return frame.assign(**Pairs.of(asked, columns).columns)
     whole = to_pandas(asked, "(user, item)")
     found = {name: whole[name].to_numpy() for name in columns if name in whole}
-    if (
-        "time" in columns
-        and "time" in (table := select(whole, dict.fromkeys(("user", "item", "time")))).columns
-    ):
-        found["time"] = times.parse(table, cure="Write times as 2024-01-31 or as numbers.")
+    if "time" in columns:
+        table = select(whole, dict.fromkeys(("user", "item", "time")))
+        if "time" in table.columns:
+            cure = "Write times as 2024-01-31 or as numbers."
+            found["time"] = checks.time_column(table, cure=cure)
     return frame.assign(**found)
-
-
-_BLOCK = 1 << 18
-_MIN_BITS, _MAX_BITS = 18, 28
 
 
 def count_seen(train: Ratings, users: np.ndarray, items: np.ndarray) -> int:
     """Return how many of these pairs of positions have a rating in ``train``. -1 is unknown.
 
     The training pairs pass once through a sieve of the others, and only the few that it catches
-    are looked up. They are never sorted, copied whole or put in a table.
+    are looked up: several times as fast as looking up all.
     """
     known = (users >= 0) & (items >= 0)
     if not known.any():
         return 0
     users, items = users[known], items[known]
-    asked = pd.Index(pair_keys(users, items)).unique()
-    bits = min(max((16 * len(asked)).bit_length(), _MIN_BITS), _MAX_BITS)
-    sieve = np.zeros(1 << bits, bool)
+    asked, seen = pd.Index(ids.pair_keys(users, items)).unique(), 0
+    sieve = np.zeros(1 << min(max((16 * len(asked)).bit_length(), 18), 28), bool)
 
     def slots(users: np.ndarray, items: np.ndarray) -> np.ndarray:
         mixed = users.astype(np.uint32) * np.uint32(2654435761) + items.astype(np.uint32)
         return mixed & np.uint32(len(sieve) - 1)
 
     sieve[slots(users, items)] = True
-    seen = 0
-    for start in range(0, len(train), _BLOCK):
-        who, what = (x[start : start + _BLOCK] for x in (train.user_index, train.item_index))
+    for rows in blocks(len(train), 1 << 18):
+        who, what = train.user_index[rows], train.item_index[rows]
         caught = np.flatnonzero(sieve.take(slots(who, what)))
-        seen += int(np.sum(asked.get_indexer(pair_keys(who[caught], what[caught])) >= 0))
+        seen += int(np.sum(asked.get_indexer(ids.pair_keys(who[caught], what[caught])) >= 0))
     return seen
 
 
@@ -113,7 +104,7 @@ def sketch(pairs: Pairs, size: int | None = None) -> np.ndarray:
 
     There are far fewer sums than pairs, so the pairs cannot be read back from them.
     """
-    hashes = pd.util.hash_array(pair_keys(pairs.users, pairs.items)[~pairs.cold]).view(np.int64)
+    hashes = pd.util.hash_array(ids.pair_keys(pairs.users, pairs.items)[~pairs.cold]).view(np.int64)
     size = size or int(np.clip(len(hashes) // 4, 16, 1024))
     return np.bincount(hashes % size, np.sign(hashes), size)
 

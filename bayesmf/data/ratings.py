@@ -10,20 +10,26 @@ from typing import Any, Literal, NoReturn, Self
 import numpy as np
 import pandas as pd
 
-from bayesmf.data import features, ids, splits
-from bayesmf.data.arrays import RatingArrays
+from bayesmf.data import checks, features, ids, splits
+from bayesmf.data.checks import Duplicates, Marker
 from bayesmf.data.distributed.parts import fields, joined, of_users, refuse
-from bayesmf.data.tables import checks, matrices, numbers
-from bayesmf.data.tables.checks import Duplicates, Scale
-from bayesmf.data.tables.columns import Column, Columns
-from bayesmf.data.tables.numbers import DecimalMark, Marker
-from bayesmf.data.tables.table import Table, is_dask, select, to_pandas
+from bayesmf.data.levels import ANY_SCALE, Scale
+from bayesmf.data.table import (
+    ColumnKey,
+    ColumnKeys,
+    Table,
+    dense_table,
+    is_dask,
+    select,
+    sparse_table,
+    to_pandas,
+)
 from bayesmf.errors import DataError
 from bayesmf.runtime import cluster
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Ratings(RatingArrays):
+class Ratings(splits.RatingArrays):
     """Ratings of items by users, at most one for each pair.
 
     Make them with `read_ratings`, `from_frame`, `from_sparse`, `from_dense` or `from_dask`, which
@@ -66,11 +72,11 @@ class Ratings(RatingArrays):
         cls,
         frame: Any,
         *,
-        user: Column = None,
-        item: Column = None,
-        rating: Column = None,
-        time: Column = None,
-        context: Columns = (),
+        user: ColumnKey = None,
+        item: ColumnKey = None,
+        rating: ColumnKey = None,
+        time: ColumnKey = None,
+        context: ColumnKeys = (),
         scale: Scale | None = None,
         duplicates: Duplicates = "error",
         missing: Marker = None,
@@ -109,24 +115,17 @@ class Ratings(RatingArrays):
         """
         wanted = {"user": user, "item": item, "rating": rating, "time": time}
         table = select(to_pandas(frame, "(user, item, rating)"), wanted, context=context)
-        return cls._checked(numbers.without(table, missing), scale, duplicates, unrated)
+        return cls._checked(checks.without(table, missing), scale, duplicates, unrated)
 
     @classmethod
     def _checked(
-        cls,
-        table: Table,
-        scale: Scale | None,
-        duplicates: Duplicates = "error",
-        unrated: Marker = None,
-        decimal: DecimalMark = None,
+        cls, table: Table, scale: Scale | None, duplicates: Duplicates, unrated: Marker = None
     ) -> Ratings:
         if unrated is None:
-            return cls(**checks.check(table, scale, duplicates, decimal))
-        seen = numbers.marked(table, unrated, decimal)
+            return cls(**checks.check(table, scale, duplicates))
+        seen = checks.marked(table, unrated)
         pairs = checks.pairs(table.take(seen))
-        return cls._checked(table.take(~seen), scale, duplicates, None, decimal).with_withheld(
-            pairs
-        )
+        return cls._checked(table.take(~seen), scale, duplicates).with_withheld(pairs)
 
     @classmethod
     def from_sparse(
@@ -153,7 +152,7 @@ class Ratings(RatingArrays):
         -------
         Ratings
         """
-        return cls._checked(matrices.sparse_table(matrix, users, items), scale, duplicates)
+        return cls._checked(sparse_table(matrix, users, items), scale, duplicates)
 
     @classmethod
     def from_dense(
@@ -184,16 +183,16 @@ class Ratings(RatingArrays):
         -------
         Ratings
         """
-        table, _ = matrices.dense_table(matrix, users, items)
-        return cls._checked(numbers.without(table, missing), scale)
+        table, _ = dense_table(matrix, users, items)
+        return cls._checked(checks.without(table, missing), scale, "error")
 
     @staticmethod
     def from_dask(
         frame: Any,
         *,
-        user: Column = None,
-        item: Column = None,
-        rating: Column = None,
+        user: ColumnKey = None,
+        item: ColumnKey = None,
+        rating: ColumnKey = None,
         scale: Scale | None = None,
         duplicates: Duplicates = "error",
         client: Any = None,
@@ -258,7 +257,10 @@ class Ratings(RatingArrays):
             if len(known) < len(self):
                 facts["without_time"] = len(self) - len(known)
         if self.context:
-            facts["context"] = {name: _kind(x) for name, x in self.context.items()}
+            facts["context"] = {
+                name: "category" if x.dtype == object else "number"
+                for name, x in self.context.items()
+            }
         for side in ("user", "item"):
             if (table := self._features(side)) is not None:
                 facts[f"{side}_features"] = {name: features.kind(x) for name, x in table.items()}
@@ -334,8 +336,8 @@ class Ratings(RatingArrays):
         )
         user_index = np.append(wider.withheld_user_index, ids.locate(users, pairs["user"]))
         item_index = np.append(wider.withheld_item_index, ids.locate(items, pairs["item"]))
-        keys = pd.Index(checks.pair_keys(user_index, item_index))
-        new = ~keys.duplicated() & ~keys.isin(checks.pair_keys(wider.user_index, wider.item_index))
+        keys = pd.Index(ids.pair_keys(user_index, item_index))
+        new = ~keys.duplicated() & ~keys.isin(ids.pair_keys(wider.user_index, wider.item_index))
         return replace(
             wider, withheld_user_index=user_index[new], withheld_item_index=item_index[new]
         )
@@ -499,10 +501,6 @@ class ShardedRatings(Ratings):
         return f"{super()._headline()}, in {len(self.runs):,} shard{'s' * (len(self.runs) > 1)}"
 
 
-def _kind(covariate: np.ndarray) -> features.Kind:
-    return "category" if covariate.dtype == object else "number"
-
-
 def as_ratings(data: Any, *, scale: Scale | None = None, context: Collection[str] = ()) -> Ratings:
     """Pass `Ratings` through, and convert a table, with whatever it has of this ``context``."""
     if not isinstance(data, Ratings):
@@ -523,7 +521,7 @@ def as_ratings(data: Any, *, scale: Scale | None = None, context: Collection[str
 
 def as_new_ratings(data: Any, context: Collection[str] = ()) -> Ratings:
     """Like `as_ratings`, for a fit that exists: they need not vary, and the caller judges range."""
-    return as_ratings(data, scale=checks.ANY_SCALE, context=context)
+    return as_ratings(data, scale=ANY_SCALE, context=context)
 
 
 def as_pairs(pairs: Any) -> pd.DataFrame:

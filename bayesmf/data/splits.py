@@ -1,16 +1,85 @@
-"""Subsets of ratings, and the ways to choose a test set."""
+"""The arrays that ratings are made of, their subsets, and the ways to choose a test set."""
 
-from dataclasses import replace
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from bayesmf.data import ids
-from bayesmf.data.arrays import RatingArrays
-from bayesmf.data.tables import checks
 from bayesmf.errors import DataError, DataWarning, show, warn
 from bayesmf.runtime import options
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class RatingArrays:
+    """The fields of `Ratings`. Sharded ratings have no arrays, and are told the cached facts."""
+
+    users: pd.Index
+    items: pd.Index
+    user_index: np.ndarray
+    item_index: np.ndarray
+    values: np.ndarray
+    scale: tuple[float, float]
+    times: np.ndarray | None = None
+    withheld_user_index: np.ndarray = field(default_factory=lambda: np.empty(0, np.int32))
+    withheld_item_index: np.ndarray = field(default_factory=lambda: np.empty(0, np.int32))
+    context: dict[str, np.ndarray] = field(default_factory=dict)
+    user_features: pd.DataFrame | None = None
+    item_features: pd.DataFrame | None = None
+    source_columns: dict[str, Hashable] = field(default_factory=dict)
+    _numbering: dict[str, int] = field(default_factory=dict)
+    """For a side whose ids only count a matrix's rows or columns, a token of that matrix."""
+
+    def __post_init__(self) -> None:
+        for name, value in list(vars(self).items()):
+            if isinstance(value, np.ndarray):
+                view = value.view()  # the caller's array stays writeable
+                view.flags.writeable = False
+                vars(self)[name] = view
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.__post_init__()  # copying or pickling an array makes it writeable
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    @property
+    def _columns(self) -> dict[str, np.ndarray]:
+        """What is known of each rating besides its user, its item and its value."""
+        return self.context if self.times is None else {"time": self.times, **self.context}
+
+    def _features(self, side: str) -> pd.DataFrame | None:
+        return self.user_features if side == "user" else self.item_features
+
+    @cached_property
+    def _mean(self) -> float:
+        return float(self.values.mean())
+
+    @cached_property
+    def _sd(self) -> float:
+        return float(self.values.std())
+
+    @cached_property
+    def _counts(self) -> dict[str, np.ndarray]:
+        return self._count(self.user_index, self.item_index)
+
+    @cached_property
+    def _withheld_counts(self) -> dict[str, np.ndarray]:
+        return self._count(self.withheld_user_index, self.withheld_item_index)
+
+    def _count(self, user_index: np.ndarray, item_index: np.ndarray) -> dict[str, np.ndarray]:
+        sides = {"user": (user_index, self.users), "item": (item_index, self.items)}
+        return {side: np.bincount(at, minlength=len(known)) for side, (at, known) in sides.items()}
+
+    @cached_property
+    def _distinct_values(self) -> np.ndarray:
+        """All the values that occur, or else more than can be levels."""
+        return pd.unique(self.values)
 
 
 def take[R: RatingArrays](ratings: R, rows: np.ndarray | slice, *, compact: bool = True) -> R:
@@ -120,10 +189,10 @@ def warn_if_cold(cold: int, total: int, by: str) -> None:
 
 def hold_out[R: RatingArrays](ratings: R, pairs: pd.DataFrame) -> tuple[R, R]:
     """Return the ratings of all other pairs, and those of these pairs."""
-    rated = pd.Index(checks.pair_keys(ratings.user_index, ratings.item_index))
+    rated = pd.Index(ids.pair_keys(ratings.user_index, ratings.item_index))
     users = ids.locate(ratings.users, pairs["user"])
     items = ids.locate(ratings.items, pairs["item"])
-    asked = pd.Index(checks.pair_keys(users, items))
+    asked = pd.Index(ids.pair_keys(users, items))
     held = rated.isin(asked)
     if (unrated := ~asked.isin(rated[held])).any():
         user, item = (show(pairs[role].iloc[unrated.argmax()]) for role in ("user", "item"))
@@ -150,7 +219,7 @@ def _by_time(ratings: RatingArrays, by: str, seed: int | None) -> np.ndarray:
             "Pass {time} when you read them.",
         )
     # Files are often sorted by rating or by item, so row order must not break ties.
-    by_pair = np.argsort(checks.pair_keys(ratings.user_index, ratings.item_index))
+    by_pair = np.argsort(ids.pair_keys(ratings.user_index, ratings.item_index))
     order = np.random.default_rng(seed).spawn(1)[0].permutation(by_pair)
     order = order[np.argsort(ratings.times[order], kind="stable")]
     return np.roll(order, np.count_nonzero(~_dated(ratings)))  # gaps sort last

@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,22 +10,26 @@ import pandas as pd
 import pytest
 
 import bayesmf as bmf
-from bayesmf.cli import main, models
+from bayesmf.cli import flags, main
 from tests.fit.helpers import random_fit
-
-pytestmark = pytest.mark.slow
 
 TRAIN, TEST = bmf.datasets.simulate(users=100, items=60, ratings=3000).split()
 AWKWARD = ["=1+1", "@a", "+b", "-5", "[red]", "$x$", "a\x1b[2Jb", "c\rd", "e\u202ef"]
 
 
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("files")
+    TRAIN.to_frame().to_csv(folder / "train.csv", index=False)
+    TEST.to_frame().to_csv(folder / "test.csv", index=False)
+    random_fit("posterior", TRAIN).save(folder / "model.nc")
+    return folder
+
+
 @pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
+def run(files, tmp_path, monkeypatch, capsys):
     """Runs a command in a folder with train.csv, test.csv and a posterior in model.nc."""
-    monkeypatch.chdir(tmp_path)
-    TRAIN.to_frame().to_csv("train.csv", index=False)
-    TEST.to_frame().to_csv("test.csv", index=False)
-    random_fit("posterior", TRAIN).save("model.nc")
+    monkeypatch.chdir(shutil.copytree(files, tmp_path / "files"))
 
     def run(line, status=0):
         assert main(line.split()) == status
@@ -46,6 +51,7 @@ def test_help_imports_nothing_heavy():
     assert not imported & {"numpy", "pandas", "pymc"}
 
 
+@pytest.mark.slow
 def test_the_demo_beats_the_baselines(run):
     captured = run("demo --json")
     rmse = printed(captured).set_index("model")["rmse"]
@@ -55,6 +61,7 @@ def test_the_demo_beats_the_baselines(run):
     assert "simulated" in captured.err
 
 
+@pytest.mark.slow
 def test_fit_and_evaluate_match_the_api(run):
     run("fit train.csv --model pmf --rank 3 --set count_power=1/3 --set tol=1e-3 --out pmf.nc")
     fit = bmf.PMF(rank=3, count_power=1 / 3).fit(TRAIN, tol=1e-3)
@@ -62,15 +69,24 @@ def test_fit_and_evaluate_match_the_api(run):
     assert json.loads(run("evaluate pmf.nc test.csv -k 5 --json").out) == pytest.approx(expected)
 
 
-def test_sample_gives_intervals(run):
-    run("fit train.csv --model pmf --rank 3 --sample --draws 6 --tune 4 --thin 2 --out post.nc")
-    assert bmf.load("post.nc").idata["posterior"].sizes["draw"] == 3
+@pytest.mark.slow
+def test_a_posterior_is_sampled_updated_and_cleared_of_ids(run):
+    line = "fit train.csv --model pmf --rank 3 --sample --draws 8 --tune 4 --thin 2 --out post.nc"
+    assert "warning: 4 draws a chain are too few" in run(line).err
     assert "lower" in run("predict post.nc test.csv").out
 
+    Path("new.csv").write_text("user,item,rating\nann,1,5\nann,nope,5\n")
+    run("update post.nc new.csv --out later.nc --draws 9 --thin 1")
+    later = bmf.load("later.nc")
+    assert ("ann" in later.users, "nope" in later.items, len(later.history)) == (True, True, 18)
+    run("remove later.nc --user ann --item nope 1 --out later.nc --tune 4")
+    later = bmf.load("later.nc")
+    assert ("ann" in later.users, len(later.items)) == (False, len(TRAIN.items) - 1)
 
-@pytest.mark.parametrize("name", models.MODELS)
+
+@pytest.mark.parametrize("name", flags.MODELS)
 def test_every_name_is_a_model(name):
-    assert callable(models.prepare(name, {"seed": 1}))
+    assert callable(flags.prepare(name, {"seed": 1}))
 
 
 def test_reading_flags_reach_the_reader(run):
@@ -117,9 +133,12 @@ def test_validation_and_withheld_files(run):
         ("effects model.nc user --id 4", lambda fit: fit.effects("user", 4).reset_index()),
     ],
 )
-def test_every_format_holds_what_the_api_returns(run, line, call):
-    expected = call(bmf.load("model.nc"))
-    pd.testing.assert_frame_equal(printed(run(f"{line} --json")), expected)
+def test_a_command_prints_what_the_api_returns(run, line, call):
+    pd.testing.assert_frame_equal(printed(run(f"{line} --json")), call(bmf.load("model.nc")))
+
+
+def test_every_format_holds_the_same_table(run):
+    line, expected = "recommend model.nc --user 2 1", bmf.load("model.nc").recommend([2, 1])
     pd.testing.assert_frame_equal(pd.read_csv(io.StringIO(run(f"{line} --csv").out)), expected)
     for suffix in ("csv", "json", "parquet"):
         run(f"{line} --out result.{suffix}")
@@ -137,6 +156,7 @@ def test_exported_factors_are_the_apis_and_come_with_their_error(run):
     assert f"RMSE of {expected.attrs['rmse']:.4f}" in captured.err
 
 
+@pytest.mark.slow
 def test_context_to_explain_is_read_as_it_was_trained(run):
     frame, odd = TEST.to_frame(), TEST.values > 3
     frame = frame.assign(late=odd, code=pd.Series(odd).map({True: "007", False: "none"}))
@@ -156,17 +176,7 @@ def test_fold_in_adds_a_user(run):
     assert "nope" in bmf.load("model.nc").items
 
 
-def test_update_adds_ids_and_remove_takes_them_out(run):
-    Path("new.csv").write_text("user,item,rating\nann,1,5\nann,nope,5\n")
-    run("fit train.csv --model pmf --rank 3 --sample --draws 4 --tune 4 --out model.nc")
-    run("update model.nc new.csv --out later.nc --draws 9")
-    later = bmf.load("later.nc")
-    assert ("ann" in later.users, "nope" in later.items, len(later.history)) == (True, True, 18)
-    run("remove later.nc --user ann --item nope 1 --out later.nc --tune 4")
-    later = bmf.load("later.nc")
-    assert ("ann" in later.users, len(later.items)) == (False, len(bmf.load("model.nc").items) - 1)
-
-
+@pytest.mark.slow
 def test_a_checkpoint_is_resumed_for_more_draws(run):
     line = "fit train.csv --model pmf --rank 3 --sample --tune 4"
     run(f"{line} --draws 4 --checkpoint run.nc --out short.nc")
@@ -248,11 +258,12 @@ def test_csv_is_exact_for_a_program_and_harmless_for_a_terminal(run, monkeypatch
 
 
 def test_fit_says_that_its_file_holds_the_ratings(run):
-    said = run("fit train.csv --model biases --out new.nc").err
+    said = run("fit train.csv --model globalmean --out new.nc").err
     assert "holds all the training ratings" in said
     assert "bayesmf compact" in said
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_is_quiet(run):
     command = [sys.executable, "-m", "bayesmf", "recommend", "model.nc"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
@@ -285,18 +296,13 @@ def test_a_model_replaces_only_a_model(run, command):
     run(f"{command} --out model.nc")
 
 
-def test_sampling_says_when_it_cannot_be_relied_on(run):
-    line = "fit train.csv --model hierarchical --rank 2 --set likelihood=ordinal --out x.nc"
-    assert "warning: 4 draws a chain are too few" in run(f"{line} --sample --draws 4 --tune 2").err
-
-
 def test_priors_are_set_by_name(run):
-    line = "fit train.csv --rank 2 --sample --draws 2 --tune 1 --out x.nc --set priors."
-    run(f"{line}noise_sd=0.5 --set priors.strength=9")
-    assert bmf.load("x.nc").model.priors == bmf.Priors(noise_sd=0.5, strength=9)
-    assert "priors.noise_sd" in run(f"{line}noise=1", 1).err
+    model = flags.prepare("adaptive", {"priors.noise_sd": 0.5, "priors.strength": 9}).func.__self__
+    assert model.priors == bmf.Priors(noise_sd=0.5, strength=9)
+    assert "priors.noise_sd" in run("fit train.csv --out x.nc --set priors.noise=1", 1).err
 
 
+@pytest.mark.slow
 def test_new_items_are_folded_in_from_their_features(run):
     means = TRAIN.to_frame().groupby("item")["rating"].mean()
     means.rename("reviews").to_csv("films.csv")

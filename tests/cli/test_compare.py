@@ -17,6 +17,7 @@ def _in_a_folder_with_ratings(tmp_path, monkeypatch):
     RATINGS.to_frame().to_csv("ratings.csv", index=False)
 
 
+@pytest.mark.slow
 def test_it_matches_the_api_and_draws_the_figures(capsys):
     flags = "--fit biases wsnm --sample pmf --draws 20 --tune 20 --rank 2 --test 0.3 --seed 3"
     flags += " --figures a/b --json"

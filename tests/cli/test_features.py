@@ -8,8 +8,8 @@ import pandas as pd
 import pytest
 
 import bayesmf as bmf
+from bayesmf.cli import flags as cli_flags
 from bayesmf.cli import main
-from bayesmf.cli import models as cli_models
 
 FILES = {
     "train.csv": "user,item,rating,shop,price\n1,007,5,7,1\n1,008,2,8,2\n2,007,4,7,\n",
@@ -38,7 +38,7 @@ def test_the_flags_reach_the_training_ratings(monkeypatch, line):
     def fit(train):
         raise Reached(train)
 
-    monkeypatch.setattr(cli_models, "prepare", lambda *_, **__: fit)
+    monkeypatch.setattr(cli_flags, "prepare", lambda *_, **__: fit)
     with pytest.raises(Reached) as reached:
         main([*line.split(), *FLAGS.split()])
     (train,) = reached.value.args
@@ -84,6 +84,16 @@ def test_predict_passes_on_the_context_that_its_file_has(monkeypatch, text, expe
     assert reached.value.args[0].equals(pd.DataFrame({"user": [1], "item": ["007"]} | expected))
 
 
+def test_a_feature_file_with_none_of_the_listed_columns_is_used_whole():
+    flags = FLAGS.replace("--text plot", "--feature-columns year")
+    assert main(f"fit {flags} --model globalmean --out m.nc".split()) == 0
+    train = bmf.load("m.nc").ratings
+    assert (list(train.item_features), list(train.user_features)) == (
+        ["genres", "year"],
+        ["age", "job"],
+    )
+
+
 @pytest.mark.filterwarnings("error::bayesmf.DataWarning")
 def test_fold_in_reads_features_as_the_training_files_were_read(monkeypatch):
     def fold_in(self, _, *, item_features, **__):
@@ -100,6 +110,7 @@ def test_fold_in_reads_features_as_the_training_files_were_read(monkeypatch):
     assert reached.value.args[0].loc[9].tolist() == [["A", "C"], "3", ["big", "whale"]]
 
 
+@pytest.mark.slow
 def test_predictions_follow_the_time_and_context_of_each_pair(capsys):
     frame = bmf.datasets.simulate(users=60, items=40, ratings=1200).to_frame()
     frame["shop"] = np.resize(["7", "8"], len(frame))

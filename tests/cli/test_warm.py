@@ -1,4 +1,3 @@
-import gc
 import os
 import subprocess
 import sys
@@ -30,7 +29,5 @@ def test_a_fit_of_other_ratings_compiles_nothing_after_warming(tmp_path, flags):
 
 def test_warming_is_refused_where_nothing_would_be_kept(monkeypatch, capsys):
     monkeypatch.setattr(caches, "prepare", lambda: ["NUMBA_CACHE_DIR"])
-    usual = gc.get_threshold()
     assert main(["warm"]) == 1
     assert "set NUMBA_CACHE_DIR=FOLDER" in capsys.readouterr().err
-    assert gc.get_threshold() == usual

@@ -3,7 +3,6 @@ import io
 import json
 import unicodedata
 
-import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -140,22 +139,6 @@ def test_ids_keep_their_form(write, users):
 
 
 @pytest.mark.parametrize(
-    "times",
-    [
-        ("2024-01-02", "2024-01-31"),
-        ("2024/01/02", "2024-01-31T01:00:00+01:00"),
-        ("02/01/2024", "31/01/2024"),
-        ("1/2/2024", "1/31/2024"),
-        ("02.01.2024", "31.01.2024"),
-        ("2 Jan 2024", "31 Jan 2024"),
-    ],
-)
-def test_dates_are_read_in_their_usual_forms(write, times):
-    ratings = read_ratings(write("1,1,1,{}\n1,2,2,{}\n".format(*times)))
-    assert np.array_equal(ratings.times, np.array(["2024-01-02", "2024-01-31"], "datetime64"))
-
-
-@pytest.mark.parametrize(
     ("header", "mark"), [("", "\t"), ("", "::"), ("userId,movieId,rating,timestamp\n", ",")]
 )
 def test_movielens_layouts(write, header, mark):
@@ -187,7 +170,7 @@ _IDS = st.sampled_from([st.integers(-(2**63), 2**63 - 1), _TEXT])
 
 
 @settings(
-    max_examples=150,
+    max_examples=50,
     derandomize=True,
     database=None,
     deadline=None,

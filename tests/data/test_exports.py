@@ -16,7 +16,7 @@ from scipy import sparse
 import bayesmf as bmf
 from bayesmf import DataError, DataWarning, Ratings, read_pairs, read_ratings
 from bayesmf.cli import main
-from bayesmf.data.files import formats
+from bayesmf.data.read import formats
 from bayesmf.runtime import memory
 from tests.data.helpers import rows, withheld
 

@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 
 from bayesmf import read_features, read_pairs, read_ratings
-from bayesmf.data.files import opening
+from bayesmf.data.read import formats
 from bayesmf.errors import DataError
 from tests.data.helpers import rows, withheld
 
@@ -105,7 +105,7 @@ def test_a_path_must_lead_to_ratings(tmp_path):
     [("r.csv", bytes), ("r.gz", gzip.compress), ("r.zip", lambda b: zipped({"r": b}))],
 )
 def test_contents_past_the_limit_are_refused(write, monkeypatch, name, pack):
-    monkeypatch.setattr(opening, "MAX_BYTES", 1000)
+    monkeypatch.setattr(formats, "MAX_BYTES", 1000)
     with pytest.raises(DataError, match="more than the limit"):
         read_ratings(write(pack(b"1,1,1\n" * 200), name))
 

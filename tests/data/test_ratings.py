@@ -12,6 +12,8 @@ import pytest
 from scipy import sparse
 
 from bayesmf.data import Ratings, as_pairs, as_ratings
+from bayesmf.data.pairs import count_seen
+from bayesmf.datasets import simulate
 from bayesmf.errors import DataError
 from tests.data.helpers import rows, withheld
 
@@ -219,3 +221,10 @@ def test_repeats_are_told_from_distinct_pairs_at_any_size(size):
     assert len(as_ratings(frame)) == size
     with pytest.raises(DataError, match="1 repeated pair"):
         as_ratings(pd.concat([frame, frame.tail(1)]))
+
+
+def test_the_pairs_that_were_trained_on_are_counted_exactly():
+    train = simulate(users=2000, items=300, ratings=300_000)  # more than one block
+    users, items = np.random.default_rng(0).integers(-1, 300, (2, 3000)) * [[6], [1]]
+    rated = set(zip(train.user_index.tolist(), train.item_index.tolist(), strict=True))
+    assert count_seen(train, users, items) == len(rated & set(zip(users, items, strict=True))) > 0

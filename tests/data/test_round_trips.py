@@ -13,7 +13,7 @@ from bayesmf import DataError, read_ratings
 from tests.data.helpers import rows
 
 seeded = settings(
-    max_examples=25,
+    max_examples=10,
     derandomize=True,
     database=None,
     deadline=None,

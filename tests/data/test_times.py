@@ -37,9 +37,10 @@ def dates(*written):
             "Tue Feb 13 10:20:30 +0000 2024": "2024-02-13T10:20:30",
             "2024-02-13T10:20:30+05:30": "2024-02-13T04:50:30",
         },
+        {"2024/01/02": "2024-01-02", "31.01.2024": "2024-01-31"},
         {"": "NaT", "NULL": "NaT", "2024-01-31": "2024-01-31"},
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_spelling_is_read_in_any_row_order(write, meanings, header, step):
     path = write(table(list(meanings)[::step]).to_csv(index=False, header=header))

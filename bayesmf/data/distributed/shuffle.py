@@ -14,11 +14,11 @@ import pandas as pd
 from dask import delayed
 from distributed import Client
 
-from bayesmf.data import ids
+from bayesmf.data import checks, ids
+from bayesmf.data.checks import Duplicates
 from bayesmf.data.distributed.parts import Part, fields, joined
-from bayesmf.data.tables import checks, columns
-from bayesmf.data.tables.checks import Duplicates, Scale
-from bayesmf.data.tables.table import Table
+from bayesmf.data.levels import Scale, scale_of
+from bayesmf.data.table import ColumnKey, Table, find, has_ids
 from bayesmf.errors import DataError
 from bayesmf.runtime import cluster, options
 
@@ -45,7 +45,7 @@ class _Survey(NamedTuple):
 
 def shard(
     frame: dd.DataFrame,
-    wanted: Mapping[str, columns.Column],
+    wanted: Mapping[str, ColumnKey],
     scale: Scale | None,
     duplicates: Duplicates,
     client: Client | None,
@@ -66,7 +66,7 @@ def shard(
     pending = client.compute(surveys[0])
     if not len((survey := pending.result()).users):
         raise DataError(f"{_SOURCE} holds no ratings.")
-    scale = checks.scale_of(Table({}, _SOURCE, _place), survey.extremes, scale)
+    scale = scale_of(Table({}, _SOURCE, _place), survey.extremes, scale)
 
     cuts = _cuts(survey.counts, sum(client.nthreads().values()))
     encoded = [delayed(_encode)(part, k, pending) for k, part in partitions]
@@ -92,11 +92,11 @@ def _partitions_of_pairs(pairs: dd.DataFrame | pd.DataFrame) -> list[tuple[int, 
         raise DataError(error.cause, "Name the two columns 'user' and 'item'.") from None
 
 
-def _partitions(frame: dd.DataFrame, wanted: Mapping[str, columns.Column]) -> list[tuple[int, Any]]:
+def _partitions(frame: dd.DataFrame, wanted: Mapping[str, ColumnKey]) -> list[tuple[int, Any]]:
     """Return each partition's number, and its wanted columns in the order of their roles."""
-    if isinstance(frame.index.name, str) and not columns.has_ids(list(frame.columns), wanted):
+    if isinstance(frame.index.name, str) and not has_ids(list(frame.columns), wanted):
         frame = frame.assign(**{frame.index.name: frame.index})
-    found = columns.find(list(frame.columns), wanted, _SOURCE)
+    found = find(list(frame.columns), wanted, _SOURCE)
     return list(enumerate(frame[[frame.columns[found[role]] for role in wanted]].to_delayed()))
 
 
@@ -123,10 +123,10 @@ def _survey(frame: pd.DataFrame, number: int, scale: Scale | None) -> _Survey:
     (user_index, users), (_, items) = (checks.id_column(table, role) for role in _ROLES[:2])
     extremes, rated = np.empty(0), "rating" in table.columns
     if len(frame) and rated:
-        values = checks.rating_column(table, None)
+        values = checks.rating_column(table)
         extremes = np.array([values.min(), values.max()])
         if scale is not None:
-            checks.scale_of(table, values, scale)
+            scale_of(table, values, scale)
     return _Survey(users, items, np.bincount(user_index), extremes, len(frame) * rated)
 
 
@@ -158,7 +158,7 @@ def _encode(frame: pd.DataFrame, number: int, survey: _Survey) -> pd.DataFrame:
     encoded = {
         "user": ids.locate(survey.users, table.columns["user"]),
         "item": ids.locate(survey.items, table.columns["item"]),
-        "rating": checks.rating_column(table, None) if rated else np.full(len(frame), np.nan),
+        "rating": checks.rating_column(table) if rated else np.full(len(frame), np.nan),
         "origin": (number << 32) + np.arange(len(frame)),
     }
     if (encoded["user"] < 0).any() or (encoded["item"] < 0).any():
@@ -189,9 +189,9 @@ def _settle(rows: pd.DataFrame, first: int, duplicates: Duplicates, survey: _Sur
 def _withheld(pairs: pd.DataFrame, rated: Part) -> Part:
     """Return each of these pairs once, unless it has a rating."""
     users, items = pairs.index.to_numpy(np.int32), pairs["item"].to_numpy()
-    keys, rows = np.unique(checks.pair_keys(users, items), return_index=True)
+    keys, rows = np.unique(ids.pair_keys(users, items), return_index=True)
     if len(keys):
-        rows = rows[~np.isin(keys, checks.pair_keys(rated.user_index, rated.item_index))]
+        rows = rows[~np.isin(keys, ids.pair_keys(rated.user_index, rated.item_index))]
     return Part(users[rows], items[rows], np.full(len(rows), np.nan))
 
 

@@ -1,1 +1,0 @@
-"""Readers. Each format becomes a frame of cells, indexed by line, that one path then checks."""
