@@ -21,7 +21,7 @@ from distributed import Client, Event, LocalCluster
 import bayesmf as bmf
 from bayesmf.data.distributed import shuffle
 from bayesmf.data.distributed.parts import joined
-from bayesmf.fit import rules, top
+from bayesmf.fit import entries, top
 from bayesmf.inference.gibbs import sides
 from bayesmf.inference.gibbs.sharded import position
 from bayesmf.inference.optimize import lbfgs
@@ -112,7 +112,7 @@ def test_a_default_run_that_goes_on_equals_the_local_one(client, monkeypatch):
 
 @pytest.mark.parametrize("rank_by", ["mean", "lower", "thompson"])
 def test_lists_equal_the_local_ones(client, posterior, rank_by, monkeypatch):
-    monkeypatch.setattr(top, "BLOCK_ENTRIES", 40 * 20)  # so that the users make several tasks
+    monkeypatch.setattr(top, "BLOCK_SCORES", 40 * 20)  # so that the users make several tasks
     ask = partial(posterior.recommend, n=4, candidates=range(20), rank_by=rank_by)
     pd.testing.assert_frame_equal(ask(client=client), ask())
 
@@ -183,8 +183,8 @@ def test_the_client_keeps_only_a_sample(fit):
 
 
 def test_it_serves_like_a_local_fit(client, fit, local, monkeypatch):
-    monkeypatch.setattr(top, "BLOCK_ENTRIES", 120 * 20)
-    monkeypatch.setattr(rules, "MOST_USERS_A_BATCH", 100)
+    monkeypatch.setattr(top, "BLOCK_SCORES", 120 * 20)
+    monkeypatch.setattr(entries, "MOST_USERS_A_BATCH", 100)
     new = [(7, 3, 1), (7, TRAIN.to_frame().query("user == 7")["item"].iloc[0], 5), (999, 3, 5)]
     for ask in (
         lambda f: f.recommend(n=200).sort_values(["user", "item"], ignore_index=True),
@@ -245,8 +245,8 @@ def test_overlapping_saves_leave_dasks_settings_alone(client, local, tmp_path):
 
 
 def test_few_candidates_do_not_make_one_huge_batch(fit):
-    runs = [rows for rows, _ in rules.batches(fit._record, np.full(100_000, -1), 5)]
-    assert max(x.stop - x.start for x in runs) < 1.1 * rules.MOST_USERS_A_BATCH
+    runs = entries.map_batches(lambda _, batch: batch, fit._record, np.full(100_000, -1), 5)
+    assert max(x.stop - x.start for x in runs) < 1.1 * entries.MOST_USERS_A_BATCH
 
 
 @pytest.mark.parametrize("pickled", [False, True])

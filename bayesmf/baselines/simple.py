@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bayesmf.choice.base import Choices, Interactions, PopularChoices
+from bayesmf.choice import Choices, Interactions, PopularChoices
 from bayesmf.choice.ease import fit_ease
 from bayesmf.data import Ratings, splits
 from bayesmf.data.feedback import has_values, liking_threshold, training_feedback, training_ratings

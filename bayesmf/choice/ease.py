@@ -8,11 +8,15 @@ import numpy as np
 from scipy import sparse
 from scipy.linalg import lapack
 
-from bayesmf.choice.base import Choices, Interactions
+from bayesmf.choice import Choices, Interactions
 from bayesmf.errors import FitError
 from bayesmf.runtime import memory
 from bayesmf.runtime.threads import blocks, in_parallel, one_blas_thread
 
+MAX_SIDE = 10_000
+"""The most rows of the matrix that is inverted: 400 MB."""
+
+_TILE = 512
 _TIE_BREAK = 1e-6
 
 
@@ -68,12 +72,6 @@ class DualEase(EaseChoices):
         return (smoothed - rows.toarray() * self.leverage) / (1 - self.leverage)
 
 
-MAX_SIDE = 10_000
-"""The most rows of the matrix that is inverted: 400 MB."""
-
-_TILE = 512
-
-
 def fit_ease(interactions: Interactions, threshold: float, penalty: float) -> EaseChoices:
     """Fit the liked pairs, by inverting the smaller of the items' and the users' Gram matrices."""
     liked = interactions.liked(threshold)
@@ -83,15 +81,11 @@ def fit_ease(interactions: Interactions, threshold: float, penalty: float) -> Ea
     head = most_chosen(counts, len(counts) if dual else MAX_SIDE)
     liked = liked[:, head]
     memory.room_for(5 * min(liked.shape) ** 2, "EASE", "Free some memory.")
-    shared: dict[str, Any] = {
-        "popularity": interactions.popularity,
-        "head": head,
-        "threshold": threshold,
-    }
+    shared: Any = {"popularity": interactions.popularity, "head": head, "threshold": threshold}
     with one_blas_thread:
         if not dual:
             return PrimalEase(weights=ease_weights(_gram(liked.T.tocsr()), penalty), **shared)
-        inverse, by_item = ridge_inverse(_gram(liked), penalty), liked.T.tocsr()
+        inverse, by_item = _ridge_inverse(_gram(liked), penalty), liked.T.tocsr()
     leverage = in_parallel(
         lambda at: by_item[at].multiply(by_item[at] @ inverse).sum(1), blocks(len(head), _TILE)
     )
@@ -104,14 +98,14 @@ def most_chosen(counts: np.ndarray, limit: int) -> np.ndarray:
 
 
 def ease_weights(gram: np.ndarray, penalty: float | np.ndarray) -> np.ndarray:
-    """Return ``B = I - P / diag(P)``, with ``P`` the `ridge_inverse`. ``gram`` is overwritten."""
-    weights = ridge_inverse(gram, penalty)
+    """Return ``B = I - P / diag(P)``, with ``P`` the `_ridge_inverse`. ``gram`` is overwritten."""
+    weights = _ridge_inverse(gram, penalty)
     weights /= -weights.diagonal()
     np.fill_diagonal(weights, 0)
     return weights
 
 
-def ridge_inverse(gram: np.ndarray, penalty: float | np.ndarray) -> np.ndarray:
+def _ridge_inverse(gram: np.ndarray, penalty: float | np.ndarray) -> np.ndarray:
     """Return ``(gram + diag(penalty))^-1``, in the memory of ``gram``, which is of float32."""
     if not len(gram):
         return gram

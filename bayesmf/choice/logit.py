@@ -1,21 +1,38 @@
 """The chance that an item is the next that a user chooses, learned on validation slices."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 from scipy.optimize import minimize
 from scipy.special import softmax
 
-from bayesmf.choice.base import Choices, Interactions
-from bayesmf.choice.signals import Associations, Items, associate
+from bayesmf.choice import Choices, Interactions, shape_of
+from bayesmf.choice.signals import Associations, associate
 from bayesmf.data import Ratings, splits
-from bayesmf.runtime.threads import blocks, in_parallel, one_blas_thread
+from bayesmf.runtime.threads import blocks, call_all, in_parallel, one_blas_thread
 
-_CACHE_ENTRIES = 1 << 14
+HIDDEN_SHARE, HIDDEN_PAIRS = 0.15, 30_000
+"""Users, and then slices, are added until about so many pairs are hidden."""
+
+MOST_USERS, MOST_SLICES = 5000, 3
+
+SET_SIZE = 100
+"""About how many items are drawn for a user's choice set."""
+
+PRIOR_MEANS = {"ease": 1.0, "neighbours": 0.2, "taste": 1.0, "popularity": 0.6}
+"""The direct weights that hold when there are too few pairs to learn from. The others are 0."""
+
+PRECISION = 30.0
+"""Of the Gaussian prior on each weight, for standardised signals."""
+
+UNITS, ITERATIONS = 8, 80
 _RIVALS, _STANDARD_ERRORS = 1500, 5
+_CACHE_ENTRIES, _BLOCK_ENTRIES, _PIECES = 1 << 14, 1 << 19, 4
 
 
 class Layers(NamedTuple):
@@ -95,7 +112,7 @@ class LogitChoices(Associations, Choices):
         least = np.maximum(total - _STANDARD_ERRORS * np.sqrt(variance), odds.sum(1))
         return 1.001 * wanted / np.maximum(least[:, None], wanted)  # scores are rounded
 
-    def _utilities(self, own: Interactions, items: Items) -> np.ndarray:
+    def _utilities(self, own: Interactions, items: np.ndarray | slice) -> np.ndarray:
         signals = np.stack(np.broadcast_arrays(*self.signals(own, items).values()))
         flat = signals.reshape(len(signals), -1)
         layers = Layers(self.direct, self.hidden, self.hidden_bias, self.output)
@@ -111,20 +128,8 @@ class LogitChoices(Associations, Choices):
         return np.flatnonzero(chosen & (self.popularity <= np.median(self.popularity[chosen])))
 
 
-HIDDEN_SHARE = 0.15
-HIDDEN_PAIRS = 30_000
-"""Users, and then up to `MOST_SLICES` slices, are added until about so many pairs are hidden."""
-
-MOST_SLICES = 3
-MOST_USERS = 5000
-SHORTLIST = 100
-"""About how many items are drawn for a user's trial."""
-
-_BLOCK_ENTRIES = 1 << 19
-
-
-class Trials(NamedTuple):
-    """A column for each item of each shortlist, and the ``sizes`` of the shortlists.
+class ChoiceSets(NamedTuple):
+    """A column for each item that some users could have chosen, and the ``sizes`` of their sets.
 
     ``inclusion`` is the chance that the item had of being drawn, were it not chosen.
     """
@@ -134,23 +139,58 @@ class Trials(NamedTuple):
     chosen: np.ndarray
     sizes: np.ndarray
 
+    @classmethod
+    def join(cls, parts: list[Self]) -> Self:
+        return cls(*(np.concatenate(each, axis=-1) for each in zip(*parts, strict=True)))
 
-def run_trials(train: Ratings, rng: np.random.Generator) -> list[Trials]:
-    """Return blocks of trials. There are none if no user has two pairs."""
-    trials: list[Trials] = []
+    @property
+    def choices(self) -> np.ndarray:
+        """How many items were chosen from each set."""
+        return np.add.reduceat(self.chosen, self.sizes.cumsum() - self.sizes, dtype=np.float32)
+
+
+class Learned(NamedTuple):
+    """``history`` has the loss at each iteration, and ``hidden`` counts the validation pairs.
+
+    ``share`` is that of the users who were learned from.
+    """
+
+    choices: LogitChoices
+    history: pd.DataFrame
+    hidden: int
+    share: float = 1.0
+
+
+def fit_choices(train: Ratings, threshold: float | None, rng: np.random.Generator) -> Learned:
+    """Weigh the signals on validation slices, and then find them again from all the pairs."""
+    with one_blas_thread:
+        sets = [block for block in _validation_sets(train, rng) if len(block.sizes)]
+        interactions = Interactions.of(train)
+        associations = associate(train, interactions, rng)
+        names = associations.signals(interactions[np.zeros(1, int)], slice(None))
+        prior = np.array([PRIOR_MEANS.get(name, 0.0) for name in names])
+        layers, losses = _posterior_mode(sets, prior, rng)
+    shared = {field.name: getattr(associations, field.name) for field in fields(associations)}
+    choices = LogitChoices(
+        popularity=interactions.popularity, threshold=threshold, **shared, **layers._asdict()
+    )
+    history = pd.DataFrame({"iteration": np.arange(len(losses)) + 1, "loss": np.array(losses)})
+    return Learned(choices, history, sum(int(block.chosen.sum()) for block in sets))
+
+
+def _validation_sets(train: Ratings, rng: np.random.Generator) -> Iterator[ChoiceSets]:
+    """Yield blocks of choice sets. There are none if no user has two pairs."""
     total = 0
     for _ in range(MOST_SLICES):
         rest, hidden = _hide(train, rng)
-        if len(hidden):
-            trials += _trials(rest, hidden, rng)
-        total += len(hidden)
-        if total > 0.9 * HIDDEN_PAIRS:
-            break
-    return [block for block in trials if len(block.sizes)]
+        if hidden.nnz:
+            yield from _sets_of_slice(rest, hidden, rng)
+        if (total := total + hidden.nnz) > 0.9 * HIDDEN_PAIRS:
+            return
 
 
-def _hide(train: Ratings, rng: np.random.Generator) -> tuple[Ratings, Ratings]:
-    """Hide a share of some users' pairs, withheld ones included.
+def _hide(train: Ratings, rng: np.random.Generator) -> tuple[Ratings, sparse.csr_array]:
+    """Hide a share of some users' pairs, withheld ones included. Return the rest, and those.
 
     Lists serve both to fill gaps and to foresee. So where there are times, a third of the users
     lose their latest pairs, and the others lose pairs at random.
@@ -173,120 +213,57 @@ def _hide(train: Ratings, rng: np.random.Generator) -> tuple[Ratings, Ratings]:
         withheld_user_index=train.withheld_user_index[~withheld],
         withheld_item_index=train.withheld_item_index[~withheld],
     )
-    hidden = Ratings(
-        users=train.users,
-        items=train.items,
-        user_index=users[held],
-        item_index=items[held],
-        values=np.ones(held.sum()),
-        scale=(1, 1),
-    )
-    return rest, hidden
+    return rest, sparse.csr_array((held[held], (users[held], items[held])), shape_of(train))
 
 
-def _trials(rest: Ratings, hidden: Ratings, rng: np.random.Generator) -> list[Trials]:
-    interactions, answers = Interactions.of(rest), Interactions.of(hidden)
+def _sets_of_slice(
+    rest: Ratings, hidden: sparse.csr_array, rng: np.random.Generator
+) -> list[ChoiceSets]:
+    """Give each user a choice set: their hidden items, and a draw of promising rivals."""
+    interactions = Interactions.of(rest)
     associations = associate(rest, interactions, rng)
-    users = np.flatnonzero(answers.sizes)
+    counts = associations.counts + 1
+
+    def draw(users: np.ndarray, rng: np.random.Generator) -> ChoiceSets:
+        signals = associations.signals(own := interactions[users], slice(None))
+        promise = np.expm1(np.maximum(signals["ease"], 0)) + np.exp(signals["neighbours"])
+        promise = promise / promise.sum(1, keepdims=True) + counts / (2 * counts.sum())
+        promise[own.chosen.nonzero()] = 0
+        # An item whose every pair is hidden is known only because it was chosen.
+        promise[:, associations.counts == 0] = 0
+        inclusion = SET_SIZE * promise / promise.sum(1, keepdims=True).clip(1e-30)
+        chosen = hidden[users].toarray() & (inclusion > 0)
+        drawn = chosen | (rng.random(inclusion.shape, np.float32) < inclusion)
+        drawn &= chosen.any(1, keepdims=True)
+        at, sizes = np.nonzero(drawn), drawn.sum(1)
+        columns = np.stack([np.broadcast_to(x, chosen.shape)[at] for x in signals.values()])
+        return ChoiceSets(columns, np.minimum(inclusion[at], 1), chosen[at], sizes[sizes > 0])
+
+    users = np.flatnonzero(np.diff(hidden.indptr))
     parts = blocks(len(users), _BLOCK_ENTRIES // len(rest.items))
-
-    def run(task: tuple[slice, np.random.Generator]) -> Trials:
-        return _trial(associations, interactions, answers, users[task[0]], task[1])
-
-    return in_parallel(run, zip(parts, rng.spawn(len(parts)), strict=True))
-
-
-def _trial(
-    associations: Associations,
-    interactions: Interactions,
-    answers: Interactions,
-    users: np.ndarray,
-    rng: np.random.Generator,
-) -> Trials:
-    """Give each user a shortlist: their hidden items, and a draw of promising rivals."""
-    signals = associations.signals(interactions[users])
-    fame = associations.counts + 1
-    promise = np.expm1(np.maximum(signals["ease"], 0)) + np.exp(signals["neighbours"])
-    promise = promise / promise.sum(1, keepdims=True) + fame / (2 * fame.sum())
-    promise[interactions[users].chosen.nonzero()] = 0
-    # An item whose every pair is hidden is known only because it was chosen.
-    promise[:, associations.counts == 0] = 0
-    inclusion = SHORTLIST * promise / promise.sum(1, keepdims=True).clip(1e-30)
-    chosen = (answers[users].chosen.toarray() > 0) & (inclusion > 0)
-    drawn = chosen | (rng.random(inclusion.shape, np.float32) < inclusion)
-    drawn &= chosen.any(1, keepdims=True)
-    at = np.nonzero(drawn)
-    return Trials(
-        signals=np.stack([np.broadcast_to(x, chosen.shape)[at] for x in signals.values()]),
-        inclusion=np.minimum(inclusion[at], 1),
-        chosen=chosen[at],
-        sizes=drawn.sum(1)[drawn.any(1)],
-    )
-
-
-UNITS = 8
-ITERATIONS = 80
-PRIOR_MEANS = {"ease": 1.0, "neighbours": 0.2, "taste": 1.0, "popularity": 0.6}
-"""The direct weights that hold when there are too few pairs to learn from. The others are 0."""
-
-PRECISION = 30.0
-"""Of the Gaussian prior on each weight, for standardised signals."""
-
-_PIECES = 4
-
-
-class Learned(NamedTuple):
-    """``history`` has the loss at each iteration, and ``hidden`` counts the validation pairs.
-
-    ``share`` is that of the users who were learned from.
-    """
-
-    choices: LogitChoices
-    history: pd.DataFrame
-    hidden: int
-    share: float = 1.0
-
-
-def fit_choices(train: Ratings, threshold: float | None, rng: np.random.Generator) -> Learned:
-    """Weigh the signals on validation slices, and then find them again from all the pairs."""
-    with one_blas_thread:
-        trials = run_trials(train, rng)
-        interactions = Interactions.of(train)
-        associations = associate(train, interactions, rng)
-        names = associations.signals(interactions[np.zeros(1, int)])
-        prior = np.array([PRIOR_MEANS.get(name, 0.0) for name in names])
-        layers, losses = _posterior_mode(trials, prior, rng)
-    choices = LogitChoices(
-        popularity=interactions.popularity,
-        threshold=threshold,
-        **{field.name: getattr(associations, field.name) for field in fields(associations)},
-        **layers._asdict(),
-    )
-    history = pd.DataFrame({"iteration": np.arange(len(losses)) + 1, "loss": np.array(losses)})
-    return Learned(choices, history, sum(int(block.chosen.sum()) for block in trials))
+    return call_all([partial(draw, users[at], rng.spawn(1)[0]) for at in parts])
 
 
 def _posterior_mode(
-    trials: list[Trials], prior: np.ndarray, rng: np.random.Generator
+    sets: list[ChoiceSets], prior: np.ndarray, rng: np.random.Generator
 ) -> tuple[Layers, list[float]]:
     """Return layers for the signals as they come, and the loss for a pair at each iteration."""
     width, others = len(prior), np.zeros(UNITS * (len(prior) + 2))
-    if not trials:
+    if not sets:
         return Layers.unpack(np.r_[prior, others], width), []
-    pieces = [_joined(trials[at]) for at in blocks(len(trials), -(-len(trials) // _PIECES))]
-    whole = _joined(pieces)
-    centre, spread = whole.signals.mean(1), whole.signals.std(1, dtype=float).astype(np.float32)
-    spread[spread < 1e-4] = 1
-    pieces = [x._replace(signals=(x.signals - centre[:, None]) / spread[:, None]) for x in pieces]
-    mean = np.r_[prior * spread, others]
-    pairs = whole.chosen.sum()
-    scale = pairs / np.sum(np.sqrt(_hidden_counts(whole)))  # the pairs' weights average 1
+    pieces = [ChoiceSets.join(sets[at]) for at in blocks(len(sets), -(-len(sets) // _PIECES))]
+    whole = ChoiceSets.join(pieces)
+    centre, sd = whole.signals.mean(1), whole.signals.std(1, dtype=float).astype(np.float32)
+    sd[sd < 1e-4] = 1
+    pieces = [x._replace(signals=(x.signals - centre[:, None]) / sd[:, None]) for x in pieces]
+    mean, pairs = np.r_[prior * sd, others], whole.chosen.sum()
+    scale = pairs / np.sum(np.sqrt(whole.choices))  # the pairs' weights average 1
 
     def objective(vector: np.ndarray) -> tuple[float, np.ndarray]:
         layers, offset = Layers.unpack(vector, width), vector - mean
-        losses, slopes = zip(*in_parallel(lambda x: loss(x, layers), pieces), strict=True)
+        losses, gradients = zip(*in_parallel(lambda x: loss(x, layers), pieces), strict=True)
         value = scale * sum(losses) + PRECISION * offset @ offset / 2
-        return value / pairs, (scale * sum(slopes) + PRECISION * offset) / pairs
+        return value / pairs, (scale * sum(gradients) + PRECISION * offset) / pairs
 
     losses: list[float] = []
     found = minimize(
@@ -298,40 +275,30 @@ def _posterior_mode(
         callback=lambda intermediate_result: losses.append(intermediate_result.fun),
     )
     direct, hidden, bias, output = Layers.unpack(found.x, width)
-    return Layers(
-        direct / spread, hidden / spread, bias - hidden @ (centre / spread), output
-    ), losses
+    return Layers(direct / sd, hidden / sd, bias - hidden @ (centre / sd), output), losses
 
 
-def loss(trials: Trials, layers: Layers) -> tuple[float, np.ndarray]:
+def loss(sets: ChoiceSets, layers: Layers) -> tuple[float, np.ndarray]:
     """Return minus the log likelihood of the hidden pairs, and its gradient.
 
     Each of a user's ``n`` hidden pairs has the weight ``1 / sqrt(n)``, since a list is judged by
     the user and not by the pair. Dividing an item's odds by its chance of inclusion lets a
-    shortlist stand for all the items, as in sampled softmax.
+    choice set stand for all the items, as in sampled softmax.
     """
-    starts, counts = trials.sizes.cumsum() - trials.sizes, _hidden_counts(trials)
-    utilities, units = layers.apply(trials.signals)
-    utilities -= np.log(trials.inclusion)
-    utilities -= np.repeat(np.maximum.reduceat(utilities, starts), trials.sizes)
+    starts, counts = sets.sizes.cumsum() - sets.sizes, sets.choices
+    utilities, units = layers.apply(sets.signals)
+    utilities -= np.log(sets.inclusion)
+    utilities -= np.repeat(np.maximum.reduceat(utilities, starts), sets.sizes)
     odds = np.exp(utilities)
     totals, weights = np.add.reduceat(odds, starts), counts**-0.5
-    observed = trials.chosen * np.repeat(weights, trials.sizes)
+    observed = sets.chosen * np.repeat(weights, sets.sizes)
     value = (weights * counts) @ np.log(totals, dtype=float) - observed @ utilities.astype(float)
-    residual = odds * np.repeat(weights * counts / totals, trials.sizes) - observed
+    residual = odds * np.repeat(weights * counts / totals, sets.sizes) - observed
     inner = (1 - units**2) * residual
-    slopes = (
-        trials.signals @ residual,
-        (layers.output[:, None] * (inner @ trials.signals.T)).ravel(),
+    gradients = (
+        sets.signals @ residual,
+        (layers.output[:, None] * (inner @ sets.signals.T)).ravel(),
         layers.output * inner.sum(1),
         units @ residual,
     )
-    return value, np.concatenate(slopes, dtype=float)
-
-
-def _hidden_counts(trials: Trials) -> np.ndarray:
-    return np.add.reduceat(trials.chosen, trials.sizes.cumsum() - trials.sizes, dtype=np.float32)
-
-
-def _joined(trials: list[Trials]) -> Trials:
-    return Trials(*(np.concatenate(each, axis=-1) for each in zip(*trials, strict=True)))
+    return value, np.concatenate(gradients, dtype=float)

@@ -9,10 +9,10 @@ from bayesmf.data.pairs import Pairs
 from bayesmf.errors import DataError
 from bayesmf.evaluation import Fits, Records, records_of, same_rows
 from bayesmf.fit import estimates, scoring
+from bayesmf.fit.entries import is_rated
 from bayesmf.fit.fit import Fit
 from bayesmf.fit.predictors import BlendPredictor
 from bayesmf.fit.record import Record
-from bayesmf.fit.rules import is_rated
 from bayesmf.inference.expected_error import Misses, with_expected_error
 from bayesmf.inference.training import one_draw
 

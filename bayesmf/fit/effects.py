@@ -1,25 +1,25 @@
 """What predictions are made of: each row's main effect, and one pair's terms or ratings."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
+from pandas.api.types import is_list_like, is_scalar
 
-from bayesmf.choice.base import Choices
+from bayesmf.choice import Choices
 from bayesmf.data.feedback import has_values
 from bayesmf.data.ids import locate
 from bayesmf.data.pairs import Pairs, pair_table
 from bayesmf.errors import DataError
 from bayesmf.fit import estimates, rows
-from bayesmf.fit.arrivals import Entries
+from bayesmf.fit.entries import Entries, at_hand
 from bayesmf.fit.factors import FactorPredictor
 from bayesmf.fit.predictors import BLOCK_ENTRIES
 from bayesmf.fit.record import Record
 from bayesmf.fit.rows import Histories
-from bayesmf.fit.rules import holding
-from bayesmf.fit.top import known_request
+from bayesmf.fit.top import look_up_known
 from bayesmf.model.blocks import FACING, SIDES
 from bayesmf.runtime import memory, options
 from bayesmf.runtime.threads import blocks
@@ -92,7 +92,7 @@ def terms_of(record: Record, purpose: str) -> FactorPredictor:
 
 
 def table(record: Record, side: str, ids: object, ci_prob: float | None) -> pd.DataFrame:
-    asked, index = _request(record, side, ids)
+    asked, index = look_up_known(record, ids, side)
     estimates.warn_if_no_interval(record, ci_prob)
     effects, parts = MainEffects(record, "effects"), []
     for at in blocks(len(index), BLOCK_ENTRIES // record.predictor.draws):
@@ -105,10 +105,10 @@ def table(record: Record, side: str, ids: object, ci_prob: float | None) -> pd.D
     return pd.DataFrame(columns | {"n_ratings": record.counts(side)[index]}, asked.rename(side))
 
 
-def tree(record: Record, side: str, ids: object, titles: object) -> xr.DataTree:
+def draws_tree(record: Record, side: str, ids: object, titles: object) -> xr.DataTree:
     if not record.is_posterior:
         raise DataError("A point fit has no draws. Use effects(), or sample the model.")
-    asked, index = _request(record, side, ids)
+    asked, index = look_up_known(record, ids, side)
     if titles is not None:
         asked = _titled(asked, titles)
     asked, effects = asked.map(escaped), MainEffects(record, "effects")
@@ -135,16 +135,8 @@ def _titled(asked: pd.Index, titles: object) -> pd.Index:
     return text.where(~text.duplicated(keep=False), text + " (" + own + ")")
 
 
-def _request(record: Record, side: str, ids: object) -> tuple[pd.Index, np.ndarray]:
-    options.choice("side", side, SIDES)
-    return known_request(getattr(record.train, f"{side}s"), ids, side)
-
-
-type By = Literal["term", "rating"]
-
-
 def explain(
-    record: Record, user: Any, item: Any, by: By, n: int | None, context: Mapping[str, Any] | None
+    record: Record, user: Any, item: Any, by: str, n: int | None, context: Mapping[str, Any] | None
 ) -> pd.DataFrame:
     options.choice("by", by, ("term", "rating"))
     if n is not None:
@@ -153,18 +145,16 @@ def explain(
             raise DataError(
                 "n counts the user's ratings, which are not listed.", "Pass {by:'rating'}."
             )
-    if any(map(pd.api.types.is_list_like, (user, item))):
+    if any(map(is_list_like, (user, item))):
         raise DataError("explain takes one user and one item.")
     context = {} if context is None else context
-    if not hasattr(context, "items") or not all(
-        map(pd.api.types.is_scalar, dict(context).values())
-    ):
+    if not (hasattr(context, "items") and all(map(is_scalar, dict(context).values()))):
         raise DataError("context must give one value for each column, such as {'device': 'tv'}.")
     columns, context = record.predictor.columns, dict(context)
     if unused := sorted(map(str, context.keys() - set(columns))):
         raise DataError(f"This model does not read {unused[0]!r}. Leave it out of context.")
-    known_request(record.train.users, user, "user")
-    known_request(record.train.items, item, "item")
+    look_up_known(record, user, "user")
+    look_up_known(record, item, "item")
     frame = pd.DataFrame([{"user": user, "item": item} | context])
     pair = estimates.locate(record, pair_table(frame, columns))
     return _by_term(record, pair) if by == "term" else _by_rating(record, pair).head(n or 10)
@@ -183,25 +173,21 @@ def _by_term(record: Record, pair: Pairs) -> pd.DataFrame:
     if predictor.score.others:
         sums["occasion"] = scores
     totals = {name: predictor.expected(x).mean(dtype=float) for name, x in sums.items()}
-    last, mean = (
-        [*totals.values()][-1],
-        estimates.estimates(record, pair, None, False)["mean"].item(),
-    )
-    if abs(mean - last) > 1e-5 * np.ptp(record.train.scale):
-        totals["limits"] = mean
-    total = np.append([*totals.values()][:-1], mean)  # exact, whatever the rounding
-    return pd.DataFrame({"term": list(totals), "contribution": np.diff(total, prepend=0)})
+    mean = estimates.estimates(record, pair, None, False)["mean"].item()
+    last = next(reversed(totals))
+    is_limited = abs(mean - totals[last]) > 1e-5 * np.ptp(record.train.scale)
+    totals["limits" if is_limited else last] = mean  # so the sum is exact, whatever the rounding
+    steps = np.diff([*totals.values()], prepend=0)
+    return pd.DataFrame({"term": list(totals), "contribution": steps})
 
 
 def _by_rating(record: Record, pair: Pairs) -> pd.DataFrame:
-    if (futures := record.request(pair.users)) is None:
-        raise DataError("This user's ratings were on a cluster. Fold them all in first.")
-    record = holding(record, [part.result() for part in futures])
+    record = at_hand(record, pair.users)
     train = record.train
     own = record.interactions[pair.users].entries
     found = pd.DataFrame({"item": train.items[own.indices], "rating": own.data}, own.indices)
-    if record.choices is None or _regresses(record.factor_model):
-        influence = _on_the_rating(record, terms_of(record, "ratings that account for it"), pair)
+    if record.choices is None or (record.factor_model and _regresses(record.factor_model)):
+        influence = _influences(record, terms_of(record, "ratings that account for it"), pair)
         found["influence"] = influence.reindex(found.index, fill_value=0.0)
         order = found["influence"].abs()
     if record.choices is not None:
@@ -210,19 +196,17 @@ def _by_rating(record: Record, pair: Pairs) -> pd.DataFrame:
     return found.loc[order.sort_values(ascending=False, kind="stable").index].reset_index(drop=True)
 
 
-def _regresses(predictor: FactorPredictor | None) -> bool:
+def _regresses(predictor: FactorPredictor) -> bool:
     """Return whether each user's row is a known regression on their ratings."""
-    if predictor is None:
-        return False
     return "user_factors" in predictor.populations and "extra_score" not in predictor.columns
 
 
-def _on_the_rating(record: Record, predictor: FactorPredictor, pair: Pairs) -> pd.Series:
+def _influences(record: Record, predictor: FactorPredictor, pair: Pairs) -> pd.Series:
     """Return how much higher the prediction is than with each of the user's ratings withheld."""
     if not _regresses(predictor):
         raise DataError(f"{record.model} has no regression of a user's factors on their ratings.")
     train, user = record.train, int(pair.users[0])
-    histories = Histories(predictor, Entries.of(train, pair.users).ratings(train, train.users))
+    histories = Histories(predictor, Entries.of(train, pair.users).ratings(train))
     scores = predictor.scores(pair, spread=False)
     without = scores - rows.influences(histories, user, pair.items)
     change = predictor.expected(scores) - predictor.expected(without)

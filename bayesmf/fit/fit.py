@@ -32,6 +32,7 @@ from bayesmf.fit.diagnosis import Diagnosis, diagnose
 from bayesmf.fit.fold_in import fold_in
 from bayesmf.fit.newcomers import add_unrated
 from bayesmf.fit.record import Record, Status, model_from
+from bayesmf.fit.top import Candidates
 from bayesmf.model.blocks import SIDES
 from bayesmf.runtime import options
 
@@ -316,19 +317,15 @@ class Fit:
             `Recommender`, `baselines.Popular` and `baselines.EASE` add the ``score`` that they
             rank by, and have no ``mean`` if fitted to pairs alone.
         """
-        return lists.recommend(
-            self._record,
-            users,
-            n=n,
-            candidates=candidates,
-            min_ratings=min_ratings,
+        rule = lists.Rule(
             discovery=discovery,
             rank_by=rank_by,
             ci_prob=ci_prob,
             include_noise=include_noise,
             seed=seed,
-            client=client,
         )
+        offered = Candidates(candidates, min_ratings)
+        return lists.recommend(self._record, users, n, offered, rule, client)
 
     def similar_items(self, item: Any = None, *, n: int = 10) -> pd.DataFrame:
         """List the items that appeal to the same users as a given one.
@@ -385,7 +382,8 @@ class Fit:
         DataFrame
             ``item, rank, user``, and then the ``score``, ``mean`` and interval of `recommend`.
         """
-        return lists.recommend_users(self._record, item, n, candidates, ci_prob)
+        rule = lists.Rule(ci_prob=ci_prob)
+        return lists.recommend_users(self._record, item, n, Candidates(candidates), rule)
 
     def explain(
         self,
@@ -468,7 +466,7 @@ class Fit:
         DataError
             If this is a point fit, which has no draws.
         """
-        return effects.tree(self._record.whole("effect_draws"), side, ids, titles)
+        return effects.draws_tree(self._record.whole("effect_draws"), side, ids, titles)
 
     def factors(self, side: Literal["user", "item"]) -> pd.DataFrame:
         """Return a vector for each user or item, such as a vector index takes.

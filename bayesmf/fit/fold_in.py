@@ -1,4 +1,4 @@
-"""Fold ratings into a fit: solve again for their users, and for any new items."""
+"""Fold ratings into a fit: check them against it, and solve again for their users and items."""
 
 from dataclasses import replace
 from typing import Any
@@ -6,22 +6,49 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bayesmf.data import Ratings
-from bayesmf.data.pairs import Pairs
+from bayesmf.data import Ratings, as_new_ratings, as_pairs, features, ids
+from bayesmf.data.feedback import as_new_pairs, has_values
+from bayesmf.data.ids import pair_keys
+from bayesmf.data.pairs import Pairs, pair_table
 from bayesmf.errors import DataError, DataWarning, FitWarning, show, warn
-from bayesmf.fit.arrivals import Entries, arrivals, merged
+from bayesmf.fit.entries import Entries, at_hand, merged, with_entries
 from bayesmf.fit.estimates import over_predictive
 from bayesmf.fit.factors import FactorPredictor, FoldedPredictor, widened
-from bayesmf.fit.newcomers import add_bare
+from bayesmf.fit.newcomers import add_rows
 from bayesmf.fit.predictors import IMPERSONAL
 from bayesmf.fit.record import Record
 from bayesmf.fit.rows import Histories, solved
+from bayesmf.model.context import numbers
 from bayesmf.runtime import memory
 
 _DIMS_OF_THE_RATINGS = {"user", "obs", "pair", "withheld"}
 
+_STRANGERS = 10
+"""So many pairs are unlikely all to be by new users of new items."""
 
-def check_foldable(record: Record) -> None:
+_SURPRISE = 4
+"""The standard errors by which a new item's mean rating may differ from its mean prediction."""
+
+
+def fold_in(
+    record: Record, ratings: Any, withheld: Any, new_items: bool, rng: np.random.Generator
+) -> Record:
+    """Solve for any new items given the users, and then for the users given all items."""
+    _check_foldable(record)
+    users, items, new = new_entries(record, ratings, withheld, new_items)
+    if new_items:
+        record = add_rows(record, "item", pd.DataFrame(index=items[len(record.train.items) :]), rng)
+    if (predictor := record.factor_model) is None:  # a model of choices needs only the pairs
+        return _with_train(record, with_entries(record.train, users, new))
+    if not new_items or not len(rows := _untrained(record, new)):
+        return _with_users(record, predictor, users, new, rng)
+    predictor = _with_items(record, predictor, users, new, rows, rng)
+    record = _with_users(replace(record, predictor=predictor), predictor, users, new, rng)
+    _warn_if_held_back(record, rows)
+    return record
+
+
+def _check_foldable(record: Record) -> None:
     """Refuse a fit that cannot take more ratings."""
     if isinstance(record.predictor, IMPERSONAL):
         return
@@ -37,35 +64,30 @@ def check_foldable(record: Record) -> None:
         )
 
 
-def with_users(record: Record, users: pd.Index, new: Entries, rng: np.random.Generator) -> Record:
-    """Add entries by ``users``, who are the fit's and then any new ones."""
-    predictor, train = record.factor_model, record.train
-    if predictor is None:  # a model of choices needs only the pairs
-        theirs = new.then(Entries.of(train, new.users)).ratings(train, users)
-        return _with_train(record, merged(train, new.users, theirs))
+def _with_users(
+    record: Record, fitted: FactorPredictor, users: pd.Index, new: Entries, rng: np.random.Generator
+) -> Record:
+    """Add entries by ``users``, who are the fit's and then any new ones, and solve for those."""
     if not len(positions := np.unique(new.users)):
         return replace(record)
-    returning = positions[positions < len(train.users)]
-    size = 24 * len(positions) * predictor.draws * (predictor.rank + 2)
-    if record.totals is not None:  # their earlier ratings are fetched, and copied a few times
-        size += 100 * record.counts("user")[record.absent(positions)].sum()
+    train, returning = record.train, positions[positions < len(record.train.users)]
+    size = 24 * len(positions) * fitted.draws * (fitted.rank + 2)
+    if len(absent := record.absent(returning)):  # their ratings are fetched, and copied a few times
+        size += 100 * record.counts("user")[absent].sum()
     memory.room_for(size, f"Folding in {len(positions):,} users", "Fold in fewer at a time.")
-    parts = record.request(positions)
-    fetched = [Entries._make((*part.result(), {})) for part in parts or []]
-    old = Entries.of(train, returning).then(*fetched)
-    theirs = new.then(old).ratings(train, users)
-    before, after = Histories(predictor, old.ratings(train, users)), Histories(predictor, theirs)
-    if parts is None:
+    own = at_hand(record, returning, required=False)
+    old = Entries.of(own.train, returning).in_order()
+    theirs = new.over(old).ratings(train, users)
+    before, after = Histories(fitted, old.ratings(train, users)), Histories(fitted, theirs)
+    if len(lost := own.absent(returning)):
         _check_whole(record, after, returning)
-        returning = np.setdiff1d(returning, record.absent(positions))
-    known = set(returning.tolist())
+    known = set(returning.tolist()) - set(lost.tolist())
     rows = solved(after, positions, rng if record.is_posterior else None, before, known)
-    train = merged(train, positions[positions < len(train.users)], theirs)
-    folded = FoldedPredictor(predictor, users, positions, rows)
-    return replace(_with_train(record, train), predictor=folded)
+    folded = FoldedPredictor(fitted, users, positions, rows)
+    return _with_train(record, merged(train, returning, theirs), predictor=folded)
 
 
-def _with_train(record: Record, train: Ratings) -> Record:
+def _with_train(record: Record, train: Ratings, **changes: Any) -> Record:
     # What was worked out for the old ratings, such as a log-likelihood, is out of date.
     groups = {
         name: group
@@ -73,7 +95,7 @@ def _with_train(record: Record, train: Ratings) -> Record:
         if _DIMS_OF_THE_RATINGS.isdisjoint(group.dims)
     }
     counts = record.learned_item_counts()
-    return replace(record, train=train, groups=groups, fitted_item_counts=counts)
+    return replace(record, train=train, groups=groups, fitted_item_counts=counts, **changes)
 
 
 def _check_whole(record: Record, histories: Histories, users: np.ndarray) -> None:
@@ -93,25 +115,6 @@ def _check_whole(record: Record, histories: Histories, users: np.ndarray) -> Non
     )
 
 
-_SURPRISE = 4
-"""The standard errors by which a new item's mean rating may differ from its mean prediction."""
-
-
-def fold_in(
-    record: Record, ratings: Any, withheld: Any, new_items: bool, rng: np.random.Generator
-) -> Record:
-    """Solve for any new items given the users, and then for the users given all items."""
-    check_foldable(record)
-    users, items, new = arrivals(record, ratings, withheld, new_items)
-    if new_items:
-        record = add_bare(record, "item", items[len(record.train.items) :], rng)
-    if not new_items or record.factor_model is None or not len(rows := _untrained(record, new)):
-        return with_users(record, users, new, rng)
-    record = with_users(_with_items(record, users, new, rows, rng), users, new, rng)
-    _warn_if_held_back(record, rows)
-    return record
-
-
 def _untrained(record: Record, new: Entries) -> np.ndarray:
     """Return the items that only a fold-in, now or earlier, has given ratings."""
     rated = np.flatnonzero(np.bincount(np.r_[new.items, record.train.item_index]))
@@ -119,31 +122,36 @@ def _untrained(record: Record, new: Entries) -> np.ndarray:
 
 
 def _with_items(
-    record: Record, users: pd.Index, new: Entries, positions: np.ndarray, rng: np.random.Generator
-) -> Record:
-    """Return the record with new rows for these items, and its old ratings."""
+    record: Record,
+    fitted: FactorPredictor,
+    users: pd.Index,
+    new: Entries,
+    positions: np.ndarray,
+    rng: np.random.Generator,
+) -> FactorPredictor:
+    """Return the predictor with new rows for these items."""
     # New users are first placed by their other ratings. Those who have none say nothing here.
-    train, fitted, untrained = record.train, record.factor_model, np.isin(new.items, positions)
+    train, untrained = record.train, np.isin(new.items, positions)
     placing = new.take((new.users >= len(train.users)) & ~untrained)
-    placed = with_users(record, users, placing, rng).factor_model
-    assert fitted is not None
+    placed = _with_users(record, fitted, users, placing, rng).factor_model
     assert placed is not None
-    entries = new.take(untrained).then(Entries.of(train, positions, "item"))
-    entries = entries.take(np.argsort(entries.items, kind="stable"))
+    entries = new.take(untrained).over(Entries.of(train, positions, "item"))
     entries = entries.take(
         (entries.users < len(train.users)) | np.isin(entries.users, placing.users)
     )
+    by_item = entries.take(np.argsort(entries.items, kind="stable")).ratings(train, users)
     whole = FactorPredictor(placed.posterior, placed.population)  # with all users' history weights
-    histories = Histories(whole, entries.ratings(train, users), "item")
-    rows = solved(histories, positions, rng if record.is_posterior else None)
+    rows = solved(
+        Histories(whole, by_item, "item"), positions, rng if record.is_posterior else None
+    )
     posterior = widened(fitted.posterior, "item", train.items, positions, rows)
-    return replace(record, predictor=FactorPredictor(posterior, fitted.population))
+    return FactorPredictor(posterior, fitted.population)
 
 
 def _warn_if_held_back(record: Record, positions: np.ndarray) -> None:
     """An item unlike any in training would widen the priors, which a fold-in holds fixed."""
     train = record.train
-    if not len(theirs := Entries.of(train, positions, "item").ratings(train, train.users)):
+    if not len(theirs := Entries.of(train, positions, "item").ratings(train)):
         return
     pairs = Pairs.of(theirs, record.predictor.columns)
     found = over_predictive(record, pairs, lambda x, _: {"mean": x.mean(), "var": x.sd() ** 2})
@@ -158,4 +166,129 @@ def _warn_if_held_back(record: Record, positions: np.ndarray) -> None:
             f"{worst['mean']:.3g}.",
             FitWarning,
             "Update the fit, so that the priors learn from them too.",
+        )
+
+
+def new_entries(
+    record: Record, given: Any, withheld: Any, new_items: bool
+) -> tuple[pd.Index, pd.Index, Entries]:
+    """Return the fit's users and its items, with any new ones after them, and the entries."""
+    train, parts, columns = record.train, [], record.train._columns
+    if given is None and withheld is None:
+        return train.users, train.items, Entries.of(train, np.array([], int))
+    if given is not None:
+        ratings = as_new_ratings(given) if has_values(train) else as_new_pairs(given)
+        _check_values(record, ratings.values)
+        _check_numbering(train, ratings)
+        users, items = (
+            ratings.users[np.r_[ratings.user_index, ratings.withheld_user_index]],
+            ratings.items[np.r_[ratings.item_index, ratings.withheld_item_index]],
+        )
+        values = np.r_[ratings.values, np.full(len(users) - len(ratings), np.nan)]
+        parts.append(pd.DataFrame({"user": users, "item": items, "rating": values}))
+        columns = _context(train, given) | _times(record, ratings)
+    if withheld is not None:
+        parts.append(as_pairs(withheld).assign(rating=np.nan))
+    new = parts[0]
+    if len(parts) > 1:  # as objects, since pandas would round a long integer joined to floats
+        new = pd.concat([part.astype({"user": object, "item": object}) for part in parts])
+    if new_items:
+        _warn_if_unconnected(train, new)
+    catalogue = ids.extend(train.items, new["item"]) if new_items else train.items
+    items = ids.locate(catalogue, new["item"])
+    if (unknown := items < 0).any():
+        warn(
+            f"{unknown.sum():,} of the {len(new):,} pairs were left out, since the model does not "
+            f"know their items, such as {show(new['item'][unknown].iloc[0])}. A user with no other "
+            "pair stays unknown.",
+            DataWarning,
+            "Add the items with {new_items} or {item_features}, or refit.",
+        )
+    # A withheld pair's time and context are not kept, so any will do.
+    columns = {name: np.resize(x[: len(new)], len(new))[~unknown] for name, x in columns.items()}
+    users = ids.extend(train.users, (new := new[~unknown])["user"])
+    positions = ids.locate(users, new["user"])
+    return users, catalogue, Entries(positions, items[~unknown], new["rating"].to_numpy(), columns)
+
+
+def _warn_if_unconnected(train: Ratings, new: pd.DataFrame) -> None:
+    known = ids.locate(train.users, new["user"]), ids.locate(train.items, new["item"])
+    if len(new) >= _STRANGERS and np.max(known) < 0:
+        warn(
+            f"The {len(new):,} new pairs share no user and no item with the model, whose ids look "
+            f"like {show(train.users[0])} and {show(train.items[0])}. Are the columns swapped, or "
+            "the ids written another way?",
+            DataWarning,
+        )
+
+
+def _times(record: Record, ratings: Ratings) -> dict[str, np.ndarray]:
+    """Return the ratings' times or, if they have none like the training ratings', the latest."""
+    train = record.train
+    if (old := train.times) is None:
+        return {}
+    if ratings.times is not None and (ratings.times.dtype.kind == "M") == (old.dtype.kind == "M"):
+        return {"time": ratings.times if has_values(train) else _latest(train, ratings)}
+    if ratings.times is None and "time" in ratings.source_columns:  # each is a gap
+        return {"time": np.full(len(ratings), None, old.dtype if old.dtype.kind == "M" else float)}
+    if "time" in record.predictor.columns:
+        raise DataError("This model needs each rating's time, written like its training ratings'.")
+    return {"time": np.full(len(ratings), np.nanmax(old))}
+
+
+def _latest(train: Ratings, clicks: Ratings) -> np.ndarray:
+    """Return each click's time, or that of the same pair in training if it is later."""
+    new, times = Pairs.locate(train, clicks), np.asarray(clicks.times)
+    old = Entries.of(train, new.users)
+    rated = old.take(~np.isnan(old.values))
+    known = pd.Series(rated.columns["time"], pair_keys(rated.users, rated.items))
+    before = known.reindex(pair_keys(new.users, new.items)).to_numpy()
+    later = (before > times) | (pd.isna(times) & pd.notna(before))
+    return np.where(later, before, times) if later.any() else times
+
+
+def _check_numbering(train: Ratings, new: Ratings) -> None:
+    """Row 0 of another matrix could be a new user. Its columns line up if none is lacking."""
+    for side, matrix in new._numbering.items():
+        known, given = getattr(train, f"{side}s"), getattr(new, f"{side}s")
+        lined_up = side == "item" and len(given) >= len(known)
+        if lined_up or train._numbering.get(side) == matrix:
+            continue
+        if len(shared := given[ids.locate(known, given) >= 0]):
+            raise DataError(
+                f"The new ratings' {side}s are only numbered by their place in a matrix, and the "
+                f"model knows {side} {shared[0]} already. Give from_dense or from_sparse their ids "
+                f"as {side}s=, or pass ratings.to_frame() if the numbers are the ids."
+            )
+
+
+def _context(train: Ratings, given: Any) -> dict[str, np.ndarray]:
+    if not train.context:
+        return {}
+    table = pair_table(given, train.context)
+    if missing := ", ".join(show(name) for name in train.context if name not in table):
+        warn(f"The new ratings have no context {missing}, so it is left as a gap.", DataWarning)
+    table = table.reindex(columns=list(train.context))
+    return {
+        name: numbers(table[name].to_numpy(), name)
+        if old.dtype.kind == "f"
+        else features.labels(table[name]).to_numpy(object, na_value=None)
+        for name, old in train.context.items()
+    }
+
+
+def _check_values(record: Record, values: np.ndarray) -> None:
+    low, high = record.train.scale
+    if len(outside := values[(values < low) | (values > high)]):
+        raise DataError(
+            f"The rating {outside[0]:.15g} is outside the model's scale, "
+            f"{low:.15g} to {high:.15g}.",
+            "Correct it, or refit with {scale:(low, high)} wide enough for it.",
+        )
+    levels = None if (model := record.factor_model) is None else model.likelihood.support
+    if levels is not None and len(between := values[~np.isin(values, levels)]):
+        raise DataError(
+            f"The rating {between[0]:g} is not one of this ordinal model's levels: "
+            f"{', '.join(f'{level:g}' for level in levels)}. To allow it, fit the model with "
+            'likelihood="censored".'
         )

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import xarray as xr
 from scipy.linalg import inv
 from scipy.optimize import minimize
 from scipy.sparse import csr_array, hstack
@@ -27,84 +26,13 @@ from bayesmf.model.parts import State
 from bayesmf.runtime import memory
 from bayesmf.runtime.threads import blocks
 
-_STEPS = 12
-
-
-class Ridge:
-    """Minimises ``sum_j weights[j] |y_j - design[j] B|^2 + sum_k penalty[group[k]] |B_k|^2``.
-
-    The first group is barely penalised. The others' penalties are those with the least weighted
-    leave-one-out error on ``examples``, which have a row for each of the design's.
-    """
-
-    def __init__(
-        self, design: csr_array, group: np.ndarray, weights: np.ndarray, examples: np.ndarray
-    ) -> None:
-        self._design, self._group = design.astype(np.float32), group
-        self._weights = (weights / weights.mean()).astype(np.float32)
-        self._weighted = csr_array(self._design.T * self._weights)
-        self._gram = (self._weighted @ self._design).toarray()
-        logs = np.full(group.max(), np.log(30.0))
-        if len(logs) and (size := examples.std()):
-            options = {"maxfun": _STEPS, "ftol": 1e-4}
-            bounds = [(-1, 14)] * len(logs)
-            arguments = ((examples / size).astype(np.float32),)
-            logs = minimize(self._loss, logs, arguments, jac=True, bounds=bounds, options=options).x
-        self._penalise(logs)
-
-    def solve(self, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return ``B``, and each row's error when it is left out of the regression."""
-        coefficients = self._inverse @ (self._weighted @ targets)
-        return coefficients, (targets - self._design @ coefficients) / self._free[:, None]
-
-    def _penalise(self, logs: np.ndarray) -> None:
-        self._penalty = np.r_[1e-6, np.exp(logs)][self._group]
-        gram = self._gram + np.diag(self._penalty.astype(np.float32))
-        self._inverse = np.ascontiguousarray(inv(gram, assume_a="pos"))
-        self._solved = self._design @ self._inverse
-        leverage = self._weights * self._design.multiply(self._solved).sum(1)
-        self._free = np.maximum(1 - leverage, 1e-3)
-
-    def _loss(self, logs: np.ndarray, targets: np.ndarray) -> tuple[float, np.ndarray]:
-        """Return the leave-one-out error, and its gradient in the log penalties."""
-        self._penalise(logs)
-        coefficients, errors = self.solve(targets)
-        pull = errors * (self._weights / self._free)[:, None]
-        by_fit = np.vecdot(self._solved.T @ pull, coefficients)
-        by_leverage = (self._weights * np.vecdot(pull, errors)) @ self._solved**2
-        gradient = np.bincount(self._group, 2 * self._penalty * (by_fit - by_leverage))[1:]
-        # In units that make L-BFGS's first step about one in the log penalties.
-        unit = 100 / targets.size
-        return unit * float(self._weights @ np.vecdot(errors, errors)), unit * gradient
-
-
-_PAIRS_A_COLUMN = 10
-"""The shift is halved when there are only this many pairs for each of its entries."""
-
-
-class Audience:
-    """Who rated each of some ``examples`` of a side, and the ``shares`` of those rows."""
-
-    def __init__(self, side: Side, examples: np.ndarray, shares: np.ndarray) -> None:
-        pairs = (side.facing.index, side.index)
-        rated = csr_array((np.ones(len(side.index)), pairs), (side.facing.size, side.size))
-        each = shares / np.maximum(side.counts[examples], 1)
-        self._weights = csr_array(rated[:, examples] * each, dtype=np.float32)
-        self._totals = self._weights.sum(1)
-
-    def shift(self, design: np.ndarray, errors: np.ndarray) -> np.ndarray:
-        """Return the row ``d`` that minimises ``sum_ij w_ij (design_i . (errors_j - d))^2``.
-
-        The sum is over rated pairs. Over all pairs, ``d`` would be the mean error, which is zero.
-        """
-        missed = np.vecdot(design, self._weights @ errors)
-        best = np.linalg.lstsq(design.T * self._totals @ design, design.T @ missed, 1e-6)[0]
-        return best * self._weights.nnz / (self._weights.nnz + _PAIRS_A_COLUMN * len(best))
-
-
 EXAMPLES = 6000
 """The most fitted rows that are regressed on: those with the greatest weights."""
 
+_PAIRS_A_COLUMN = 10
+"""The audience's shift is halved when there are only this many pairs for each of its entries."""
+
+_STEPS = 12
 _BLOCK_ENTRIES = 1 << 22
 
 
@@ -132,7 +60,7 @@ def add_unrated(record: Record, side: str, given: Any, rng: np.random.Generator)
             "Update the fit, so that it learns from their new features.",
         )
     if (trained := record.train._features(side)) is None:
-        return add_bare(record, side, table.index[~rated], rng)
+        return add_rows(record, side, table.loc[~rated, []], rng)
     # A column that taught nothing is kept too, since with these rows it may teach an update.
     table = features.conformed(table[[name for name in trained if name in table]], trained)
     new = table.loc[~rated, [name for name in used if name in table]]
@@ -140,37 +68,18 @@ def add_unrated(record: Record, side: str, given: Any, rng: np.random.Generator)
         if isinstance(encoding, Labels) and encoding.column in new:
             labels, what = new[encoding.column].explode().dropna(), show(encoding.column)
             features.warn_of_strangers(labels, encoding.labels, f"{side} feature {what}")
-    if predictor is None:
-        grown = add_bare(record, side, new.index, rng)
-    else:
-        grown = _grown(record, side, new, record.counts(side), rng)
+    grown = add_rows(record, side, new, rng)
     # An id with ratings keeps its old values in the columns that are not given.
     old = features.rows_for(trained.drop(columns=table.columns), table.index).set_axis(table.index)
     whole = features.joined(trained, table.join(old[rated]))
     return replace(grown, train=replace(grown.train, **{f"{side}_features": whole}))
 
 
-def add_bare(record: Record, side: str, new: pd.Index, rng: np.random.Generator) -> Record:
-    """Add ids of which nothing is known yet."""
-    if record.factor_model is None:
-        return _with_ids(record, side, ids.extend(getattr(record.train, f"{side}s"), new))
-    return _grown(record, side, pd.DataFrame(index=new), record.counts(side), rng)
-
-
-def _with_ids(record: Record, side: str, everyone: pd.Index) -> Record:
-    """Grow a fit that has no rows to work out."""
-    predictor = record.predictor
-    if side == "item" and isinstance(predictor, ItemMeans):
-        predictor = predictor.widened(everyone)
-    train = replace(record.train, **{f"{side}s": everyone})
-    return replace(record, predictor=predictor, train=train)
-
-
 def with_catalogues(record: Record, rng: np.random.Generator) -> Record:
     """Add the ids that are only in the training ratings' tables of features."""
     for side in SIDES:
         if len(table := _catalogue(record.train, side)):
-            record = _grown(record, side, table, _weights(record.counts(side), len(table)), rng)
+            record = add_rows(record, side, table, rng, _weights(record.counts(side), len(table)))
     return record
 
 
@@ -201,16 +110,30 @@ def _weights(counts: np.ndarray, unrated: int) -> np.ndarray:
     return obscure / max(missed, 1) * (counts == 1) + (unrated - obscure) / len(counts) * counts
 
 
-def _grown(
-    record: Record, side: str, table: pd.DataFrame, weights: np.ndarray, rng: np.random.Generator
+def add_rows(
+    record: Record,
+    side: str,
+    table: pd.DataFrame,
+    rng: np.random.Generator,
+    weights: np.ndarray | None = None,
 ) -> Record:
-    predictor, train = record.factor_model, record.train
-    assert predictor is not None
+    """Add the ids of a table of features, which may have no columns.
+
+    Each fitted row counts by its ``weights``, or else by its number of ratings.
+    """
     if not len(table):
         return record
-    known = getattr(train, f"{side}s")
+    train, known = record.train, getattr(record.train, f"{side}s")
     everyone = ids.extend(known, table.index)
-    examples = np.argsort(-weights, kind="stable")[: min(EXAMPLES, np.count_nonzero(weights))]
+    grown = replace(record, train=replace(train, **{f"{side}s": everyone}))
+    if side == "item" and isinstance(record.predictor, ItemMeans):
+        return replace(grown, predictor=record.predictor.widened(everyone))
+    if (predictor := record.factor_model) is None:
+        return grown
+    size = 12 * len(table) * predictor.draws * (predictor.rank + 2)
+    memory.room_for(size, f"Adding {len(table):,} {side}s", "Add fewer at a time.")
+    weights = record.counts(side) if weights is None else weights
+    regression = _Regression(record, predictor, side, weights)
     given = tuple(x for x in predictor.description.features(side).encodings if x.column in table)
     mean = Features(given)
 
@@ -218,26 +141,14 @@ def _grown(
         ones = csr_array(np.ones((len(wanted), 1)))
         return hstack([ones, mean.matrix(source, wanted)], format="csr") if given else ones
 
-    old, new = design(train._features(side), known[examples]), design(table, table.index)
+    old, new = design(train._features(side), known[regression.examples]), design(table, table.index)
     group = np.r_[0, 1 + mean.groups]
     shared = np.flatnonzero((group == 0) | (old.count_nonzero(axis=0) > 2))
-    regression = _Regression(record, side, examples, weights[examples])
-    size = 12 * len(table) * predictor.draws * (predictor.rank + 2)
-    memory.room_for(size, f"Adding {len(table):,} {side}s", "Add fewer at a time.")
     rows = regression.rows(old[:, shared], group[shared], new[:, shared], rng)
-    posterior = widened(
-        predictor.posterior, side, everyone, ids.locate(everyone, table.index), rows
-    )
-    return replace(
-        record,
-        predictor=FactorPredictor(posterior, predictor.population),
-        train=replace(train, **{f"{side}s": everyone}),
-        groups={name: _without(x, side) for name, x in record.groups.items()},
-    )
-
-
-def _without(group: xr.Dataset, side: str) -> xr.Dataset:
-    return group.drop_dims(side, errors="ignore")
+    at = ids.locate(everyone, table.index)
+    posterior = widened(predictor.posterior, side, everyone, at, rows)
+    groups = {name: x.drop_dims(side, errors="ignore") for name, x in record.groups.items()}
+    return replace(grown, predictor=FactorPredictor(posterior, predictor.population), groups=groups)
 
 
 class _Regression:
@@ -247,20 +158,20 @@ class _Regression:
     """
 
     def __init__(
-        self, record: Record, side: str, examples: np.ndarray, weights: np.ndarray
+        self, record: Record, predictor: FactorPredictor, side: str, weights: np.ndarray
     ) -> None:
-        predictor = record.factor_model
-        assert predictor is not None
-        self.side, self.shares, self.draws = side, weights / weights.sum(), predictor.draws
+        examples = np.argsort(-weights, kind="stable")[: min(EXAMPLES, np.count_nonzero(weights))]
+        self.side, self.draws = side, predictor.draws
+        self.shares = weights[examples] / weights[examples].sum()
         self.values, self.examples = predictor.values, examples
         self.blocks = predictor.score.blocks(side)
         self.targets = {name: np.atleast_3d(self.values[name][:, examples]) for name in self.blocks}
         self.audience = Audience(Side(side, record.train), examples, self.shares)
-        self.facing = self.values.get(f"{FACING[side]}_factors", ())
+        self.other = self.values.get(f"{FACING[side]}_factors", ())
         self.average = None
         if len(self.blocks) > 1:
             (factors, bias), counts = self.targets.values(), record.counts(FACING[side])
-            self.average = (counts / counts.sum() @ self.facing)[..., None]
+            self.average = (counts / counts.sum() @ self.other)[..., None]
             bias += factors @ self.average
 
     def rows(self, old: csr_array, group: np.ndarray, new: csr_array, rng: Any) -> State:
@@ -305,10 +216,78 @@ class _Regression:
 
     def _suit_audience(self, rows: State, errors: State) -> None:
         """Shift the new rows by what the regression misses on the pairs that get rated."""
-        for draw, factors in enumerate(self.facing):
+        for draw, factors in enumerate(self.other):
             design = factors
             if self.average is not None:
                 design = np.c_[factors - self.average[draw].T, np.ones(len(factors))]
             shift = self.audience.shift(design, np.hstack([x[draw] for x in errors.values()]))
             for name, at in self.blocks.items():
                 rows[name][draw] += shift[at]
+
+
+class Ridge:
+    """Minimises ``sum_j weights[j] |y_j - design[j] B|^2 + sum_k penalty[group[k]] |B_k|^2``.
+
+    The first group is barely penalised. The others' penalties are those with the least weighted
+    leave-one-out error on ``examples``, which have a row for each of the design's.
+    """
+
+    def __init__(
+        self, design: csr_array, group: np.ndarray, weights: np.ndarray, examples: np.ndarray
+    ) -> None:
+        self._design, self._group = design.astype(np.float32), group
+        self._weights = (weights / weights.mean()).astype(np.float32)
+        self._weighted = csr_array(self._design.T * self._weights)
+        self._gram = (self._weighted @ self._design).toarray()
+        logs = np.full(group.max(), np.log(30.0))
+        if len(logs) and (size := examples.std()):
+            options = {"maxfun": _STEPS, "ftol": 1e-4}
+            bounds = [(-1, 14)] * len(logs)
+            arguments = ((examples / size).astype(np.float32),)
+            logs = minimize(self._loss, logs, arguments, jac=True, bounds=bounds, options=options).x
+        self._penalise(logs)
+
+    def solve(self, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return ``B``, and each row's error when it is left out of the regression."""
+        coefficients = self._inverse @ (self._weighted @ targets)
+        return coefficients, (targets - self._design @ coefficients) / self._free[:, None]
+
+    def _penalise(self, logs: np.ndarray) -> None:
+        self._penalty = np.r_[1e-6, np.exp(logs)][self._group]
+        gram = self._gram + np.diag(self._penalty.astype(np.float32))
+        self._inverse = np.ascontiguousarray(inv(gram, assume_a="pos"))
+        self._solved = self._design @ self._inverse
+        leverage = self._weights * self._design.multiply(self._solved).sum(1)
+        self._free = np.maximum(1 - leverage, 1e-3)
+
+    def _loss(self, logs: np.ndarray, targets: np.ndarray) -> tuple[float, np.ndarray]:
+        """Return the leave-one-out error, and its gradient in the log penalties."""
+        self._penalise(logs)
+        coefficients, errors = self.solve(targets)
+        scaled = errors * (self._weights / self._free)[:, None]
+        by_fit = np.vecdot(self._solved.T @ scaled, coefficients)
+        by_leverage = (self._weights * np.vecdot(scaled, errors)) @ self._solved**2
+        gradient = np.bincount(self._group, 2 * self._penalty * (by_fit - by_leverage))[1:]
+        # In units that make L-BFGS's first step about one in the log penalties.
+        unit = 100 / targets.size
+        return unit * float(self._weights @ np.vecdot(errors, errors)), unit * gradient
+
+
+class Audience:
+    """Who rated each of some ``examples`` of a side, and the ``shares`` of those rows."""
+
+    def __init__(self, side: Side, examples: np.ndarray, shares: np.ndarray) -> None:
+        pairs = (side.facing.index, side.index)
+        rated = csr_array((np.ones(len(side.index)), pairs), (side.facing.size, side.size))
+        each = shares / np.maximum(side.counts[examples], 1)
+        self._weights = csr_array(rated[:, examples] * each, dtype=np.float32)
+        self._totals = self._weights.sum(1)
+
+    def shift(self, design: np.ndarray, errors: np.ndarray) -> np.ndarray:
+        """Return the row ``d`` that minimises ``sum_ij w_ij (design_i . (errors_j - d))^2``.
+
+        The sum is over rated pairs. Over all pairs, ``d`` would be the mean error, which is zero.
+        """
+        missed = np.vecdot(design, self._weights @ errors)
+        best = np.linalg.lstsq(design.T * self._totals @ design, design.T @ missed, 1e-6)[0]
+        return best * self._weights.nnz / (self._weights.nnz + _PAIRS_A_COLUMN * len(best))

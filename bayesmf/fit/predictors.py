@@ -19,6 +19,9 @@ from bayesmf.runtime.threads import blocks
 BLOCK_ENTRIES = 1 << 21
 """How many draws x pairs are held at once."""
 
+_CACHE_ENTRIES = 1 << 18
+_TIE_BREAK = 1e-9  # of the scale
+
 
 class Predictor(ABC):
     """Predicts from positions in the training ids, with -1 for an unknown id.
@@ -42,7 +45,8 @@ class Predictor(ABC):
     kinds: ClassVar[dict[str, type["Predictor"]]] = {}
 
     def __init_subclass__(cls) -> None:
-        Predictor.kinds.setdefault(cls.kind, cls)
+        if "kind" in vars(cls):
+            Predictor.kinds.setdefault(cls.kind, cls)
 
     @staticmethod
     def of(tree: xr.DataTree, train: Ratings) -> "Predictor":
@@ -68,14 +72,6 @@ class Predictor(ABC):
         The array is new, and the caller may change it.
         """
 
-    def matrix_under(self, draw: int, users: np.ndarray, items: np.ndarray) -> np.ndarray:
-        """Return `matrix` under one draw alone. Only a posterior is asked for it."""
-        rows = [
-            self.predictive(Pairs(np.full_like(items, user), items)).expected[draw]
-            for user in users
-        ]
-        return np.reshape(rows, (len(users), len(items)))
-
     def predictive(self, pairs: Pairs) -> Predictive:
         """Return the distribution of each pair's rating. Only a posterior is asked for it."""
         raise NotImplementedError
@@ -99,6 +95,30 @@ class Predictor(ABC):
     @abstractmethod
     def restore(cls, tree: xr.DataTree, train: Ratings) -> Self:
         """Undo `groups`."""
+
+
+def posterior_in(tree: xr.DataTree, train: Ratings) -> xr.Dataset:
+    """Return a saved posterior, once its rows are found to be those of the ratings."""
+    posterior = tree["posterior"].to_dataset()
+    for side, known in (("user", train.users), ("item", train.items)):
+        if side in posterior.dims and not known.equals(posterior.indexes[side]):
+            raise ValueError(f"its {side}s are not those of its ratings")
+    return posterior
+
+
+class PointPredictor(Predictor):
+    """One whose numbers are a ``posterior`` of one draw, which ``point`` has as plain arrays."""
+
+    def __init__(self, posterior: xr.Dataset) -> None:
+        self.posterior = posterior
+        self.point = {str(name): x.to_numpy()[0, 0] for name, x in posterior.data_vars.items()}
+
+    def groups(self) -> dict[str, xr.Dataset]:
+        return {"posterior": self.posterior}
+
+    @classmethod
+    def restore(cls, tree: xr.DataTree, train: Ratings) -> Self:
+        return cls(posterior_in(tree, train))
 
 
 class BlendPredictor(Predictor):
@@ -145,15 +165,15 @@ class BlendPredictor(Predictor):
         return total
 
 
-class ItemMeans(Predictor):
+class ItemMeans(PointPredictor):
     """``rating = offset + item_bias``, for every user."""
 
     kind = "item means"
 
     def __init__(self, posterior: xr.Dataset) -> None:
-        self.posterior = posterior
+        super().__init__(posterior)
         # The last entry serves the unknown item's -1.
-        self._means = posterior["offset"].item() + np.append(posterior["item_bias"], 0)
+        self._means = self.point["offset"] + np.append(self.point["item_bias"], 0)
 
     def mean(self, pairs: Pairs) -> np.ndarray:
         return self._means[pairs.items]
@@ -164,31 +184,17 @@ class ItemMeans(Predictor):
     def widened(self, items: pd.Index) -> Self:
         """Return the predictor for these items, of which the last are new and average."""
         added = (0, len(items) - self.posterior.sizes["item"])
-        return type(self)(
-            self.posterior.pad(item=added, constant_values=0).assign_coords(item=items)
-        )
-
-    def groups(self) -> dict[str, xr.Dataset]:
-        return {"posterior": self.posterior}
-
-    @classmethod
-    def restore(cls, tree: xr.DataTree, train: Ratings) -> Self:
-        posterior = tree["posterior"].to_dataset()
-        if not train.items.equals(posterior.indexes["item"]):
-            raise ValueError("its items are not those of its ratings")
-        return cls(posterior)
+        padded = self.posterior.pad(item=added, constant_values=0)
+        return type(self)(padded.assign_coords(item=items))
 
 
-class NoRatings(Predictor):
+class NoRatings(PointPredictor):
     """Refuses to predict, for a fit to pairs alone."""
 
     kind = "no ratings"
 
-    def mean(self, pairs: Pairs) -> np.ndarray:
-        self.refuse()
-
-    def matrix(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
-        self.refuse()
+    def __init__(self, _: xr.Dataset | None = None) -> None:
+        super().__init__(xr.Dataset(coords={"chain": [0], "draw": [0]}))
 
     @staticmethod
     def refuse() -> NoReturn:
@@ -197,22 +203,18 @@ class NoRatings(Predictor):
             "recommend, and its lists can be scored."
         )
 
-    def groups(self) -> dict[str, xr.Dataset]:
-        return {"posterior": xr.Dataset(coords={"chain": [0], "draw": [0]})}
+    def mean(self, pairs: Pairs) -> np.ndarray:
+        self.refuse()
 
-    @classmethod
-    def restore(cls, tree: xr.DataTree, train: Ratings) -> Self:
-        return cls()
+    def matrix(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
+        self.refuse()
 
 
 IMPERSONAL = ItemMeans, NoRatings
 """These have no parameters for users, so a fold-in has nothing to solve for."""
 
 
-_CACHE_ENTRIES = 1 << 18
-
-
-class RBMPredictor(Predictor):
+class RBMPredictor(PointPredictor):
     """The expected level, given the probabilities of the user's ``hidden`` units.
 
     The levels' logits are ``level_bias + terms @ (weights[item] + shared_weights) @ hidden[user]``.
@@ -221,8 +223,8 @@ class RBMPredictor(Predictor):
     kind = "rbm"
 
     def __init__(self, posterior: xr.Dataset) -> None:
-        self.posterior = posterior
-        point = {str(name): x.to_numpy()[0, 0] for name, x in posterior.data_vars.items()}
+        super().__init__(posterior)
+        point = self.point
         self._levels, self._level_bias = posterior["level"].to_numpy(), point["level_bias"]
         # The last rows serve an unknown id's -1. Term 0 is the same at every level, and cancels.
         idle = np.r_[1, expit(point["hidden_bias"][1:])]
@@ -230,17 +232,6 @@ class RBMPredictor(Predictor):
         shared = point["shared_weights"][None, 1:]
         self._weights = np.vstack([point["weights"][:, 1:] + shared, shared])
         self._terms = point["terms"][:, 1:]
-
-    def groups(self) -> dict[str, xr.Dataset]:
-        return {"posterior": self.posterior}
-
-    @classmethod
-    def restore(cls, tree: xr.DataTree, train: Ratings) -> Self:
-        posterior = tree["posterior"].to_dataset()
-        for side, known in (("user", train.users), ("item", train.items)):
-            if not known.equals(posterior.indexes[side]):
-                raise ValueError(f"its {side}s are not those of its ratings")
-        return cls(posterior)
 
     def mean(self, pairs: Pairs) -> np.ndarray:
         users, items, expected = pairs.users, pairs.items, np.empty(len(pairs))
@@ -260,10 +251,7 @@ class RBMPredictor(Predictor):
         return softmax(logits, axis=-1) @ self._levels
 
 
-_TIE_BREAK = 1e-9  # of the scale
-
-
-class ThresholdPredictor(Predictor):
+class ThresholdPredictor(PointPredictor):
     """The level whose position is the number of the user's thresholds that the score reaches.
 
     The score is ``item_bias + user_factors . item_factors``.
@@ -272,23 +260,13 @@ class ThresholdPredictor(Predictor):
     kind = "thresholds"
 
     def __init__(self, posterior: xr.Dataset) -> None:
-        self.posterior, self._levels = posterior, posterior["level"].to_numpy()
-        point = {str(name): x.to_numpy()[0, 0] for name, x in posterior.data_vars.items()}
+        super().__init__(posterior)
+        point, self._levels = self.point, posterior["level"].to_numpy()
         # The last rows serve an unknown id's -1.
         self._users = np.pad(point["user_factors"], ((0, 1), (0, 0)))
         self._items = np.pad(point["item_factors"], ((0, 1), (0, 0)))
         self._item_bias = np.append(point["item_bias"], 0)
         self._thresholds = np.vstack([point["user_thresholds"], point["thresholds"]])
-
-    def groups(self) -> dict[str, xr.Dataset]:
-        return {"posterior": self.posterior}
-
-    @classmethod
-    def restore(cls, tree: xr.DataTree, train: Ratings) -> Self:
-        posterior = tree["posterior"].to_dataset()
-        if not all(posterior.indexes[x].equals(getattr(train, f"{x}s")) for x in ("user", "item")):
-            raise ValueError("its ids are not those of its ratings")
-        return cls(posterior)
 
     def mean(self, pairs: Pairs) -> np.ndarray:
         products = np.vecdot(self._users[pairs.users], self._items[pairs.items])

@@ -1,7 +1,7 @@
 """How many of the items that users went on to like are at the top of their lists."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -12,30 +12,33 @@ from bayesmf.data.feedback import as_feedback, has_values, liking_threshold, ref
 from bayesmf.data.ids import pair_keys
 from bayesmf.data.pairs import Pairs
 from bayesmf.errors import DataError, DataWarning, warn
-from bayesmf.fit import estimates, rules, scoring
+from bayesmf.fit import estimates, scoring
+from bayesmf.fit.entries import is_rated, map_batches
+from bayesmf.fit.lists import Grid, Ranker, Rule, choice_scores
 from bayesmf.fit.record import Record
-from bayesmf.fit.rules import batches, best_items, holding, is_rated
-from bayesmf.fit.top import eligible, listed, offers, request, row_blocks
+from bayesmf.fit.top import Candidates, Top, look_up
 from bayesmf.runtime import options
 
 
-@dataclass(frozen=True, kw_only=True)
 class Protocol:
     """The options of `Fit.score_ranking`."""
 
-    k: int = 10
-    threshold: float | None = None
-    among: Literal["unrated", "test"] = "unrated"
-    candidates: Any = None
-    min_ratings: int = 0
-    discovery: float = 0
-
-    def __post_init__(self) -> None:
-        options.whole("k", self.k)
-        object.__setattr__(self, "candidates", listed(self.candidates))
-        options.choice("among", self.among, ("unrated", "test"))
-        if self.among == "test" and self.discovery:
+    def __init__(
+        self,
+        *,
+        k: int = 10,
+        threshold: float | None = None,
+        among: Literal["unrated", "test"] = "unrated",
+        candidates: Any = None,
+        min_ratings: int = 0,
+        discovery: float = 0,
+    ) -> None:
+        options.whole("k", k)
+        options.choice("among", among, ("unrated", "test"))
+        if among == "test" and discovery:
             raise DataError("Test items were all chosen already.", "Leave out {discovery}.")
+        self.k, self.threshold, self.among = k, threshold, among
+        self.candidates, self.rule = Candidates(candidates, min_ratings), Rule(discovery=discovery)
 
 
 class Judged(NamedTuple):
@@ -98,31 +101,32 @@ def judge(
     record: Record, test: Ratings, liked: np.ndarray, protocol: Protocol, name: str = "The model"
 ) -> Judged:
     """Make the lists of the users who liked a test item, and count their hits."""
-    rules.check(record, "mean", protocol.discovery)
-    k, items = protocol.k, eligible(record, protocol.candidates, protocol.min_ratings)
-    offered = np.ones(len(test), bool)
+    protocol.rule.check(record)
+    k, candidates = protocol.k, protocol.candidates
+    items = candidates.eligible(record, "item")
     # What was not on offer is no miss. A candidate that the fit does not know still is.
-    if (own := offers(protocol.candidates, test.users, test.items)) is not None:
+    if (own := candidates.offers(test.users, test.items)) is not None:
         offered = own[test.user_index, test.item_index]
-    elif protocol.candidates is not None:
-        named = request(test.items, protocol.candidates, "item")[1]
-        offered = np.isin(test.item_index, named)
+    else:
+        offered = np.isin(test.item_index, look_up(test.items, candidates.pool, "item")[1])
     wanted = np.bincount(test.user_index[liked & offered], minlength=len(test.users))
     if not len(judged := np.flatnonzero(wanted)):
         raise DataError("No test item that a user liked is among the candidates.")
 
     pairs = scoring.locate_unseen(record, test, name)
     if protocol.among == "test":
-        allowed = offered & np.isin(pairs.items, items) if protocol.min_ratings else offered
-        rows = np.flatnonzero(allowed & (wanted > 0)[test.user_index])
-        rows, rank = _top_tested(record, test, pairs, rows, k)
-        row, item, hit = (
-            np.searchsorted(judged, test.user_index[rows]),
-            pairs.items[rows],
-            liked[rows],
-        )
+        allowed = offered & np.isin(pairs.items, items) if candidates.min_ratings else offered
+        at = np.flatnonzero(allowed & (wanted > 0)[test.user_index])
+        # Ties go by id, since the order of the file could give the ratings away.
+        at = at[np.argsort(test.item_index[at], kind="stable")]
+        owners = np.searchsorted(judged, test.user_index[at])
+        row, rank, column, _ = Top.of(owners, np.arange(len(at)), _merit(record, pairs[at]), k)
+        item, hit = pairs.items[at[column]], liked[at[column]]
     else:
-        row, rank, item = _top_unrated(record, test.users[judged], items, pairs, protocol, name)
+        asked = test.users[judged]
+        offers = candidates.offers(asked, record.train.items[items])
+        grid = Grid(ids.locate(record.train.users, asked), items, offers)
+        row, rank, item = _top_unrated(record, grid, pairs, protocol, name)
         reachable = liked & (pairs.items >= 0)
         good = pair_keys(test.user_index[reachable], pairs.items[reachable])
         hit = np.isin(pair_keys(judged[row], item), good)
@@ -136,26 +140,25 @@ def judge(
 
 
 def _top_unrated(
-    record: Record, asked: pd.Index, items: np.ndarray, test: Pairs, protocol: Protocol, name: str
+    record: Record, grid: Grid, test: Pairs, protocol: Protocol, name: str
 ) -> np.ndarray:
-    """Return each pick's position in ``asked``, its rank and its item."""
-    users, found, known = ids.locate(record.train.users, asked), [], 0
-    offered = offers(protocol.candidates, asked, record.train.items[items])
-    for rows, parts in batches(record, users, len(items)):
-        own = holding(record, [part.result() for part in parts])
+    """Return each pick's row of the grid, its rank and its item."""
+    given: list[int] = []
+
+    def picks_of(own: Record, batch: slice) -> tuple[np.ndarray, ...]:
         # Withheld pairs stay in the running, since they may be the test pairs themselves.
         barred = [own.rated]
         if own.choices is not None and own.withheld.nnz:
             # A model of choices puts them all first, so the others would crowd out every hit.
             tested = own.pairs(test.users[~test.cold], test.items[~test.cold])
             barred.append(own.withheld > tested)
-            whose = slice(None) if record.totals is None else users[rows]
-            known += own.withheld.multiply(tested)[whose].nnz
-        rule = rules.rule_of(own, discovery=protocol.discovery)
-        theirs = None if offered is None else offered[rows]
-        picks = best_items(own, rule, users[rows], items, protocol.k, barred, theirs)
-        found.append((rows.start + picks.row, picks.rank, items[picks.column]))
-    if known:
+            whose = slice(None) if record.totals is None else grid.users[batch]
+            given.append(own.withheld.multiply(tested)[whose].nnz)
+        picks = Ranker(own, protocol.rule, barred).best_items(grid[batch], protocol.k)
+        return batch.start + picks.row, picks.rank, grid.items[picks.column]
+
+    found = list(map_batches(picks_of, record, grid.users, len(grid.items)))
+    if known := sum(given):
         warn(
             f"{name} was given {known:,} of the {len(test):,} test pairs as withheld, so it "
             "knows that they were chosen, and its lists' scores flatter it.",
@@ -164,26 +167,8 @@ def _top_unrated(
     return np.hstack(found)
 
 
-def _top_tested(
-    record: Record, test: Ratings, pairs: Pairs, rows: np.ndarray, k: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return those of these test rows that are among their user's best ``k``, and their ranks."""
-    # Ties go by id, since the order of the file could give the ratings away.
-    merit = _merit(record, pairs[rows])
-    rows = rows[np.lexsort((test.item_index[rows], -merit, test.user_index[rows]))]
-    who = test.user_index[rows]
-    rank = np.arange(len(who)) - np.searchsorted(who, who) + 1
-    return rows[rank <= k], rank[rank <= k]
-
-
 def _merit(record: Record, pairs: Pairs) -> np.ndarray:
     """Test items are known to be chosen, so ratings rank them, unless a fit's lists don't."""
     if record.choices is None or record.choices.liked_from is not None:
         return estimates.means(record, pairs)
-    users, slot = np.unique(pairs.users, return_inverse=True)
-    merit = np.full(len(pairs), -np.inf)
-    for rows in row_blocks((len(users), len(record.train.items))):
-        at = (slot >= rows.start) & (slot < rows.stop) & (pairs.items >= 0)
-        scores = record.choices.scores(record.interactions, users[rows])
-        merit[at] = scores[slot[at] - rows.start, pairs.items[at]]
-    return merit
+    return choice_scores(record, record.choices, pairs)

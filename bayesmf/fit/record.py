@@ -14,7 +14,7 @@ import pandas as pd
 import xarray as xr
 from scipy import sparse
 
-from bayesmf.choice.base import Choices, Interactions, shape_of
+from bayesmf.choice import Choices, Interactions, shape_of
 from bayesmf.data import Ratings, ShardedRatings
 from bayesmf.data.levels import rating_levels
 from bayesmf.data.pairs import Pairs

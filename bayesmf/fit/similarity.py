@@ -11,7 +11,7 @@ from bayesmf.fit.effects import terms_of
 from bayesmf.fit.factors import FactorPredictor
 from bayesmf.fit.predictors import BLOCK_ENTRIES
 from bayesmf.fit.record import Record
-from bayesmf.fit.top import known_request, top
+from bayesmf.fit.top import look_up_known, top
 from bayesmf.kernels.subspace import leading_directions
 from bayesmf.model.blocks import FACING, SIDES
 from bayesmf.runtime import memory, options
@@ -23,12 +23,18 @@ DOUBT = 10.0
 _NEGLIGIBLE = 0.01
 """Factor terms are not compared if their sd is below this share of the noise's."""
 
+WIDER = 2
+"""The mean of a posterior's matrices has a higher rank than any one. It gets so many times that."""
+
+_SPARE_DIRECTIONS = 16
+_PAIRS = 20_000
+
 
 def similar(record: Record, side: str, wanted: Any, n: int) -> pd.DataFrame:
     known = getattr(record.train, f"{side}s")
-    asked, index = known_request(known, wanted, side)
+    asked, index = look_up_known(record, wanted, side)
     options.whole("n", n)
-    similarities = _measure(record, side)
+    similarities = _similarities(record, side)
 
     def scores_of(rows: slice) -> np.ndarray:
         scores = np.clip(similarities(index[rows]), -1, 1)
@@ -36,17 +42,11 @@ def similar(record: Record, side: str, wanted: Any, n: int) -> pd.DataFrame:
         return scores
 
     picks = top(scores_of, (len(index), len(known)), n)
-    return pd.DataFrame(
-        {
-            side: asked[picks.row],
-            "rank": picks.rank,
-            f"similar_{side}": known[picks.column],
-            "similarity": picks.score.astype(float),
-        }
-    )
+    head = {side: asked[picks.row], "rank": picks.rank, f"similar_{side}": known[picks.column]}
+    return pd.DataFrame(head | {"similarity": picks.score.astype(float)})
 
 
-def _measure(record: Record, side: str) -> Callable[[np.ndarray], np.ndarray]:
+def _similarities(record: Record, side: str) -> Callable[[np.ndarray], np.ndarray]:
     """Return a function from some rows to their similarity with every row."""
     if compact := record.compact:
         short = compact.arrays[f"{side}_direction"][:-1]
@@ -74,17 +74,17 @@ def directions_of(record: Record, predictor: FactorPredictor, side: str) -> np.n
     Two of those multiply to the correlation, over the other side, of the rows' interactions,
     attenuated by their `reliability`. That depends only on the predictions, unlike a cosine.
     """
-    own, facing = (predictor.values[f"{x}_factors"] for x in (side, FACING[side]))
+    own, other = (predictor.values[f"{x}_factors"] for x in (side, FACING[side]))
     memory.room_for(own.nbytes, f"Comparing {side}s", "Sample with fewer draws.")
     directions = np.empty((own.shape[1], predictor.draws, predictor.rank), own.dtype)
     counts, noise = record.counts(side), _noise_variance(record, predictor)
     mean, ids = predictor.description.features(side), getattr(record.train, f"{side}s")
     features = mean.matrix(record.train._features(side), ids) if mean.encodings else None
     for draw in range(predictor.draws):
-        centred = facing[draw] - facing[draw].mean(0)
+        centred = other[draw] - other[draw].mean(0)
         variances, axes = np.linalg.eigh(centred.T @ centred / len(centred))
         whiten = axes * np.sqrt(variances.clip(0))
-        rows = _centred(own[draw], counts) @ whiten  # what all share is the facing rows' effect
+        rows = _centred(own[draw], counts) @ whiten  # what all share is the other side's effect
         lengths, of_features = np.linalg.norm(rows, axis=1), np.zeros_like(rows)
         if counts @ lengths**2 < _NEGLIGIBLE**2 * noise * counts.sum() and predictor.draws == 1:
             return None
@@ -101,13 +101,13 @@ def reliability(
 ) -> np.ndarray:
     """Return the share of the variance of each row's scores that its features and ratings reveal.
 
-    The facing rows are white here. So along an axis on which features leave the variance ``s``,
+    The other side is white here. So along an axis on which features leave the variance ``s``,
     ``n`` ratings leave ``1 / (1/s + n / noise)``.
     """
     shares, own = counts / counts.sum(), rows - of_features
-    spreads = np.linalg.eigvalsh(own.T * shares @ own).clip(0)
-    unknown = np.sum(spreads / (1 + np.outer(counts, spreads) / noise), axis=1)
-    whole = spreads.sum() + shares @ np.sum(of_features**2, axis=1)
+    variances = np.linalg.eigvalsh(own.T * shares @ own).clip(0)
+    unknown = np.sum(variances / (1 + np.outer(counts, variances) / noise), axis=1)
+    whole = variances.sum() + shares @ np.sum(of_features**2, axis=1)
     return (1 - unknown / (whole or 1)).clip(0)
 
 
@@ -121,21 +121,16 @@ def _noise_variance(record: Record, predictor: FactorPredictor) -> float:
     return float((sd / predictor.link.slope(record.train.values.mean())) ** 2)
 
 
-WIDER = 2
-"""The mean of a posterior's matrices has a higher rank than any one. It gets so many times that."""
-
-_SPARE_DIRECTIONS = 16
-_PAIRS = 20_000
-
-
 def vectors(record: Record) -> dict[str, pd.DataFrame]:
     ids = {side: getattr(record.train, f"{side}s").rename(side) for side in SIDES}
     if compact := record.compact:  # its last row and two columns are for unknown ids
         users, items = (compact.arrays[f"{x}_mean"][:-1, :-2].astype(float) for x in SIDES)
-        link, shift, miss = compact.description.link, 0.0, 0.0
+        link, shift, error = compact.description.link, 0.0, 0.0
     else:
         predictor = terms_of(record, "factors")
-        users, items, miss = _measured(predictor, {x: np.arange(len(ids[x])) for x in SIDES})
+        users, items, error = _vectors_and_error(
+            predictor, {x: np.arange(len(ids[x])) for x in SIDES}
+        )
         link, shift = predictor.link, np.mean(predictor.usual_occasion())
     span, low = (link.span, link.low) if link.is_linear else (1.0, 0.0)
     found = {
@@ -144,11 +139,11 @@ def vectors(record: Record) -> dict[str, pd.DataFrame]:
     }
     tables = {x: pd.DataFrame(found[x], ids[x]).add_prefix("factor_") for x in SIDES}
     for table in tables.values():
-        table.attrs["rmse"] = float(span * miss)
+        table.attrs["rmse"] = float(span * error)
     return tables
 
 
-def _measured(
+def _vectors_and_error(
     predictor: FactorPredictor, index: dict[str, np.ndarray]
 ) -> tuple[np.ndarray, np.ndarray, float]:
     """Return both sides' vectors, and how far their products typically are from the scores."""
@@ -159,11 +154,11 @@ def _measured(
         with one_blas_thread:
             users, items = of_the_mean(predictor, index, rng)
     some = [rng.integers(len(index[side]), size=_PAIRS) for side in SIDES]
-    misses = np.vecdot(users[some[0]], items[some[1]])
+    errors = np.vecdot(users[some[0]], items[some[1]])
     for draw in blocks(predictor.draws, 1):
         rows = (predictor.packed(side, x, draw)[0] for side, x in zip(SIDES, some, strict=True))
-        misses -= np.vecdot(*rows) / predictor.draws
-    return users, items, np.sqrt(np.mean(misses**2))
+        errors -= np.vecdot(*rows) / predictor.draws
+    return users, items, np.sqrt(np.mean(errors**2))
 
 
 def of_the_mean(
@@ -182,10 +177,10 @@ def of_the_mean(
     def times(side: str, matrix: np.ndarray) -> np.ndarray:
         total = np.zeros((len(index[side]), matrix.shape[1]))
         for draws in runs:
-            own, facing = (
+            own, other = (
                 np.hstack(list(predictor.packed(x, index[x], draws))) for x in (side, FACING[side])
             )
-            total += own @ (facing.T @ matrix.astype(facing.dtype))
+            total += own @ (other.T @ matrix.astype(other.dtype))
         return total / predictor.draws
 
     # The overall level would swamp the rest in a Gram matrix, so it is taken out and put back.

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from bayesmf.choice.base import Choices, Interactions, PopularChoices
+from bayesmf.choice import Choices, Interactions, PopularChoices
 from bayesmf.choice.ease import DualEase, PrimalEase
 from bayesmf.choice.logit import LogitChoices
 from bayesmf.data import Ratings, features

@@ -15,10 +15,11 @@ import xarray as xr
 from bayesmf.data import Ratings, ids, splits
 from bayesmf.data.feedback import check_varied, has_values
 from bayesmf.errors import DataError
-from bayesmf.fit.arrivals import Entries, arrivals, merged
+from bayesmf.fit.entries import with_entries
+from bayesmf.fit.fold_in import new_entries
 from bayesmf.fit.predictors import BlendPredictor
 from bayesmf.fit.record import Record, model_from
-from bayesmf.fit.top import known_request
+from bayesmf.fit.top import look_up_known
 from bayesmf.model.blocks import SIDES, Side
 
 TUNE = {0.05: 10, 0.5: 150}
@@ -83,11 +84,9 @@ def update(record: Record, ratings: Any, withheld: Any, options: dict[str, Any])
     )
     unlearned = len(train) - record.learned_item_counts().sum()  # those that were folded in
     if ratings is not None or withheld is not None:
-        users, items, new = arrivals(record, ratings, withheld, new_items=True)
+        users, items, new = new_entries(record, ratings, withheld, new_items=True)
         train, unlearned = replace(train, items=items), unlearned + len(new.values)
-        train = merged(
-            train, new.users, new.then(Entries.of(train, new.users)).ratings(train, users)
-        )
+        train = with_entries(train, users, new)
     tol, tune = (
         float(np.interp(unlearned / len(train), [*x], [*x.values()])) for x in (TOLERANCE, TUNE)
     )
@@ -160,7 +159,7 @@ def without(record: Record, users: Any, items: Any, options: dict[str, Any]) -> 
     for side, given in zip(SIDES, (users, items), strict=True):
         known = getattr(train, f"{side}s")
         gone[side] = np.zeros(len(known), bool)
-        gone[side][known_request(known, [] if given is None else given, side)[1]] = True
+        gone[side][look_up_known(record, [] if given is None else given, side)[1]] = True
     return learned(record, model, _rest(train, gone), _run_of(record, options), options)
 
 

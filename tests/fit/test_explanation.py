@@ -165,7 +165,7 @@ def test_a_posteriors_vectors_are_nearly_the_best_of_their_width_and_say_how_nea
 def test_an_items_best_users_are_the_best_predictions_among_those_who_have_not_rated_it(
     fit, monkeypatch
 ):
-    monkeypatch.setattr("bayesmf.fit.top.BLOCK_ENTRIES", 25 * 7)
+    monkeypatch.setattr("bayesmf.fit.lists.BLOCK_SCORES", 25 * 7)
     every = fit.predict(all_pairs(fit.users, fit.items)).merge(FRAME, how="left")
     best = every[every["rating"].isna()].sort_values(["item", "mean"], ascending=[True, False])
     expected, found = best.groupby("item").head(4), fit.recommend_users(n=4)

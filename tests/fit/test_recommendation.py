@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 
 import bayesmf as bmf
+from bayesmf.data.pairs import Pairs
 from bayesmf.fit import top
-from bayesmf.fit.predictors import Predictor
 from tests.fit.helpers import all_pairs, by_hand, random_fit
 
 TRAIN = bmf.datasets.simulate(users=40, items=25, ratings=300, seed=1)
@@ -24,7 +24,7 @@ def with_scores(*draws):
 
 
 def test_lists_are_the_best_unrated_predictions(fit, monkeypatch):
-    monkeypatch.setattr(top, "BLOCK_ENTRIES", 25 * 30)  # a block of many users, and one of few
+    monkeypatch.setattr(top, "BLOCK_SCORES", 25 * 30)  # a block of many users, and one of few
     users = [*TRAIN.users, 999]
     everything = fit.predict(all_pairs(users, TRAIN.items)).merge(TRAIN.to_frame(), how="left")
     unrated = everything[everything["rating"].isna()]
@@ -111,7 +111,7 @@ def test_a_thompson_draw_depends_only_on_the_seed(kind):
     assert alone["item"].tolist() == everyone[everyone["user"] == 5]["item"].tolist()
     assert not everyone.equals(fit.recommend(rank_by="thompson", seed=4))
     predictor, some = fit._record.predictor, np.arange(6)
-    slow = Predictor.matrix_under(predictor, 7, some, some)
+    slow = [predictor.predictive(Pairs(np.full(6, user), some)).expected[7] for user in some]
     np.testing.assert_allclose(predictor.matrix_under(7, some, some), slow)
 
 

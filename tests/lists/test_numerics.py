@@ -6,8 +6,7 @@ from scipy.optimize import approx_fprime
 from scipy.special import logsumexp
 
 import bayesmf as bmf
-from bayesmf.choice import ease, logit, signals
-from bayesmf.choice.base import Interactions
+from bayesmf.choice import Interactions, ease, logit, signals
 from bayesmf.choice.logit import Layers
 from tests.lists.helpers import PAIRS, TEST_PAIRS, TRAIN, all_scores, fitted
 
@@ -91,7 +90,7 @@ def test_recency_counts_later_pairs_and_halves_ties():
 def test_the_loss_and_its_gradient_are_those_of_a_weighted_softmax():
     rng, sizes = np.random.default_rng(0), np.array([5, 9, 4])
     chosen = np.isin(np.arange(18), [0, 5, 8, 9, 17])
-    block = logit.Trials(rng.normal(size=(3, 18)), rng.random(18), chosen, sizes)
+    block = logit.ChoiceSets(rng.normal(size=(3, 18)), rng.random(18), chosen, sizes)
     vector = rng.normal(size=3 + logit.UNITS * 5)
 
     def plain(vector):
@@ -112,7 +111,8 @@ def test_the_loss_and_its_gradient_are_those_of_a_weighted_softmax():
 def test_a_slice_hides_pairs_from_everything_that_scores_them():
     few, others = TRAIN.split(0.5)
     whole = few.with_withheld(others)
-    rest, hidden = map(Interactions.of, logit._hide(whole, np.random.default_rng(0)))
-    assert (rest.chosen + hidden.chosen != Interactions.of(whole).chosen).nnz == 0
-    assert hidden.sizes.sum() == pytest.approx(0.15 * len(TRAIN), rel=0.1)
+    left, hidden = logit._hide(whole, np.random.default_rng(0))
+    rest = Interactions.of(left)
+    assert (rest.chosen + hidden != Interactions.of(whole).chosen).nnz == 0
+    assert hidden.nnz == pytest.approx(0.15 * len(TRAIN), rel=0.1)
     assert rest.sizes[:-1].min() >= 1
