@@ -15,7 +15,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter, StrMethodFormatter
 
 from bayesmf.data.pairs import Pairs
 from bayesmf.errors import DataError
-from bayesmf.evaluation import Fits, Records, inside, records_of
+from bayesmf.evaluation import Fits, Records, inside, mean_and_se, records_of
 from bayesmf.fit import estimates, scoring
 from bayesmf.fit.fit import Fit
 from bayesmf.runtime import options
@@ -84,7 +84,7 @@ def error_by_activity(fits: Fit | Fits, test: Any, *, ax: Axes | None = None) ->
         means = estimates.means(record, scoring.locate_unseen(record, test, repr(name)))
         squares = scoring.clipped_error(means, test.values, record.train.scale) ** 2
         parts = (group == k for k in range(len(used)))
-        mse, se = np.transpose([_mean_and_se(squares[at], test.user_index[at]) for at in parts])
+        mse, se = np.transpose([mean_and_se(squares[at], test.user_index[at]) for at in parts])
         curves[name] = np.arange(len(used)), np.sqrt(mse), se / 2 / np.sqrt(np.maximum(mse, 1e-30))
     xlabel = "User's number of training ratings\n(test ratings in brackets)"
     ax = _axes(ax, xlabel, "Test RMSE ± 1 s.e. (rating units)")
@@ -119,7 +119,7 @@ def calibration(fits: Fit | Fits, test: Any, *, ax: Axes | None = None) -> Axes:
     curves = {}
     for name, record in records.items():
         shares = inside(record, test, claimed, repr(name))
-        found, se = np.transpose([_mean_and_se(x, test.user_index) for x in shares])
+        found, se = np.transpose([mean_and_se(x, test.user_index) for x in shares])
         curves[name] = claimed, 100 * (found - claimed), 100 * se
     xlabel = f"Probability of the interval\n({len(test):,} test ratings at each)"
     ax = _axes(ax, xlabel, "Excess inside it ± 1 s.e. (points)")
@@ -205,7 +205,7 @@ def recommendations(
         ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, fontsize="medium")
     ax.plot(best["mean"], best["rank"], "o", color="0.15")
     names = {} if titles is None else {str(item): title for item, title in titles.items()}
-    labels = [_label(names.get(str(item), item)) for item in best["item"]]
+    labels = [_printable(names.get(str(item), item)) for item in best["item"]]
     ax.set_yticks(best["rank"], labels, parse_math=False)
     (low, high), margin = fit.scale, 0.03 * np.ptp(fit.scale)
     ax.set(xlim=(low - margin, high + margin), ylim=(len(best) + 0.6, 0.4))
@@ -223,13 +223,6 @@ def _axes(ax: Axes | None, xlabel: str, ylabel: str, height: float = 4.2) -> Axe
         ax = plt.figure(figsize=(8, height), layout="constrained").add_subplot()
     ax.set(xlabel=xlabel, ylabel=ylabel)
     return ax
-
-
-def _mean_and_se(values: np.ndarray, users: np.ndarray) -> tuple[float, float]:
-    """One user's ratings err together, so the users are what is counted. One alone gives NaN."""
-    mean, size = values.mean(), np.count_nonzero(np.bincount(users))
-    totals = np.bincount(users, values - mean)
-    return mean, np.sqrt(totals @ totals * size / (size - 1)) / len(values) if size > 1 else np.nan
 
 
 def _lines(
@@ -250,10 +243,10 @@ def _lines(
     blanks = [" "] * count
     legend = ax.legend(lines, blanks, loc="upper left", bbox_to_anchor=(1, 1), fontsize="medium")
     for text, name in zip(legend.get_texts(), curves, strict=True):
-        text.set(text=_label(name), parse_math=False)
+        text.set(text=_printable(name), parse_math=False)
     return ax
 
 
-def _label(name: Any) -> str:
+def _printable(name: Any) -> str:
     text = "".join(c if c.isprintable() else " " for c in str(name))
     return text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 1] + "…"

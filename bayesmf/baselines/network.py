@@ -34,7 +34,9 @@ BLANK = 0
 type Shapes = dict[str, tuple[int, ...]]
 
 
-def encode(texts: Sequence[Sequence[str]], learned: np.ndarray) -> tuple[list[np.ndarray], int]:
+def number_words(
+    texts: Sequence[Sequence[str]], learned: np.ndarray
+) -> tuple[list[np.ndarray], int]:
     """Return each text as numbers from 1, and the size of the vocabulary with `BLANK`.
 
     Only the texts that are ``learned`` from choose the vocabulary, since no other word's vector

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from bayesmf.baselines.network import Capsules, Convolutional, Encoder, Network, encode
+from bayesmf.baselines.network import Capsules, Convolutional, Encoder, Network, number_words
 from bayesmf.data import Ratings, features, ids
 from bayesmf.data.features import words
 from bayesmf.data.feedback import training_ratings
@@ -80,11 +80,11 @@ class _TextModel:
         DataWarning
             If the rated items' descriptions have no word to learn from.
         """
-        train, texts = described(training_ratings(train), self.text)
+        train, texts = with_descriptions(training_ratings(train), self.text)
         rng, name = options.generator(seed), type(self).__name__
         size = 8 * 12 * (len(train.users) + len(train.items)) * self.rank
         memory.room_for(size, f"A fit of rank {self.rank}", "Lower the rank.")
-        documents, vocabulary = encode(texts, train._counts["item"] > 0)
+        documents, vocabulary = number_words(texts, train._counts["item"] > 0)
         if vocabulary == 1:
             warn(
                 f"{name} learns nothing from these descriptions: no word is in at least two of "
@@ -160,7 +160,7 @@ class MFMSR(_TextModel):
     _encoder: ClassVar[Encoder] = Capsules()
 
 
-def described(train: Ratings, column: str | None) -> tuple[Ratings, list[list[str]]]:
+def with_descriptions(train: Ratings, column: str | None) -> tuple[Ratings, list[list[str]]]:
     """Return the ratings with every item of their feature table, and each item's words."""
     table = train.item_features
     if table is None:

@@ -258,10 +258,8 @@ def _search(run_with: Callable[[float], Run[Point]]) -> tuple[float, Run[Point],
             chosen, best = penalty, run
         penalty = None if run.status == "interrupted" else _next_penalty(errors)
     if run.status == "interrupted":
-        best = replace(best, status=run.status, message=run.message)
-    else:
-        message = f"{best.message} Of {len(errors)} penalties, {chosen:g} did best."
-        best = replace(best, message=message)
+        best = replace(best, status=run.status, message="interrupted, so the fit is unfinished.")
+    best = replace(best, message=f"{best.message} Of {len(errors)} penalties, {chosen:g} did best.")
     tried = pd.DataFrame({"iterations": iterations, "validation_rmse": errors})
     return chosen, best, tried.rename_axis("penalty").sort_index()
 

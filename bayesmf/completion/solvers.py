@@ -123,10 +123,10 @@ class Solver(ABC):
             ridge + np.eye(len(ridge)) / _distance(history, side)
             for side, ridge in zip(SIDES, ridges, strict=True)
         ]
-        last, spread = history.iloc[-1], self.ratings.values.std()
+        last, sd = history.iloc[-1], self.ratings.values.std()
         if (error := last.get("validation_rmse")) is None:  # generalised cross-validation
             error = last["train_rmse"] / (1 - self._fitted_share(point, ridges))
-        error = np.clip(error, 0.01 * spread, 2 * spread)
+        error = np.clip(error, 0.01 * sd, 2 * sd)
 
         state, populations = {}, {}
         for side, factors, ridge, counts in zip(SIDES, point, ridges, self._counts, strict=True):

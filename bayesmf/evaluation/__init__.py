@@ -116,22 +116,27 @@ def list_table(records: Records, test: Ratings, protocol: Protocol) -> pd.DataFr
     for name, record in records.items():
         judged, row = ranking.judge(record, test, liked, protocol, repr(name)), {}
         for measure in ("ndcg", "recall"):
-            row[measure], row[f"{measure}_se"] = _mean_and_se(judged.by_user[measure].to_numpy())
+            row[measure], row[f"{measure}_se"] = mean_and_se(judged.by_user[measure].to_numpy())
         row["catalogue"], row["catalogue_se"] = _catalogue(judged, len(record.train.items))
         row["popularity"], row["popularity_se"] = _popularity(judged, record)
         rows.append(row)
         ndcgs.append(judged.by_user["ndcg"].to_numpy())
     best = max(ndcgs, key=np.mean)
     table = pd.DataFrame(rows)
-    table[["ndcg_diff", "ndcg_dse"]] = [_mean_and_se(each - best) for each in ndcgs]
+    table[["ndcg_diff", "ndcg_dse"]] = [mean_and_se(each - best) for each in ndcgs]
     return table.assign(n_users=len(best))
 
 
-def _mean_and_se(values: np.ndarray) -> tuple[float, float]:
-    """Return a mean over users and its standard error."""
-    if len(values) < 2:
-        return (values[0] if len(values) else np.nan), np.nan
-    return values.mean(), values.std(ddof=1) / np.sqrt(len(values))
+def mean_and_se(values: np.ndarray, users: np.ndarray | None = None) -> tuple[float, float]:
+    """Return a mean, and its standard error over users, since one user's values err together.
+
+    By default each value is another user's. With one user alone, the error is NaN.
+    """
+    users = np.arange(len(values)) if users is None else users
+    if (size := np.count_nonzero(np.bincount(users))) < 2:
+        return (values.mean() if size else np.nan), np.nan
+    totals = np.bincount(users, values - values.mean())
+    return values.mean(), np.sqrt(totals @ totals * size / (size - 1)) / len(values)
 
 
 def _catalogue(judged: ranking.Judged, size: int) -> tuple[float, float]:
@@ -139,11 +144,11 @@ def _catalogue(judged: ranking.Judged, size: int) -> tuple[float, float]:
     users, lists = len(judged.by_user), np.bincount(judged.item, minlength=size)
     # Leaving a user out loses the items that only they were given.
     lost = np.bincount(judged.row, lists[judged.item] == 1, users)
-    return np.count_nonzero(lists) / size, (users - 1) * _mean_and_se(lost)[1] / size
+    return np.count_nonzero(lists) / size, (users - 1) * mean_and_se(lost)[1] / size
 
 
 def _popularity(judged: ranking.Judged, record: Record) -> tuple[float, float]:
     """Return the share of the training users who rated a listed item, on average."""
     shares = record.counts("item")[judged.item] / len(record.train.users)
     lengths = np.bincount(judged.row)
-    return _mean_and_se(np.bincount(judged.row, shares)[lengths > 0] / lengths[lengths > 0])
+    return mean_and_se(np.bincount(judged.row, shares)[lengths > 0] / lengths[lengths > 0])

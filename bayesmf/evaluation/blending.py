@@ -72,12 +72,12 @@ def blend(fits: Fits, validation: Any, *, refits: Fits | None = None) -> Fit:
     predicted = np.column_stack(
         [estimates.means(x, estimates.locate(x, validation)) for x in records.values()]
     )
-    centre, target, spread = predicted.mean(0), validation.values, train.values.std()
+    centre, target, sd = predicted.mean(0), validation.values, train.values.std()
     # The small ridge gives no weight to a constant member, and equal weights to equal members.
     ridge = 1e-4 * np.sqrt(n) * np.eye(len(records))
     weights, _ = nnls(
-        np.vstack([(predicted - centre) / spread, ridge]),
-        np.r_[(target - target.mean()) / spread, np.zeros(len(records))],
+        np.vstack([(predicted - centre) / sd, ridge]),
+        np.r_[(target - target.mean()) / sd, np.zeros(len(records))],
     )
     offset = target.mean() - centre @ weights
     error = scoring.clipped_error(offset + predicted @ weights, target, train.scale)

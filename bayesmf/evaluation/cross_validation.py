@@ -135,10 +135,8 @@ def _run(
     else:
         protocol = protocol or Protocol()
     if protocol is not None:
-        table = evaluation.list_table(records, test, protocol).drop(
-            columns=["ndcg_diff", "ndcg_dse"]
-        )
-        row |= table.to_dict("records")[0]
+        (lists,) = evaluation.list_table(records, test, protocol).to_dict("records")
+        row |= {column: x for column, x in lists.items() if column not in ("ndcg_diff", "ndcg_dse")}
     return row | {"n": len(test), "n_cold": pairs.cold.sum(), "status": fit.status}
 
 

@@ -135,8 +135,8 @@ class Trainer:
 
     def error_sd(self, run: Run[Any]) -> float:
         """Return the RMSE to expect. A flexible model's training error says nothing of it."""
-        spread = float(self.train.values.std())
-        return max(run.misses.rmse, 0.01 * spread) if run.misses else spread
+        sd = float(self.train.values.std())
+        return max(run.misses.rmse, 0.01 * sd) if run.misses else sd
 
     def _follow[T](
         self, iterates: Iterator[Iterate[T]], max_iter: int, converges: bool, detail: str = ""

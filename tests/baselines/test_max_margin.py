@@ -49,6 +49,7 @@ def test_it_beats_even_the_rounded_biases_and_knows_its_own_error(fit):
     assert fit.idata.attrs["error_sd"] == pytest.approx(score["rmse"], rel=0.1)
 
 
+@pytest.mark.slow
 def test_it_clearly_beats_the_biases_in_mae_on_movielens(data_folder):
     train, test = (bmf.read_ratings(data_folder / "ml-100k" / f"u1.{x}") for x in ("base", "test"))
     errors = [model.fit(train).score(test)["mae"] for model in (MaxMargin(), Biases())]

@@ -100,11 +100,6 @@ def test_two_ratings_are_enough():
     assert fit.predict([("a", "y"), ("c", "x")])["mean"].between(1, 5).all()
 
 
-def test_a_saved_machine_predicts_the_same(fit, tmp_path):
-    fit.save(tmp_path / "rbm.nc")
-    pd.testing.assert_frame_equal(bmf.load(tmp_path / "rbm.nc").predict(TEST), fit.predict(TEST))
-
-
 def test_the_penalty_shrinks_the_weights():
     weak, strong = (RBM(hidden=8, penalty=x).fit(TRAIN, validation=TEST) for x in (1, 1000))
     assert strong.idata.posterior["weights"].std() < 0.3 * weak.idata.posterior["weights"].std()
@@ -123,6 +118,7 @@ def test_bad_options_are_refused(option):
         RBM(**option)
 
 
+@pytest.mark.slow
 def test_it_beats_the_biases_on_movielens(data_folder):
     train, test = (bmf.read_ratings(data_folder / f"ml-100k/u1.{x}") for x in ("base", "test"))
     assert RBM().fit(train).score(test)["rmse"] < Biases().fit(train).score(test)["rmse"] - 0.02

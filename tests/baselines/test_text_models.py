@@ -4,7 +4,7 @@ import pytest
 
 import bayesmf as bmf
 from bayesmf.baselines import MFMSR, ConvMF
-from bayesmf.baselines.text import Factorization, described
+from bayesmf.baselines.text import Factorization, with_descriptions
 from bayesmf.cli import main
 
 
@@ -27,7 +27,7 @@ PLAIN, NEW, FILMS = films_whose_tastes_are_in_the_order_of_two_words()
 TRAIN = PLAIN.with_features(items=FILMS)
 
 
-@pytest.fixture(scope="module", params=[ConvMF, MFMSR])
+@pytest.fixture(scope="module", params=[ConvMF, pytest.param(MFMSR, marks=pytest.mark.slow)])
 def fit(request):
     return request.param(rank=2).fit(TRAIN)
 
@@ -54,12 +54,14 @@ def test_an_item_that_is_folded_in_is_not_read_and_a_warning_says_so(fit):
     assert known == pytest.approx(unknown, abs=0.05)
 
 
-def test_it_blends_with_another_model_of_the_same_catalogue(fit):
+@pytest.mark.slow
+def test_it_blends_with_another_model_of_the_same_catalogue():
     train = PLAIN.with_features(items=FILMS.set_axis([*range(100), *range(-20, 0)]))
-    fits = {"text": fit.model.fit(train, max_iter=2), "tags": bmf.PMF(rank=2).fit(train)}
+    fits = {"text": ConvMF(rank=2).fit(train, max_iter=2), "tags": bmf.PMF(rank=2).fit(train)}
     assert bmf.blend(fits, NEW.assign(item=NEW["item"] - 120)).items.equals(fits["tags"].items)
 
 
+@pytest.mark.slow
 def test_the_command_line_gives_the_same_fit(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     PLAIN.to_frame().to_csv("ratings.csv", index=False)
@@ -93,7 +95,7 @@ def test_rows_are_the_ridge_solutions_and_the_objective_is_as_documented():
 def test_plain_text_gaps_and_ids_of_another_type_are_matched_to_items():
     ratings = bmf.Ratings.from_frame([("ann", 10, 1), ("ann", 9, 2), ("bo", 7, 3)])
     films = pd.DataFrame({"plot": ["Run, Lola!", None, "Up"], "year": 1999}, ["10", "7", "new"])
-    wider, texts = described(ratings.with_features(items=films), None)
+    wider, texts = with_descriptions(ratings.with_features(items=films), None)
     expected = {"10": ["run", "lola"], "7": [], "9": [], "new": ["up"]}
     assert dict(zip(wider.items, texts, strict=True)) == expected
     assert wider.to_frame()["item"].tolist() == ["10", "9", "7"]
@@ -101,8 +103,8 @@ def test_plain_text_gaps_and_ids_of_another_type_are_matched_to_items():
 
 def test_the_one_column_of_lists_is_the_default_and_text_names_another():
     train = PLAIN.with_features(items=FILMS.assign(title="A Title"))
-    assert described(train, None)[1] == FILMS["plot"].tolist()
-    assert described(train, "title")[1] == [["a", "title"]] * 120
+    assert with_descriptions(train, None)[1] == FILMS["plot"].tolist()
+    assert with_descriptions(train, "title")[1] == [["a", "title"]] * 120
 
 
 @pytest.mark.parametrize(

@@ -103,7 +103,7 @@ def test_an_epoch_learns_only_from_documents_of_some_importance(net):
 def test_the_vocabulary_is_of_words_that_some_but_not_most_learned_texts_share(monkeypatch):
     texts = ["the war war film", "the film", "the spy war", "the end", "", "spy film noir war"]
     texts, learned = [text.split() for text in texts], np.arange(6) < 5
-    encoded, size = network.encode(texts, learned)
+    encoded, size = network.number_words(texts, learned)
     assert ([x.tolist() for x in encoded], size) == ([[1, 1, 2], [2], [1], [], [], [2, 1]], 3)
     monkeypatch.setattr(network, "MAX_WORDS", 2)
-    assert network.encode(texts, learned)[0][0].tolist() == [1, 1]
+    assert network.number_words(texts, learned)[0][0].tolist() == [1, 1]

@@ -83,6 +83,7 @@ def test_given_validation_ratings_are_scored_as_the_fit_predicts(split):
     assert best["validation_mae"] == pytest.approx(score["mae"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("p", [1 / 2, 2 / 3])
 def test_unit_of_the_ratings_changes_nothing(train, p):
     model = bmf.WSNM(rank=10, p=p)
@@ -90,6 +91,7 @@ def test_unit_of_the_ratings_changes_nothing(train, p):
     np.testing.assert_allclose(product(model.fit(scaled)) / 132, product(model.fit(train)), 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shift", [-1000, -3, 95])
 def test_scale_may_lie_anywhere(fit, split, shift):
     train, test = (
@@ -181,6 +183,7 @@ def test_bad_options_are_named(bad):
         bmf.WSNM(**bad)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["wsnm_half", "wsnm_two_thirds"])
 def test_script_scores_a_file(name, tmp_path, monkeypatch, capsys):
     path = tmp_path / "ratings.csv"
@@ -192,6 +195,7 @@ def test_script_scores_a_file(name, tmp_path, monkeypatch, capsys):
     assert float(printed.split("rmse")[1].split()[0]) < 1
 
 
+@pytest.mark.slow
 def test_accuracy_on_movielens_u1(data_folder):
     train, test = (bmf.read_ratings(data_folder / f"ml-100k/u1.{x}") for x in ("base", "test"))
     assert bmf.WSNM().fit(train).score(test)["rmse"] <= 0.925

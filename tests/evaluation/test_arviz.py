@@ -77,6 +77,7 @@ def test_arviz_statistics_need_no_arguments(fit, tree):
     assert az.loo(tree).n_data_points == 120
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Estimated shape parameter")
 def test_one_tree_serves_both_loo_and_power_scaling(fit):
     some, whole = (fit.to_arviz(size=size, log_prior=True) for size in (100, None))

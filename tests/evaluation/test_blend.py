@@ -47,6 +47,7 @@ def test_recommendations_agree_with_predictions(blended):
     np.testing.assert_allclose(best["mean"], blended.predict(best)["mean"], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_saved_blend_of_blends_needs_neither_pymc_nor_numba(fits, blended, tmp_path):
     outer = bmf.blend({"inner": blended, "ordinal": fits[7]}, TEST)
     outer.save(tmp_path / "blend.nc")

@@ -7,6 +7,7 @@ import pytest
 import bayesmf as bmf
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*Pareto")
 def test_they_raise_no_alarm():
     rng = np.random.default_rng(0)

@@ -64,6 +64,7 @@ def test_one_continuous_fit_puts_all_on_densities():
         bmf.compare(fits | {"steps": random_fit("ordinal", TRAIN)}, TEST)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("truth", ["normal", "ordinal"])
 def test_it_picks_the_likelihood_that_made_the_data(truth):
     rng = np.random.default_rng(0)

@@ -28,6 +28,7 @@ def test_each_rating_is_tested_once_by_a_fit_that_never_saw_it():
         assert [row.rmse, row.mae, row.elpd] == pytest.approx([*expected[["rmse", "mae", "elpd"]]])
 
 
+@pytest.mark.slow
 def test_a_grid_compiles_no_more_than_one_fit_does(monkeypatch):
     bmf.PMF(rank=2).fit(RATINGS)
     compiled = []
@@ -38,6 +39,7 @@ def test_a_grid_compiles_no_more_than_one_fit_does(monkeypatch):
     assert table.groupby("model")["rmse"].mean().nunique() == 4
 
 
+@pytest.mark.slow
 def test_a_function_can_stand_for_a_model():
     sample = partial(bmf.AdaptivePMF(rank=2).sample, draws=20, tune=20)
     table = bmf.cross_validate({"posterior": sample, "biases": Biases()}, RATINGS, folds=3, seed=4)

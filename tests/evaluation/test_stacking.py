@@ -28,6 +28,7 @@ def test_they_recover_a_mixture_and_leave_out_a_stranger():
     np.testing.assert_allclose(weights, shares, atol=0.01)
 
 
+@pytest.mark.slow
 def test_compare_finds_the_mixture_that_made_a_million_ratings():
     rng, frame = np.random.default_rng(0), all_pairs(range(1100), range(1000))
     frame["rating"] = rng.normal(rng.choice([3.0, 3.4], len(frame), p=[0.25, 0.75]), 0.5)

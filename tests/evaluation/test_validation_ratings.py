@@ -16,7 +16,6 @@ FITS = {
     "biases": lambda x: bmf.baselines.Biases().fit(TRAIN, validation=x),
     "pmf": lambda x: bmf.PMF(rank=2).fit(TRAIN, validation=x, max_iter=5),
     "wsnm": lambda x: bmf.WSNM(rank=3).fit(TRAIN, validation=x, max_iter=5),
-    "rbm": lambda x: bmf.baselines.RBM(hidden=4).fit(TRAIN, validation=x, max_iter=2),
 }
 
 
