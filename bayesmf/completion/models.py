@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -101,53 +102,58 @@ class Completion(ABC):
         size = 8 * (14 * sum(sides) * min(self.rank, *sides) + 2 * len(train))
         memory.room_for(size, f"A fit of rank {self.rank}", "Lower the rank.")
         trainer = Trainer(self, train, validation, rng, progress, tunes=self.penalty == "auto")
-        offset, groups, validated = _excess_mean(train), {}, None
+        with fitting:
+            record = self._complete(trainer, max_iter, tol, rng)
+        return announce(record)
 
-        def run_with(penalty: float) -> Run[Point]:
-            return trainer.run(
-                solver.iterates(penalty, self._accelerated, tol),
-                solver.means,
-                max_iter,
-                converges=tol is not None,
-                patience=20 if self._accelerated else 200,
-                least_gain=_WORTHWHILE,
-                detail=f", penalty {penalty:g}",
-            )
-
-        def repeat_on(ratings: Ratings) -> tuple[Solver, Run[Point]]:
-            solver = self._solver(ratings, offset)
-            return solver, trainer.repeat(run, solver.iterates(penalty, self._accelerated))
+    def _complete(
+        self, trainer: Trainer, max_iter: int, tol: float | None, rng: np.random.Generator
+    ) -> Record:
+        """Run with the given penalty or the best one, and find out how well that predicts."""
+        offset, groups, validated = _excess_mean(trainer.train), {}, None
+        solver = self._solver(trainer.fitted, offset)
+        if is_search := self.penalty == "auto" and trainer.held_out is not None:
+            penalty, run, tried = _search(partial(self._run, trainer, solver, max_iter, tol))
+            groups["penalty_search"] = tried.to_xarray()
+        else:
+            penalty = USUAL_PENALTY if self.penalty == "auto" else float(self.penalty)
+            run = self._run(trainer, solver, max_iter, tol, penalty)
+        if trainer.held_out and run.misses:
+            excess = yardstick.on_validation(trainer.fitted, trainer.held_out, run.misses)
+            validated = excess, run.misses
+        if is_search and trainer.holds_a_share and run.status != "interrupted":
+            del solver  # it holds a copy of most of the ratings
+            solver = self._solver(trainer.put_back(), offset)
+            run = trainer.repeat(run, solver.iterates(penalty, self._accelerated))
+        predictor, error_sd = solver.predictor(penalty, run)
+        record = trainer.record(_flag_collapse(run, penalty), predictor, solver.method, error_sd)
+        record = replace(record, groups=record.groups | groups)
 
         def trial(kept: Ratings, pairs: Pairs) -> list[np.ndarray]:
-            solver, again = repeat_on(kept)
+            solver = self._solver(kept, offset)
+            again = trainer.repeat(run, solver.iterates(penalty, self._accelerated))
             if again.status == "interrupted":
                 raise KeyboardInterrupt
             return [solver.means(again.value, pairs)]
 
-        with fitting:
-            solver = self._solver(trainer.fitted, offset)
-            if is_search := self.penalty == "auto" and trainer.held_out is not None:
-                penalty, run, tried = _search(run_with)
-                groups["penalty_search"] = tried.to_xarray()
-            else:
-                penalty = USUAL_PENALTY if self.penalty == "auto" else float(self.penalty)
-                run = run_with(penalty)
-            if trainer.held_out and run.misses:
-                excess = yardstick.on_validation(trainer.fitted, trainer.held_out, run.misses)
-                validated = excess, run.misses
-            if is_search and trainer.holds_a_share and run.status != "interrupted":
-                del solver  # it holds a copy of most of the ratings
-                solver, run = repeat_on(trainer.put_back())
-            predictor, error_sd = solver.predictor(penalty, run)
-            record = trainer.record(
-                _flag_collapse(run, penalty), predictor, solver.method, error_sd
-            )
-            record = replace(record, groups=record.groups | groups)
-            # A run of a set length repeats or times another, so it is to cost only what was asked.
-            is_checked = not self._is_baseline and (tol is not None or validated is not None)
-            checker = trial if is_checked else None
-            record = _audited(record, validated, trainer.holds_a_share, checker, rng)
-        return announce(record)
+        # A run of a set length repeats or times another, so it is to cost only what was asked.
+        is_checked = not self._is_baseline and (tol is not None or validated is not None)
+        return _audited(
+            record, validated, trainer.holds_a_share, trial if is_checked else None, rng
+        )
+
+    def _run(
+        self, trainer: Trainer, solver: Solver, max_iter: int, tol: float | None, penalty: float
+    ) -> Run[Point]:
+        return trainer.run(
+            solver.iterates(penalty, self._accelerated, tol),
+            solver.means,
+            max_iter,
+            converges=tol is not None,
+            patience=20 if self._accelerated else 200,
+            least_gain=_WORTHWHILE,
+            detail=f", penalty {penalty:g}",
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
