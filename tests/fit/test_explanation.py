@@ -37,18 +37,14 @@ def test_an_items_effect_is_what_an_average_rater_would_give_it_beyond_an_averag
     np.testing.assert_allclose(tree["posterior"]["effect"].data.reshape(-1, 2), draws[:, [4, 2]])
 
 
-def test_a_forest_plot_takes_the_draws_of_effects():
-    fit = random_fit("hierarchical")
-    figure = az.plot_forest(fit.effect_draws("user", [7, 3]), combined=True).viz["figure"].item()
-    assert {"7", "3"} <= {text.get_text() for axes in figure.axes for text in axes.texts}
-
-
 def test_a_forest_plot_shows_titles_as_plain_text_and_tells_twins_apart():
     titles = {"4": "Heat", "2": "Heat", "3": "$_ to $^", "5": None, "999": "Unasked"}
     tree = random_fit("hierarchical").effect_draws("item", [4, 3, 2, 5, 1], titles=titles)
     expected = ["Heat (4)", r"\$_ to \$^", "Heat (2)", "5", "1"]
     assert tree["posterior"]["item"].to_numpy().tolist() == expected
-    az.plot_forest(tree, combined=True).viz["figure"].item().canvas.draw()
+    figure = az.plot_forest(tree, combined=True).viz["figure"].item()
+    figure.canvas.draw()
+    assert set(expected) <= {text.get_text() for axes in figure.axes for text in axes.texts}
 
 
 @pytest.mark.parametrize(
@@ -141,7 +137,7 @@ def test_a_recommender_gives_both_and_sorts_by_lift():
     found = lists.fitted("point").explain(7, 3, by="rating")
     assert found.columns.tolist() == ["item", "rating", "influence", "lift"]
     assert found["lift"].is_monotonic_decreasing
-    plain = bmf.Recommender(rating_model=bmf.baselines.Biases()).fit(lists.TRAIN)
+    plain = lists.fitted("over biases")
     assert plain.explain(7, 3, by="rating").equals(found.drop(columns="influence"))
 
 

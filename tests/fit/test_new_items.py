@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import bayesmf as bmf
-from tests.fit.helpers import all_pairs, by_hand
+from tests.fit.helpers import all_pairs, by_hand, random_fit
 from tests.lists import helpers as lists
 
 TRAIN = bmf.datasets.simulate(users=40, items=25, ratings=300, seed=1)
@@ -46,7 +46,7 @@ def test_a_posteriors_new_item_is_drawn_from_that_regression():
     np.testing.assert_allclose(np.cov(scores.T), np.eye(3), atol=0.1)
 
 
-def test_every_kind_of_fit_learns_the_item_and_leaves_other_pairs_alone(fit, tmp_path):
+def test_every_kind_of_fit_learns_the_item_and_leaves_other_pairs_alone(fit):
     liked, hated = (
         fit.fold_in([(user, "new", stars) for user in range(20)], new_items=True)
         for stars in (5, 1)
@@ -56,8 +56,12 @@ def test_every_kind_of_fit_learns_the_item_and_leaves_other_pairs_alone(fit, tmp
     assert high["mean"] > low["mean"] + 2
     np.testing.assert_allclose(liked.predict(OTHERS)["mean"], fit.predict(OTHERS)["mean"])
     assert len(liked.ratings) == len(TRAIN) + 20
-    liked.save(tmp_path / "model.nc")
-    assert bmf.load(tmp_path / "model.nc").recommend(30).equals(liked.recommend(30))
+
+
+def test_a_posterior_is_saved_with_its_new_item(tmp_path):
+    wider = random_fit("hierarchical").fold_in([(x, "new", 5) for x in range(20)], new_items=True)
+    wider.save(tmp_path / "model.nc")
+    assert bmf.load(tmp_path / "model.nc").recommend(30).equals(wider.recommend(30))
 
 
 def test_new_users_may_come_with_it_even_if_they_rated_nothing_else(fit):

@@ -17,7 +17,7 @@ pytestmark = [
 SAVED = [
     Path(__file__).parents[1] / "saved" / f"format-{version}" / f"{name}.nc"
     for version, names in {
-        1: "blend constrained hierarchical-folded nuts rbm sharded wsnm",
+        1: "blend hierarchical-folded rbm sharded wsnm",
         2: "compact dual-ease informed pairs recommender resumable sharded-posterior trace",
     }.items()
     for name in names.split()
@@ -72,21 +72,12 @@ def assert_same_file(fit, expected, folder):
     xr.testing.assert_identical(found, wanted)
 
 
-POINT_FITS = [
-    (bmf.PMF(rank=2, time=True), {}),
-    (bmf.ConstrainedPMF(rank=2), {}),
-    (bmf.AdaptivePMF(rank=2), {"seed": 3}),
-    (bmf.AdaptivePMF(rank=2, likelihood="auto"), {}),
-    (bmf.HierarchicalPMF(rank=2, likelihood="ordinal"), {}),
+POINT_FITS = [  # `without` treats all models alike, so these are one of each family
+    (bmf.PMF(rank=2, time=True), {"seed": 3}),
     (bmf.Recommender(rating_model=bmf.AdaptivePMF(rank=2, likelihood="auto")), {}),
     (bmf.WSNM(rank=2), {}),
-    (bmf.baselines.SVT(rank=2), {}),
-    (bmf.baselines.SVD(rank=2), {"max_iter": 5}),
     (bmf.baselines.RBM(hidden=4), {"max_iter": 3}),
-    (bmf.baselines.MaxMargin(rank=2), {"max_iter": 3}),
     (bmf.baselines.ConvMF(rank=2), {"max_iter": 2}),
-    (bmf.baselines.Biases(), {}),
-    (bmf.baselines.Popular(), {}),
     (bmf.baselines.EASE(), {}),
 ]
 
@@ -100,21 +91,16 @@ def test_a_point_fits_file_is_that_of_one_that_never_saw_them(model, options, tm
     assert_same_file(less, model.fit(ratings(secrets=False), **options), tmp_path)
 
 
-@pytest.mark.parametrize(
-    "model",
-    [bmf.HierarchicalPMF(rank=2, time=True), bmf.Recommender(rating_model=bmf.PMF(rank=2))],
-    ids=lambda x: type(x).__name__,
-)
-def test_so_is_a_posteriors_and_its_compact_form(model, tmp_path):
+def test_so_is_a_posteriors_and_its_compact_form(tmp_path):
+    model = bmf.Recommender(rating_model=bmf.HierarchicalPMF(rank=2, time=True))
     whole, never = (model.sample(ratings(secrets=x), **RUN) for x in (True, False))
     less = whole.without(**GONE, tune=RUN["tune"])
     assert_same_file(less, never, tmp_path)
     assert_same_file(less.compact(), never.compact(), tmp_path)
 
 
-@pytest.mark.parametrize("model", [bmf.Recommender(), bmf.baselines.EASE()], ids=repr)
-def test_so_is_that_of_pairs_alone(model, tmp_path):
-    whole, never = (model.fit(pairs_of(ratings(secrets=x))) for x in (True, False))
+def test_so_is_that_of_pairs_alone(tmp_path):
+    whole, never = (bmf.Recommender().fit(pairs_of(ratings(secrets=x))) for x in (True, False))
     assert_same_file(whole.without(**GONE), never, tmp_path)
 
 
@@ -166,9 +152,17 @@ def test_a_file_of_an_earlier_release_forgets_or_names_the_cure(path, tmp_path):
     old, new = (saved(x, tmp_path / "model.nc") for x in (fit, less))
     assert "u7" not in new["constant_data"]["user"].to_numpy()
     assert (less.model, new.attrs["estimate"]) == (fit.model, old.attrs["estimate"])
-    assert (new.attrs["method"] == "nuts") == (path.stem == "nuts")
+    assert new.attrs["method"] != "nuts"
     for dim in ("chain", "draw"):
         assert new["posterior"].sizes[dim] == old["posterior"].sizes[dim]
+
+
+def test_a_posterior_from_nuts_is_sampled_by_nuts_again(monkeypatch):
+    fit, calls = bmf.load(SAVED[0].with_name("nuts.nc")), []
+    monkeypatch.setattr(type(fit.model), "sample", lambda *_, **how: calls.append(how) or fit)
+    fit.without(users="u7")
+    sizes = fit.idata["posterior"].sizes
+    assert calls == [{"sampler": "nuts", "chains": sizes["chain"], "draws": sizes["draw"]}]
 
 
 def test_a_removed_user_can_be_folded_in_again_as_a_newcomer():

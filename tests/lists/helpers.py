@@ -9,6 +9,7 @@ RATINGS = bmf.datasets.simulate(users=300, items=150, ratings=7000, rank=3, seed
 TRAIN, TEST = RATINGS.split()
 PAIRS, TEST_PAIRS = (x.to_frame()[["user", "item"]] for x in (TRAIN, TEST))
 MODEL = bmf.Recommender(rating_model=bmf.AdaptivePMF(rank=3))
+OVER_BIASES = bmf.Recommender(rating_model=bmf.baselines.Biases())
 
 
 @cache
@@ -21,6 +22,7 @@ def fitted(name):
         "ease": lambda: bmf.baselines.EASE().fit(TRAIN),
         "ease of pairs": lambda: bmf.baselines.EASE().fit(PAIRS),
         "popular": lambda: bmf.baselines.Popular().fit(TRAIN),
+        "over biases": lambda: OVER_BIASES.fit(TRAIN),
         "ratings": lambda: MODEL.rating_model.fit(TRAIN),
     }[name]()
 

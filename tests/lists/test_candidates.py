@@ -5,22 +5,18 @@ import pandas as pd
 import pytest
 
 import bayesmf as bmf
-from tests.lists.helpers import TEST, TRAIN, fitted
+from tests.lists.helpers import TEST, fitted
 
 pytestmark = pytest.mark.filterwarnings("error::bayesmf.DataWarning")
 
-FITS = {
-    "biases": bmf.baselines.Biases().fit(TRAIN),
-    "recommender": bmf.Recommender(rating_model=bmf.baselines.Biases()).fit(TRAIN),
-}
 RNG = np.random.default_rng(0)
 OWN = {x: RNG.choice(150, 40, replace=False) for x in range(60, 0, -1)}
 
 
-@pytest.mark.parametrize("kind", FITS)
+@pytest.mark.parametrize("kind", ["ratings", "over biases"])
 @pytest.mark.parametrize("method", ["recommend", "recommend_users"])
 def test_the_lists_are_those_of_one_call_each(kind, method):
-    ask = getattr(FITS[kind], method)
+    ask = getattr(fitted(kind), method)
     each = pd.concat([ask(x, n=4, candidates=OWN[x]) for x in OWN], ignore_index=True)
     pd.testing.assert_frame_equal(ask(n=4, candidates=OWN), each)
     as_text = {str(x): map(str, OWN[x]) for x in OWN}
@@ -39,7 +35,7 @@ def test_unknown_users_keep_their_own_and_unknown_items_are_remarked():
 
 @pytest.mark.parametrize("among", ["unrated", "test"])
 def test_each_user_is_judged_on_their_own(among):
-    fit, test = FITS["recommender"], TEST.to_frame()
+    fit, test = fitted("over biases"), TEST.to_frame()
     each = [
         fit.score_ranking(theirs, k=3, among=among, candidates=OWN[user])
         for user, theirs in test[test["user"].isin(OWN)].groupby("user")

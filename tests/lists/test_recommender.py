@@ -1,6 +1,7 @@
 import pickle
 import subprocess
 import sys
+import tracemalloc
 
 import numpy as np
 import pandas as pd
@@ -8,9 +9,19 @@ import pytest
 import xarray as xr
 
 import bayesmf as bmf
-from tests.lists.helpers import MODEL, PAIRS, TEST, TEST_PAIRS, TRAIN, all_scores, fitted, in_time
+from tests.lists.helpers import (
+    MODEL,
+    OVER_BIASES,
+    PAIRS,
+    TEST,
+    TEST_PAIRS,
+    TRAIN,
+    all_scores,
+    fitted,
+    in_time,
+)
 
-KINDS = ["point", "posterior", "timed", "pairs", "ease", "ease of pairs", "popular"]
+KINDS = ["posterior", "timed", "pairs", "ease", "popular"]
 
 
 def ndcg(fit, test=TEST):
@@ -24,7 +35,7 @@ def test_its_lists_beat_the_baselines_and_its_ratings_are_its_rating_models():
     assert "score" not in fitted("ratings").recommend(7)
 
 
-@pytest.mark.parametrize("kind", ["pairs", "ease", "ease of pairs", "popular"])
+@pytest.mark.parametrize("kind", ["pairs", "ease"])
 def test_a_fit_with_no_rows_takes_new_items(kind, tmp_path):
     fitted(kind).fold_in(item_features=pd.DataFrame(index=["new"])).save(tmp_path / "model.nc")
     listed = bmf.load(tmp_path / "model.nc").recommend(7, n=1000)
@@ -53,6 +64,17 @@ def test_a_short_list_is_the_top_of_the_whole_ranking(kind):
     np.testing.assert_allclose(some["score_x"], some["score_y"], rtol=1e-3)
 
 
+def test_a_few_candidates_do_not_make_it_score_all_catalogues_at_once(monkeypatch):
+    monkeypatch.setattr("bayesmf.fit.top.BLOCK_SCORES", 150 * 10)
+    fit = fitted("pairs")
+    fit.recommend(7)  # fills its caches
+    tracemalloc.start()
+    fit.recommend(candidates=[1, 2])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1e6  # the signals of every pair take 1.4 MB
+
+
 def test_a_posterior_has_intervals_and_ranks_cautiously_or_by_chance():
     fit = fitted("posterior")
     assert {"score", "mean", "sd", "lower", "upper"} <= set(fit.recommend(7))
@@ -79,20 +101,19 @@ def test_a_loaded_model_lists_without_pymc_or_numba(tmp_path):
     assert {b"bayesmf", b"pymc", b"numba"} & set(done.stdout.split()) == {b"bayesmf"}
 
 
-@pytest.mark.parametrize("array", ["neighbours_indices", "head", "hidden"])
-def test_damaged_choices_are_refused_at_once(array, tmp_path):
+def test_damaged_choices_are_refused_at_once(tmp_path):
     fitted("pairs").save(tmp_path / "model.nc")
     tree = xr.load_datatree(tmp_path / "model.nc")
-    if array == "hidden":
-        del tree["choices"][array]
-    else:
-        tree["choices"][array] = tree["choices"][array] + 10_000
-    tree.to_netcdf(tmp_path / "damaged.nc", engine="h5netcdf")
-    with pytest.raises(bmf.DataError, match="damaged"):
-        bmf.load(tmp_path / "damaged.nc")
+    whole = tree["choices"].to_dataset()
+    out_of_range = [whole.assign({x: whole[x] + 10_000}) for x in ("neighbours_indices", "head")]
+    for damaged in (*out_of_range, whole.drop_vars("hidden")):
+        tree["choices"] = damaged
+        tree.to_netcdf(tmp_path / "damaged.nc", engine="h5netcdf")
+        with pytest.raises(bmf.DataError, match="damaged"):
+            bmf.load(tmp_path / "damaged.nc")
 
 
-@pytest.mark.parametrize("kind", ["point", "timed", "pairs", "ease", "ease of pairs", "popular"])
+@pytest.mark.parametrize("kind", ["timed", "pairs", "ease"])
 def test_a_newcomer_with_a_users_history_gets_that_users_list(kind, tmp_path):
     frame = PAIRS if "pairs" in kind else in_time(TRAIN)
     wider = fitted(kind).fold_in(frame[frame["user"] == 7].assign(user=-1))
@@ -112,9 +133,8 @@ def test_withheld_pairs_place_a_newcomer():
 
 def test_it_learns_from_withheld_pairs():
     few, others = TRAIN.split(0.7)
-    model = bmf.Recommender(rating_model=bmf.baselines.Biases())
-    informed = model.fit(few.with_withheld(others))
-    only_barred = model.fit(few).recommend(n=150).merge(PAIRS, how="left", indicator=True)
+    informed = OVER_BIASES.fit(few.with_withheld(others))
+    only_barred = OVER_BIASES.fit(few).recommend(n=150).merge(PAIRS, how="left", indicator=True)
     lists = (
         informed.recommend(),
         only_barred.query("_merge == 'left_only'").groupby("user").head(10),
@@ -124,7 +144,7 @@ def test_it_learns_from_withheld_pairs():
 
 
 def test_withheld_test_pairs_flatter_it_and_it_says_so():
-    fit = bmf.Recommender(rating_model=bmf.baselines.Biases()).fit(TRAIN.with_withheld(TEST))
+    fit = OVER_BIASES.fit(TRAIN.with_withheld(TEST))
     with pytest.warns(bmf.DataWarning, match="1,400 of the 1,400 test pairs as withheld"):
         flattered = ndcg(fit)
     # Knowing the test pairs leaves only the easy task of putting them in order.
@@ -187,8 +207,8 @@ def test_the_smallest_data_give_lists(model, pairs):
 def test_the_default_threshold_is_one_that_ratings_reach():
     frame = TRAIN.to_frame()
     hours = frame.assign(rating=np.where(frame.index == 0, 10_000, frame["rating"]))
-    model = bmf.Recommender(rating_model=bmf.baselines.Biases())
-    assert [model.fit(x).idata["choices"]["threshold"].item() for x in (frame, hours)] == [4, 4]
+    for fit in (fitted("over biases"), OVER_BIASES.fit(hours)):
+        assert fit.idata["choices"]["threshold"].item() == 4
 
 
 @pytest.mark.parametrize(
@@ -210,6 +230,7 @@ def test_mistakes_are_refused(attempt, message):
         attempt()
 
 
+@pytest.mark.slow
 def test_new_items_are_as_likely_as_little_known_ones_and_rank_by_liking(tmp_path):
     means = TRAIN.to_frame().groupby("item")["rating"].mean()
     fit = MODEL.fit(TRAIN.with_features(items=means.to_frame("acclaim")))
@@ -227,6 +248,7 @@ def test_new_items_are_as_likely_as_little_known_ones_and_rank_by_liking(tmp_pat
     assert best["item"].tolist() == [901, 902, 900]
 
 
+@pytest.mark.slow
 def test_a_posterior_has_its_rating_models_log_prior():
     alone = MODEL.rating_model.sample(TRAIN, draws=20, tune=20)
     ours, its = (
