@@ -212,7 +212,11 @@ class EASE:
                 choices = fit_ease(interactions, threshold, _EASE_PENALTIES[step])
                 record = _list_record(self, rest, choices, "")
                 bar.update()
-                return ranking.judge(record, test, liked, ranking.Protocol()).by_user["ndcg"].mean()
+                return (
+                    ranking.judge(record, test, liked, ranking.ListProtocol())
+                    .by_user["ndcg"]
+                    .mean()
+                )
 
             return {
                 _EASE_PENALTIES[k]: x for k, x in _climb(ndcg, start, len(_EASE_PENALTIES)).items()

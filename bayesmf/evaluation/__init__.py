@@ -13,7 +13,7 @@ from bayesmf.data.pairs import Pairs
 from bayesmf.errors import DataError
 from bayesmf.fit import estimates, ranking, scoring
 from bayesmf.fit.fit import Fit
-from bayesmf.fit.ranking import Protocol
+from bayesmf.fit.ranking import ListProtocol
 from bayesmf.fit.record import Record
 from bayesmf.model.likelihoods.predictive import Ends, Levels, Predictive
 
@@ -98,10 +98,10 @@ def inside(
     return upper - lower
 
 
-def protocol_of(**given: Any) -> Protocol | None:
+def protocol_of(**given: Any) -> ListProtocol | None:
     """Return the rules for scoring lists, or None if no option asks for that."""
     given = {name: value for name, value in given.items() if value is not None}
-    return Protocol(**given) if given else None
+    return ListProtocol(**given) if given else None
 
 
 def predicting(records: Records, test: Ratings) -> Records:
@@ -109,7 +109,7 @@ def predicting(records: Records, test: Ratings) -> Records:
     return {name: x for name, x in records.items() if has_values(x.train) and has_values(test)}
 
 
-def list_table(records: Records, test: Ratings, protocol: Protocol) -> pd.DataFrame:
+def list_table(records: Records, test: Ratings, protocol: ListProtocol) -> pd.DataFrame:
     """Return how good and how varied each fit's lists are, on the same users."""
     test, liked = ranking.listable(records.values(), test, protocol)
     rows, ndcgs = [], []

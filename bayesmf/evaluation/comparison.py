@@ -101,7 +101,7 @@ def compare(
     rated = evaluation.predicting(records, test)
     if protocol is None and len(rated) == len(records):
         return _rating_table(records, _on_test(records, test))
-    table = evaluation.list_table(records, test, protocol or ranking.Protocol()).set_axis(
+    table = evaluation.list_table(records, test, protocol or ranking.ListProtocol()).set_axis(
         row_names(records)
     )
     if rated:

@@ -14,7 +14,7 @@ from bayesmf.errors import DataError
 from bayesmf.fit import scoring
 from bayesmf.fit.estimates import locate
 from bayesmf.fit.fit import Fit
-from bayesmf.fit.ranking import Protocol
+from bayesmf.fit.ranking import ListProtocol
 from bayesmf.runtime import cluster, options
 from bayesmf.runtime.progress import progress_bar
 
@@ -115,7 +115,7 @@ def _check_folds(ratings: Ratings, folds: int, seed: int, by: str) -> None:
 
 
 def _run(
-    ratings: Ratings, task: _Task, *, folds: int, seed: int, by: str, protocol: Protocol | None
+    ratings: Ratings, task: _Task, *, folds: int, seed: int, by: str, protocol: ListProtocol | None
 ) -> dict[str, Any]:
     """Return a task's row of the table. It depends on the arguments alone."""
     name, fitter, fold = task
@@ -133,7 +133,7 @@ def _run(
         scores = evaluation.score_ratings(record, pairs, test.values, levels)
         row |= scoring.average_errors(scores.error) | {"elpd": scores.log.sum()}
     else:
-        protocol = protocol or Protocol()
+        protocol = protocol or ListProtocol()
     if protocol is not None:
         (lists,) = evaluation.list_table(records, test, protocol).to_dict("records")
         row |= {column: x for column, x in lists.items() if column not in ("ndcg_diff", "ndcg_dse")}

@@ -1,6 +1,6 @@
 """What predictions are made of: each row's main effect, and one pair's terms or ratings."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -25,26 +25,6 @@ from bayesmf.runtime import memory, options
 from bayesmf.runtime.threads import blocks
 
 
-def escaped(name: Any) -> Any:
-    """Return what Matplotlib draws as this. It takes text between two dollar signs as a formula."""
-    is_markup = isinstance(name, str) and (name.count("$") > 1 or r"\$" in name)
-    return name.replace("$", r"\$") if is_markup else name
-
-
-class _Name(str):
-    """It equals the user's text, so it can be looked up. Matplotlib draws its ``str``."""
-
-    def __str__(self) -> str:
-        return escaped(self)
-
-
-def row_names(names: Iterable[Any]) -> pd.Index:
-    """Return an index of the names, for a table that is both read and plotted."""
-    names = [x if escaped(x) is x else _Name(x) for x in names]
-    kind = object if _Name in map(type, names) else None
-    return pd.Index(names, dtype=kind, tupleize_cols=False)
-
-
 class MainEffects:
     """Averages of the scores, under each draw, as in a two-way analysis of variance.
 
@@ -63,9 +43,9 @@ class MainEffects:
 
     def of(self, side: str, index: np.ndarray) -> np.ndarray:
         """Return these rows' effects on the score, with the axes (draw, row)."""
-        predictor, facing = self.predictor, self.centres[FACING[side]][..., None]
+        predictor, other = self.predictor, self.centres[FACING[side]][..., None]
         parts = blocks(len(index), BLOCK_ENTRIES // (predictor.draws * (predictor.rank + 2)))
-        means = [(predictor.packed(side, index[at]) @ facing)[..., 0] for at in parts]
+        means = [(predictor.packed(side, index[at]) @ other)[..., 0] for at in parts]
         return np.hstack(means) - self.overall
 
     def in_rating_units(self, side: str, index: np.ndarray) -> np.ndarray:
@@ -121,6 +101,12 @@ def draws_tree(record: Record, side: str, ids: object, titles: object) -> xr.Dat
     return xr.DataTree.from_dict({"posterior": posterior})
 
 
+def escaped(name: Any) -> Any:
+    """Return what Matplotlib draws as this. It takes text between two dollar signs as a formula."""
+    is_markup = isinstance(name, str) and (name.count("$") > 1 or r"\$" in name)
+    return name.replace("$", r"\$") if is_markup else name
+
+
 def _titled(asked: pd.Index, titles: object) -> pd.Index:
     if not isinstance(titles, pd.Series | Mapping):
         raise DataError("titles must be a Series indexed by id, or a dict from id to text.")
@@ -161,7 +147,7 @@ def explain(
 
 
 def _by_term(record: Record, pair: Pairs) -> pd.DataFrame:
-    """Add the terms in turn. Under a link or a limit that bends, their order matters."""
+    """Add the terms in turn. Under a nonlinear link or a limit, their order matters."""
     main = MainEffects(record, "terms")
     predictor, scores = main.predictor, main.predictor.scores(pair, spread=False)
     usual = predictor.usual_occasion()

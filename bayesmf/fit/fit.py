@@ -254,7 +254,7 @@ class Fit:
             ``precision``, ``recall`` and ``ndcg`` at ``k``, averaged over the ``n_users`` who
             liked at least one test item.
         """
-        protocol = ranking.Protocol(
+        protocol = ranking.ListProtocol(
             k=k,
             threshold=threshold,
             among=among,

@@ -20,7 +20,7 @@ from bayesmf.fit.top import Candidates, Top, look_up
 from bayesmf.runtime import options
 
 
-class Protocol:
+class ListProtocol:
     """The options of `Fit.score_ranking`."""
 
     def __init__(
@@ -52,7 +52,7 @@ class Judged(NamedTuple):
     item: np.ndarray
 
 
-def score(record: Record, test: Any, protocol: Protocol) -> pd.Series:
+def score(record: Record, test: Any, protocol: ListProtocol) -> pd.Series:
     test, liked = listable([record], feedback_for([record], test), protocol)
     by_user = judge(record, test, liked, protocol).by_user
     return pd.Series(by_user.mean().to_dict() | {"n_users": len(by_user)})
@@ -66,7 +66,7 @@ def feedback_for(records: Collection[Record], test: Any) -> Ratings:
 
 
 def listable(
-    records: Collection[Record], test: Ratings, protocol: Protocol
+    records: Collection[Record], test: Ratings, protocol: ListProtocol
 ) -> tuple[Ratings, np.ndarray]:
     """Return the test pairs but those that every fit leaves out as rated, and which are hits."""
     liked = _liked_in(test, records, protocol.threshold)
@@ -98,7 +98,11 @@ def _liked_in(test: Ratings, records: Collection[Record], threshold: float | Non
 
 
 def judge(
-    record: Record, test: Ratings, liked: np.ndarray, protocol: Protocol, name: str = "The model"
+    record: Record,
+    test: Ratings,
+    liked: np.ndarray,
+    protocol: ListProtocol,
+    name: str = "The model",
 ) -> Judged:
     """Make the lists of the users who liked a test item, and count their hits."""
     protocol.rule.check(record)
@@ -140,7 +144,7 @@ def judge(
 
 
 def _top_unrated(
-    record: Record, grid: Grid, test: Pairs, protocol: Protocol, name: str
+    record: Record, grid: Grid, test: Pairs, protocol: ListProtocol, name: str
 ) -> np.ndarray:
     """Return each pick's row of the grid, its rank and its item."""
     given: list[int] = []
