@@ -1,5 +1,6 @@
 """Rank fits of any kind in ArviZ's comparison table, on test ratings or by PSIS-LOO."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import arviz_stats
@@ -16,7 +17,7 @@ from bayesmf.data import Ratings
 from bayesmf.errors import DataError, FitWarning, warn
 from bayesmf.evaluation import Fits, RatingScores, Records
 from bayesmf.fit import estimates, ranking, scoring
-from bayesmf.fit.effects import row_names
+from bayesmf.fit.effects import escaped
 from bayesmf.fit.export import subsample
 from bayesmf.fit.record import Record
 from bayesmf.model.likelihoods.predictive import Levels, Predictive
@@ -102,7 +103,7 @@ def compare(
     if protocol is None and len(rated) == len(records):
         return _rating_table(records, _on_test(records, test))
     table = evaluation.list_table(records, test, protocol or ranking.ListProtocol()).set_axis(
-        row_names(records)
+        _row_names(records)
     )
     if rated:
         table = _rating_table(rated, _on_test(rated, test)).reindex(table.index).join(table)
@@ -133,7 +134,7 @@ def _rating_table(records: Records, scores: list[RatingScores]) -> pd.DataFrame:
     table["weight"] = pd.Series(weights).round(6)  # beyond that it is the optimiser's noise
     own = [scoring.average_errors(x.error) | {"n": n, "n_cold": x.n_cold} for x in scores]
     table = table.join(pd.DataFrame(own))
-    return table.set_axis(row_names(records)[table.index])
+    return table.set_axis(_row_names(records)[table.index])
 
 
 def stacking_weights(log_scores: np.ndarray) -> np.ndarray:
@@ -231,3 +232,17 @@ def _efficiency(record: Record, rows: np.ndarray) -> float:
     by_chain = expected.T.astype(float).reshape(len(rows), chains, -1)
     share = np.mean(array_stats.ess(by_chain, method="mean")) / len(expected)
     return float(np.fmin(share, 1))
+
+
+class _Name(str):
+    """It equals the user's text, so it can be looked up. Matplotlib draws its ``str``."""
+
+    def __str__(self) -> str:
+        return escaped(self)
+
+
+def _row_names(names: Iterable[Any]) -> pd.Index:
+    """Return an index of the names, for a table that is both read and plotted."""
+    names = [x if escaped(x) is x else _Name(x) for x in names]
+    kind = object if _Name in map(type, names) else None
+    return pd.Index(names, dtype=kind, tupleize_cols=False)

@@ -33,7 +33,7 @@ _PAIRS_A_COLUMN = 10
 """The audience's shift is halved when there are only this many pairs for each of its entries."""
 
 _STEPS = 12
-_BLOCK_ENTRIES = 1 << 22
+_ENTRIES_AT_ONCE = 1 << 22
 
 
 def add_unrated(record: Record, side: str, given: Any, rng: np.random.Generator) -> Record:
@@ -79,7 +79,8 @@ def with_catalogues(record: Record, rng: np.random.Generator) -> Record:
     """Add the ids that are only in the training ratings' tables of features."""
     for side in SIDES:
         if len(table := _catalogue(record.train, side)):
-            record = add_rows(record, side, table, rng, _weights(record.counts(side), len(table)))
+            weights = _future_ratings(record.counts(side), len(table))
+            record = add_rows(record, side, table, rng, weights)
     return record
 
 
@@ -98,7 +99,7 @@ def _catalogue(train: Ratings, side: str) -> pd.DataFrame:
     return table[~rated] if rated.any() else pd.DataFrame()  # ids that match nothing are a slip
 
 
-def _weights(counts: np.ndarray, unrated: int) -> np.ndarray:
+def _future_ratings(counts: np.ndarray, unrated: int) -> np.ndarray:
     """Return the future ratings of so many unrated rows that each fitted row stands for.
 
     Some were on offer and went unrated by chance. Chao's estimate says how many, and by Good and
@@ -207,7 +208,7 @@ class _Regression:
         width = targets.shape[2]
         means = np.empty((self.draws, new.shape[0], width), targets.dtype)
         errors = targets  # which are large, and not needed again
-        for at in blocks(self.draws, _BLOCK_ENTRIES // max(targets[0].size, means[0].size)):
+        for at in blocks(self.draws, _ENTRIES_AT_ONCE // max(targets[0].size, means[0].size)):
             coefficients, missed = ridge.solve(np.hstack([*targets[at]]))
             means[at], errors[at] = (
                 x.reshape(len(x), -1, width).swapaxes(0, 1) for x in (new @ coefficients, missed)
