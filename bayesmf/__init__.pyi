@@ -16,9 +16,10 @@ from .evaluation.cross_validation import cross_validate as cross_validate
 from .fit.fit import Fit as Fit
 from .fit.fit import load as load
 from .inference.gibbs.step import Gibbs as Gibbs
+from .model.likelihoods.own import Likelihood as Likelihood
 from .model.sizes import Priors as Priors
 from .presets.adaptive import AdaptivePMF as AdaptivePMF
-from .presets.hierarchical import HierarchicalPMF as HierarchicalPMF
+from .presets.adaptive import HierarchicalPMF as HierarchicalPMF
 from .presets.pmf import PMF as PMF
 from .presets.pmf import ConstrainedPMF as ConstrainedPMF
 from .presets.recommender import Recommender as Recommender

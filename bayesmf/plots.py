@@ -150,8 +150,7 @@ def spectrum(fits: Fit | Fits, *, ax: Axes | None = None) -> Axes:
         draws = slice(None, None, -(-predictor.draws // _SPECTRUM_DRAWS))
         users, items = (predictor.values[f"{side}_factors"][draws] for side in ("user", "item"))
         left, right = (np.linalg.qr(x, mode="r") / np.sqrt(x.shape[1]) for x in (users, items))
-        slope = predictor.link.slope(record.train._mean)
-        values = np.linalg.svdvals(left @ right.mT).mean(0) * slope
+        values = np.linalg.svdvals(left @ right.mT).mean(0) * predictor.likelihood.unit
         values = values[values > 1e-3 * values[0]]
         curves[name] = np.arange(1, len(values) + 1), values
     ax = _axes(ax, "Component", "Singular value (rating units)")
@@ -214,7 +213,7 @@ def recommendations(
 
 def _records(fits: Fit | Fits) -> Records:
     if isinstance(fits, Fit):
-        fits = {fits._record.model.partition("(")[0]: fits}
+        fits = {fits._record.recipe.name: fits}
     return records_of(fits)
 
 

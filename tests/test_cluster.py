@@ -25,7 +25,7 @@ from bayesmf.fit import entries, top
 from bayesmf.inference.gibbs import sides
 from bayesmf.inference.gibbs.sharded import position
 from bayesmf.inference.optimize import lbfgs
-from bayesmf.inference.optimize.objective import Objective
+from bayesmf.inference.objective import Objective
 from bayesmf.inference.start import start
 from bayesmf.model.layout import by_user
 from bayesmf.runtime import cluster
@@ -152,7 +152,7 @@ def test_shards_hold_each_rating_once_and_each_user_whole(client, sharded):
 
 @pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
 def test_the_objective_and_its_gradient_equal_the_local_ones(sharded, model):
-    specs = model._spec(sharded), model._spec(by_user(TRAIN))
+    specs = model._model(sharded), model._model(by_user(TRAIN))
     state, found = start(specs[1], np.random.default_rng(0)), []
     for objective in map(Objective, specs):
         objective.hold(state)

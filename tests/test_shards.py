@@ -18,10 +18,10 @@ from distributed import Client
 import bayesmf as bmf
 from bayesmf.data.distributed import shuffle
 from bayesmf.inference.gibbs import sweeps
-from bayesmf.inference.gibbs.position import Position
+from bayesmf.inference.gibbs.state import Position
 from bayesmf.inference.gibbs.sharded import history, position, rows
 from bayesmf.inference.gibbs.sharded import sweeps as sharded_sweeps
-from bayesmf.inference.optimize.objective import Objective
+from bayesmf.inference.objective import Objective
 from bayesmf.inference.start import dispersed, start
 from bayesmf.presets import recommender
 from bayesmf.runtime import cluster
@@ -116,8 +116,8 @@ def pairs_of(ratings):
 
 @pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
 def test_a_sweep_is_the_local_one_given_the_same_random_numbers(sharded, model, monkeypatch):
-    spec = model._spec(sharded)
-    here = model._spec(TRAIN)
+    spec = model._model(sharded)
+    here = model._model(TRAIN)
     # Some likelihoods take their constants from the client's sample.
     here = replace(here, likelihood=spec.likelihood).with_data(
         {name: x for name, (_, x) in spec.data.items()}
@@ -141,7 +141,7 @@ def test_a_sweep_is_the_local_one_given_the_same_random_numbers(sharded, model, 
 
 
 def test_each_shard_and_each_step_has_random_numbers_of_its_own(sharded):
-    spec, rng = bmf.PMF(rank=2)._spec(sharded), np.random.default_rng(0)
+    spec, rng = bmf.PMF(rank=2)._model(sharded), np.random.default_rng(0)
     at = position.ShardedPosition.of(spec, position.shard_specs(spec), Position(spec.start(rng)))
     futures = [x for _ in range(2) for x in at.map(lambda spec, at, rng: rng.random(), rng)]
     assert len(set(cluster.gather(futures))) == 6
@@ -169,7 +169,7 @@ def test_the_shards_hold_each_withheld_pair_once(sharded):
 
 
 def test_a_point_fits_objective_counts_withheld_pairs(sharded):
-    specs, found = [bmf.HierarchicalPMF(rank=2)._spec(x) for x in (sharded, TRAIN)], []
+    specs, found = [bmf.HierarchicalPMF(rank=2)._model(x) for x in (sharded, TRAIN)], []
     for objective in map(Objective, specs):
         objective.hold(specs[1].start(np.random.default_rng(0)))
         found.append(objective(np.random.default_rng(1).normal(0, 0.2, len(objective.flatten({})))))

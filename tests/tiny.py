@@ -9,7 +9,8 @@ import pymc as pm
 
 import bayesmf as bmf
 from bayesmf.data.pairs import Pairs
-from bayesmf.inference.transforms import INTERPRETED, Transforms
+from bayesmf.inference.graphs import INTERPRETED
+from bayesmf.inference.graphs import Transforms
 from bayesmf.model.context import Periods
 from bayesmf.model.declaration import build
 from tests.extensions.likelihood import Slips
@@ -29,11 +30,11 @@ class NoisyPMF(bmf.PMF):
 class InformedPMF(bmf.AdaptivePMF):
     """With features, a covariate that is constant for an item, and the users' periods."""
 
-    def _spec(self, train):
+    def _model(self, train):
         films = pd.DataFrame({"year": [1, 4, 2, None], "genre": [["a"], ["a", "b"], ["b"], None]})
         train = replace(train.with_features(items=films), context={"price": train.item_index**0.5})
         periods = Periods.of("periods", Pairs.of(train, ["time"]), "user", 0.6)
-        return super()._spec(train).with_effect(periods, sd=0.5)
+        return super()._model(train).with_effect(periods, sd=0.5)
 
 
 PENALTIES = {"rank": 2, "lambda_user": 0.3, "lambda_item": 0.2}
@@ -74,7 +75,7 @@ class Density:
     """A model's own ``logp``, as a function of one vector of unconstrained values."""
 
     def __init__(self, name):
-        self.spec = MODELS[name]._spec(RATINGS)
+        self.spec = MODELS[name]._model(RATINGS)
         self.model = model = build(self.spec)
         self.transforms = Transforms(model, [rv.name for rv in model.free_RVs])
 

@@ -9,9 +9,7 @@ import pymc as pm
 from splits import split
 
 import bayesmf as bmf
-from bayesmf.inference.optimize.objective import (
-    Objective,  # what `fit` calls; it has no public name
-)
+from bayesmf.inference.objective import Objective
 
 
 def gathered(fused: pm.Model) -> pm.Model:
@@ -47,7 +45,7 @@ def compiled(model: pm.Model, point: dict[str, np.ndarray]) -> Callable[[], list
 def measure(repeats: int = 9) -> dict[str, float]:
     """Return the median seconds of each way, timed in turn, having checked that they agree."""
     train, model = split("1M")[0], bmf.PMF(rank=30)
-    fused, objective = model.build(train), Objective(model._spec(train))
+    fused, objective = model.build(train), Objective(model._model(train))
     objective.hold({"noise_precision": np.array(1.0)})
     vector = np.random.default_rng(0).normal(0, 0.1, len(objective.flatten({})))
     point = objective.unflatten(vector) | {"noise_precision_log__": np.array(0.0)}

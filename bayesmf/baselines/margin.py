@@ -14,8 +14,8 @@ from bayesmf.data.pairs import Pairs
 from bayesmf.fit.fit import Fit
 from bayesmf.fit.predictors import ThresholdPredictor
 from bayesmf.inference.iterations import Iterate
-from bayesmf.inference.optimize.lbfgs import lbfgs
-from bayesmf.inference.optimize.objective import Evaluation
+from bayesmf.inference.objective import Evaluation
+from bayesmf.inference.optimizers import lbfgs
 from bayesmf.inference.training import Trainer, one_draw, stop_early
 from bayesmf.kernels.products import pair_sum, sampled_dot, sparse_dot
 from bayesmf.kernels.simd import kernel
@@ -203,7 +203,7 @@ class MarginProblem:
         }
         for side in (self._users, self._items):
             squares = state[f"{side.other}_factors"] ** 2
-            sums = pair_sum(squares, side.index, side.facing.index, side.size)
+            sums = pair_sum(squares, side.index, side.other.index, side.size)
             curvature |= {f"{side.name}_factors": sums, f"{side.name}_bias": side.counts}
         self._curvature = self._flatten(curvature) + self._penalties
 

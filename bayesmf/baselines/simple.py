@@ -16,15 +16,18 @@ from bayesmf.data.pairs import Pairs
 from bayesmf.fit import ranking
 from bayesmf.fit.fit import Fit
 from bayesmf.fit.predictors import ItemMeans, NoRatings
-from bayesmf.fit.record import Record
-from bayesmf.inference.biases import PENALTY, FittedBiases, alternate
-from bayesmf.inference.expected_error import MOST_MISSES, Misses, with_expected_error
+from bayesmf.fit.record import Recipe, Record
+from bayesmf.inference.baseline import PENALTY, FittedBiases, alternate
+from bayesmf.inference.expected_error import with_expected_error
+from bayesmf.inference.holdout import Residuals, some_rows
 from bayesmf.inference.iterations import Iterate
 from bayesmf.inference.training import Trainer, factor_predictor, one_draw
-from bayesmf.inference.validation import some_rows
 from bayesmf.model.blocks import Side
 from bayesmf.runtime import options
 from bayesmf.runtime.progress import progress_bar
+
+_MOST_RESIDUALS = 1 << 20
+"""More would cost memory, and tell nothing more."""
 
 _VALIDATION_SHARE, _VALIDATION_USERS = 0.15, 3000
 _EASE_PENALTIES = 200 * 2.0 ** np.arange(-6, 11)
@@ -69,10 +72,12 @@ class _Averages(ABC):
                 yield Iterate(biases, {"train_rmse": rmse}, "converged" if converged else None)
 
         run = trainer.run(sweeps(), FittedBiases.means, max_iter=1000)
-        if run.misses is None:
-            rows = some_rows(train, MOST_MISSES)
-            misses = Misses.left_out(train, Pairs.of(train)[rows], run.value.left_out(rows))
-            run = replace(run, misses=misses)
+        if run.residuals is None:
+            rows = some_rows(train, _MOST_RESIDUALS)
+            residuals = Residuals.of(
+                train, Pairs.of(train)[rows], [run.value.left_out(rows)], less=1
+            )
+            run = replace(run, residuals=residuals)
         return trainer.finish(run, factor_predictor(train, run.value.state, {}), "least squares")
 
 
@@ -239,15 +244,15 @@ def _climb(height: Callable[[int], float], start: int, size: int) -> dict[int, f
 def _list_record(model: object, train: Ratings, choices: Choices, message: str) -> Record:
     """Return the record of a model that ranks by ``choices``, and predicts items' means."""
     common: dict[str, Any] = {"train": train, "choices": choices, "message": message}
-    common |= {"model": repr(model), "method": "closed form", "status": "completed"}
+    common |= {"recipe": Recipe.of(model), "method": "closed form", "status": "completed"}
     if not has_values(train):
         return Record(predictor=NoRatings(), error_sd=np.nan, levels=np.ones(1), **common)
     items, size, offset = train.item_index, len(train.items), train.values.mean()
     weight = np.bincount(items, minlength=size) + PENALTY
     bias = np.bincount(items, train.values - offset, size) / weight
     # Leaving a rating out of its item's mean divides its residual by one minus its leverage.
-    pairs = Pairs.of(train)[rows := some_rows(train, MOST_MISSES)]
+    pairs = Pairs.of(train)[rows := some_rows(train, _MOST_RESIDUALS)]
     errors = (offset + bias[pairs.items] - train.values[rows]) / (1 - 1 / weight[pairs.items])
     point = one_draw({"offset": ((), offset), "item_bias": (("item",), bias)}, item=train.items)
     record = Record(predictor=ItemMeans(point), **common)
-    return with_expected_error(record, Misses.left_out(train, pairs, errors))
+    return with_expected_error(record, Residuals.of(train, pairs, [errors], less=1))

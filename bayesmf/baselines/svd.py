@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from bayesmf.data import Ratings
-from bayesmf.model.spec import Spec
+from bayesmf.model.model import Model
 from bayesmf.presets.base import FactorModel
 from bayesmf.presets.pmf import PMF
 
@@ -24,19 +24,13 @@ class SVD(FactorModel):
 
     link: Literal["logistic", "identity"] = "logistic"
 
-    _default_optimizer: ClassVar[str] = "sgd"
-    _fits_sharded: ClassVar[bool] = False
     _has_prior: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         self._as_pmf()  # checks the options
 
-    @property
-    def _must_stop_early(self) -> bool:
-        return True
-
     def _as_pmf(self) -> PMF:
         return PMF(rank=self.rank, link=self.link, biases=False, lambda_user=0, lambda_item=0)
 
-    def _spec(self, train: Ratings) -> Spec:
-        return self._as_pmf()._spec(train)
+    def _model(self, train: Ratings) -> Model:
+        return self._as_pmf()._model(train)

@@ -16,13 +16,13 @@ from bayesmf.fit.factors import FactorPredictor
 from bayesmf.fit.fit import Fit
 from bayesmf.inference.iterations import Iterate
 from bayesmf.inference.training import Trainer, factor_predictor, stop_early
-from bayesmf.kernels import row_draws
+from bayesmf.kernels import rows as row_kernels
 from bayesmf.kernels.products import sampled_dot
 from bayesmf.kernels.simd import aligned_zeros
 from bayesmf.model.blocks import SIDES, Side
-from bayesmf.model.links import Link
+from bayesmf.model.likelihoods.location_scale import Link
 from bayesmf.model.parts import State
-from bayesmf.model.priors.base import Population
+from bayesmf.model.priors.base import NewRowPrior
 from bayesmf.runtime import memory, options
 from bayesmf.runtime.threads import in_parallel
 
@@ -230,7 +230,7 @@ class Factorization:
         design[:, : self.rank], design[:, self.rank] = facing[:, :-1], 1
         own, other = np.ones(side.size, np.float32), np.ones(len(facing), np.float32)
         shift = facing[:, -1].astype(np.float32)
-        evidence = row_draws.Evidence(design, shift, own, other, self._targets, none, none)
+        evidence = row_kernels.Targets(design, shift, own, other, self._targets, none, none)
         identity = np.diag(np.arange(design.shape[1]) < self.rank)
         shared, scale, bias = (
             np.ascontiguousarray(x, np.float32)
@@ -238,11 +238,11 @@ class Factorization:
         )
         mean, rows = np.zeros((2, *penalties.shape), np.float32)
         mean += means
-        priors = row_draws.Priors(shared, np.zeros(side.size, np.intp), scale, bias, mean)
+        priors = row_kernels.RowPriors(shared, np.zeros(side.size, np.intp), scale, bias, mean)
 
         def solve(piece: slice) -> None:
             noise = np.zeros_like(rows[piece])
-            row_draws.draw_rows(piece.start, side.groups, evidence, priors, rows, noise, 0.0)
+            row_kernels.draw_rows(piece.start, side.groups, evidence, priors, rows, noise, 0.0)
 
         in_parallel(solve, side.groups.pieces(cost_of_a_row=60, cost_of_a_piece=200_000))
         return rows.astype(float)
@@ -274,13 +274,13 @@ class Factorization:
         # A new item's ratings come mostly if it proves popular, and popular items rate higher.
         new = centres["item"] + state["means"] - state["means"][counts > 0].mean(0)
         state = state | {"item": np.where(counts[:, None], state["item"], new)}
-        point, populations = {"noise_precision": np.array(error_sd**-2)}, {}
+        point, new_rows = {"noise_precision": np.array(error_sd**-2)}, {}
         for side, centre in centres.items():
             point |= {f"{side}_factors": state[side][:, :-1], f"{side}_bias": state[side][:, -1]}
-            populations[f"{side}_factors"] = Population.gaussian(
+            new_rows[f"{side}_factors"] = NewRowPrior.gaussian(
                 centre[:-1], precision * self.penalty * np.eye(self.rank), COUNT_POWER
             )
-            populations[f"{side}_bias"] = Population.gaussian(
+            new_rows[f"{side}_bias"] = NewRowPrior.gaussian(
                 centre[-1:], precision * BIAS_PENALTY * np.eye(1)
             )
-        return factor_predictor(self.train, point, populations, self.link)
+        return factor_predictor(self.train, point, new_rows, self.link)

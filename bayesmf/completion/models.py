@@ -16,9 +16,10 @@ from bayesmf.data.pairs import Pairs
 from bayesmf.errors import DataError
 from bayesmf.fit.fit import Fit, announce
 from bayesmf.fit.record import Record
-from bayesmf.inference import yardstick
-from bayesmf.inference.biases import FittedBiases
-from bayesmf.inference.expected_error import Misses, with_expected_error
+from bayesmf.inference import baseline
+from bayesmf.inference.baseline import FittedBiases
+from bayesmf.inference.expected_error import with_expected_error
+from bayesmf.inference.holdout import Excess, Residuals, Trial
 from bayesmf.inference.training import Run, Trainer
 from bayesmf.runtime import memory, options
 from bayesmf.runtime.progress import fitting
@@ -118,9 +119,9 @@ class Completion(ABC):
         else:
             penalty = USUAL_PENALTY if self.penalty == "auto" else float(self.penalty)
             run = self._run(trainer, solver, max_iter, tol, penalty)
-        if trainer.held_out and run.misses:
-            excess = yardstick.on_validation(trainer.fitted, trainer.held_out, run.misses)
-            validated = excess, run.misses
+        if trainer.held_out and run.residuals:
+            excess = baseline.excess_on(trainer.held_out, trainer.fitted, run.residuals)
+            validated = excess, run.residuals
         if is_search and trainer.holds_a_share and run.status != "interrupted":
             del solver  # it holds a copy of most of the ratings
             solver = self._solver(trainer.put_back(), offset)
@@ -305,9 +306,9 @@ def _flag_collapse(run: Run[Point], penalty: float) -> Run[Point]:
 
 def _audited(
     record: Record,
-    validated: tuple[yardstick.Excess, Misses] | None,
+    validated: tuple[Excess, Residuals] | None,
     is_share: bool,
-    trial: yardstick.Trial | None,
+    trial: Trial | None,
     rng: np.random.Generator,
 ) -> Record:
     """Return the record with its expected error and, if there is a ``trial``, its verdict.
@@ -316,14 +317,14 @@ def _audited(
     sparse ratings these models all but interpolate, and it finds as little as half the error.
     """
     found = None
-    if trial is not None and yardstick.applies(record):
+    if trial is not None and baseline.applies(record):
         if validated is not None and validated[0].is_clear:
-            record = yardstick.judged(record, validated[0])
+            record = baseline.judged(record, validated[0])
         else:
-            record, found = yardstick.tried(record, trial, rng)
+            record, found = baseline.checked(record, trial, rng)
     if validated is not None and not is_share:  # they are what the user expects to meet
         return with_expected_error(record, validated[1])
     if (evidence := found or validated) is None:
         return record
-    excess, misses = evidence
-    return with_expected_error(record, misses, excess.rmse_on(FittedBiases.of(record.train)))
+    excess, residuals = evidence
+    return with_expected_error(record, residuals, FittedBiases.of(record.train).rmse_at(excess))

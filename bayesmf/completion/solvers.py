@@ -21,8 +21,8 @@ from bayesmf.inference.training import Run, factor_predictor
 from bayesmf.kernels import graph
 from bayesmf.kernels.products import sampled_dot, sparse_dot
 from bayesmf.model.blocks import SIDES
-from bayesmf.model.links import Link
-from bayesmf.model.priors.base import Population
+from bayesmf.model.likelihoods.location_scale import Link
+from bayesmf.model.priors.base import NewRowPrior
 
 _OVERSAMPLING, _PASSES = 10, 8  # of the starting SVD
 _WINDOW = 10  # the iterations over which convergence is judged
@@ -128,17 +128,17 @@ class Solver(ABC):
             error = last["train_rmse"] / (1 - self._fitted_share(point, ridges))
         error = np.clip(error, 0.01 * sd, 2 * sd)
 
-        state, populations = {}, {}
+        state, new_rows = {}, {}
         for side, factors, ridge, counts in zip(SIDES, point, ridges, self._counts, strict=True):
             # Ratings are not centred, so a usual one is predicted by the mean row, not by zero.
             mean = factors[counts > 0].mean(0)
             state[f"{side}_factors"] = np.where(counts[:, None], factors, mean)
-            populations[f"{side}_factors"] = Population.gaussian(mean, ridge / error**2)
+            new_rows[f"{side}_factors"] = NewRowPrior.gaussian(mean, ridge / error**2)
         left, right = (np.linalg.qr(factors, mode="r") for factors in point)
         state |= {"singular_values": np.linalg.svdvals(left @ right.T), "weights": self.weights}
         state |= {"penalty": np.array(penalty), "noise_precision": error**-2}
         link = Link(low=self.offset)
-        return factor_predictor(self.ratings, state, populations, link), float(error)
+        return factor_predictor(self.ratings, state, new_rows, link), float(error)
 
     def _fitted_share(self, point: Point, ridges: list[np.ndarray]) -> float:
         """Return the degrees of freedom per rating, as if each row faced typical rows opposite."""

@@ -12,8 +12,9 @@ from bayesmf.fit import estimates, scoring
 from bayesmf.fit.entries import is_rated
 from bayesmf.fit.fit import Fit
 from bayesmf.fit.predictors import BlendPredictor
-from bayesmf.fit.record import Record
-from bayesmf.inference.expected_error import Misses, with_expected_error
+from bayesmf.fit.record import Recipe, Record
+from bayesmf.inference.expected_error import with_expected_error
+from bayesmf.inference.holdout import Residuals
 from bayesmf.inference.training import one_draw
 
 _RATINGS_A_WEIGHT = 5
@@ -88,14 +89,14 @@ def blend(fits: Fits, validation: Any, *, refits: Fits | None = None) -> Fit:
         levels=final.levels,
         totals=final.totals,
         sharded=final.sharded,
-        model=f"a blend of {', '.join(map(repr, names))}",
+        recipe=Recipe(f"a blend of {', '.join(map(repr, names))}"),
         method="least squares",
         status="completed",
         message=f"learned the weights on {n:,} validation ratings.",
         groups=scoring.validation_group(Pairs.locate(final.train, validation), members.values()),
     )
-    misses = Misses(error, *_first(records).counts_of(pairs))
-    return Fit(with_expected_error(record, misses, misses.rmse / (1 - free / n)))
+    residuals = Residuals(error, error**2, *_first(records).counts_of(pairs))
+    return Fit(with_expected_error(record, residuals, residuals.rmse / (1 - free / n)))
 
 
 def _first(records: Records) -> Record:

@@ -10,8 +10,8 @@ from bayesmf.data import Ratings
 from bayesmf.data.pairs import Pairs
 from bayesmf.fit.predictors import BLOCK_ENTRIES, Predictor
 from bayesmf.model.blocks import SIDES
-from bayesmf.model.description import Description
 from bayesmf.model.likelihoods.predictive import Predictive
+from bayesmf.model.model import Model
 from bayesmf.runtime.threads import blocks
 
 
@@ -34,12 +34,12 @@ class CompactPredictor(Predictor):
 
     kind = "compact"
     draws = len(_SCORE_NODES)
-    description: Description
+    model: Model
 
-    def __init__(self, group: xr.Dataset) -> None:
-        self.group, self.description = group, Description.from_dataset(group)
+    def __init__(self, model: Model, group: xr.Dataset) -> None:
+        self.group, self.model = group, model
         self.arrays = {str(name): x.to_numpy() for name, x in group.data_vars.items()}
-        self.columns = self.description.score.columns
+        self.columns = self.model.score.columns
         self.averaged = frozenset(self.columns)
 
     def groups(self) -> dict[str, xr.Dataset]:
@@ -50,7 +50,7 @@ class CompactPredictor(Predictor):
         group = tree["compact"].to_dataset()
         if any(group.sizes[f"{x}_row"] != len(getattr(train, f"{x}s")) + 1 for x in SIDES):
             raise ValueError("its rows are not those of its ids")
-        return cls(group)
+        return cls(Model.from_dataset(group), group)
 
     def mean(self, pairs: Pairs) -> np.ndarray:
         return self.predictive(pairs).mean()
@@ -59,25 +59,27 @@ class CompactPredictor(Predictor):
         return self._at(pairs, _SCORE_NODES, _NOISE_NODES)
 
     def credible(self, pairs: Pairs, predictive: Predictive, tails: Any) -> np.ndarray:
-        """The expected rating rises with the score, so its quantiles are the score's."""
+        """The expected rating rises or falls with the score, so its quantiles are the score's."""
         nodes = ndtri(np.reshape(tails, (-1, 1)))
-        return self._at(pairs, nodes, 0 * nodes).expected.reshape(*np.shape(tails), len(pairs))
+        one, other = (self._at(pairs, x, 0 * x).expected for x in (nodes, -nodes))
+        ends = np.where(nodes < 0, np.minimum(one, other), np.maximum(one, other))
+        return ends.reshape(*np.shape(tails), len(pairs))
 
     def matrix(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
-        link = self.description.link
-        if link.is_linear and not self.description.likelihood.is_bounded:
-            return link(self.arrays["user_mean"][users] @ self.arrays["item_mean"][items].T)
+        if (likelihood := self.model.likelihood).line:
+            scores = self.arrays["user_mean"][users] @ self.arrays["item_mean"][items].T
+            return likelihood.expected({}, scores, 1.0)
         pairs = Pairs(users.repeat(len(items)), np.tile(items, len(users)))
         parts = blocks(len(pairs), BLOCK_ENTRIES // 16 // self.draws)
         return np.hstack([self.mean(pairs[at]) for at in parts]).reshape(len(users), len(items))
 
     def _at(self, pairs: Pairs, score_nodes: np.ndarray, noise_nodes: np.ndarray) -> Predictive:
-        arrays, parts = self.arrays, self.description
+        arrays = self.arrays | {"noise_precision": np.ones(1, np.float32)}
         mean, variance = self._moments(pairs)
-        location = parts.link(mean + np.sqrt(variance) * score_nodes)
+        scores = mean + np.sqrt(variance) * score_nodes
         mean, variance = (arrays["user_noise"][pairs.users] + arrays["item_noise"][pairs.items]).T
-        noise = np.exp(mean + np.sqrt(variance) * noise_nodes)
-        return parts.likelihood.predictive(arrays, location, noise)
+        weight = np.exp(-2 * (mean + np.sqrt(variance) * noise_nodes))
+        return self.model.likelihood.predictive(arrays, scores, weight)
 
     def _moments(self, pairs: Pairs) -> tuple[np.ndarray, np.ndarray]:
         """Return the mean and the variance of each pair's score."""
@@ -86,7 +88,7 @@ class CompactPredictor(Predictor):
             for x in ("mean", "log_variance")
         )
         variance = np.exp(log_variance)
-        for effect in self.description.score.effects:
+        for effect in self.model.score.effects:
             usual, spread = self.arrays[f"{effect.name}_average"]
             if set(effect.columns) <= pairs.columns.keys():
                 index, value = effect.design(pairs)

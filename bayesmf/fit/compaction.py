@@ -20,9 +20,8 @@ from bayesmf.fit.predictors import BLOCK_ENTRIES
 from bayesmf.fit.record import Record
 from bayesmf.fit.similarity import directions_of, of_the_mean
 from bayesmf.kernels.subspace import leading_directions
-from bayesmf.model.blocks import FACING, SIDES
-from bayesmf.model.description import Description
-from bayesmf.model.terms import Score
+from bayesmf.model.blocks import OTHER, SIDES
+from bayesmf.model.model import Model
 from bayesmf.runtime.threads import blocks, one_blas_thread
 
 WIDTH = 64
@@ -46,17 +45,17 @@ def compacted(record: Record) -> Record:
         raise DataError("Only a posterior has draws to drop. Serve this fit as it is.")
     if len(predictor.averages) < len(predictor.score.others):
         raise DataError("This fit has a term of your own, which a compact fit cannot predict from.")
-    rng, parts = np.random.default_rng(0), predictor.description
-    kept = Description(Score(tuple(parts.score.effects)), parts.link, parts.likelihood)
+    rng, parts = np.random.default_rng(0), predictor.model
+    kept = Model(tuple(parts.score.effects), parts.likelihood)
     with one_blas_thread:
         arrays = _of_rows(record, predictor, rng) | _of_effects(predictor)
-    for name in {*parts.likelihood.start(), *parts.likelihood.dims()} & predictor.values.keys():
+    for name in {*parts.likelihood.start(), "cutpoints"} & predictor.values.keys():
         value = np.median(predictor.values[name], axis=0, keepdims=True)
         arrays[name] = ("one", f"{name}_entry")[: value.ndim], value
     group = kept.to_dataset().assign({x: (dims, np.float32(y)) for x, (dims, y) in arrays.items()})
     small = replace(
         record,
-        predictor=CompactPredictor(group),
+        predictor=CompactPredictor(kept, group),
         train=_stripped(record.train, for_choices=record.choices is not None),
         history=pd.DataFrame(),
         groups={},
@@ -95,7 +94,7 @@ def _facing_a_stranger(predictor: FactorPredictor, side: str, index: np.ndarray)
     """Return the mean and the log variance of these rows' scores with an unknown id."""
     found = np.empty((2, len(index)))
     for at in blocks(len(index), 256):
-        ids = {side: index[at], FACING[side]: np.full_like(index[at], -1)}
+        ids = {side: index[at], OTHER[side]: np.full_like(index[at], -1)}
         pairs = Pairs(ids["user"], ids["item"])
         scores = predictor.scores(pairs, spread=False)
         found[:, at] = (
@@ -145,7 +144,9 @@ def _log_variance(predictor: FactorPredictor, users: np.ndarray, items: np.ndarr
 
 def _noise(predictor: FactorPredictor, side: str, index: np.ndarray) -> np.ndarray:
     """Return the mean and variance of each row's share of the log sd. Users carry the common sd."""
-    common = predictor.values["sigma"][:, None] if side == "user" else 1
+    common = (
+        predictor.values["sigma"][:, None] if side == "user" and predictor.likelihood.noise else 1
+    )
     found = np.empty((len(index), 2))
     for at in blocks(len(index), BLOCK_ENTRIES // predictor.draws):
         logs = np.log(common / np.sqrt(predictor.noise_weight(side, index[at])))

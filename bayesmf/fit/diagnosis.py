@@ -95,12 +95,12 @@ def _passes(table: pd.DataFrame) -> pd.Series:
 
 
 def _watched(record: Record, predictor: FactorPredictor, stats: xr.Dataset) -> xr.Dataset:
-    """Return draws of expected ratings, half for pairs not trained on, and of what else varies."""
+    """Return draws of scores, half for pairs not trained on, and of what else varies."""
     train, rng = record.train, np.random.default_rng(0)
     first, second = rng.integers(len(train), size=(2, PAIRS))
     second[::2] = first[::2]
     pairs = replace(record.training_pairs[first], items=train.item_index[second])
-    expected = predictor.link(predictor.scores(pairs, spread=False))
+    expected = predictor.scores(pairs, spread=False)
     shape = predictor.posterior.sizes["chain"], predictor.posterior.sizes["draw"]
     draws = xr.Dataset({"predictions": (("chain", "draw", "pair"), expected.reshape(*shape, -1))})
     rows = by_row(identified(record))

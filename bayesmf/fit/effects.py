@@ -20,7 +20,7 @@ from bayesmf.fit.predictors import BLOCK_ENTRIES
 from bayesmf.fit.record import Record
 from bayesmf.fit.rows import Histories
 from bayesmf.fit.top import look_up_known
-from bayesmf.model.blocks import FACING, SIDES
+from bayesmf.model.blocks import OTHER, SIDES
 from bayesmf.runtime import memory, options
 from bayesmf.runtime.threads import blocks
 
@@ -43,7 +43,7 @@ class MainEffects:
 
     def of(self, side: str, index: np.ndarray) -> np.ndarray:
         """Return these rows' effects on the score, with the axes (draw, row)."""
-        predictor, other = self.predictor, self.centres[FACING[side]][..., None]
+        predictor, other = self.predictor, self.centres[OTHER[side]][..., None]
         parts = blocks(len(index), BLOCK_ENTRIES // (predictor.draws * (predictor.rank + 2)))
         means = [(predictor.packed(side, index[at]) @ other)[..., 0] for at in parts]
         return np.hstack(means) - self.overall
@@ -65,7 +65,7 @@ def terms_of(record: Record, purpose: str) -> FactorPredictor:
     """Return the predictor, or refuse a fit that is not a sum of terms."""
     if (predictor := record.factor_model) is None:
         raise DataError(
-            f"{record.model} does not predict from biases and factors, so it has no {purpose}. "
+            f"{record.recipe} does not predict from biases and factors, so it has no {purpose}. "
             "Fit a factor model to ratings."
         )
     return predictor
@@ -184,13 +184,13 @@ def _by_rating(record: Record, pair: Pairs) -> pd.DataFrame:
 
 def _regresses(predictor: FactorPredictor) -> bool:
     """Return whether each user's row is a known regression on their ratings."""
-    return "user_factors" in predictor.populations and "extra_score" not in predictor.columns
+    return "user_factors" in predictor.new_rows and "extra_score" not in predictor.columns
 
 
 def _influences(record: Record, predictor: FactorPredictor, pair: Pairs) -> pd.Series:
     """Return how much higher the prediction is than with each of the user's ratings withheld."""
     if not _regresses(predictor):
-        raise DataError(f"{record.model} has no regression of a user's factors on their ratings.")
+        raise DataError(f"{record.recipe} has no regression of a user's factors on their ratings.")
     train, user = record.train, int(pair.users[0])
     histories = Histories(predictor, Entries.of(train, pair.users).ratings(train))
     scores = predictor.scores(pair, spread=False)

@@ -77,7 +77,7 @@ def locate(record: Record, asked: Ratings | pd.DataFrame) -> Pairs:
             DataWarning,
         )
     warn_of_averaged(record, pairs.columns.keys())
-    for effect in parts.score.effects if (parts := record.predictor.description) else ():
+    for effect in parts.score.effects if (parts := record.predictor.model) else ():
         if isinstance(effect, Category) and effect.column in pairs.columns:
             effect.warn_if_unmatched(pairs)
     return pairs

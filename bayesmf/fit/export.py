@@ -8,8 +8,8 @@ import xarray as xr
 from bayesmf.data.levels import nearest
 from bayesmf.errors import DataError, FitWarning, warn
 from bayesmf.fit import estimates
-from bayesmf.fit.factors import FactorPredictor, population_group
-from bayesmf.fit.record import Record, model_from
+from bayesmf.fit.factors import FactorPredictor
+from bayesmf.fit.record import Record
 from bayesmf.fit.summary import identified
 from bayesmf.fit.tree import read_only
 from bayesmf.model.likelihoods.predictive import Predictive
@@ -23,9 +23,6 @@ def subsample(total: int, size: int | None, seed: int | None) -> np.ndarray:
     if size is None or size >= total:
         return np.arange(total)
     return np.sort(options.generator(seed).choice(total, size, replace=False))
-
-
-_OFF_SCALE = ("mean_rating", "nu", "cutpoints")
 
 
 def to_arviz(
@@ -73,10 +70,12 @@ def to_arviz(
     return xr.DataTree.from_dict(groups)
 
 
-def only_sizes(tree: xr.DataTree) -> xr.DataTree:
+def only_sizes(record: Record, tree: xr.DataTree) -> xr.DataTree:
     """Leave out a mean rating and shape parameters, which would squeeze the sds into a corner."""
+    shapes = record.predictor.model.likelihood.start() if record.predictor.model else {}
     for group in {"posterior", "prior"} & tree.children.keys():
-        tree[group] = tree[group].to_dataset().drop_vars(_OFF_SCALE, errors="ignore")
+        own = tree[group].to_dataset()
+        tree[group] = own.drop_vars(["mean_rating", "cutpoints", *shapes], errors="ignore")
     return tree
 
 
@@ -87,7 +86,7 @@ def _log_prior(record: Record) -> xr.Dataset:
         return record.groups["log_prior"]
     if record.totals is not None:
         raise DataError("Power-scaling needs all the ratings, and this fit's were on a cluster.")
-    if "scale_low" not in (data := record.groups.get("constant_data", xr.Dataset())):
+    if record.fitted_item_counts is not None:
         raise DataError("A fold-in is no draw from one model's posterior. Use the fit before it.")
     if record.hyperparameters == "tuned":
         warn(
@@ -95,7 +94,7 @@ def _log_prior(record: Record) -> xr.Dataset:
             "priors sway it. For that, sample with hyperparameters='sampled'.",
             FitWarning,
         )
-    return model_from(record.model)._log_prior(record.train, record.factor_model.posterior, data)
+    return record.recipe.make()._log_prior(record)
 
 
 def _log_likelihood(record: Record, rows: np.ndarray) -> np.ndarray:
@@ -124,8 +123,7 @@ def _prior_groups(record: Record, prior: xr.DataTree, rows: np.ndarray) -> dict[
             "prior must be what this fit's model returns from sample_prior, given the same "
             "training ratings."
         )
-    response = population_group([[{}]], fitted.description)
-    unfitted = FactorPredictor(prior["prior"].to_dataset(), response)
+    unfitted = FactorPredictor(fitted.model, prior["prior"].to_dataset(), xr.Dataset())
     new = prior["prior_predictive"]["rating"].isel(obs=rows).assign_coords(obs=rows)
     return {
         "prior": identified(replace(record, predictor=unfitted)),
@@ -135,6 +133,8 @@ def _prior_groups(record: Record, prior: xr.DataTree, rows: np.ndarray) -> dict[
 
 def _as_given(record: Record, ratings: np.ndarray) -> np.ndarray:
     """Round to the levels. ArviZ takes only integers for discrete."""
+    if (model := record.predictor.model) and model.likelihood.is_discrete:
+        return ratings.round().astype(np.int64)
     if (levels := record.levels) is None:
         return ratings
     whole = np.all(levels == levels.round()) and np.abs(levels).max() < 2**31

@@ -1,4 +1,4 @@
-"""The group that holds a model's description, and each block's population under each draw.
+"""The group that holds a model's description, and a new row of each block, under each draw.
 
 A user's pairs are cut into groups of one size. A group's products are then a small matrix times
 a vector, and a draw's rows are fetched from memory once for all the pairs.
@@ -11,20 +11,20 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 import xarray as xr
-from scipy.special import gammaincinv, ndtri
+from scipy.special import ndtri
 
 from bayesmf.data import Ratings
 from bayesmf.data.pairs import Pairs
-from bayesmf.fit.predictors import Predictor
-from bayesmf.model.blocks import FACING, SIDES
-from bayesmf.model.description import Description
+from bayesmf.fit.predictors import Predictor, posterior_in
+from bayesmf.model.blocks import OTHER, SIDES
 from bayesmf.model.likelihoods.predictive import Predictive
+from bayesmf.model.model import Model
 from bayesmf.model.parts import State
-from bayesmf.model.priors.base import Population
+from bayesmf.model.priors.base import NewRowPrior
 from bayesmf.runtime import memory
 from bayesmf.runtime.threads import blocks, share_out
 
-type Populations = dict[str, Population]
+type NewRows = dict[str, NewRowPrior]
 
 _AXES = {
     "share": ("component",),
@@ -37,8 +37,15 @@ _AXES = {
 }
 
 
-def population_group(chains: list[list[Populations]], description: Description) -> xr.Dataset:
-    group = description.to_dataset()
+def new_rows_of(model: Model, state: State, mean_terms: State | None = None) -> NewRows:
+    """Return what each prior says about a new row. ``mean_terms`` holds any that are known."""
+    known = mean_terms or {}
+    return {x.block.name: x.of_unknown_row(state, known.get(x.block.name)) for x in model.priors}
+
+
+def population_group(chains: list[list[NewRows]]) -> xr.Dataset:
+    """Return the group that holds each block's `NewRowPrior` under each draw."""
+    group = xr.Dataset()
     for name, first in chains[0][0].items():
         for field, axes in _AXES.items():
             if getattr(first, field) is not None:
@@ -50,11 +57,11 @@ def population_group(chains: list[list[Populations]], description: Description) 
     return group
 
 
-def populations_in(group: xr.Dataset) -> Populations:
+def _new_rows_in(group: xr.Dataset) -> NewRows:
     """Undo `population_group`, with chains and draws on one axis."""
     arrays: Any = by_draw(group)
     return {
-        name: Population(
+        name: NewRowPrior(
             **{field: arrays.get(f"{name}_{field}") for field in _AXES},
             few_pairs=group.attrs.get(f"{name}_few_pairs"),
         )
@@ -118,22 +125,45 @@ _ALL = slice(None)
 
 
 class FactorPredictor(Predictor):
-    """The draws of a model's variables, and the `Description` that says what they mean.
+    """The draws of a model's variables, with the `Model` that says what they mean.
 
-    An unknown id takes the mean of its block's population, or zero without one; a posterior also
-    spreads it over that population.
+    An unknown id takes the mean of its block's prior, or zero without one; a posterior also spreads
+    it over that prior.
     """
 
     kind = "factors"
-    description: Description
+    model: Model
 
-    def __init__(self, posterior: xr.Dataset, population: xr.Dataset) -> None:
+    def __init__(self, model: Model, posterior: xr.Dataset, population: xr.Dataset) -> None:
         self._posterior, self.population = posterior, population
-        self.description = parts = Description.from_dataset(population)
-        self.score, self.link, self.likelihood = parts.score, parts.link, parts.likelihood
+        self.model, self.score, self.likelihood = model, model.score, model.likelihood
         self.draws = posterior.sizes["chain"] * posterior.sizes["draw"]
         self.rank, self.columns = self.score.rank, self.score.columns
-        self.populations = populations_in(population)
+        self.new_rows = _new_rows_in(population)
+
+    @classmethod
+    def from_draws(
+        cls, model: Model, draws: State, new_rows: list[list[NewRows]] | None = None
+    ) -> Self:
+        """Return the predictor for arrays that start with a chain and a draw axis.
+
+        ``new_rows`` holds the `new_rows_of` each draw of each chain, if they are known.
+        """
+        chains, count = draws["user_factors"].shape[:2]
+        new_rows = new_rows or [
+            [new_rows_of(model, {name: x[c, d] for name, x in draws.items()}) for d in range(count)]
+            for c in range(chains)
+        ]
+        draws = draws | model.likelihood.derived(draws)
+        dims = model.dims | {f"{block.name}_variance": block.dims for block in model.blocks}
+        posterior = xr.Dataset({x: (("chain", "draw", *dims.get(x, ())), draws[x]) for x in draws})
+        coords = {
+            dim: model.coords.get(str(dim), np.arange(n)) for dim, n in posterior.sizes.items()
+        }
+        return cls(model.detached(), posterior.assign_coords(coords), population_group(new_rows))
+
+    def with_posterior(self, posterior: xr.Dataset) -> "FactorPredictor":
+        return FactorPredictor(self.model, posterior, self.population)
 
     @cached_property
     def _arrays(self) -> State:
@@ -161,22 +191,21 @@ class FactorPredictor(Predictor):
         return [str(name) for name, x in self._posterior.data_vars.items() if "user" not in x.dims]
 
     def groups(self) -> dict[str, xr.Dataset]:
-        return {"posterior": self.posterior, "population": self.population}
+        model = self.model.to_dataset()
+        population = self.population.assign_coords(model.coords).assign_attrs(model.attrs)
+        return {"posterior": self.posterior, "population": population}
 
     @classmethod
     def restore(cls, tree: xr.DataTree, train: Ratings) -> Self:
-        posterior = tree["posterior"].to_dataset()
+        posterior, population = posterior_in(tree, train), tree["population"].to_dataset()
         if any(x.dims[:2] != ("chain", "draw") for x in posterior.data_vars.values()):
             raise ValueError("a variable has no draws")
-        for side, known in (("user", train.users), ("item", train.items)):
-            if side in posterior.dims and not known.equals(posterior.indexes[side]):
-                raise ValueError(f"its {side}s are not those of its ratings")
-        return cls(posterior, tree["population"].to_dataset())
+        return cls(
+            Model.from_dataset(population), posterior, population.drop_vars(population.coords)
+        )
 
     def mean(self, pairs: Pairs) -> np.ndarray:
-        if self.likelihood.is_bounded:
-            return self.predictive(pairs).mean()
-        return self.link(self.scores(pairs)).mean(0, dtype=float)
+        return self.expected(self.scores(pairs), pairs).mean(0, dtype=float)
 
     def predictive(self, pairs: Pairs, shift: Any = 0) -> Predictive:
         """``shift`` is added to each pair's score."""
@@ -196,22 +225,19 @@ class FactorPredictor(Predictor):
         return predictive
 
     def _around(self, scores: np.ndarray, pairs: Pairs) -> Predictive:
-        weight = self.noise_weight("user", pairs.users) * self.noise_weight("item", pairs.items)
-        return self._predictive(scores, weight, _ALL)
+        return self.likelihood.predictive(self.shared(), scores, self.pair_weight(pairs))
 
-    def expected(self, scores: np.ndarray) -> np.ndarray:
-        """Return the rating to expect at scores with an axis of draws, under the usual noise."""
-        if self.likelihood.is_bounded:
-            return self._predictive(scores, np.ones(scores.shape), _ALL).expected
-        return self.link(scores)
+    def expected(self, scores: np.ndarray, pairs: Pairs | None = None) -> np.ndarray:
+        """Return the rating to expect at scores with an axis of draws, under some pairs' noise."""
+        weight = 1.0 if pairs is None or self.likelihood.line else self.pair_weight(pairs)
+        return self.likelihood.expected(self.shared(), scores, weight)
+
+    def pair_weight(self, pairs: Pairs) -> np.ndarray:
+        return self.noise_weight("user", pairs.users) * self.noise_weight("item", pairs.items)
 
     def usual_occasion(self) -> Any:
         """Return what time and context add to an average training rating's score, by draw."""
         return sum(mean for mean, _ in self.averages.values())
-
-    def _predictive(self, scores: np.ndarray, weight: np.ndarray, draws: slice) -> Predictive:
-        noise = self._arrays["sigma"][draws, None] / np.sqrt(weight)
-        return self.likelihood.predictive(self.shared(draws), self.link(scores), noise)
 
     def scores(self, pairs: Pairs, *, spread: bool = True) -> np.ndarray:
         """Return each pair's score under each draw, with shape (draw, pair).
@@ -220,7 +246,7 @@ class FactorPredictor(Predictor):
         """
         scores = np.zeros((self.draws, len(pairs)), self._dtype)
         for side, index in zip(SIDES, (pairs.users, pairs.items), strict=True):
-            scores += self._levels(side, index)
+            scores += self._intercepts(side, index)
         for term in self.score.products:
             user, item = (str(term.block(side)) for side in SIDES)
             size = _GATHERED_ENTRIES // max(term.width, 1)
@@ -246,10 +272,12 @@ class FactorPredictor(Predictor):
                 scores[:, some] += np.sqrt(own) * self._normal_quantiles[:, None]
         return scores
 
-    def _levels(self, side: str, index: np.ndarray) -> Any:
-        """Return `Score.level` for these members of a side, without fetching their factors."""
-        names = (term.block(side) for term in self.score.terms if term.has_level)
-        return self.score.level(side, self._arrays | {x: self.rows(x, index) for x in names if x})
+    def _intercepts(self, side: str, index: np.ndarray) -> Any:
+        """Return `Score.intercept` for these members of a side, without fetching their factors."""
+        names = (term.block(side) for term in self.score.terms if term.has_intercept)
+        return self.score.intercept(
+            side, self._arrays | {x: self.rows(x, index) for x in names if x}
+        )
 
     def effects(self, pairs: Pairs, draws: slice = _ALL) -> tuple[Any, Any]:
         """Return what the terms outside `Score.packed` add, and the variance of unknown groups."""
@@ -288,12 +316,7 @@ class FactorPredictor(Predictor):
 
     def matrix(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
         steady = len(self.averages) == len(self.score.others)
-        if (
-            self.link.is_linear
-            and steady
-            and not self.likelihood.is_bounded
-            and len(users) > _FEW_USERS
-        ):
+        if self.likelihood.line and steady and len(users) > _FEW_USERS:
             expected = self._stacked_matrix(users, items)
         else:
             expected = self._matrix_by_draw(users, items, range(self.draws))
@@ -321,7 +344,7 @@ class FactorPredictor(Predictor):
             total += product(draws)
         for mean, _ in self.averages.values():
             total += mean.mean()
-        return self.link(total)
+        return self.expected(total)
 
     def _matrix_by_draw(self, users: np.ndarray, items: np.ndarray, draws: range) -> np.ndarray:
         total = np.zeros((len(users), len(items)))
@@ -334,19 +357,17 @@ class FactorPredictor(Predictor):
                 scores += self.effects(
                     Pairs(users.repeat(len(items)), np.tile(items, len(users))), some
                 )[0]
-            if self.likelihood.is_bounded:
+            weight: Any = 1.0
+            if not self.likelihood.line:
                 weight = self.noise_weight("user", users, some)[..., None]
-                weight = np.broadcast_to(
-                    weight * self.noise_weight("item", items, some)[:, None], shape
-                )
-                expected = self._predictive(scores, weight.reshape(scores.shape), some).expected
-            else:
-                expected = self.link(scores)
+                weight = weight * self.noise_weight("item", items, some)[:, None]
+                weight = np.broadcast_to(weight, shape).reshape(scores.shape)
+            expected = self.likelihood.expected(self.shared(some), scores, weight)
             total += expected.sum(0).reshape(total.shape)
         return total / len(draws)
 
     def rows(self, name: str, index: np.ndarray, draws: slice = _ALL) -> np.ndarray:
-        """Return a block's rows under these draws, with its population's mean for an unknown id."""
+        """Return a block's rows under these draws, with its prior's mean for an unknown id."""
         rows = self._take(name, index, draws)
         if len(index) and index.min() < 0:
             mean = self.moments[name][0][draws] if name in self.moments else np.zeros((1, 1))
@@ -381,7 +402,7 @@ class FactorPredictor(Predictor):
         for side in SIDES:
             cold = index[side] < 0
             design = np.empty((self.draws, cold.sum(), self.score.width(side)))
-            self.score.design(side, self.side(FACING[side], index[FACING[side]][cold]), design)
+            self.score.design(side, self.side(OTHER[side], index[OTHER[side]][cold]), design)
             for name, at in self.score.blocks(side).items():
                 own = np.atleast_3d(design[..., at])
                 variance[:, cold] += np.sum(own @ self.moments[name][1] * own, axis=-1)
@@ -391,12 +412,12 @@ class FactorPredictor(Predictor):
 
     def noise_weight(self, side: str, index: np.ndarray, draws: slice = _ALL) -> np.ndarray:
         """Return what multiplies the precision of these rows' ratings. It broadcasts."""
-        if f"{side}_noise_weight" not in self._arrays:
+        if (noise := self.likelihood.noise) is None or side not in noise.sides:
             return np.ones((1, 1), np.float32)
-        weight = self._take(f"{side}_noise_weight", index, draws)
+        weight = self._take(noise.weight(side), index, draws)
         if (index < 0).any():
-            shape, strata = self._arrays[f"{side}_noise_shape"], self._strata(1 + SIDES.index(side))
-            weight[:, index < 0] = (gammaincinv(shape, strata) / shape)[draws, None]
+            strata = self._strata(1 + SIDES.index(side))
+            weight[:, index < 0] = noise.new_weights(self._arrays, side, strata)[draws, None]
         return weight
 
     def _strata(self, seed: int) -> np.ndarray:
@@ -410,8 +431,8 @@ class FactorPredictor(Predictor):
 
     @cached_property
     def moments(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-        """The mean and covariance of each block's population under each draw."""
-        return {name: population.moments() for name, population in self.populations.items()}
+        """The mean and covariance of a new row of each block, under each draw."""
+        return {name: population.moments() for name, population in self.new_rows.items()}
 
 
 class FoldedPredictor(FactorPredictor):
@@ -427,7 +448,7 @@ class FoldedPredictor(FactorPredictor):
         positions: np.ndarray,
         rows: dict[str, np.ndarray],
     ) -> None:
-        super().__init__(base._posterior, base.population)
+        super().__init__(base.model, base._posterior, base.population)
         if isinstance(base, FoldedPredictor):
             # Where a user is in both, `unique` keeps the first: the newer row.
             both = np.concatenate([positions, base._positions])

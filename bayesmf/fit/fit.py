@@ -31,16 +31,17 @@ from bayesmf.fit import (
 from bayesmf.fit.diagnosis import Diagnosis, diagnose
 from bayesmf.fit.fold_in import fold_in
 from bayesmf.fit.newcomers import add_unrated
-from bayesmf.fit.record import Record, Status, model_from
+from bayesmf.fit.record import Record, Status
 from bayesmf.fit.top import Candidates
 from bayesmf.model.blocks import SIDES
+from bayesmf.model.likelihoods.own import Likelihood
 from bayesmf.runtime import options
 
 
 def announce(record: Record) -> Fit:
     """Return a fresh fit, with a warning if it did not end well."""
     if not record.ok:
-        warn(f"{record.model}: {record.message}", FitWarning)
+        warn(f"{record.recipe}: {record.message}", FitWarning)
     return Fit(record)
 
 
@@ -66,7 +67,7 @@ class Fit:
     @property
     def model(self) -> Any:
         """The model that was fitted, with its options. ``fit.model.fit(fit.ratings)`` refits it."""
-        return model_from(self._record.model)
+        return self._record.recipe.make()
 
     @property
     def ratings(self) -> Ratings:
@@ -147,7 +148,7 @@ class Fit:
             If the result would not fit in memory.
         """
         found = export.to_arviz(self._record.whole("to_arviz"), prior, size, seed, log_prior)
-        return export.only_sizes(found) if sizes_only else found
+        return export.only_sizes(self._record, found) if sizes_only else found
 
     def predict(
         self, pairs: Any, *, ci_prob: float | None = None, include_noise: bool = True
@@ -718,12 +719,19 @@ class Fit:
         return summary.html(self._record)
 
 
-def load(path: str | os.PathLike[str]) -> Fit:
+def load(path: str | os.PathLike[str], *, likelihood: Likelihood | None = None) -> Fit:
     """Open a model that `Fit.save` wrote. No code in the file is run.
+
+    Parameters
+    ----------
+    path : path
+    likelihood : Likelihood, optional
+        Your own, if the model has one, since a file holds no code.
 
     Raises
     ------
     DataError
-        If the file is damaged, is not a bayesmf model, or comes from a newer release.
+        If the file is damaged, is not a bayesmf model, or comes from a newer release. Also if
+        ``likelihood`` is not the model's.
     """
-    return Fit(storage.read(Path(path)))
+    return Fit(storage.read(Path(path), likelihood))

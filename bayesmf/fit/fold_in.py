@@ -52,9 +52,9 @@ def _check_foldable(record: Record) -> None:
     """Refuse a fit that cannot take more ratings."""
     if isinstance(record.predictor, IMPERSONAL):
         return
-    if (predictor := record.factor_model) is None or "user_factors" not in predictor.populations:
+    if (predictor := record.factor_model) is None or "user_factors" not in predictor.new_rows:
         raise DataError(
-            f"{record.model} has no prior over users' factors, which a fold-in needs. "
+            f"{record.recipe} has no prior over users' factors, which a fold-in needs. "
             "Fit it again on all the ratings, or use a factor model."
         )
     if "extra_score" in predictor.columns:
@@ -140,12 +140,12 @@ def _with_items(
         (entries.users < len(train.users)) | np.isin(entries.users, placing.users)
     )
     by_item = entries.take(np.argsort(entries.items, kind="stable")).ratings(train, users)
-    whole = FactorPredictor(placed.posterior, placed.population)  # with all users' history weights
+    whole = placed.with_posterior(placed.posterior)  # with all users' history weights
     rows = solved(
         Histories(whole, by_item, "item"), positions, rng if record.is_posterior else None
     )
     posterior = widened(fitted.posterior, "item", train.items, positions, rows)
-    return FactorPredictor(posterior, fitted.population)
+    return fitted.with_posterior(posterior)
 
 
 def _warn_if_held_back(record: Record, positions: np.ndarray) -> None:
@@ -178,6 +178,8 @@ def new_entries(
         return train.users, train.items, Entries.of(train, np.array([], int))
     if given is not None:
         ratings = as_new_ratings(given) if has_values(train) else as_new_pairs(given)
+        if model := record.predictor.model:
+            model.likelihood.check(ratings)
         _check_values(record, ratings.values)
         _check_numbering(train, ratings)
         users, items = (

@@ -64,7 +64,7 @@ class Rule:
             record.whole("Thompson sampling")
         if self.discovery and record.choices is None:
             raise DataError(
-                f"{record.model} ranks by rating alone, and does not favour familiar items.",
+                f"{record.recipe} ranks by rating alone, and does not favour familiar items.",
                 "Leave out {discovery}, or fit a Recommender.",
             )
         estimates.warn_if_no_interval(record, self.ci_prob)

@@ -19,7 +19,7 @@ from bayesmf.errors import DataError, DataWarning, show, warn
 from bayesmf.fit.factors import FactorPredictor, widened
 from bayesmf.fit.predictors import IMPERSONAL, ItemMeans
 from bayesmf.fit.record import Record
-from bayesmf.model.blocks import FACING, SIDES, Side
+from bayesmf.model.blocks import OTHER, SIDES, Side
 from bayesmf.model.encodings import Labels
 from bayesmf.model.means import Features
 from bayesmf.model.parts import State
@@ -40,9 +40,9 @@ def add_unrated(record: Record, side: str, given: Any, rng: np.random.Generator)
     """Keep a table of features that the user gives, and add its unrated ids as new arrivals."""
     predictor, known = record.factor_model, getattr(record.train, f"{side}s")
     if predictor is None and not isinstance(record.predictor, IMPERSONAL):
-        raise DataError(f"{record.model} has no row for each {side}, so it cannot add new ones.")
+        raise DataError(f"{record.recipe} has no row for each {side}, so it cannot add new ones.")
     table = features.checked(given, side, known)
-    encodings = predictor.description.features(side).encodings if predictor else ()
+    encodings = predictor.model.features(side).encodings if predictor else ()
     used = [encoding.column for encoding in encodings]
     if unused := ", ".join(show(name) for name in table if name not in used):
         cause = f"The model learned nothing from the {side} features {unused}, so they are ignored."
@@ -135,7 +135,7 @@ def add_rows(
     memory.room_for(size, f"Adding {len(table):,} {side}s", "Add fewer at a time.")
     weights = record.counts(side) if weights is None else weights
     regression = _Regression(record, predictor, side, weights)
-    given = tuple(x for x in predictor.description.features(side).encodings if x.column in table)
+    given = tuple(x for x in predictor.model.features(side).encodings if x.column in table)
     mean = Features(given)
 
     def design(source: Any, wanted: pd.Index) -> csr_array:
@@ -149,7 +149,7 @@ def add_rows(
     at = ids.locate(everyone, table.index)
     posterior = widened(predictor.posterior, side, everyone, at, rows)
     groups = {name: x.drop_dims(side, errors="ignore") for name, x in record.groups.items()}
-    return replace(grown, predictor=FactorPredictor(posterior, predictor.population), groups=groups)
+    return replace(grown, predictor=predictor.with_posterior(posterior), groups=groups)
 
 
 class _Regression:
@@ -168,10 +168,10 @@ class _Regression:
         self.blocks = predictor.score.blocks(side)
         self.targets = {name: np.atleast_3d(self.values[name][:, examples]) for name in self.blocks}
         self.audience = Audience(Side(side, record.train), examples, self.shares)
-        self.other = self.values.get(f"{FACING[side]}_factors", ())
+        self.other = self.values.get(f"{OTHER[side]}_factors", ())
         self.average = None
         if len(self.blocks) > 1:
-            (factors, bias), counts = self.targets.values(), record.counts(FACING[side])
+            (factors, bias), counts = self.targets.values(), record.counts(OTHER[side])
             self.average = (counts / counts.sum() @ self.other)[..., None]
             bias += factors @ self.average
 
@@ -278,8 +278,8 @@ class Audience:
     """Who rated each of some ``examples`` of a side, and the ``shares`` of those rows."""
 
     def __init__(self, side: Side, examples: np.ndarray, shares: np.ndarray) -> None:
-        pairs = (side.facing.index, side.index)
-        rated = csr_array((np.ones(len(side.index)), pairs), (side.facing.size, side.size))
+        pairs = (side.other.index, side.index)
+        rated = csr_array((np.ones(len(side.index)), pairs), (side.other.size, side.size))
         each = shares / np.maximum(side.counts[examples], 1)
         self._weights = csr_array(rated[:, examples] * each, dtype=np.float32)
         self._totals = self._weights.sum(1)

@@ -12,8 +12,8 @@ from scipy.special import expit, softmax
 from bayesmf.data import Ratings
 from bayesmf.data.pairs import Pairs
 from bayesmf.errors import DataError
-from bayesmf.model.description import Description
 from bayesmf.model.likelihoods.predictive import Predictive
+from bayesmf.model.model import Model
 from bayesmf.runtime.threads import blocks
 
 BLOCK_ENTRIES = 1 << 21
@@ -40,7 +40,7 @@ class Predictor(ABC):
     averaged: frozenset[str] = frozenset()
     """Those of `columns` for which an average occasion can stand in."""
 
-    description: Description | None = None
+    model: Model | None = None
 
     kinds: ClassVar[dict[str, type["Predictor"]]] = {}
 

@@ -1,10 +1,7 @@
-"""How a point fit's error grows as a user or an item has fewer training ratings.
+"""The contents of a fit."""
 
-The text is parsed and never run. It can name only bayesmf's own models and plain values.
-"""
-
-import ast
-from dataclasses import dataclass, field, replace
+import json
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import cached_property
 from importlib import import_module
 from typing import Any, Literal, NamedTuple, Self
@@ -22,6 +19,7 @@ from bayesmf.errors import DataError
 from bayesmf.fit.compact import CompactPredictor
 from bayesmf.fit.factors import FactorPredictor
 from bayesmf.fit.predictors import BLOCK_ENTRIES, Predictor
+from bayesmf.model.likelihoods.own import Likelihood, given_again
 from bayesmf.runtime.threads import blocks
 
 
@@ -51,32 +49,79 @@ def novelty(counts: np.ndarray, half: float) -> np.ndarray:
     return half / (half + counts)
 
 
-def model_from(text: str) -> Any:
-    try:
-        return _value(ast.parse(text, mode="eval").body)
-    except (SyntaxError, ValueError, TypeError, LookupError, AttributeError) as error:
-        raise DataError(
-            f"{text} is not one of bayesmf's own models, so it cannot be made again from its fit.",
-            "Call the model's own fit or sample.",
-        ) from error
+@dataclass(frozen=True, repr=False)
+class Recipe:
+    """The call that made a public model, as data. Without ``options``, ``name`` is mere text."""
 
+    name: str
+    options: dict[str, Any] | None = None
 
-def _value(node: Any) -> Any:
-    if not isinstance(node, ast.Call):
-        return ast.literal_eval(node)
-    if isinstance(node.func, ast.Attribute):  # a NumPy number, such as np.int64(3)
-        return ast.literal_eval(node.args[0])
-    name = ast.unparse(node.func)
-    homes = map(import_module, ("bayesmf", "bayesmf.baselines"))
-    (kind,) = (getattr(home, name) for home in homes if name in home.__all__)
-    if not hasattr(kind, "fit") and name != "Priors":
-        raise ValueError(f"{name} is no model")
-    return kind(**{str(option.arg): _value(option.value) for option in node.keywords})
+    @classmethod
+    def of(cls, value: Any) -> Any:
+        """Return the recipe of a model, or an option's value as a recipe holds it."""
+        if isinstance(value, np.generic):
+            return value.item()
+        if value is None or isinstance(value, str | int | float | Likelihood):
+            return value
+        if type(value) is tuple:
+            return tuple(map(cls.of, value))
+        if not is_dataclass(value):
+            return cls(repr(value))
+        own = {x.name: cls.of(getattr(value, x.name)) for x in fields(value) if x.repr}
+        return cls(type(value).__name__, own)
+
+    def __repr__(self) -> str:
+        if self.options is None:
+            return self.name
+        return f"{self.name}({', '.join(f'{name}={x!r}' for name, x in self.options.items())})"
+
+    def make(self) -> Any:
+        """Return the model. A recipe can name only bayesmf's own, so a file runs no other code."""
+        homes = map(import_module, ("bayesmf", "bayesmf.baselines"))
+        kind: Any = next((getattr(x, self.name) for x in homes if self.name in x.__all__), None)
+        try:
+            if self.options is None or not (hasattr(kind, "fit") or self.name == "Priors"):
+                raise TypeError("It is no model.")
+            return kind(
+                **{
+                    name: x.make() if isinstance(x, Recipe) else x
+                    for name, x in self.options.items()
+                }
+            )
+        except (TypeError, DataError) as error:
+            raise DataError(
+                f"{self} is not one of bayesmf's own models, so its fit cannot make it again.",
+                "Call the model's own fit or sample.",
+            ) from error
+
+    def to_json(self) -> str:
+        def written(x: Any) -> Any:
+            return (
+                {"Likelihood": repr(x)}
+                if isinstance(x, Likelihood)
+                else {"Recipe": [x.name, x.options]}
+            )
+
+        return json.dumps(self, default=written)
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        def read(given: dict[str, Any]) -> Any:
+            if "Likelihood" in given:
+                return given_again(given["Likelihood"])
+            if "Recipe" in given:
+                return cls(*given["Recipe"])
+            return {name: tuple(x) if type(x) is list else x for name, x in given.items()}
+
+        return json.loads(text, object_hook=read)
 
 
 type Status = Literal[
     "converged", "early_stopped", "completed", "max_iter", "collapsed", "interrupted"
 ]
+
+STATE = "sampler_state"
+"""The group from which a Gibbs run can go on."""
 
 _FROM_TRAIN = np.empty(0)
 
@@ -84,7 +129,7 @@ _FROM_TRAIN = np.empty(0)
 class Automatic(NamedTuple):
     """A model as it was given, with ``"auto"``, and from how many ratings to choose again."""
 
-    model: str
+    recipe: Recipe
     until: int
 
 
@@ -94,10 +139,10 @@ class Record:
 
     Attributes
     ----------
-    model
-        The model and its options, as text.
+    recipe
+        The public model and its options.
     automatic
-        What ``model`` was before it chose any of its options, so that it can choose again.
+        What ``recipe`` was before it chose any of its options, so that it can choose again.
     method
         ``"map"``, ``"variational EM"``, ``"gibbs"``, ``"nuts"``, or the name of another solver.
     message
@@ -130,7 +175,7 @@ class Record:
 
     predictor: Predictor
     train: Ratings
-    model: str
+    recipe: Recipe
     method: str
     status: Status
     message: str

@@ -9,11 +9,10 @@ import numpy as np
 from bayesmf.data import Ratings
 from bayesmf.data.pairs import Pairs
 from bayesmf.fit.factors import FactorPredictor
-from bayesmf.model.blocks import Side
-from bayesmf.model.conditionals import RowSystem, times
+from bayesmf.model.blocks import OTHER, Side
+from bayesmf.model.conditionals import Expansion, Regression, RowSystem, metropolis, times
 from bayesmf.model.likelihoods.base import Working
-from bayesmf.model.means import Features, PriorMean
-from bayesmf.model.noise import weight_posterior
+from bayesmf.model.means import Features, MeanFunction
 from bayesmf.model.parts import State
 from bayesmf.runtime.threads import blocks, share_out
 
@@ -32,7 +31,7 @@ class Histories:
     def prior(self, row: int, draws: slice) -> RowSystem:
         """Return a system with the axes (draw, component)."""
         score, side = self.predictor.score, self.side.name
-        share, width = self.predictor.populations[f"{side}_factors"].share[draws], score.width(side)
+        share, width = self.predictor.new_rows[f"{side}_factors"].share[draws], score.width(side)
         mean, precision = np.zeros((*share.shape, width)), np.zeros((*share.shape, width, width))
         for name, at in score.blocks(side).items():
             at = at if isinstance(at, slice) else slice(at, at + 1)
@@ -40,10 +39,10 @@ class Histories:
         return RowSystem.of_prior(share, mean, precision)
 
     def _block(self, name: str, row: int, draws: slice) -> tuple[np.ndarray, np.ndarray]:
-        population, pairs = self.predictor.populations[name], self.side.history_counts[row]
-        count = self.side.counts[row] if population.slope is None else pairs
-        trend = np.broadcast_to(population.trend(count), population.mean[:, 0].shape)
-        mean = population.mean[draws] + trend[draws, None]
+        prior, pairs = self.predictor.new_rows[name], self.side.history_counts[row]
+        count = self.side.counts[row] if prior.slope is None else pairs
+        trend = np.broadcast_to(prior.trend(count), prior.mean[:, 0].shape)
+        mean = prior.mean[draws] + trend[draws, None]
         apart = 0.0  # how far its features put the row from an average one
         for part, design in self._designs.get(name, []):
             own, weights = slice(*design.indptr[row : row + 2]), f"{name}_{part.kind}"
@@ -52,9 +51,9 @@ class Histories:
             if isinstance(part, Features):
                 rows = self.predictor.rows(weights, np.arange(design.shape[1]), draws)
                 apart = shift - (design.mean(0) @ np.atleast_3d(rows))[:, None]
-        scale = population.precision_scale(count)
-        precision = population.precision[draws] * scale[draws, None, None, None]
-        if not population.few_pairs or (trust := pairs / population.few_pairs) >= 1:
+        scale = prior.precision_scale(count)
+        precision = prior.precision[draws] * scale[draws, None, None, None]
+        if not prior.few_pairs or (trust := pairs / prior.few_pairs) >= 1:
             return mean, precision
         # A short history is more likely the start of a usual one, so lean towards an unknown row.
         average, covariance = (x[draws, None] for x in self.predictor.moments[name])
@@ -62,10 +61,10 @@ class Histories:
         return trust * mean + (1 - trust) * (average + apart), np.linalg.inv(covariance)
 
     @cached_property
-    def _designs(self) -> dict[str, list[tuple[PriorMean, Any]]]:
-        means = self.predictor.description.means
+    def _designs(self) -> dict[str, list[tuple[MeanFunction, Any]]]:
+        means_of = self.predictor.model.means_of
         return {
-            name: [(x, x.design(self.side).matrix) for x in means.get(name, [])]
+            name: [(x, x.design_of(self.side).matrix) for x in means_of(name)]
             for name in self.predictor.score.blocks(self.side.name)
         }
 
@@ -111,7 +110,7 @@ def _optimum(histories: Histories, index: int, before: Histories | None) -> Stat
             _Row(before, index, slice(None)),
             _fitted(histories, index, slice(None)),
         )
-        system = old.prior + old.linearised(start, weight, old.working(start, weight))
+        system = old.prior + old.expanded(start, weight, old.working(start, weight))
         row.residual = RowSystem(linear=system.gradient(start))
     return row.optimum(start, weight)
 
@@ -132,21 +131,21 @@ def influences(histories: Histories, user: int, item: np.ndarray) -> np.ndarray:
     for some in _runs(histories, user):
         row, (start, weight) = _Row(histories, user, some), _fitted(histories, user, some)
         working = row.working(start, weight)
-        weights, targets = row.tangent(start, weight, working)
-        system = row.prior + row.linearised(start, weight, working)
+        _, gradient, curvature = row.expansion(start, weight, working)
+        system = row.prior + row.expanded(start, weight, working)
         pulls = np.linalg.solve(system.gram, row.design.mT)
-        errors = targets - times(row.design, system.mode)
-        leverage = weights * np.vecdot(row.design, pulls.mT)
+        gradient = gradient + curvature * times(row.design, start - system.mode)
+        leverage = curvature * np.vecdot(row.design, pulls.mT)
         asked = predictor.score.design("user", predictor.side("item", item, some), start.copy())
-        parts.append(system.pick(times(pulls.mT, asked) * weights * errors / (1 - leverage))[:, 0])
+        parts.append(system.pick(times(pulls.mT, asked) * gradient / (1 - leverage))[:, 0])
     return np.concatenate(parts)
 
 
 def _runs(histories: Histories, index: int) -> list[slice]:
     """Cut the draws into runs whose regressions fit in a block."""
     predictor, count = histories.predictor, histories.side.counts[index]
-    population = predictor.populations[f"{histories.side.name}_factors"]
-    width, components = predictor.rank + 1, population.share.shape[1]
+    prior = predictor.new_rows[f"{histories.side.name}_factors"]
+    width, components = predictor.rank + 1, prior.share.shape[1]
     return blocks(predictor.draws, _BLOCK_ENTRIES // (components * width * max(count, width)))
 
 
@@ -166,68 +165,71 @@ class _Row:
 
     def __init__(self, histories: Histories, index: int, draws: slice) -> None:
         predictor, (pairs, self.ratings) = histories.predictor, histories.ratings(index)
-        score, self.link, self.likelihood = predictor.score, predictor.link, predictor.likelihood
+        score, self.side, other = predictor.score, histories.side.name, OTHER[histories.side.name]
+        self.likelihood: Any = predictor.likelihood
         self.prior, self.residual = histories.prior(index, draws), RowSystem()
-        self.side, other = histories.side.name, histories.side.other
-        self.places, shared = score.blocks(self.side), predictor.shared(draws)
-        self.state, at = (
-            {name: x[:, None] for name, x in shared.items()},
-            getattr(pairs, f"{other}s"),
-        )
-        facing = predictor.side(other, at, draws)
+        self.places, at = score.blocks(self.side), getattr(pairs, f"{other}s")
+        self.state = {name: x[:, None] for name, x in predictor.shared(draws).items()}
+        rows = predictor.side(other, at, draws)
         shape = len(self.prior.gram), len(pairs), score.width(self.side)
-        self.design = score.design(self.side, facing, np.empty(shape))[:, None]
-        rest = score.rest(self.side, facing) + predictor.effects(pairs, draws)[0]
+        self.design = score.design(self.side, rows, np.empty(shape))[:, None]
+        rest = score.rest(self.side, rows) + predictor.effects(pairs, draws)[0]
         self.rest = np.full(shape[:2], rest, float)[:, None]
-        overall = self.state["noise_precision"][..., None] * np.ones(len(pairs))
-        self.precision = overall * predictor.noise_weight(other, at, draws)[:, None]
-        self.noise_shape, self.variance = self.state.get(f"{self.side}_noise_shape"), None
-        if "item_factors_variance" in shared:  # a variational fit expects the facing rows to vary
+        self.other_weight = np.full(shape[:2], predictor.noise_weight(other, at, draws), float)[
+            :, None
+        ]
+        self.has_weight = self.side in getattr(self.likelihood.noise, "sides", ())
+        self.variance = None
+        if "item_factors_variance" in self.state:  # a variational fit expects the others to vary
             each = {x: predictor.rows(f"{x}_variance", at, draws) for x in score.blocks(other)}
             each["offset"] = np.zeros(())
             self.variance = score.design(self.side, each, np.empty(shape), one=0)[:, None]
             self.rest_variance = score.rest(self.side, each)
 
-    def location(self, rows: np.ndarray) -> np.ndarray:
-        return self.link(self.rest + times(self.design, rows))
+    def scores(self, rows: np.ndarray) -> np.ndarray:
+        return self.rest + times(self.design, rows)
 
-    def working(self, row: np.ndarray, weight: np.ndarray, rng: Any = None) -> Working:
-        sd = (weight * self.precision) ** -0.5
-        return self.likelihood.working(self.state, self.ratings, self.location(row), sd, rng)
+    def working(self, row: np.ndarray | None, weight: Any, rng: Any = None) -> Working:
+        """Without a row, each rating is taken at the score that it suggests."""
+        likelihood = self.likelihood
+        if row is None:
+            scores = np.full_like(
+                self.rest, likelihood.centre + likelihood.rough_scores(self.ratings)
+            )
+        else:
+            scores = self.scores(row)
+        return likelihood.working(self.state, self.ratings, scores, weight * self.other_weight, rng)
 
-    def tangent(self, rows: np.ndarray, weight: Any, working: Working) -> tuple[Any, Any]:
-        """Return the ratings' weights and targets, under the link's tangent at these rows."""
-        location = self.location(rows)
-        slope = np.maximum(self.link.slope(location), 1e-12 * self.link.span)
-        weights = weight * self.precision * working.weight * slope**2
-        return weights, (working.target - location) / slope + times(self.design, rows)
+    def expansion(self, rows: np.ndarray, weight: Any, working: Working) -> Expansion:
+        return self.likelihood.expansion(
+            self.state, working, self.scores(rows), weight * self.other_weight
+        )
 
-    def linearised(self, rows: np.ndarray, weight: Any, working: Working) -> RowSystem:
-        weights, targets = self.tangent(rows, weight, working)
-        return RowSystem.of_ratings(self.design, weights, targets) + self._penalty(weights)
+    def expanded(
+        self, rows: np.ndarray, weight: Any, working: Working, gram: Any = None
+    ) -> RowSystem:
+        """Return the ratings' system, and the error that the other side's variance adds."""
+        expansion = self.expansion(rows, weight, working)
+        system = RowSystem.of_ratings(self.design, times(self.design, rows), expansion, gram)
+        return system + self._penalty(expansion.curvature)
 
-    def _penalty(self, weights: np.ndarray) -> RowSystem:
-        """Return the expected error that the variance of the facing factors adds."""
+    def _penalty(self, curvature: np.ndarray) -> RowSystem:
         if self.variance is None:
             return RowSystem()
         return RowSystem(
-            times(self.variance.mT, weights)[..., None] * np.eye(self.design.shape[-1])
+            times(self.variance.mT, curvature)[..., None] * np.eye(self.design.shape[-1])
         )
 
     def optimum(self, row: Any, weight: np.ndarray) -> State:
         """Alternate between the row, and the expectations of the noise weight and any latents."""
-        working = (
-            Working(self.likelihood.warped(self.ratings))
-            if row is None
-            else self.working(row, weight)
-        )
+        working = self.working(row, weight)
         for _ in range(_MAX_STEPS):
             last, (modes, system) = row, self._modes(weight, working, row)
             row, variance = system.pick(modes), system.pick(1 / np.diagonal(system.gram, 0, -2, -1))
             working = self.working(row, weight)
-            if self.noise_shape is not None:
-                weight = np.divide(*self._weight_gamma(row, working, self._variance(row, variance)))
-            elif self.likelihood.is_gaussian:
+            if self.has_weight:
+                weight = self._new_weight(row, working, None, self._variance(row, variance))
+            elif not self.likelihood.has_latents:
                 break
             if last is not None and np.abs(row - last).max() < _TOLERANCE:
                 break
@@ -237,68 +239,62 @@ class _Row:
     def _variance(self, row: np.ndarray, variance: np.ndarray) -> Any:
         if self.variance is None:
             return 0.0
-        score = times(self.design**2, variance) + times(self.variance, row**2 + variance)
-        return self.link.slope(self.location(row)) ** 2 * (score + self.rest_variance)
+        own = times(self.design**2, variance) + times(self.variance, row**2 + variance)
+        return own + self.rest_variance
 
     def draw(self, rng: np.random.Generator) -> State:
         """Draw exactly where the row is Gaussian, and by a short Markov chain where it is not."""
-        weight, working, gaussian = (
-            np.ones((1, 1, 1)),
-            Working(self.likelihood.warped(self.ratings)),
-            self.likelihood.is_gaussian,
-        )
-        gram = self.design.mT * self.precision[..., None, :] @ self.design * self.link.span**2
-        for _ in range((1 if self.noise_shape is None else _SWEEPS) if gaussian else 3 * _SWEEPS):
-            if self.link.is_linear:
-                weights = weight * self.precision * working.weight * self.link.span**2
-                targets = self.link.to_unit(working.target) - self.rest
-                known = None if np.ndim(working.weight) else weight[..., None] * gram
-                system = self.prior + RowSystem.of_ratings(self.design, weights, targets, known)
+        weight, likelihood = np.ones((1, 1, 1)), self.likelihood
+        working, row = self.working(None, weight), np.zeros_like(self.prior.linear[:, :1])
+        gram = None
+        if not likelihood.is_conjugate:
+            system = self._modes(weight, working)[1]
+            row = system.pick(system.sample(rng), rng)
+        elif not np.ndim(working.weight):  # only the row's own weight will change it
+            gram = self.expanded(row, weight, working).gram
+        is_gaussian = likelihood.is_conjugate and not self.has_weight
+        for _ in range(3 * _SWEEPS if likelihood.has_latents else 1 if is_gaussian else _SWEEPS):
+            if likelihood.is_conjugate:
+                known = None if gram is None else weight[..., None] * gram
+                system = self.prior + self.expanded(row, weight, working, known)
                 row = system.pick(system.sample(rng), rng)
             else:
-                row = self._metropolis(weight, working, rng)
+                row = metropolis(row, self._approximation(row, weight, working, rng), rng, True)[0]
             working = self.working(row, weight, rng)
-            if self.noise_shape is not None:
-                shape, rate = self._weight_gamma(row, working)
-                weight = rng.gamma(shape, 1 / rate)
+            if self.has_weight:
+                weight = self._new_weight(row, working, rng)
         return self._named(row, weight=weight)
 
-    def _metropolis(self, weight: Any, working: Working, rng: np.random.Generator) -> np.ndarray:
-        """Propose from the model linearised at its mode, and correct for the link's curve."""
-        modes, system = self._modes(weight, working)
-        row, current = modes[:, :1], np.full((len(modes), 1, 1), -np.inf)
-        for _ in range(2 * _SWEEPS):
-            rows = system.sample(rng)
-            ratio = system.cost(rows) - self.prior.cost(rows) - self._misfit(rows, weight, working)
-            both = system.pick(np.concatenate([rows, ratio[..., None]], axis=-1), rng)
-            accept = both[..., -1:] + rng.exponential(size=current.shape) > current
-            row = np.where(accept, both[..., :-1], row)
-            current = np.where(accept, both[..., -1:], current)
-        return row
-
-    def _misfit(self, rows: np.ndarray, weight: Any, working: Working) -> np.ndarray:
-        squares = working.weight * (working.target - self.location(rows)) ** 2
-        return np.sum(weight * self.precision * squares, axis=-1) / 2
+    def _approximation(self, row: np.ndarray, weight: Any, working: Working, rng: Any) -> Any:
+        """Draw the component of a mixture, and return what `metropolis` asks for within it."""
+        costs = self.prior.cost(row)
+        at = (
+            np.arange(len(row))[:, None],
+            np.argmax(rng.gumbel(size=costs.shape) - costs, 1)[:, None],
+        )
+        prior = RowSystem(self.prior.gram[at], self.prior.linear[at])
+        return lambda rows: Regression(prior, self.expanded(rows, weight, working), rows, rng)
 
     def _modes(
         self, weight: Any, working: Working, start: Any = None
     ) -> tuple[np.ndarray, RowSystem]:
-        """Return each component's mode by Gauss-Newton, and the system that touches there."""
+        """Return each component's mode by Newton's method, and the system that touches there."""
         rows = self.prior.mode if start is None else start
-        # A proposal needs the mode only roughly.
+        # A chain needs the mode only roughly.
         tolerance = _TOLERANCE**2 if len(rows) == 1 else 0.005
         for _ in range(_MAX_STEPS):
-            system = self.prior + self.linearised(rows, weight, working)
+            system = self.prior + self.expanded(rows, weight, working)
             step = (system + self.residual).mode - rows
-            if self.link.is_linear:
+            if self.likelihood.is_conjugate:
                 return rows + step, system
-            slope = self.link.slope(self.location(rows))
-            quadratic = self.prior + self.residual
-            quadratic += self._penalty(weight * self.precision * working.weight * slope**2)
-            before = quadratic.cost(rows) + self._misfit(rows, weight, working)
+            here = self.expansion(rows, weight, working)
+            quadratic = self.prior + self.residual + self._penalty(here.curvature)
+            before = quadratic.cost(rows) - here.value.sum(-1)
             for _ in range(30):
-                after = quadratic.cost(rows + step) + self._misfit(rows + step, weight, working)
-                if not (worse := after > before + tolerance).any():
+                with np.errstate(all="ignore"):
+                    there = self.expansion(rows + step, weight, working)
+                after = quadratic.cost(rows + step) - there.value.sum(-1)
+                if not (worse := ~(after <= before + tolerance)).any():
                     break
                 step = np.where(worse[..., None], step / 2, step)
             rows = rows + step
@@ -306,15 +302,16 @@ class _Row:
                 break
         return rows, system
 
-    def _weight_gamma(
-        self, row: np.ndarray, working: Working, variance: Any = 0.0
-    ) -> tuple[Any, Any]:
-        squares = self.precision * working.squares(self.location(row), variance)
-        shape = np.asarray(self.noise_shape)[..., None]
-        return weight_posterior(shape, len(self.ratings), squares.sum(-1, keepdims=True))
+    def _new_weight(self, row: np.ndarray, working: Working, rng: Any, variance: Any = 0.0) -> Any:
+        noise, squares = (
+            self.likelihood.noise,
+            self.likelihood.squares(working, self.scores(row), variance),
+        )
+        total = np.sum(noise.precision(self.state) * self.other_weight * squares, -1, keepdims=True)
+        return noise.update_weights(self.state, self.side, len(self.ratings), total, rng)
 
     def _named(self, row: np.ndarray, suffix: str = "", weight: Any = None) -> State:
         solved = {name + suffix: row[:, 0, at] for name, at in self.places.items()}
-        if weight is not None and self.noise_shape is not None:
-            solved[f"{self.side}_noise_weight"] = weight[:, 0, 0]
+        if weight is not None and self.has_weight:
+            solved[self.likelihood.noise.weight(self.side)] = weight[:, 0, 0]
         return solved

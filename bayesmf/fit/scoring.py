@@ -27,7 +27,7 @@ def score(record: Record, test: Any, ci_prob: float | None) -> pd.Series:
     more = {}
     if record.is_posterior:
         tails = estimates.tails_of(ci_prob)
-        levels = common_levels({record.model.partition("(")[0]: record}, test.values)
+        levels = common_levels({record.recipe.name: record}, test.values)
 
         def judge(predictive: Predictive, at: np.ndarray) -> estimates.Columns:
             values = test.values[at]
@@ -67,6 +67,8 @@ def ratings_for(records: Collection[Record], ratings: Any) -> Ratings:
     """Return ratings to score on, with a warning if any is outside a fit's scale."""
     ratings = as_new_ratings(ratings, context_of(records))
     values = ratings.values
+    for model in filter(None, (record.predictor.model for record in records)):
+        model.likelihood.check(ratings)
     for low, high in dict.fromkeys(record.train.scale for record in records):
         if len(outside := values[(values < low) | (values > high)]):
             warn(
@@ -122,7 +124,7 @@ def common_levels(records: Mapping[Hashable, Record], values: np.ndarray) -> Lev
         known = np.concatenate(each)
         union = np.union1d(known, pd.unique(values).clip(known.min(), known.max()))
         levels = union if len(union) <= MAX_LEVELS else None
-    described = {name: record.predictor.description for name, record in records.items()}
+    described = {name: record.predictor.model for name, record in records.items()}
     likelihoods = {name: parts.likelihood for name, parts in described.items() if parts}
     for name, support in ((name, x.support) for name, x in likelihoods.items()):
         if support is not None and (levels is None or not np.array_equal(levels, support)):

@@ -13,7 +13,7 @@ from bayesmf.fit.predictors import BLOCK_ENTRIES
 from bayesmf.fit.record import Record
 from bayesmf.fit.top import look_up_known, top
 from bayesmf.kernels.subspace import leading_directions
-from bayesmf.model.blocks import FACING, SIDES
+from bayesmf.model.blocks import OTHER, SIDES
 from bayesmf.runtime import memory, options
 from bayesmf.runtime.threads import blocks, one_blas_thread
 
@@ -59,7 +59,7 @@ def _similarities(record: Record, side: str) -> Callable[[np.ndarray], np.ndarra
             shared = "users who rated them" if side == "item" else "items that they rated"
             warn(f"This fit has no factors, so {side}s are compared by the {shared}.", DataWarning)
     elif record.choices is None:
-        raise DataError(f"{record.model} has no {side} factors to compare. Fit a factor model.")
+        raise DataError(f"{record.recipe} has no {side} factors to compare. Fit a factor model.")
     if record.totals is not None:
         raise DataError("This fit has no factors to compare, and its ratings were on a cluster.")
     chosen = record.interactions.chosen[:-1]
@@ -74,11 +74,11 @@ def directions_of(record: Record, predictor: FactorPredictor, side: str) -> np.n
     Two of those multiply to the correlation, over the other side, of the rows' interactions,
     attenuated by their `reliability`. That depends only on the predictions, unlike a cosine.
     """
-    own, other = (predictor.values[f"{x}_factors"] for x in (side, FACING[side]))
+    own, other = (predictor.values[f"{x}_factors"] for x in (side, OTHER[side]))
     memory.room_for(own.nbytes, f"Comparing {side}s", "Sample with fewer draws.")
     directions = np.empty((own.shape[1], predictor.draws, predictor.rank), own.dtype)
     counts, noise = record.counts(side), _noise_variance(record, predictor)
-    mean, ids = predictor.description.features(side), getattr(record.train, f"{side}s")
+    mean, ids = predictor.model.features(side), getattr(record.train, f"{side}s")
     features = mean.matrix(record.train._features(side), ids) if mean.encodings else None
     for draw in range(predictor.draws):
         centred = other[draw] - other[draw].mean(0)
@@ -117,22 +117,24 @@ def _centred(rows: np.ndarray, counts: np.ndarray) -> np.ndarray:
 
 def _noise_variance(record: Record, predictor: FactorPredictor) -> float:
     """Return it in units of the score."""
-    sd = record.error_sd or predictor.values["sigma"].mean()
-    return float((sd / predictor.link.slope(record.train.values.mean())) ** 2)
+    if record.error_sd:
+        return (record.error_sd / predictor.likelihood.unit) ** 2
+    return float(np.mean(predictor.likelihood.precision(predictor.values) ** -0.5) ** 2)
 
 
 def vectors(record: Record) -> dict[str, pd.DataFrame]:
     ids = {side: getattr(record.train, f"{side}s").rename(side) for side in SIDES}
     if compact := record.compact:  # its last row and two columns are for unknown ids
         users, items = (compact.arrays[f"{x}_mean"][:-1, :-2].astype(float) for x in SIDES)
-        link, shift, error = compact.description.link, 0.0, 0.0
+        likelihood, shift, error = compact.model.likelihood, 0.0, 0.0
     else:
         predictor = terms_of(record, "factors")
         users, items, error = _vectors_and_error(
             predictor, {x: np.arange(len(ids[x])) for x in SIDES}
         )
-        link, shift = predictor.link, np.mean(predictor.usual_occasion())
-    span, low = (link.span, link.low) if link.is_linear else (1.0, 0.0)
+        likelihood, shift = predictor.likelihood, np.mean(predictor.usual_occasion())
+    link = getattr(likelihood, "link", None)
+    span, low = (link.span, link.low) if link and link.is_linear else (1.0, 0.0)
     found = {
         "user": np.column_stack([span * users, np.ones(len(users))]),
         "item": np.column_stack([items, np.full(len(items), low + span * shift)]),
@@ -178,7 +180,7 @@ def of_the_mean(
         total = np.zeros((len(index[side]), matrix.shape[1]))
         for draws in runs:
             own, other = (
-                np.hstack(list(predictor.packed(x, index[x], draws))) for x in (side, FACING[side])
+                np.hstack(list(predictor.packed(x, index[x], draws))) for x in (side, OTHER[side])
             )
             total += own @ (other.T @ matrix.astype(other.dtype))
         return total / predictor.draws

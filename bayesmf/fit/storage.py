@@ -1,27 +1,27 @@
 """Saved models: one NetCDF file of plain arrays, described in docs/reference/file-format.md."""
 
+import ast
 import io
+import json
 import os
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from contextvars import copy_context
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import h5netcdf
+import numpy as np
 import pandas as pd
 import xarray as xr
 
 from bayesmf.errors import DataError
-from bayesmf.fit.record import Record
+from bayesmf.fit.record import Recipe, Record
 from bayesmf.fit.tree import from_tree
 from bayesmf.model.blocks import SIDES
-from bayesmf.model.description import Description
-from bayesmf.model.likelihoods.normal import Normal
-from bayesmf.model.likelihoods.ordinal import Ordinal
-from bayesmf.model.links import Link
-from bayesmf.model.means import History
-from bayesmf.model.terms import Bias, Interaction, Offset, Score, Term
+from bayesmf.model.likelihoods.location_scale import Link
+from bayesmf.model.likelihoods.own import GIVEN, Likelihood
 from bayesmf.runtime import memory
 from bayesmf.runtime.atomic import check_target, replacing
 from bayesmf.runtime.threads import blocks
@@ -81,7 +81,7 @@ def _write_group(dataset: xr.Dataset, group: h5netcdf.Group) -> None:
     dataset.dump_to_store(xr.backends.H5NetCDFStore(group, mode="w"), encoding=encoding)
 
 
-def read(path: Path) -> Record:
+def read(path: Path, likelihood: Likelihood | None = None) -> Record:
     """Read a whole file into memory, and leave it closed."""
     damaged = DataError(
         f"{path} is damaged, or is not a saved bayesmf model. Use a file that Fit.save or "
@@ -96,10 +96,15 @@ def read(path: Path) -> Record:
                 _check_format(tree, path)
                 memory.room_for(tree.nbytes, f"Loading {path}", "Free some memory.")
                 tree.load()
-            if tree.attrs["format_version"] == 1:
-                from_format_1(tree)
+            if "recipe" not in tree.attrs:
+                _migrate(tree)
             columns = {name: x.to_numpy() for name, x in tree["history"].data_vars.items()}
-            return from_tree(tree.drop_nodes("history"), pd.DataFrame(columns))
+            if likelihood and not any(
+                Likelihood.kind in x.attrs.get("model", "") for x in tree.descendants
+            ):
+                raise DataError(f"{path} has no likelihood of your own. Leave out likelihood=.")
+            (context := copy_context()).run(GIVEN.set, likelihood)
+            return context.run(from_tree, tree.drop_nodes("history"), pd.DataFrame(columns))
         except DataError:
             raise
         except _FAULTS as error:
@@ -162,28 +167,75 @@ def _seal_is_broken(file: BinaryIO) -> bool:
     return broken
 
 
-def from_format_1(tree: xr.DataTree) -> None:
-    """Describe each factor model by the variables and attributes that it has, in place."""
-    tree.attrs["estimate"] = "point" if "error_sd" in tree.attrs else "posterior"
+def _migrate(tree: xr.DataTree) -> None:
+    """Bring a tree in format 1 or 2 up to date, in place. They kept calls as text, and no prior."""
+    tree.attrs.setdefault("estimate", "point" if "error_sd" in tree.attrs else "posterior")
+    for old, new in (("model", "recipe"), ("automatic_model", "automatic_recipe")):
+        if old in tree.attrs:
+            tree.attrs[new] = _parsed(tree.attrs[old]).to_json()
+    mean = tree["observed_data"]["rating"].mean().item() if "observed_data" in tree else np.nan
     for node in tree.subtree:
-        if "population" in node.children:
-            description = implied(node["posterior"].to_dataset(), node["population"].attrs)
-            node["population"].attrs |= description.to_dataset().attrs
+        if "room" in node.attrs:
+            node.attrs["growth"] = node.attrs.pop("room")
+        if node.name in ("population", "compact") and node.parent is not None:
+            posterior = node.parent.children.get("posterior", node).to_dataset()
+            text = node.attrs.pop("description", None)
+            description = json.loads(text) if text else _implied(posterior, node.attrs)
+            node.attrs["model"] = json.dumps(_restated(description, posterior, mean))
 
 
-def implied(posterior: xr.Dataset, attrs: dict) -> Description:
-    terms: list[Term] = (
-        [Interaction(posterior.sizes["factor"])] if "factor" in posterior.sizes else []
-    )
-    terms += [Bias(side) for side in SIDES if f"{side}_bias" in posterior]
-    terms += [Offset()] if "offset" in posterior else []
-    return Description(
-        Score(tuple(terms)),
-        Link(attrs["link"], float(attrs["low"]), float(attrs["span"])),
-        Ordinal(levels=tuple(attrs["levels"])) if "cutpoints" in posterior else Normal(),
+def _parsed(text: str) -> Recipe:
+    """The text, such as ``"PMF(rank=30, link='identity')"``, is never run."""
+
+    def value(node: Any) -> Any:
+        if not isinstance(node, ast.Call):
+            return ast.literal_eval(node)
+        if isinstance(node.func, ast.Attribute):  # a NumPy number, such as np.int64(3)
+            return ast.literal_eval(node.args[0])
+        return Recipe(ast.unparse(node.func), {str(x.arg): value(x.value) for x in node.keywords})
+
+    with suppress(SyntaxError, *_FAULTS):
+        if isinstance(found := value(ast.parse(text, mode="eval").body), Recipe):
+            return found
+    return Recipe(text)
+
+
+def _implied(posterior: xr.Dataset, attrs: dict[Any, Any]) -> dict[str, Any]:
+    """Return format 2's description, from the variables and attributes that format 1 has."""
+    terms: list[Any] = [{"kind": "bias", "side": x} for x in SIDES if f"{x}_bias" in posterior]
+    terms += [{"kind": "offset"}] * ("offset" in posterior)
+    if "factor" in posterior.sizes:
+        terms.insert(0, {"kind": "interaction", "rank": posterior.sizes["factor"]})
+    likelihood: dict[str, Any] = {"kind": "normal"}
+    if "cutpoints" in posterior:
+        likelihood = {"kind": "ordinal", "levels": list(map(float, attrs["levels"]))}
+    means = {
+        name.removesuffix("_history_power"): [{"kind": "history", "power": float(power)}]
+        for name, power in attrs.items()
+        if name.endswith("_history_power")
+    }
+    link = {"name": attrs["link"], "low": float(attrs["low"]), "span": float(attrs["span"])}
+    return {"terms": terms, "likelihood": likelihood, "link": link, "means": means, "reported": []}
+
+
+def _restated(old: dict[str, Any], posterior: xr.Dataset, mean: float) -> dict[str, Any]:
+    """Return the saved form of the `Model` that a description tells of."""
+    link, likelihood = Link(**old["link"]), old["likelihood"]
+    likelihood.pop("span", None)
+    likelihood |= {
+        "jitter": likelihood.pop("blur", 0.0),
+        "link": {"kind": "link"} | old["link"],
+        "unit": link.span * link.slope(0.5 if np.isnan(mean) else link.to_unit(mean)),
+        "noise": {"kind": "noise", "sides": [x for x in SIDES if f"{x}_noise_shape" in posterior]},
+    }
+    block = {"kind": "block", "axis": None}
+    priors = [
         {
-            name.removesuffix("_history_power"): [History(power)]
-            for name, power in attrs.items()
-            if name.endswith("_history_power")
-        },
-    )
+            "kind": "unstated",
+            "block": block | {"hyperprior": {"kind": "hyperprior", "name": x}},
+            "means": means,
+        }
+        for x, means in old["means"].items()
+    ]
+    own = {name: old[name] for name in ("terms", "likelihood", "reported")}
+    return {"kind": "model", "priors": priors} | own

@@ -20,7 +20,7 @@ from bayesmf.data.feedback import has_values
 from bayesmf.data.pairs import Pairs
 from bayesmf.fit.factors import FactorPredictor
 from bayesmf.fit.record import Record
-from bayesmf.model.blocks import FACING, SIDES
+from bayesmf.model.blocks import OTHER, SIDES
 from bayesmf.model.context import Covariate
 from bayesmf.model.parts import State
 from bayesmf.runtime.threads import blocks, share_out
@@ -37,18 +37,17 @@ def identified(record: Record) -> xr.Dataset:
         return xr.Dataset()
     train, likelihood, values = record.train, predictor.likelihood, predictor.values
     pairs = record.training_pairs[np.random.default_rng(0).permutation(len(train))[:_PAIRS]]
-    location = predictor.link(predictor.scores(pairs))
-    expected = predictor.predictive(pairs).expected if likelihood.is_bounded else location
-    slope = np.mean(predictor.link.slope(location))
+    scores = predictor.scores(pairs)
+    expected = predictor.expected(scores, pairs)
     sizes = _sizes(record, predictor) | contributions(predictor, train, pairs)
-    sizes = {name: slope * x for name, x in sizes.items()}
-    if "sigma" in values:
-        sizes["sigma"] = _noise_sd(predictor, record.training_pairs)
-    # A latent rating's scale is barely identified, so sizes are shrunk as its spread is.
-    sds = expected.std(1), location.std(1)
-    gain = np.divide(*sds, out=np.ones(predictor.draws), where=sds[1] > 0)
+    if likelihood.noise and "sigma" in values:
+        sizes["sigma"] = _noise_sd(predictor, record.training_pairs) / likelihood.unit
+    gain = np.full(predictor.draws, likelihood.unit)
+    if not likelihood.line:
+        np.divide(expected.std(1), scores.std(1), out=gain, where=scores.std(1) > 0)
     found = {"mean_rating": expected.mean(1)} | likelihood.for_summary(sizes, gain)
-    found |= {name: values[name] for name in predictor.description.reported}
+    scalars = (name for name, x in likelihood.start().items() if not x.ndim)
+    found |= {name: values[name] for name in (*scalars, *predictor.model.reported)}
     posterior, samples = predictor.posterior, ("chain", "draw")
     coords = {name: np.arange(posterior.sizes[name]) for name in samples}
     shape = tuple(map(len, coords.values()))
@@ -71,7 +70,7 @@ def _sizes(record: Record, predictor: FactorPredictor) -> State:
     for side in SIDES:
         means[side], covariances[side] = _moments(predictor, side, record.counts(side))
     variances = {
-        f"{x}_sd": np.einsum("sd,sde,se->s", means[FACING[x]], covariances[x], means[FACING[x]])
+        f"{x}_sd": np.einsum("sd,sde,se->s", means[OTHER[x]], covariances[x], means[OTHER[x]])
         for x in SIDES
     }
     users, items = (x[:, : predictor.rank, : predictor.rank] for x in covariances.values())
@@ -99,9 +98,7 @@ def _moments(predictor: FactorPredictor, side: str, counts: np.ndarray) -> list[
 def _noise_sd(predictor: FactorPredictor, pairs: Pairs) -> np.ndarray:
     """Return its root mean square over the pairs. Rows' weights trade against the overall level."""
     pairs = pairs[:: 1 + len(pairs) // (5 * _PAIRS)]
-    weight = predictor.noise_weight("user", pairs.users) * predictor.noise_weight(
-        "item", pairs.items
-    )
+    weight = predictor.pair_weight(pairs)
     return predictor.values["sigma"] * np.sqrt(np.mean(1 / weight, axis=1))
 
 
@@ -134,9 +131,9 @@ def _of_features(
     predictor: FactorPredictor, train: Ratings, side: str, pairs: Pairs
 ) -> list[tuple[str, np.ndarray]]:
     """A feature adds to a row's bias, and to its factors, which the facing row's multiply."""
-    if not (mean := predictor.description.features(side)).encodings:
+    if not (mean := predictor.model.features(side)).encodings:
         return []
-    own, facing = (getattr(pairs, f"{x}s") for x in (side, FACING[side]))
+    own, facing = (getattr(pairs, f"{x}s") for x in (side, OTHER[side]))
     design, values = (
         mean.matrix(train._features(side), getattr(train, f"{side}s")[own]),
         predictor.values,
@@ -148,7 +145,7 @@ def _of_features(
         for draw in range(predictor.draws):
             factors = matrix @ values[f"{side}_factors_features"][draw, columns]
             factors -= factors.mean(0)  # what all rows share is the facing row's own effect
-            share = np.vecdot(factors, values[f"{FACING[side]}_factors"][draw, facing])
+            share = np.vecdot(factors, values[f"{OTHER[side]}_factors"][draw, facing])
             if f"{side}_bias_features" in values:
                 share += matrix @ values[f"{side}_bias_features"][draw, columns]
             sds[draw] = share.std()
@@ -159,14 +156,14 @@ def _of_features(
 def describe(record: Record) -> str:
     """Return the text of a fit's repr."""
     facts = _facts(record)
-    return f"<Fit of {record.model}\n {facts['Method']}, from {facts['Data']}\n {facts['Status']}>"
+    return f"<Fit of {record.recipe}\n {facts['Method']}, from {facts['Data']}\n {facts['Status']}>"
 
 
 def html(record: Record) -> str:
     """Return a fit's repr for a notebook. A loaded file's text is never markup or mathematics."""
     rows = "".join(
         f'<tr><th>{name}</th><td style="text-align: left">{escape(text)}</td></tr>'
-        for name, text in ({"Fit of": record.model} | _facts(record)).items()
+        for name, text in ({"Fit of": repr(record.recipe)} | _facts(record)).items()
     ).replace("$", "<span>$</span>")
     return f'<table class="tex2jax_ignore mathjax_ignore">{rows}</table>'
 

@@ -18,7 +18,7 @@ from bayesmf.data.pairs import Pairs
 from bayesmf.errors import DataError
 from bayesmf.fit.compact import CompactPredictor
 from bayesmf.fit.predictors import Predictor
-from bayesmf.fit.record import Automatic, ErrorProfile, Record
+from bayesmf.fit.record import Automatic, ErrorProfile, Recipe, Record
 from bayesmf.model.blocks import SIDES
 
 
@@ -50,9 +50,9 @@ def tables_in(group: xr.Dataset) -> dict[str, Any]:
     return fields
 
 
-_TEXT = ("model", "method", "status", "message")
+_TEXT = ("method", "status", "message")
 _NUMBERS = ("error_sd", "excess_error", "threshold")
-_AUTOMATIC = ("automatic_model", "automatic_until")
+_AUTOMATIC = ("automatic_recipe", "automatic_until")
 
 
 def to_tree(record: Record) -> xr.DataTree:
@@ -88,11 +88,16 @@ def to_tree(record: Record) -> xr.DataTree:
     groups["constant_data"] = groups["constant_data"].assign_coords(pairs.coords)
     tree = xr.DataTree.from_dict({name: read_only(group) for name, group in groups.items()})
     tree.attrs = {name: getattr(record, name) for name in _TEXT}
+    tree.attrs |= {"model": repr(record.recipe), "recipe": record.recipe.to_json()}
     tree.attrs |= {"predictor": record.predictor.kind, "bayesmf_version": version("bayesmf")}
     tree.attrs["estimate"] = "posterior" if record.is_posterior else "point"
     tree.attrs |= {name: x for name in _NUMBERS if (x := getattr(record, name)) is not None}
     if record.automatic is not None:
-        tree.attrs |= dict(zip(_AUTOMATIC, record.automatic, strict=True))
+        tree.attrs |= dict(
+            zip(
+                _AUTOMATIC, (record.automatic.recipe.to_json(), record.automatic.until), strict=True
+            )
+        )
     if record.error_profile is not None:
         tree.attrs["error_profile"] = np.array(record.error_profile)
     return tree
@@ -160,7 +165,8 @@ def from_tree(tree: xr.DataTree, history: pd.DataFrame) -> Record:
     return Record(
         predictor=predictor,
         train=train,
-        automatic=Automatic(asked, int(until)) if asked else None,
+        recipe=Recipe.from_json(tree.attrs["recipe"]),
+        automatic=Automatic(Recipe.from_json(asked), int(until)) if asked else None,
         is_posterior=tree.attrs["estimate"] == "posterior",
         error_profile=_error_profile(tree),
         fitted_item_counts=None if fitted is None else fitted.to_numpy(),

@@ -6,7 +6,7 @@ rows' distance from their optimum would give their ratings away. So would a warm
 
 from dataclasses import replace
 from inspect import signature
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -18,7 +18,7 @@ from bayesmf.errors import DataError
 from bayesmf.fit.entries import with_entries
 from bayesmf.fit.fold_in import new_entries
 from bayesmf.fit.predictors import BlendPredictor
-from bayesmf.fit.record import Record, model_from
+from bayesmf.fit.record import STATE, Record
 from bayesmf.fit.top import look_up_known
 from bayesmf.model.blocks import SIDES, Side
 
@@ -33,32 +33,12 @@ near the optimum that less would gain nothing. After many, weak factors need a f
 AFTER_A_CHOICE = 0.03
 """The most ``tol`` when ``"auto"`` chooses again, since another likelihood moves the optimum."""
 
-STATE = "sampler_state"
-"""The group from which a Gibbs run can go on."""
 
-
-class WarmStart(NamedTuple):
-    """What a model's ``fit`` or ``sample`` is given in place of ratings, if it can start warm.
-
-    ``last`` holds an earlier fit's variables, with one value for each of its chains.
-    """
-
-    train: Ratings
-    last: xr.Dataset
-
-
-def packed(model: Any, train: Ratings, last: xr.Dataset | None) -> Ratings | WarmStart:
-    """Return what to give a model, so that it starts from ``last`` if it can."""
-    return (
-        WarmStart(train, last)
-        if last is not None and getattr(model, "_starts_warm", False)
-        else train
-    )
-
-
-def unpacked(given: Any) -> tuple[Any, xr.Dataset | None]:
-    """Return the ratings that a model was given, and any values to start from."""
-    return given if isinstance(given, WarmStart) else (given, None)
+def warm(model: Any, method: str, last: xr.Dataset | None, train: Ratings, **options: Any) -> Any:
+    """Call a model's ``fit`` or ``sample``, from an earlier fit's ``last`` values if it can."""
+    if hasattr(model, "_warm"):
+        return model._warm(method, last, train, **options)
+    return getattr(model, method)(train, **options)
 
 
 def without_state(record: Record) -> Record:
@@ -73,7 +53,7 @@ def resume(record: Record, draws: int, checkpoint: Any, progress: bool | None) -
             "Only a posterior from the Gibbs sampler can be resumed, and only until ratings or ids "
             f"are added. {cure} instead."
         )
-    return model_from(record.model)._resume(record, draws, checkpoint, progress)
+    return record.recipe.make()._resume(record, draws, checkpoint, progress)
 
 
 def update(record: Record, ratings: Any, withheld: Any, options: dict[str, Any]) -> Record:
@@ -91,13 +71,12 @@ def update(record: Record, ratings: Any, withheld: Any, options: dict[str, Any])
         float(np.interp(unlearned / len(train), [*x], [*x.values()])) for x in (TOLERANCE, TUNE)
     )
     if (automatic := record.automatic) and len(train) >= automatic.until:
-        model, automatic, tol = model_from(automatic.model), None, min(tol, AFTER_A_CHOICE)
+        model, automatic, tol = automatic.recipe.make(), None, min(tol, AFTER_A_CHOICE)
     last = None if predictor is None else predictor.posterior.isel(draw=-1, drop=True)
-    given = packed(model, replace(train), last)
     usual: dict[str, Any] = {"tune": round(tune)} if record.is_posterior else {}
-    if record.method in ("map", "variational EM") and isinstance(given, WarmStart):
+    if record.method in ("map", "variational EM") and hasattr(model, "_warm"):
         usual = {"tol": tol}
-    fresh = learned(record, model, given, usual, options)
+    fresh = learned(record, model, replace(train), last, usual, options)
     return replace(fresh, automatic=automatic or fresh.automatic)
 
 
@@ -114,15 +93,20 @@ def model_of(record: Record, change: str, *, as_asked: bool = False) -> Any:
             "A blend keeps neither its members' models nor its validation ratings. "
             f"Fit and blend the members again, {change}."
         )
-    return model_from(record.automatic.model if as_asked and record.automatic else record.model)
+    return (record.automatic if as_asked and record.automatic else record).recipe.make()
 
 
 def learned(
-    record: Record, model: Any, given: Any, usual: dict[str, Any], options: dict[str, Any]
+    record: Record,
+    model: Any,
+    train: Ratings,
+    last: Any,
+    usual: dict[str, Any],
+    options: dict[str, Any],
 ) -> Record:
     """Return a point fit for a point fit, and for a posterior one of the same size."""
     if record.is_posterior and (predictor := record.factor_model):
-        method, sizes = model.sample, predictor.posterior.sizes
+        method, sizes = "sample", predictor.posterior.sizes
         size: dict[str, Any] = {"chains": sizes["chain"], "draws": sizes["draw"]}
         if STATE in record.groups:  # a run that was interrupted is smaller than was asked
             plan = record.groups[STATE].attrs
@@ -133,9 +117,9 @@ def learned(
     elif unused := sorted(options.keys() & {"draws", "tune", "thin", "chains", "hyperparameters"}):
         raise DataError(f"This is a point fit, so {unused[0]} has no use. Leave it out.")
     else:
-        method = model.fit
-    _check_names(method, options)
-    return method(given, **usual | options)._record
+        method = "fit"
+    _check_names(getattr(model, method), options)
+    return warm(model, method, last, train, **usual | options)._record
 
 
 def _check_names(method: Any, options: dict[str, Any]) -> None:
@@ -160,7 +144,7 @@ def without(record: Record, users: Any, items: Any, options: dict[str, Any]) -> 
         known = getattr(train, f"{side}s")
         gone[side] = np.zeros(len(known), bool)
         gone[side][look_up_known(record, [] if given is None else given, side)[1]] = True
-    return learned(record, model, _rest(train, gone), _run_of(record, options), options)
+    return learned(record, model, _rest(train, gone), None, _run_of(record, options), options)
 
 
 def _run_of(record: Record, options: dict[str, Any]) -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""Engines that fit a `Spec`: point fits by L-BFGS or SGD, and the Gibbs and NUTS samplers."""
+"""The engines that fit a `Model`, and the driver that selects one, runs an engine and checks it."""

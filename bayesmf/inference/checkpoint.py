@@ -16,9 +16,9 @@ from bayesmf.data import Ratings, ShardedRatings
 from bayesmf.errors import DataError, DataWarning, warn
 from bayesmf.fit import storage
 from bayesmf.fit.fit import Fit
-from bayesmf.fit.record import Record
-from bayesmf.fit.updating import STATE
+from bayesmf.fit.record import STATE, Record
 from bayesmf.inference.plan import Plan
+from bayesmf.model.likelihoods.own import Likelihood
 from bayesmf.runtime.atomic import check_target
 
 SECONDS = 60
@@ -46,13 +46,15 @@ class Checkpoint:
         check_target(Path(path))
         return cls(Path(path), completed) if completed else cls(Path(path))
 
-    def earlier(self, run: str) -> Record | None:
+    def earlier(self, run: str, likelihood: Any) -> Record | None:
         """Return what the file holds of this run. A file of anything else is never replaced."""
         found = self.path.expanduser()
         if not found.exists() or not found.stat().st_size:
             return None
         try:
-            record = storage.read(self.path)
+            record = storage.read(
+                self.path, likelihood if isinstance(likelihood, Likelihood) else None
+            )
         except DataError as error:
             raise DataError(f"The checkpoint cannot be used. {error}") from error
         if STATE not in record.groups or record.groups[STATE].attrs["run"] != run:

@@ -2,24 +2,34 @@
 
 from dataclasses import replace
 from itertools import product
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import nnls
 
-from bayesmf.data import Ratings
 from bayesmf.data.pairs import Pairs
 from bayesmf.fit import estimates
+from bayesmf.fit.factors import FactorPredictor
 from bayesmf.fit.record import ErrorProfile, Record, novelty
 from bayesmf.fit.scoring import clipped_error
-from bayesmf.inference.validation import Validation, some_rows
-from bayesmf.model.blocks import SIDES
+from bayesmf.inference.em import Geometry, prior_precision
+from bayesmf.inference.holdout import Residuals, some_rows
+from bayesmf.model.blocks import SIDES, Side
+from bayesmf.model.model import Model
+from bayesmf.model.parts import State
+
+_FEEDBACK = 1.4
+"""A factor moves this much further than it would alone, since the factors other it follow.
+Validation slices of real ratings ask for 1.2 to 1.6."""
+
+_MOST_RATINGS = 20_000
+_MOST_ENTRIES = 1 << 20
+_LEAST_CURVATURE = 1e-3
+"""As a share of an entry's whole curvature. Without a penalty, one rating can be all of it."""
+
 
 _LEAST_ERROR = 0.01
 """As a share of the ratings' sd. A fit that expected none would find every rating impossible."""
-
-MOST_MISSES = 1 << 20
-"""More would cost memory, and tell nothing more."""
 
 _HALVES = (1.0, 3.0, 10.0, 30.0, 100.0)
 _LEAST_FLOOR = 0.1
@@ -28,50 +38,20 @@ _NEWCOMERS = 2000
 _WELL_KNOWN = 10
 
 
-class Misses(NamedTuple):
-    """Errors on unseen ratings, with how many ratings the fit had of each one's user and item."""
-
-    errors: np.ndarray
-    user_counts: np.ndarray
-    item_counts: np.ndarray
-
-    @classmethod
-    def of(cls, fitted: Ratings, pairs: Pairs, errors: np.ndarray, less: int = 0) -> Self:
-        users, items = (np.append(fitted._counts[side] - less, 0) for side in SIDES)
-        return cls(errors, users[pairs.users], items[pairs.items])
-
-    @classmethod
-    def left_out(cls, fitted: Ratings, pairs: Pairs, errors: np.ndarray) -> Self:
-        """For training ratings, each of which does not count towards its own user and item."""
-        return cls.of(fitted, pairs, errors, less=1)
-
-    @classmethod
-    def held_out(cls, fitted: Ratings, held: Validation, means: np.ndarray) -> Self:
-        return cls.of(fitted, held.pairs, held.missed_by(means))
-
-    @classmethod
-    def joined(cls, parts: list[Self]) -> Self:
-        return cls(*map(np.concatenate, zip(*parts, strict=True)))
-
-    @property
-    def rmse(self) -> float:
-        return float(np.sqrt(np.mean(np.square(self.errors, dtype=float))))
-
-
-def with_expected_error(record: Record, misses: Misses, rmse: float | None = None) -> Record:
+def with_expected_error(record: Record, residuals: Residuals, rmse: float | None = None) -> Record:
     """Return a point fit that expects these errors, or errors like them with this ``rmse``."""
     least = _LEAST_ERROR * float(record.train._sd)
-    record = replace(record, error_sd=max(misses.rmse if rmse is None else rmse, least))
-    if len(misses.errors) < _FEWEST_FOR_A_PROFILE or misses.rmse <= least:
+    record = replace(record, error_sd=max(residuals.rmse if rmse is None else rmse, least))
+    if len(residuals.errors) < _FEWEST_FOR_A_PROFILE or residuals.rmse <= least:
         return record
-    size = min(len(misses.errors) // 4, _NEWCOMERS)
-    profile = _profile(Misses.joined([misses, *_as_newcomers(record, size)]))
-    average = float(profile.at(misses.user_counts, misses.item_counts).mean())
+    size = min(len(residuals.errors) // 4, _NEWCOMERS)
+    profile = _profile(Residuals.joined([residuals, *_as_newcomers(record, size)]))
+    average = float(profile.at(residuals.user_counts, residuals.item_counts).mean())
     sizes = {x: getattr(profile, x) / average for x in ("floor", "user_excess", "item_excess")}
     return replace(record, error_profile=profile._replace(**sizes))
 
 
-def _as_newcomers(record: Record, size: int) -> list[Misses]:
+def _as_newcomers(record: Record, size: int) -> list[Residuals]:
     """Predict some training ratings with the user hidden, and then with the item hidden.
 
     Where every user has many ratings, nothing else shows what a new one costs. The side that
@@ -87,19 +67,23 @@ def _as_newcomers(record: Record, size: int) -> list[Misses]:
             unknown = {f"{hidden}s": np.full_like(pairs.users[at], -1)}
             means = estimates.means(record, replace(pairs[at], **unknown))  # type: ignore[arg-type]
             seen = {f"{hidden}_counts": 0 * at, f"{known}_counts": counts[known][at]}
-            parts.append(Misses(clipped_error(means, values[at], train.scale), **seen))
+            parts.append(
+                Residuals(
+                    errors := clipped_error(means, values[at], train.scale), errors**2, **seen
+                )
+            )
     return parts
 
 
-def _profile(misses: Misses) -> ErrorProfile:
+def _profile(residuals: Residuals) -> ErrorProfile:
     """Return the profile under which Gaussian errors like these are most likely."""
-    squares = (misses.errors / misses.rmse) ** 2
+    squares = (residuals.errors / residuals.rmse) ** 2
     # Ratings with similar counts share a cell, so the search takes no longer for many.
-    users, items = (np.rint(2 * np.log2(x + 1)).astype(int) for x in misses[1:])
+    users, items = (np.rint(2 * np.log2(x + 1)).astype(int) for x in residuals[2:])
     cell = users * (items.max() + 1) + items
     sizes = np.bincount(cell)
     squares, users, items = (
-        np.bincount(cell, x)[sizes > 0] / sizes[sizes > 0] for x in (squares, *misses[1:])
+        np.bincount(cell, x)[sizes > 0] / sizes[sizes > 0] for x in (squares, *residuals[2:])
     )
     sizes, found = sizes[sizes > 0], {}
     for user_half, item_half in product(_HALVES, repeat=2):
@@ -113,3 +97,84 @@ def _profile(misses: Misses) -> ErrorProfile:
         profile = ErrorProfile(_LEAST_FLOOR + floor, user, user_half, item, item_half)
         found[profile] = sizes @ (np.log(variance) + squares / variance)
     return min(found, key=found.__getitem__)
+
+
+class Sample(NamedTuple):
+    """Some ``rows`` of the ratings in this process, with their errors when fitted and left out."""
+
+    rows: np.ndarray
+    pairs: Pairs
+    fitted: np.ndarray
+    errors: np.ndarray
+
+
+class LeftOut(NamedTuple):
+    """A point where an optimiser stopped, and its approximate leave-one-out predictions.
+
+    Leaving a rating out takes its gradient off each entry that it touches. That entry then moves by
+    one Newton step, under the curvature that its prior and its other ratings give it. Entries are
+    taken to be independent, which is close for biases. Factors are allowed `_FEEDBACK`.
+    """
+
+    model: Model
+    state: State
+    geometry: Geometry
+
+    def sample(self, predictor: FactorPredictor) -> Sample:
+        """Leave out each of a sample of the ratings. ``predictor`` is that of ``state``."""
+        ratings = self.model.ratings._local
+        rows = some_rows(ratings, _MOST_RATINGS)
+        parts = np.array_split(rows, -(-len(rows) * self.model.score.rank // _MOST_ENTRIES))
+        shift = np.concatenate([self._shift(part) for part in parts])
+        pairs = Pairs.of(ratings, predictor.columns)[rows]
+        fitted, left_out = (
+            clipped_error(
+                predictor.predictive(pairs, x).mean(), ratings.values[rows], ratings.scale
+            )
+            for x in (0, shift)
+        )
+        return Sample(rows, pairs, fitted, left_out)
+
+    def _shift(self, rows: np.ndarray) -> np.ndarray:
+        """Return how far each rating's score moves when it is left out."""
+        model, state = self.model, self.state
+        gradient, weight = (
+            x[:, None] for x in np.broadcast_arrays(*model.on_some(rows).expansion(state)[1:])
+        )
+        before: State = {}
+        after: State = {}
+        for side in model.sides:
+            design = self._design(side, state, rows, one=1)
+            # A variational fit also charges a row for the variance of the factors that face it.
+            doubt = self._design(side, self.geometry.variances, rows, one=0)
+            for name, at in model.score.blocks(side.name).items():
+                prior, index = model.prior_of[name], side.index[rows]
+                other, variance = (x[:, at].reshape(len(rows), -1) for x in (design, doubt))
+                own = prior.rows(state)[index]
+                step = (gradient * other - weight * variance * own) / self._rest(
+                    name, index, weight * (other**2 + variance)
+                )
+                step *= _FEEDBACK if prior.block.column_dims else 1
+                shape = len(rows), *prior.block.shape[1:]
+                before[name], after[name] = own.reshape(shape), (own - step).reshape(shape)
+        shift = self._products(after) - self._products(before)
+        for name, (groups, values) in model.effects.items():
+            squares = values[rows, None] ** 2
+            shift -= (gradient * squares / self._rest(name, groups[rows], weight * squares))[:, 0]
+        return shift
+
+    def _design(self, side: Side, values: State, rows: np.ndarray, one: int) -> np.ndarray:
+        score, index = self.model.score, side.other.index[rows]
+        other = {name: values[name][index] for name in score.blocks(side.other.name)}
+        return score.design(side.name, other, np.empty((len(rows), score.width(side.name))), one)
+
+    def _rest(self, name: str, index: np.ndarray, own: np.ndarray) -> np.ndarray:
+        """Return the curvature of these rows of a block, less one rating's ``own`` part of it."""
+        whole = self.geometry.curvature[name][index]
+        prior = prior_precision(self.model.prior_of[name], self.state)[index]
+        return np.maximum(whole - own, np.maximum(prior, _LEAST_CURVATURE * whole + 1e-30))
+
+    def _products(self, values: State) -> np.ndarray:
+        values = values | {"offset": np.zeros(())}
+        users, items = (self.model.score.packed(x.name, values) for x in self.model.sides)
+        return np.einsum("pt,pt->p", users, items)

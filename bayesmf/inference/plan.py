@@ -7,7 +7,8 @@ import xarray as xr
 
 from bayesmf.errors import DataError
 from bayesmf.fit.factors import FactorPredictor
-from bayesmf.model.spec import Spec
+from bayesmf.fit.record import STATE, Record
+from bayesmf.model.model import Model
 from bayesmf.runtime import cluster, memory, options
 
 KEPT = 250
@@ -19,12 +20,14 @@ LONGEST = 1000
 TUNE = {"gibbs": 150, "nuts": 500}
 """The default number of iterations of warm-up."""
 
+_SAVED = "draws", "tune", "chains", "thin", "growth", "tuning"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     """The options of `FactorModel.sample`.
 
-    ``room`` is how many times as long the run may still become. It is a power of two. ``tuning`` is
+    ``growth`` is how many times as long the run may still become: a power of two. ``tuning`` is
     the number of sweeps after which the priors' parameters are held, or None if they never are.
     """
 
@@ -34,7 +37,7 @@ class Plan:
     thin: int
     progress: bool | None
     client: Any = None
-    room: int = 1
+    growth: int = 1
     tuning: int | None = None
 
     def __post_init__(self) -> None:
@@ -69,7 +72,7 @@ class Plan:
             thin=1 if thin is None else thin,
             progress=progress,
             client=client,
-            room=LONGEST // KEPT if grows else 1,
+            growth=LONGEST // KEPT if grows else 1,
         )
         if sampler == "gibbs" and plan.tune and hyperparameters != "sampled":
             return replace(plan, tuning=plan.tune - plan.tune // 5)
@@ -79,6 +82,15 @@ class Plan:
                 "has none. Leave hyperparameters= out."
             )
         return plan
+
+    @classmethod
+    def of(cls, record: Record, progress: bool | None) -> Self:
+        """Return the plan of a Gibbs run, as far as it had grown."""
+        facts = record.groups[STATE].attrs
+        return cls(**{x: int(facts[x]) for x in _SAVED if x in facts}, progress=progress)
+
+    def facts(self) -> dict[str, int]:
+        return {name: int(x) for name in _SAVED if (x := getattr(self, name)) is not None}
 
     @property
     def kept(self) -> int:
@@ -95,14 +107,14 @@ class Plan:
     def doubled(self) -> Self:
         """Return the plan of a run twice as long, which keeps as many draws."""
         thin = 2 * self.thin
-        return replace(self, draws=self.kept * thin, thin=thin, room=self.room // 2)
+        return replace(self, draws=self.kept * thin, thin=thin, growth=self.growth // 2)
 
     def extended(self, draws: int) -> Self:
         """Return the plan of a run that is longer by exactly so many iterations."""
         options.whole("draws", draws, 0)
         if not draws:
             return self
-        longer = replace(self, draws=self.draws + draws, room=1)
+        longer = replace(self, draws=self.draws + draws, growth=1)
         if longer.kept == self.kept:
             raise DataError(
                 f"This run keeps one iteration in {self.thin}, so {draws} more would add no draw.",
@@ -110,11 +122,11 @@ class Plan:
             )
         return longer
 
-    def check_memory(self, spec: Spec, *, may_thin: bool = True) -> None:
+    def check_memory(self, model: Model, *, may_thin: bool = True) -> None:
         """Refuse a run whose draws cannot fit, and name the ``thin`` with which they would."""
-        layout, entries = spec.layout, spec.entries
-        a_draw = 4 * (entries + layout.user.size + layout.item.size) + 96 * layout.rank**2
-        working = self.chains * (40 * entries + 12 * len(layout.local)) + 24 * len(layout.local)
+        entries, local = model.entries, len(model.ratings._local)
+        a_draw = 4 * (entries + model.user.size + model.item.size) + 96 * model.score.rank**2
+        working = self.chains * (40 * entries + 12 * local) + 24 * local
         if self.client is not None:  # the chains work elsewhere, and their draws are joined here
             a_chain = working / self.chains + a_draw * self.kept
             if a_chain > (allowed := cluster.worker_memory(self.client)):

@@ -14,18 +14,19 @@ import xarray as xr
 
 from bayesmf.data import Ratings
 from bayesmf.data.pairs import Pairs
-from bayesmf.fit.factors import FactorPredictor, Populations, population_group
+from bayesmf.fit.factors import FactorPredictor, NewRows, population_group
 from bayesmf.fit.fit import Fit, announce
 from bayesmf.fit.predictors import Predictor
-from bayesmf.fit.record import Record, Status
-from bayesmf.inference.expected_error import Misses, with_expected_error
+from bayesmf.fit.record import Recipe, Record, Status
+from bayesmf.inference.expected_error import with_expected_error
+from bayesmf.inference.holdout import Residuals, set_aside
 from bayesmf.inference.iterations import Iterate, explain, follow
-from bayesmf.inference.validation import hold_out
 from bayesmf.model.blocks import SIDES
-from bayesmf.model.description import Description
-from bayesmf.model.links import Link
+from bayesmf.model.likelihoods.location_scale import Link
+from bayesmf.model.likelihoods.normal import Normal
+from bayesmf.model.model import Model
 from bayesmf.model.parts import State
-from bayesmf.model.terms import Bias, Interaction, Offset, Score, Term
+from bayesmf.model.terms import Bias, Interaction, Offset, Term
 from bayesmf.runtime import options
 from bayesmf.runtime.progress import fitting
 
@@ -42,7 +43,7 @@ class Run[T]:
     history: pd.DataFrame
     status: Status
     message: str
-    misses: Misses | None = None
+    residuals: Residuals | None = None
 
 
 class Trainer:
@@ -64,7 +65,7 @@ class Trainer:
         if tunes and validation is None and len(train) >= _FEWEST_TO_TUNE:
             validation = _TUNING_SHARE
         self.model, self.train, self._progress = model, train, progress
-        self.fitted, self.held_out = hold_out(train, validation, rng)
+        self.fitted, self.held_out = set_aside(train, validation, rng)
         self.holds_a_share = self.fitted is not train
 
     def run[T](
@@ -98,7 +99,7 @@ class Trainer:
 
         run = self._follow(scored(), max_iter, converges, detail)
         predicted = means(run.value, held_out.pairs)
-        return replace(run, misses=Misses.held_out(self.fitted, held_out, predicted))
+        return replace(run, residuals=held_out.residuals(self.fitted, [predicted]))
 
     def put_back(self) -> Ratings:
         """Return all the ratings, and free the copy of most of them that the trials ran on."""
@@ -109,7 +110,7 @@ class Trainer:
         """Run as many iterates as a trial kept. Its validation errors and its status carry over."""
         run = self._follow(iterates, trial.iteration, converges=False)
         history = run.history.join(trial.history.filter(like="validation"))
-        run = replace(run, history=history, misses=trial.misses)
+        run = replace(run, history=history, residuals=trial.residuals)
         if run.status == "interrupted":
             return run
         message = f"{trial.message} Then {run.iteration} iterations ran on all the ratings."
@@ -119,7 +120,7 @@ class Trainer:
         return Record(
             predictor=predictor,
             train=self.train,
-            model=repr(self.model),
+            recipe=Recipe.of(self.model),
             method=method,
             status=run.status,
             message=run.message,
@@ -131,12 +132,12 @@ class Trainer:
     def finish(self, run: Run[Any], predictor: Predictor, method: str) -> Fit:
         """Return the fit, which expects errors like the run's, and warn if it did not end well."""
         record = self.record(run, predictor, method, self.error_sd(run))
-        return announce(with_expected_error(record, run.misses) if run.misses else record)
+        return announce(with_expected_error(record, run.residuals) if run.residuals else record)
 
     def error_sd(self, run: Run[Any]) -> float:
         """Return the RMSE to expect. A flexible model's training error says nothing of it."""
         sd = float(self.train.values.std())
-        return max(run.misses.rmse, 0.01 * sd) if run.misses else sd
+        return max(run.residuals.rmse, 0.01 * sd) if run.residuals else sd
 
     def _follow[T](
         self, iterates: Iterator[Iterate[T]], max_iter: int, converges: bool, detail: str = ""
@@ -188,7 +189,7 @@ def one_draw(variables: dict[str, tuple[tuple[str, ...], Any]], **labels: Any) -
 
 
 def factor_predictor(
-    train: Ratings, state: State, populations: Populations, link: Link | None = None
+    train: Ratings, state: State, new_rows: NewRows, link: Link | None = None
 ) -> FactorPredictor:
     """Return the predictor that adds up whichever of an offset, biases and factors it is given.
 
@@ -200,5 +201,6 @@ def factor_predictor(
     terms: list[Term] = [Offset()] if "offset" in state else []
     terms += [Interaction(state["user_factors"].shape[1])] if "user_factors" in state else []
     terms += [Bias(side) for side in SIDES if f"{side}_bias" in state]
-    population = population_group([[populations]], Description(Score(tuple(terms)), link or Link()))
-    return FactorPredictor(one_draw(variables, user=train.users, item=train.items), population)
+    model = Model(tuple(terms), Normal(link=link, unit=link.span) if link else Normal())
+    posterior = one_draw(variables, user=train.users, item=train.items)
+    return FactorPredictor(model, posterior, population_group([[new_rows]]))

@@ -61,14 +61,14 @@ def draw_regression(
     weights: np.ndarray,
     prior_ratio: np.ndarray,
     noise: np.ndarray,
-    overshoot: float,
+    relaxation: float,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Draw each weight of a sparse regression in turn, and return them with the new residuals.
 
     Weight ``k`` adds ``scale[i] * weights[k]``, times any value of that entry, to each of its
     ``members`` ``i``, whose residuals have ``row_precision[i]``. Each column is a regression of its
     own. Both the prior's precision ``prior_ratio`` and the standard normal ``noise`` are relative
-    to that column's unit of precision. ``overshoot`` is as in `row_draws.draw_rows`.
+    to that column's unit of precision. ``relaxation`` is as in `rows.draw_rows`.
     """
     width, left = weights.shape[1], aligned(residuals)
     stride, new = left.shape[1], weights.copy()
@@ -76,9 +76,9 @@ def draw_regression(
     change = np.zeros(stride, left.dtype)
     for k in range(len(weights)):
         first, own = starts[k], members[starts[k] : starts[k + 1]]
-        evidence = 0.0
+        curvature = 0.0
         for n, i in enumerate(own):
-            evidence += weighted[i] * scale[i] * _entry(values, first + n) ** 2
+            curvature += weighted[i] * scale[i] * _entry(values, first + n) ** 2
         for d in range(0, stride, lanes(left)):
             sums = splat(left.dtype.type(0))
             for n, i in enumerate(own):
@@ -88,7 +88,7 @@ def draw_regression(
             store(change, d, sums)
         for d in range(width):
             new[k, d] = _redrawn(
-                weights[k, d], evidence, change[d], prior_ratio[k, d], noise[k, d], overshoot
+                weights[k, d], curvature, change[d], prior_ratio[k, d], noise[k, d], relaxation
             )
             change[d] = weights[k, d] - new[k, d]
         for d in range(0, stride, lanes(left)):
@@ -102,33 +102,33 @@ def draw_regression(
 @kernel
 def regression_steps(
     gram: np.ndarray,
-    slopes: np.ndarray,
+    gradients: np.ndarray,
     weights: np.ndarray,
     prior_ratio: np.ndarray,
     noise: np.ndarray,
-    overshoot: float,
+    relaxation: float,
 ) -> np.ndarray:
-    """Return how far `draw_regression` moves the weights, from a `packed_gram` and their slopes."""
-    steps = slopes.copy()  # each row becomes a step once its turn has come
+    """Return how far `draw_regression` moves the weights, from a `packed_gram` and gradients."""
+    steps = gradients.copy()  # each row becomes a step once its turn has come
     for k in range(len(weights)):
         first = k * (k + 1) // 2
         for earlier in range(k):
             for d in range(weights.shape[1]):
                 steps[k, d] -= gram[first + earlier] * steps[earlier, d]
         for d in range(weights.shape[1]):
-            old, bend = weights[k, d], np.float64(gram[first + k])
-            new = _redrawn(old, bend, steps[k, d], prior_ratio[k, d], noise[k, d], overshoot)
+            old, curvature = weights[k, d], np.float64(gram[first + k])
+            new = _redrawn(old, curvature, steps[k, d], prior_ratio[k, d], noise[k, d], relaxation)
             steps[k, d] = new - old
     return steps
 
 
 @kernel
 def _redrawn(
-    weight: float, bend: float, slope: float, prior: float, noise: float, overshoot: float
+    weight: float, curvature: float, gradient: float, prior: float, noise: float, relaxation: float
 ) -> float:
-    precision = bend + prior
-    mean = (slope + bend * weight) / precision
-    return mean + overshoot * (mean - weight) + np.sqrt((1 - overshoot**2) / precision) * noise
+    precision = curvature + prior
+    mean = (gradient + curvature * weight) / precision
+    return mean + relaxation * (mean - weight) + np.sqrt((1 - relaxation**2) / precision) * noise
 
 
 @kernel
@@ -175,12 +175,12 @@ def regression_sums(
     size: int,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return each group's sums of ``weight value^2`` and of ``weight value (target - score)``."""
-    bend, slope = np.zeros(size), np.zeros(size)
+    curvature, gradient = np.zeros(size), np.zeros(size)
     for k in range(groups.size):
         group, weighted = np.uintp(groups[k]), weights[k] * _entry(values, k)
-        bend[group] += weighted * _entry(values, k)
-        slope[group] += weighted * (targets[k] - scores[k])
-    return bend, slope
+        curvature[group] += weighted * _entry(values, k)
+        gradient[group] += weighted * (targets[k] - scores[k])
+    return curvature, gradient
 
 
 @kernel

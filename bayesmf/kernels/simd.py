@@ -160,6 +160,13 @@ def aligned_zeros(rows: int, width: int, like: np.ndarray) -> np.ndarray:
     return spare[skip : skip + rows * stride].reshape(rows, stride)
 
 
+def frozen(array: Any) -> np.ndarray:
+    """Return a read-only view. numba would compile again if only some data were read-only."""
+    view = np.asarray(array).view()
+    view.flags.writeable = False
+    return view
+
+
 def aligned(matrix: np.ndarray) -> np.ndarray:
     """Copy a matrix into `aligned_zeros`."""
     out = aligned_zeros(matrix.shape[0], matrix.shape[1], matrix)

@@ -1,7 +1,7 @@
 """Mean functions: what is known of a row apart from its ratings, as a shift of its prior."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Self
 
@@ -15,7 +15,7 @@ from bayesmf.data import features
 from bayesmf.errors import DataWarning, show, warn
 from bayesmf.model.blocks import Axis, Side
 from bayesmf.model.encodings import Encoding, encoding_of
-from bayesmf.model.parts import Data, Part, Symbols
+from bayesmf.model.parts import Data, Part, State
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,11 +40,10 @@ class Design:
         fields = "rows", "columns", "values"
         return {f"{name}_{x}": ((f"{name}_entry",), getattr(self, x)) for x in fields}
 
-    def declare(self, model: Symbols, weights: Any) -> Any:
+    def declare(self, model: Any, weights: Any) -> Any:
         rows, columns, values = (model[name] for name in self.data())
-        return kernels.graph.sparse_dot(
-            values, weights, rows, columns, model.dim_lengths[self.side.name]
-        )  # type: ignore[attr-defined]
+        size = model.dim_lengths[self.side.name]
+        return kernels.graph.sparse_dot(values, weights, rows, columns, size)
 
     def times(self, weights: np.ndarray, power: int = 1) -> np.ndarray:
         return self.matrix**power @ weights
@@ -72,25 +71,46 @@ class Design:
         return starts, members, values, np.ones(self.side.size, np.float32)
 
 
-@dataclass(frozen=True)
-class PriorMean(Part, ABC):
-    """Shifts a row's prior by ``design @ weights``. A block ``B`` has the weights ``B_<kind>``."""
+@dataclass(frozen=True, eq=False)
+class MeanFunction(Part, ABC):
+    """Shifts a row's prior by ``design @ weights``. A block ``B`` has the weights ``B_<kind>``.
+
+    `Model.with_mean` gives it the ``side`` whose rows it shifts, and the ``prior`` of its weights:
+    one Gaussian at zero, with independent entries.
+    """
+
+    side: Any = field(default=None, kw_only=True)
+    prior: Any = field(default=None, kw_only=True)
 
     @abstractmethod
-    def design(self, side: Side) -> Design:
+    def design_of(self, side: Side) -> Design:
         """Return the design of the training rows, or of rows that are being folded in."""
 
+    @property
+    def design(self) -> Design:
+        """That of the training rows, which a side's factors and biases share."""
+        if self.kind not in self.side.designs:
+            self.side.designs[self.kind] = self.design_of(self.side)
+        return self.side.designs[self.kind]
 
-@dataclass(frozen=True)
-class History(PriorMean):
+    @property
+    def name(self) -> str:
+        return self.prior.block.name
+
+    def weights(self, state: State) -> np.ndarray:
+        return self.prior.rows(state)
+
+
+@dataclass(frozen=True, eq=False)
+class History(MeanFunction):
     """``count ** -power`` times the sum of weights over a row's rated and withheld pairs."""
 
     kind = "history"
     power: float
 
-    def design(self, side: Side) -> Design:
+    def design_of(self, side: Side) -> Design:
         scale = np.maximum(side.history_counts, 1.0) ** -self.power
-        return _PairDesign(side, side.facing, side.history, side.facing.history, scale)
+        return _PairDesign(side, side.other, side.history, side.other.history, scale)
 
 
 class _PairDesign(Design):
@@ -103,11 +123,11 @@ class _PairDesign(Design):
     def data(self) -> Data:
         return {
             f"history_{self.side.name}_index": (("pair",), self.rows),
-            f"history_{self.side.other}_index": (("pair",), self.columns),
+            f"history_{self.side.other.name}_index": (("pair",), self.columns),
             f"{self.side.name}_history_scale": ((self.side.name,), self.values),
         }
 
-    def declare(self, model: Symbols, weights: Any) -> Any:
+    def declare(self, model: Any, weights: Any) -> Any:
         rows, columns, scale = (model[name] for name in self.data())
         return scale[:, None] * kernels.graph.pair_sum(weights, rows, columns, scale.shape[0])
 
@@ -115,15 +135,15 @@ class _PairDesign(Design):
         return self.values[:, None] ** power * self.side.history_sums(weights)
 
     def transposed_times(self, rows: np.ndarray, power: int = 1) -> np.ndarray:
-        return self.side.facing.history_sums(self.values[:, None] ** power * rows)
+        return self.side.other.history_sums(self.values[:, None] ** power * rows)
 
     @cached_property
     def by_column(self) -> tuple[Any, ...]:
-        return *self.side.facing.history_groups[:2], None, self.values.astype(np.float32)
+        return *self.side.other.history_groups[:2], None, self.values.astype(np.float32)
 
 
 @dataclass(frozen=True, eq=False)
-class Features(PriorMean):
+class Features(MeanFunction):
     """``sum_g F_g W_g``, where ``F_g`` encodes column ``g`` of a side's table of features."""
 
     kind = "features"
@@ -155,9 +175,9 @@ class Features(PriorMean):
         rows = features.rows_for(table, ids)
         return hstack([encode(rows[encode.column]) for encode in self.encodings], format="csr")
 
-    def design(self, side: Side) -> Design:
+    def design_of(self, side: Side) -> Design:
         entries = self.matrix(side.ratings._features(side.name), side.ids).tocoo()
         names = [name for encoding in self.encodings for name in encoding.names]
-        axis = Axis(f"{side.name}_feature", len(names), names)
+        axis = Axis(f"{side.name}_feature", len(names), tuple(names))
         rows, columns = (x.astype(np.int32) for x in entries.coords)
         return Design(side, axis, rows, columns, entries.data)

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from bayesmf.model.blocks import Block, Hyperprior, Side
+from bayesmf.model.likelihoods.base import NOISE_SHARE, Family
 from bayesmf.runtime import options
 
 _SIZES = ("noise_sd", "user_sd", "item_sd", "interaction_sd")
@@ -52,3 +54,24 @@ class Priors:
         given = {name: x for name in _SIZES if (x := getattr(self, name)) is not None}
         firm = size in given or not given
         return float(given.get(size, default)), float(self.strength) if firm else 1.0
+
+
+class Sizes:
+    """The blocks of a model of some ratings, with the sizes that ``priors`` expects of them."""
+
+    def __init__(self, priors: Priors | None, likelihood: Family, rank: int) -> None:
+        self.priors, self.likelihood, self.rank = priors or Priors(), likelihood, rank
+        self.sd, self.unit = likelihood.sd, likelihood.unit
+
+    def noise(self) -> Hyperprior:
+        return Hyperprior("noise", *self.priors._held("noise_sd", NOISE_SHARE * self.sd))
+
+    def factors(self, side: Side) -> Block:
+        # By default the dot product is expected to have a fifth of the ratings' variance.
+        size, strength = self.priors._held("interaction_sd", 0.2**0.5 * self.sd)
+        sd = ((size / self.unit) ** 2 / self.rank) ** 0.25
+        return Block(Hyperprior(f"{side.name}_factors", sd, strength), side, self.rank, ("factor",))
+
+    def bias(self, side: Side) -> Block:
+        size, strength = self.priors._held(f"{side.name}_sd", 0.4 * self.sd)
+        return Block(Hyperprior(f"{side.name}_bias", size / self.unit, strength), side)

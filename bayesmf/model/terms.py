@@ -1,23 +1,23 @@
-"""The terms that add up to a pair's score, and their sum."""
+"""The terms that add up to a pair's score, and their sum. A new one is usually an `Effect`."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from bayesmf.data.pairs import Pairs
 from bayesmf.errors import DataWarning, warn
-from bayesmf.model.blocks import FACING, SIDES
-from bayesmf.model.parts import Part, Symbols
+from bayesmf.model.blocks import OTHER, SIDES
+from bayesmf.model.parts import Data, Part, Symbols
 
 
 @dataclass(frozen=True)
 class Term(Part):
     """A share of the score: the product of a user's row and an item's, where no row counts as 1."""
 
-    has_level: ClassVar[bool] = False
+    has_intercept: ClassVar[bool] = False
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -28,11 +28,14 @@ class Term(Part):
     def width(self) -> int:
         return 1
 
+    def data(self) -> Data:
+        return {}
+
     def block(self, side: str) -> str | None:
         """Return the variable that has its row for each member of a side."""
         return None
 
-    def level(self, side: str, values: Symbols) -> Any:
+    def intercept(self, side: str, values: Symbols) -> Any:
         """Return its share for each row of a side, if that does not depend on the other side."""
         return 0
 
@@ -52,7 +55,8 @@ class Term(Part):
 class Effect(Term, ABC):
     """``coefficients[group] * value``: a grouped effect, a covariate, or a slope for each group.
 
-    The coefficients are the variable ``name``, and share a learned variance.
+    The coefficients are the variable ``name``, and share a learned variance. A subclass needs a
+    ``kind``, its ``columns`` and `design`. A preset takes it by `Model.with_effect`.
     """
 
     name: str
@@ -96,23 +100,33 @@ class GroupedEffect(Effect):
 
 @dataclass(frozen=True)
 class Offset(Term):
-    kind = "offset"
-    has_level = True
+    """``offset ~ Normal(mean, sd**2)``."""
 
-    def level(self, side: str, values: Symbols) -> Any:
+    kind = "offset"
+    has_intercept = True
+    mean: float = 0.0
+    sd: float = 1.0
+
+    def data(self) -> Data:
+        return {"offset_mean": ((), self.mean), "offset_sd": ((), self.sd)}
+
+    def with_data(self, data: Symbols) -> Self:
+        return type(self)(data.get("offset_mean", self.mean), data.get("offset_sd", self.sd))
+
+    def intercept(self, side: str, values: Symbols) -> Any:
         return values["offset"][..., None] if side == "item" else 0
 
 
 @dataclass(frozen=True)
 class Bias(Term):
     kind = "bias"
-    has_level = True
+    has_intercept = True
     side: str
 
     def block(self, side: str) -> str | None:
         return f"{side}_bias" if side == self.side else None
 
-    def level(self, side: str, values: Symbols) -> Any:
+    def intercept(self, side: str, values: Symbols) -> Any:
         return values[f"{side}_bias"] if side == self.side else 0
 
 
@@ -167,7 +181,7 @@ class Score:
     @cached_property
     def others(self) -> list[Term]:
         """The terms that `packed` leaves out."""
-        return [term for term in self.terms if not (term.has_level or term in self.products)]
+        return [term for term in self.terms if not (term.has_intercept or term in self.products)]
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -178,8 +192,8 @@ class Score:
         return sum(term.width for term in self.products)
 
     @cached_property
-    def has_levels(self) -> bool:
-        return any(term.has_level for term in self.terms)
+    def has_intercepts(self) -> bool:
+        return any(term.has_intercept for term in self.terms)
 
     def blocks(self, side: str) -> dict[str, slice | int]:
         """Return where each of a side's variables lies in its whole row. Factors come first."""
@@ -201,22 +215,22 @@ class Score:
     def width(self, side: str) -> int:
         return sum(term.width for term in self.terms if term.block(side))
 
-    def level(self, side: str, values: Symbols, zeros: Any = 0) -> Any:
+    def intercept(self, side: str, values: Symbols, zeros: Any = 0) -> Any:
         """Return what each row of a side adds, whatever it is paired with."""
-        return sum((term.level(side, values) for term in self.terms), zeros)
+        return sum((term.intercept(side, values) for term in self.terms), zeros)
 
     def packed(
         self, side: str, values: Symbols, xp: Any = np, zeros: Any = 0, one: int = 1, **how: Any
     ) -> Any:
-        """Return a side's factors, and its level facing a column of ones: one pass does it all.
+        """Return a side's factors, and its intercept facing a column of ones: one pass does it all.
 
         ``xp`` is NumPy or ``pytensor.tensor``. ``zeros`` gives the shape if no term has these rows.
         ``how`` goes to its ``concatenate``, as a ``dtype`` may.
         """
         columns = [values[str(term.block(side))] for term in self.products]
-        if self.has_levels:
-            level = self.level(side, values, zeros)[..., None]
-            columns += [level, xp.full_like(level, one)][:: 1 if side == "user" else -1]
+        if self.has_intercepts:
+            intercept = self.intercept(side, values, zeros)[..., None]
+            columns += [intercept, xp.full_like(intercept, one)][:: 1 if side == "user" else -1]
         return xp.concatenate(columns, axis=-1, **how) if columns[1:] or how else columns[0]
 
     def packed_variance(self, side: str, means: Symbols, variances: Symbols) -> np.ndarray:
@@ -228,18 +242,20 @@ class Score:
         halves = [variance, squares] if side == "user" else [squares + variance, variance]
         return np.concatenate(halves, axis=-1, dtype=np.float32)
 
-    def design(self, side: str, facing: Symbols, out: np.ndarray, one: int = 1) -> np.ndarray:
-        """Write what each of the ``facing`` rows multiplies a side's whole row by, and return it.
+    def design(self, side: str, other: Symbols, out: np.ndarray, one: int = 1) -> np.ndarray:
+        """Write what each of the ``other`` rows multiplies a side's whole row by, and return it.
 
         With ``one=0`` and their variances, it is the variance of that.
         """
         places = self.blocks(side)
         for term in self.terms:
             if name := term.block(side):
-                other = term.block(FACING[side])
-                out[..., places[name]] = facing[other] if other else one
+                its = term.block(OTHER[side])
+                out[..., places[name]] = other[its] if its else one
         return out
 
-    def rest(self, side: str, facing: Symbols) -> Any:
-        """Return what the ``facing`` rows add whatever a side's own row is."""
-        return sum(x.level(each, facing) for x in self.terms if not x.block(side) for each in SIDES)
+    def rest(self, side: str, other: Symbols) -> Any:
+        """Return what the ``other`` side's rows add whatever a side's own row is."""
+        return sum(
+            x.intercept(each, other) for x in self.terms if not x.block(side) for each in SIDES
+        )

@@ -1,23 +1,23 @@
-"""The model that learns its own penalties."""
+"""The models that learn their own priors."""
 
 from dataclasses import dataclass
 from typing import Literal
 
-import numpy as np
-
-from bayesmf.data import Ratings
 from bayesmf.errors import DataError
-from bayesmf.inference.optimize.adaptation import Adapt
-from bayesmf.model.blocks import Block
-from bayesmf.model.links import LINKS
-from bayesmf.model.priors.base import Spread
-from bayesmf.model.priors.full import FullSpread
-from bayesmf.model.priors.independent import DiagonalSpread
-from bayesmf.model.priors.mixture import CONCENTRATION, MixtureSpread
-from bayesmf.model.priors.prior import Prior
-from bayesmf.model.spec import Spec
-from bayesmf.presets.bayesian import BayesianModel
+from bayesmf.inference.em import Adapt
+from bayesmf.model.blocks import Block, Side
+from bayesmf.model.likelihoods.location_scale import LINKS
+from bayesmf.model.means import History
+from bayesmf.model.priors.activity import Activity
+from bayesmf.model.priors.base import Prior
+from bayesmf.model.priors.full import Full
+from bayesmf.model.priors.independent import Diagonal
+from bayesmf.model.priors.mixture import Mixture
+from bayesmf.model.sizes import Sizes
+from bayesmf.presets.base import BayesianModel
 from bayesmf.runtime import options
+
+_NOISES = ("individual", "shared")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,16 +64,60 @@ class AdaptivePMF(BayesianModel):
     def _adapt(self) -> Adapt:
         return self.adapt
 
-    def _spec(self, train: Ratings) -> Spec:
-        layout = self._layout(train, self.link)
-        spreads = [self._spread(layout.factors(side)) for side in layout.sides]
-        if self.biases:
-            spreads += [DiagonalSpread(layout.bias(side), has_mean=False) for side in layout.sides]
-        return self._joined(layout, list(map(Prior, spreads)))
+    def _priors(self, user: Side, sizes: Sizes) -> list[Prior]:
+        factors = [self._prior(sizes.factors(side)) for side in (user, user.other)]
+        return factors + [Diagonal(sizes.bias(side)) for side in (user, user.other) if self.biases]
 
-    def _spread(self, block: Block) -> Spread:
+    def _prior(self, block: Block) -> Prior:
         if self.prior == "mixture":
-            return MixtureSpread(block, np.full(self.components or 3, CONCENTRATION))
+            return Mixture(block, self.components or 3)
         if self.prior == "full":
-            return FullSpread(block)
-        return DiagonalSpread(block, spherical=self.prior == "spherical")
+            return Full(block)
+        return Diagonal(block, spherical=self.prior == "spherical", has_mean=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class HierarchicalPMF(BayesianModel):
+    """History on both sides, learned priors, and a noise level for each user and each item.
+
+    It predicts ``offset + b_i + c_j + u_i . v_j``. A user's factors and bias are drawn around
+    what their history implies, as in `ConstrainedPMF`, and an item's around what its raters
+    imply, as in Rendle's "SVD++ flipped". Both priors also follow the number of ratings. An
+    unknown user or item is integrated over its prior. It is at its best through `sample`.
+
+    Its `fit` is variational EM, as in `AdaptivePMF`, and not a MAP fit.
+
+    Parameters
+    ----------
+    rank, likelihood, priors, time
+        As in `PMF`.
+    noise : {"individual", "shared"}, optional
+        A noise level for each user and each item, or one for all ratings. By default it is
+        individual, except that ``likelihood="auto"`` chooses. Counts, zeros and ones and a
+        `Likelihood` of your own have no such noise.
+    """
+
+    noise: Literal["individual", "shared"] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        options.choice("noise", self.noise, (*_NOISES, None))
+
+    def _forms(self, likelihood: str) -> list[dict[str, str]]:
+        noises = [self.noise] if self.noise else _NOISES
+        return [{"likelihood": likelihood, "noise": noise} for noise in noises]
+
+    @property
+    def _adapt(self) -> Adapt:
+        return "marginal"
+
+    @property
+    def _has_individual_noise(self) -> bool:
+        return self.noise != "shared"
+
+    def _priors(self, user: Side, sizes: Sizes) -> list[Prior]:
+        blocks = (
+            block(side) for side in (user, user.other) for block in (sizes.factors, sizes.bias)
+        )
+        # The row's own part and its history's part share the variance expected of it.
+        return [Activity(x.scaled(0.5**0.5)).with_mean(History(0.5), Diagonal) for x in blocks]

@@ -1,45 +1,46 @@
-"""What the probabilistic factor models can all do."""
+"""What the probabilistic factor models can all do, and the options that the four PMF ones share."""
 
 import os
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from inspect import signature
 from numbers import Real
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal
 
-import numpy as np
 import pymc as pm
 import xarray as xr
 
-from bayesmf.data import Ratings, ShardedRatings, splits
+from bayesmf.data import Ratings, ShardedRatings
 from bayesmf.data.distributed.parts import refuse
 from bayesmf.data.feedback import training_or_sharded, training_ratings
+from bayesmf.distributed.executor import side_of
 from bayesmf.errors import DataError, DataWarning, warn
-from bayesmf.fit import newcomers
-from bayesmf.fit.diagnosis import how_sampled, needs_more
-from bayesmf.fit.fit import Fit, announce
-from bayesmf.fit.record import Automatic, Record, Status
-from bayesmf.fit.updating import STATE, unpacked
-from bayesmf.inference import labelling, traces, yardstick
-from bayesmf.inference.audit import Audit
-from bayesmf.inference.checkpoint import Checkpoint, call_facts, run_digest
-from bayesmf.inference.gibbs import state
-from bayesmf.inference.gibbs.chains import run_gibbs
-from bayesmf.inference.iterations import Outcome, explain
-from bayesmf.inference.log_prior import log_prior
-from bayesmf.inference.nuts import run_nuts
-from bayesmf.inference.optimize.adaptation import Adapt
-from bayesmf.inference.optimize.estimate import Settings, fit_point, lacks_factors
-from bayesmf.inference.plan import Draws, Plan
-from bayesmf.inference.start import resumed
-from bayesmf.inference.validation import hold_out
+from bayesmf.fit.fit import Fit
+from bayesmf.fit.record import Record
+from bayesmf.inference import driver
+from bayesmf.inference.checkpoint import Checkpoint, call_facts
+from bayesmf.inference.em import Adapt
+from bayesmf.inference.plan import Plan
+from bayesmf.inference.point import Settings
+from bayesmf.inference.selection import Form
 from bayesmf.model import declaration
-from bayesmf.model.layout import by_user
-from bayesmf.model.spec import Spec
+from bayesmf.model.blocks import Side
+from bayesmf.model.context import context_effects, time_effects
+from bayesmf.model.likelihoods.base import Family, families
+from bayesmf.model.likelihoods.location_scale import LocationScale
+from bayesmf.model.likelihoods.own import Likelihood, Own
+from bayesmf.model.model import Model
+from bayesmf.model.priors.base import Prior
+from bayesmf.model.sizes import Priors, Sizes
 from bayesmf.runtime import cluster, memory, options
-from bayesmf.runtime.progress import fitting
+from bayesmf.runtime.progress import double_precision, fitting
+
+FEATURE_SD = 0.2
+"""What a column of features is expected to add to a row, as a share of the row's own sd."""
+
+EFFECT_SD = 0.08
+"""The sd expected of an effect of time or context, as a share of the ratings'."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,39 +49,41 @@ class FactorModel(ABC):
 
     rank: int = 30
 
-    _default_optimizer: ClassVar[str] = "lbfgs"
-    _starts_warm: ClassVar[bool] = True
-    _fits_sharded: ClassVar[bool] = True
     _has_prior: ClassVar[bool] = True
+    """One without is a baseline of the PMF paper, which is only any good if SGD stops early."""
 
     def __post_init__(self) -> None:
         options.whole("rank", self.rank, high=options.MAX_RANK)
 
     @abstractmethod
-    def _spec(self, train: Ratings) -> Spec:
-        """Compose the model's parts for these ratings."""
-
-    def _resolved(self, train: Ratings, how: Settings | Plan | None = None) -> tuple[Self, str]:
-        """Return the model with every automatic option settled, and what to say of the choice."""
-        return self, ""
-
-    def _automatic(self, resolved: Self, train: Ratings, *, posterior: bool) -> Automatic | None:
-        """Return what an update needs to settle the automatic options again."""
-        return None
-
-    def _working_spec(self, train: Ratings) -> Spec:
-        """Return the spec that the engines run on. Any warning has been given for the whole."""
-        with warnings.catch_warnings(action="ignore", category=DataWarning):
-            return self._spec(by_user(train))
+    def _model(self, train: Ratings) -> Model:
+        """State the model for these ratings."""
 
     @property
     def _adapt(self) -> Adapt:
         return None
 
     @property
-    def _must_stop_early(self) -> bool:
-        """Whether the optimum is useless, so that a fit is only any good on its way there."""
-        return self._adapt == "joint"
+    def _cures_of_collapse(self) -> list[str]:
+        """How to undo each option that can force the factors to zero."""
+        cures = [f"lower {x}" for x in ("lambda_user", "lambda_item") if getattr(self, x, None)]
+        if getattr(getattr(self, "priors", None), "interaction_sd", None) is not None:
+            cures.append("raise the interaction_sd in priors")
+        return cures + ["use adapt='marginal'"] * (self._adapt == "joint")
+
+    @property
+    def _is_conjugate(self) -> bool:
+        return False
+
+    def _stated(self, train: Any) -> Model:
+        train = training_ratings(train)
+        return driver.select(self, train).preset._model(train)
+
+    def _require_prior(self) -> None:
+        if not self._has_prior:
+            raise DataError(
+                f"{type(self).__name__} has no prior, so it cannot be sampled. Use PMF."
+            )
 
     def build(self, train: Any, *, extra_score: Callable[[], Any] | None = None) -> pm.Model:
         """Return the model as a plain ``pm.Model``, with dims user, item, factor and obs.
@@ -100,8 +103,7 @@ class FactorModel(ABC):
         """
         if extra_score is not None and not callable(extra_score):
             raise DataError("extra_score must be a function of no arguments: lambda: term.")
-        model, _ = self._resolved(train := training_ratings(train))
-        return declaration.build(model._spec(train), extra_score)
+        return declaration.build(self._stated(train), extra_score)
 
     def fit(
         self,
@@ -169,118 +171,27 @@ class FactorModel(ABC):
         FitError
             If the objective stops being finite.
         """
-        settings = Settings(
-            optimizer=optimizer or self._default_optimizer,
-            max_iter=max_iter,
-            tol=tol,
-            patience=patience,
-            batch_size=batch_size,
-            learning_rate=learning_rate,
-            momentum=momentum,
-            progress=progress,
+        sgd = {"batch_size": batch_size, "learning_rate": learning_rate, "momentum": momentum}
+        ending = {"max_iter": max_iter, "tol": tol, "patience": patience}
+        return self._fit(
+            None, train, seed, validation, optimizer, progress=progress, **ending, **sgd
         )
-        if validation is None and self._must_stop_early:
-            validation = 0.1
+
+    def _fit(
+        self, last: Any, train: Any, seed: int | None, validation: Any, optimizer: Any, **rest: Any
+    ) -> Fit:
+        settings = Settings(optimizer=optimizer or ("lbfgs" if self._has_prior else "sgd"), **rest)
+        if validation is None and (self._adapt == "joint" or not self._has_prior):
+            validation = 0.1  # the optimum is useless, so a fit is only any good on its way there
         _warn_of_unused(settings, validation)
-        train, last = unpacked(train)
         if isinstance(train, ShardedRatings):
-            self._check_sharded_fit(settings, validation)
-        train, rng = training_or_sharded(train), options.generator(seed)
-        model, choice = self._resolved(train, settings)
-        whole = model._spec(train)
-        fitted, held_out = hold_out(train, validation, rng, whole.score.columns)
-        spec = model._working_spec(fitted)
-        newcomers.check_room(train, self.rank + 2)
-        audit = model._audit(rng)
-        groups = labelling.constant_groups(whole)
-
-        def attempt(settings: Settings, reason: str) -> tuple[Record, bool]:
-            # An earlier fit has seen any ratings set aside.
-            warm = None if last is None or held_out is not None else resumed(spec, last, 0, rng)
-            outcome, left_out = fit_point(
-                spec, self._adapt, held_out, settings, rng, audit.label, warm
-            )
-            has_factors = not lacks_factors(spec, outcome.value.values)
-            status, message = self._ending(outcome, has_factors, reason)
-            record = Record(
-                predictor=outcome.value,
-                train=train,
-                model=repr(model),
-                automatic=self._automatic(model, train, posterior=False),
-                method="variational EM" if self._adapt == "marginal" else "map",
-                status=status,
-                message=f"{message} {choice}".strip(),
-                history=outcome.history,
-                groups=groups,
-            )
-            if held_out is not None:
-                return audit.validated(record, fitted, held_out), has_factors
-            return audit.point(record, left_out, has_factors, self._adapt, settings), has_factors
-
-        with fitting:
-            record, has_factors = attempt(settings, "it found no tastes beyond the averages")
-            # Under a wrong likelihood, the bound prefers factors that fit a few extreme ratings.
-            if (loss := record.excess_error) and has_factors and self._may_drop_factors(spec):
-                reason = "with them it predicted held-out ratings worse than the averages do"
-                bare, _ = attempt(replace(settings, factors=False), reason)
-                if bare.status == "interrupted":
-                    note = "The fit is whole, but a second one without factors was interrupted."
-                    record = replace(record, status=bare.status, message=f"{record.message} {note}")
-                elif (bare.excess_error or 0) < loss:
-                    record = bare
-        return _finished(record)
-
-    def _may_drop_factors(self, spec: Spec) -> bool:
-        """Only a model that learns the size of its factors may decide to have none."""
-        return self._adapt == "marginal" and spec.score.has_levels and not self._cures_of_collapse
-
-    @property
-    def _cures_of_collapse(self) -> list[str]:
-        """How to undo each option that can force the factors to zero."""
-        cures = [f"lower {x}" for x in ("lambda_user", "lambda_item") if getattr(self, x, None)]
-        if getattr(getattr(self, "priors", None), "interaction_sd", None) is not None:
-            cures.append("raise the interaction_sd in priors")
-        return cures + ["use adapt='marginal'"] * (self._adapt == "joint")
-
-    def _ending(self, outcome: Outcome[Any], has_factors: bool, reason: str) -> tuple[Status, str]:
-        """Say how a fit ended. To have no factors is a fault only if an option forced that."""
-        if outcome.status == "interrupted" or (has_factors and outcome.status != "collapsed"):
-            return outcome.status, explain(outcome)
-        if cures := self._cures_of_collapse:
-            collapsed = explain(outcome._replace(status="collapsed"))
-            return "collapsed", f"{collapsed} To keep them, {' or '.join(cures)}."
-        if outcome.status == "max_iter":
-            return outcome.status, explain(outcome)
-        return outcome.status, f"{explain(outcome)} It has no factors, since {reason}."
-
-    def _audit(self, rng: np.random.Generator, *, auto_posterior: bool = False) -> Audit:
-        """Return a resolved model's audit, whose cure is never the call that has just been made."""
-        name, cure = type(self).__name__, yardstick.CURE
-        if not self._has_prior:  # such a model is itself a baseline
-            cure = ""
-        elif auto_posterior and cure.startswith(f"Use {name}("):
-            cure = "Use baselines.Biases()."
-        return Audit(self._working_spec, name, cure, rng)
-
-    def _check_sharded_fit(self, settings: Settings, validation: Any) -> None:
-        if not self._fits_sharded:
-            refuse(type(self).__name__, "Use one of the four PMF models.")
-        if settings.optimizer != "lbfgs":
-            refuse("SGD", "Pass optimizer='lbfgs'.")
-        if isinstance(validation, Real):
-            refuse("Setting a share aside", "Pass validation= with ratings that are in memory.")
-
-    def _check_sharded_sample(self, sampler: str) -> None:
-        if sampler != "gibbs":
-            refuse("NUTS", "Leave out sampler=.")
-        if getattr(self, "link", "identity") != "identity":
-            refuse("Sampling under the logistic link", "Use link='identity', or fit the model.")
-
-    def _require_prior(self) -> None:
-        if not self._has_prior:
-            raise DataError(
-                f"{type(self).__name__} has no prior, so it cannot be sampled. Use PMF."
-            )
+            if not self._has_prior:
+                refuse(type(self).__name__, "Use one of the four PMF models.")
+            if settings.optimizer != "lbfgs":
+                refuse("SGD", "Pass optimizer='lbfgs'.")
+            if isinstance(validation, Real):
+                refuse("Setting a share aside", "Pass validation= with ratings that are in memory.")
+        return driver.fit(self, training_or_sharded(train), last, seed, validation, settings)
 
     def sample(
         self,
@@ -347,83 +258,53 @@ class FactorModel(ABC):
             If the draws would not fit in memory. The message names a ``thin`` that would do.
             Also if ``checkpoint`` holds anything but this run.
         """
+        length = {"draws": draws, "tune": tune, "chains": chains, "thin": thin}
+        how = {"hyperparameters": hyperparameters, "progress": progress}
+        return self._sample(None, train, seed, sampler, client, checkpoint, **length, **how)
+
+    def _sample(
+        self,
+        last: Any,
+        train: Any,
+        seed: int | None,
+        sampler: str,
+        client: Any,
+        checkpoint: Any,
+        **rest: Any,
+    ) -> Fit:
         self._require_prior()
         if isinstance(train, ShardedRatings):
-            self._check_sharded_sample(sampler)
+            if sampler != "gibbs":
+                refuse("NUTS", "Leave out sampler=.")
+            if not self._is_conjugate:
+                cure = "Fit the model, or sample with link='identity' and a likelihood with noise."
+                refuse("Sampling under this link or likelihood", cure)
             cluster.check(client)
             client = None  # the ratings know their cluster
-        plan = Plan.asked(sampler, hyperparameters, draws, tune, thin, chains, progress, client)
+        plan = Plan.asked(sampler=sampler, client=client, **rest)
         if client is not None and sampler != "gibbs":
             raise DataError(
                 "Only the Gibbs sampler runs on a cluster. Leave sampler= or client= out."
             )
         if checkpoint is not None and (client is not None or sampler != "gibbs"):
             raise DataError("Only the Gibbs sampler writes checkpoints, and not with client=.")
-        file, rng = Checkpoint.at(checkpoint), options.generator(seed)
-        train, last = unpacked(train)
-        model, choice = self._resolved(train := training_or_sharded(train), plan)
-        run = run_digest(train, repr(model), seed, *call_facts(plan, draws, thin, hyperparameters))
-        if earlier := file and file.earlier(run):
-            plan = state.plan_in(earlier, progress)
-        notes = {"choice": choice, "run": run}
-        automatic = self._automatic(model, train, posterior=True)
-        start = {"last": last, "earlier": earlier}
-        return model._sampled(train, plan, rng, sampler, notes, automatic, file, **start)
-
-    def _resume(self, record: Record, draws: int, checkpoint: Any, progress: bool | None) -> Fit:
-        plan, file = state.plan_in(record, progress).extended(draws), Checkpoint.at(checkpoint)
-        if not draws and state.is_done(record):
-            warn("This run has ended, so it is unchanged.", DataWarning, "Pass {draws} for more.")
-            return Fit(record)
-        notes = {name: record.groups[STATE].attrs[name] for name in ("choice", "run")}
-        if file:
-            file.earlier(notes["run"])
-        train, rng = state.ratings_in(record), np.random.default_rng(0)
-        return self._sampled(
-            train, plan, rng, "gibbs", notes, record.automatic, file, earlier=record
+        call = call_facts(plan, rest["draws"], rest["thin"], rest["hyperparameters"])
+        file = Checkpoint.at(checkpoint)
+        return driver.sample(
+            self, training_or_sharded(train), last, seed, sampler, plan, file, call
         )
 
-    def _sampled(
-        self,
-        train: Ratings,
-        plan: Plan,
-        rng: np.random.Generator,
-        sampler: str,
-        notes: dict[str, str],
-        automatic: Automatic | None,
-        file: Checkpoint | None,
-        **start: Any,
-    ) -> Fit:
-        """Sample a resolved model. The ``notes`` are kept with the sampler's state."""
-        whole, spec, label = self._spec(train), self._working_spec(train), type(self).__name__
-        if plan.tuning and not spec.hyperparameters:
-            plan = replace(plan, tuning=0)  # each chain may as well have its own warm-up
-        newcomers.check_room(train, (self.rank + 2) * plan.chains * plan.kept)
+    def _warm(self, method: str, last: xr.Dataset | None, train: Ratings, **given: Any) -> Fit:
+        """Call `fit` or `sample`, starting from the ``last`` values of an earlier fit's chains."""
+        call = signature(getattr(self, method)).bind(train, **given)
+        call.apply_defaults()
+        return getattr(self, f"_{method}")(last, **call.arguments)
 
-        def recorded(draws: Draws) -> Record:
-            groups = {} if draws.state is None else {STATE: draws.state.assign_attrs(notes)}
-            record = self._posterior(whole, draws, sampler, notes["choice"], **groups)
-            return replace(record, automatic=automatic)
+    def _resume(self, record: Record, draws: int, checkpoint: Any, progress: bool | None) -> Fit:
+        return driver.resume(self, record, draws, Checkpoint.at(checkpoint), progress)
 
-        def watch(so_far: Callable[[], Draws]) -> None:
-            if file:
-                file.save_if_due(lambda: recorded(so_far()))
-
-        def unmixed(draws: Draws) -> bool:
-            return needs_more(recorded(draws))
-
-        with fitting:
-            if sampler == "nuts":
-                draws = run_nuts(spec, plan, rng, label)
-            else:
-                draws = run_gibbs(
-                    spec, plan, rng, label, needs_more=unmixed, watcher=watch, **start
-                )
-            audit = self._audit(rng, auto_posterior=bool(notes["choice"]))
-            record = recorded(draws)
-            made = state.plan_in(record, plan.progress) if STATE in record.groups else plan
-            record = audit.posterior(record, replace(made, client=plan.client))
-        return _finished(record, file)
+    def _log_prior(self, record: Record) -> xr.Dataset:
+        return driver.log_prior(self, record)
 
     def from_trace(self, train: Any, trace: xr.DataTree) -> Fit:
         """Make a fit from your own ``pm.sample`` run on ``build(train)``.
@@ -450,42 +331,7 @@ class FactorModel(ABC):
             If the trace lacks a variable, or is of other ratings or of another model.
         """
         self._require_prior()
-        model, choice = self._resolved(train := training_ratings(train))
-        spec = traces.as_sampled(model._spec(train), trace)
-        with fitting:
-            draws = traces.draws_in(spec, trace)
-        theirs = {
-            x: trace[x].to_dataset().drop_attrs() for x in {"log_prior"} & set(trace.children)
-        }
-        return _finished(model._posterior(spec, draws, "pm.sample", choice, **theirs))
-
-    def _posterior(
-        self, spec: Spec, draws: Draws, method: str, choice: str, **groups: xr.Dataset
-    ) -> Record:
-        kept = f"{draws.stats.sizes['chain']} x {draws.stats.sizes['draw']:,} draws"
-        message = f"kept {kept}." if draws.finished else f"interrupted with only {kept}."
-        groups |= labelling.constant_groups(spec) | {"sample_stats": draws.stats}
-        return Record(
-            predictor=draws.predictor,
-            train=spec.layout.ratings,
-            model=repr(self),
-            method=method,
-            status="completed" if draws.finished else "interrupted",
-            message=" ".join(filter(None, (message, how_sampled(draws.stats), choice))),
-            is_posterior=True,
-            history=draws.stats.to_dataframe(("chain", "draw")).reset_index(),
-            groups=groups,
-        )
-
-    def _log_prior(self, train: Ratings, posterior: xr.Dataset, data: xr.Dataset) -> xr.Dataset:
-        if train.user_features is not None or train.item_features is not None:
-            train = splits.take(train, slice(None))  # rows from features alone were not sampled
-            posterior = posterior.sel(user=train.users, item=train.items)
-        spec = self._spec(train)
-        given = {
-            x: data[x].to_numpy()[()] if x in data else own for x, (_, own) in spec.data.items()
-        }
-        return log_prior(spec.with_data(given), posterior)
+        return driver.from_trace(self, training_ratings(train), trace)
 
     def sample_prior(self, train: Any, *, seed: int | None = 0, draws: int = 100) -> xr.DataTree:
         """Draw from the prior, and simulate the training pairs' ratings from each draw.
@@ -504,20 +350,11 @@ class FactorModel(ABC):
         """
         self._require_prior()
         options.whole("draws", draws)
-        model, _ = self._resolved(train := training_ratings(train))
-        spec = model._spec(train)
-        entries = len(spec.layout.ratings) + spec.entries
+        model = self._stated(train)
+        entries = len(model.ratings) + model.entries
         memory.room_for(16 * draws * entries, f"{draws:,} prior draws", "Ask for fewer draws.")
-        with fitting, declaration.build(spec):
+        with fitting, declaration.build(model):
             return pm.sample_prior_predictive(draws, random_seed=options.generator(seed))
-
-
-def _finished(record: Record, file: Checkpoint | None = None) -> Fit:
-    with fitting:
-        record = newcomers.with_catalogues(record, np.random.default_rng(0))
-    if file:
-        file.save(record)
-    return announce(record)
 
 
 def _warn_of_unused(settings: Settings, validation: Any) -> None:
@@ -533,3 +370,81 @@ def _warn_of_unused(settings: Settings, validation: Any) -> None:
             signature(FactorModel.fit).parameters[name].default,
         ):
             warn(f"{name} is ignored, since {reason}.", DataWarning)
+
+
+@dataclass(frozen=True, kw_only=True)
+class BayesianModel(FactorModel):
+    """A factor model whose likelihood and priors the user can choose."""
+
+    likelihood: str | Likelihood = "normal"
+    priors: Priors | None = None
+    time: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.likelihood, Likelihood):
+            options.choice("likelihood", self.likelihood, [*sorted(families()), "auto"])
+        options.choice("time", self.time, (True, False))
+        if self.priors is not None and not isinstance(self.priors, Priors):
+            raise DataError(f"priors must be like bmf.Priors(noise_sd=0.5), not {self.priors!r}.")
+        for size in ("user_sd", "item_sd"):
+            if self._is_given(size) and not getattr(self, "biases", True):
+                raise DataError(f"{size} is the size of biases, and this model has biases=False.")
+        # The logistic link would keep a lognormal's logs within the scale of the ratings.
+        named = f"The likelihood {self.likelihood!r}"
+        if self._link != "identity" and (self.likelihood == "lognormal" or not self._has_noise):
+            raise DataError(f"{named} has a link of its own, so it needs link='identity'.")
+        if not self._has_noise and (self._is_given("noise_sd") or getattr(self, "noise", None)):
+            raise DataError(f"{named} has no noise to set. Leave out noise and noise_sd.")
+
+    @abstractmethod
+    def _priors(self, user: Side, sizes: Sizes) -> list[Prior]:
+        """Return the priors of the factors, and of any biases."""
+
+    @property
+    def _link(self) -> str:
+        return getattr(self, "link", "identity")
+
+    @property
+    def _has_noise(self) -> bool:
+        if isinstance(self.likelihood, Likelihood):
+            return False
+        return self.likelihood == "auto" or issubclass(families()[self.likelihood], LocationScale)
+
+    @property
+    def _has_individual_noise(self) -> bool:
+        return False
+
+    @property
+    def _is_conjugate(self) -> bool:
+        return self._has_noise and self._link == "identity"
+
+    def _forms(self, likelihood: str) -> list[Form]:
+        """Return the sets of options that ``"auto"`` tries with a likelihood, the usual first."""
+        return [{"likelihood": likelihood}]
+
+    def _is_given(self, size: str) -> bool:
+        return getattr(self.priors, size, None) is not None
+
+    def _family(self, train: Ratings) -> Family:
+        with double_precision:
+            if isinstance(self.likelihood, Likelihood):
+                return Own.of(train, given=self.likelihood)
+            family = families()[self.likelihood].of(train)
+        if not isinstance(family, LocationScale):
+            return family
+        noise, family = (
+            Sizes(self.priors, family, self.rank).noise(),
+            family.with_link(self._link, train),
+        )
+        return family.with_noise(noise, train, individual=self._has_individual_noise)
+
+    def _model(self, train: Ratings) -> Model:
+        user, family = side_of(train), self._family(train)
+        model = Model.of(user, family, self._priors(user, Sizes(self.priors, family, self.rank)))
+        for side in model.sides:
+            model = model.with_features(side, FEATURE_SD)
+        effects = time_effects(train._local) if self.time else []
+        for effect in effects + context_effects(train._local):
+            model = model.with_effect(effect, EFFECT_SD * family.sd)
+        return model

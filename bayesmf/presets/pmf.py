@@ -6,16 +6,14 @@ from typing import Literal
 
 import numpy as np
 
-from bayesmf.data import Ratings
 from bayesmf.errors import DataError
 from bayesmf.model.blocks import Block, Side
-from bayesmf.model.layout import Layout
-from bayesmf.model.links import LINKS
+from bayesmf.model.likelihoods.location_scale import LINKS, LocationScale
 from bayesmf.model.means import History
-from bayesmf.model.priors.independent import FixedSpread
-from bayesmf.model.priors.prior import Prior
-from bayesmf.model.spec import Spec
-from bayesmf.presets.bayesian import BayesianModel
+from bayesmf.model.priors.base import Prior
+from bayesmf.model.priors.independent import Fixed
+from bayesmf.model.sizes import Sizes
+from bayesmf.presets.base import BayesianModel
 from bayesmf.runtime import options
 
 # Defaults, in units that follow the ratings' spread and the link. docs/models.md has the formulas.
@@ -26,8 +24,17 @@ SIMILARITY_PENALTY = 50.0
 BIAS_SIMILARITY_PENALTY = 25.0
 
 
-def _slope(layout: Layout) -> float:
-    return layout.unit / layout.link.span
+NEGLIGIBLE = 1e-9
+"""Stands in for a penalty of zero, so that the prior stays a distribution."""
+
+
+def _span(sizes: Sizes) -> float:
+    """Penalties are stated for ratings that run from 0 to 1, or else in units of the score."""
+    return sizes.likelihood.link.span if isinstance(sizes.likelihood, LocationScale) else sizes.unit
+
+
+def _slope(sizes: Sizes) -> float:
+    return sizes.unit / _span(sizes)
 
 
 def _typical_count(*sides: Side) -> float:
@@ -49,12 +56,14 @@ class PMF(BayesianModel):
     ----------
     rank : int
         The number of factors, at most 1,000.
-    likelihood : {"normal", "student", "censored", "ordinal", "lognormal", "auto"}
-        How a rating arises from its score. Student-t has heavy tails, and suits ratings with wild
-        mistakes. Censored takes a rating at an end of the scale as "this or beyond", and suits
-        ratings that pile up there. Ordinal learns the cut points between up to 41 levels.
-        Lognormal suits amounts with a heavy tail, such as hours or counts. Auto chooses from the
-        training ratings: the fit's repr says what and why, and its ``model`` holds the choice.
+    likelihood : str or Likelihood
+        How a rating arises from its score. The default is ``"normal"``. ``"student"`` has heavy
+        tails, and suits ratings with wild mistakes. ``"censored"`` takes a rating at an end of the
+        scale as "this or beyond", and suits ratings that pile up there. ``"ordinal"`` learns the
+        cut points between up to 41 levels. ``"lognormal"`` suits amounts with a heavy tail, such as
+        hours. ``"auto"`` chooses among those five from the training ratings: the fit's repr says
+        what and why, and its ``model`` holds the choice. ``"poisson"`` and ``"negative_binomial"``
+        are for counts, ``"bernoulli"`` is for zeros and ones, and a `Likelihood` is your own.
     priors : Priors, optional
         The sizes to expect of the noise, the biases and the factors, in rating units.
     time : bool
@@ -94,43 +103,41 @@ class PMF(BayesianModel):
                 if self._is_given("interaction_sd"):
                     raise DataError(f"{name} and interaction_sd set the same prior. Give one.")
 
-    def _spec(self, train: Ratings) -> Spec:
-        layout = self._layout(train, self.link)
-        priors = self._priors(layout, layout.user) + self._priors(layout, layout.item)
-        return self._joined(layout, priors)
+    def _priors(self, user: Side, sizes: Sizes) -> list[Prior]:
+        return self._of_side(user, sizes) + self._of_side(user.other, sizes)
 
-    def _priors(self, layout: Layout, side: Side, share: float = 1.0) -> list[Prior]:
+    def _of_side(self, side: Side, sizes: Sizes, share: float = 1.0) -> list[Prior]:
         """``share`` is how much of a given size's variance these priors are to have."""
-        penalty = getattr(self, f"lambda_{side.name}")
+        penalty, power = getattr(self, f"lambda_{side.name}"), self.count_power
         if penalty is None:
-            penalty = self._default_penalty(layout) * _typical_count(side) ** (
-                0.5 - self.count_power
-            )
-        usual = (penalty, self.count_power), (BIAS_PENALTY * _slope(layout) ** 2, 0.0)
-        blocks = [layout.factors(side), layout.bias(side)][: 1 + self.biases]
-        priors = []
-        for block, (penalty, power) in zip(blocks, usual, strict=False):
-            penalty = self._penalty_for(layout, block, -power, share) or penalty
-            priors.append(Prior(FixedSpread.of(block, penalty, layout.link.span, power)))
-        return priors
+            penalty = self._default_penalty(side, sizes) * _typical_count(side) ** (0.5 - power)
+        usual = [(sizes.factors(side), penalty, power)]
+        usual += [(sizes.bias(side), BIAS_PENALTY * _slope(sizes) ** 2, 0.0)] * self.biases
+        return [
+            _fixed(sizes, self._penalty_for(sizes, block, -power, share) or penalty, block, power)
+            for block, penalty, power in usual
+        ]
 
-    def _penalty_for(
-        self, layout: Layout, block: Block, power: float, share: float
-    ) -> float | None:
+    def _penalty_for(self, sizes: Sizes, block: Block, power: float, share: float) -> float | None:
         """Return the penalty that gives a block its share of a size in ``priors``, if one is there.
 
         A row's variance is ``noise * count ** power / penalty``, on a scale of 0 to 1.
         """
         if not self._is_given("interaction_sd" if block.column_dims else f"{block.axis.name}_sd"):
             return None
-        counts, noise = block.axis.counts, (layout.noise().sd / layout.link.span) ** 2
+        counts, noise = block.axis.counts, (sizes.noise().sd / _span(sizes)) ** 2
         typical = np.average(np.maximum(counts, 1.0) ** power, weights=counts)
-        return float(noise * typical / (share * block.expected.sd**2))
+        return float(noise * typical / (share * block.hyperprior.sd**2))
 
-    def _default_penalty(self, layout: Layout) -> float:
-        return (
-            layout.score_sd * _slope(layout) ** 2 * (1 + SPARSITY / _typical_count(*layout.sides))
-        )
+    def _default_penalty(self, side: Side, sizes: Sizes) -> float:
+        sparsity = 1 + SPARSITY / _typical_count(side, side.other)
+        return sizes.likelihood.score_sd * _slope(sizes) ** 2 * sparsity
+
+
+def _fixed(sizes: Sizes, penalty: float, block: Block, power: float = 0.0) -> Prior:
+    """A likelihood with no noise is taken to have the usual one."""
+    tied, penalty = sizes.likelihood.noise is not None, max(penalty, NEGLIGIBLE) * _span(sizes) ** 2
+    return Fixed(block, penalty if tied else penalty / sizes.noise().sd ** 2, power, tied)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -159,20 +166,23 @@ class ConstrainedPMF(PMF):
         super().__post_init__()
         options.number("history_power", self.history_power, 0, 1)
 
-    def _priors(self, layout: Layout, side: Side, share: float = 1.0) -> list[Prior]:
-        if side is layout.item:
-            return super()._priors(layout, side)
-        priors, power = super()._priors(layout, side, share / 2), 1 - 2 * self.history_power
-        # This keeps the prior's sd of a typical user's shift the same at any power.
-        unit = _slope(layout) ** 2 * _typical_count(side) ** power
-        similarity = self.lambda_similarity
+    def _of_side(self, side: Side, sizes: Sizes, share: float = 1.0) -> list[Prior]:
+        if side.name == "item":
+            return super()._of_side(side, sizes)
+        priors, power = super()._of_side(side, sizes, share / 2), 1 - 2 * self.history_power
+        # This keeps the prior's sd of a typical user's mean the same at any power.
+        unit, similarity = (
+            _slope(sizes) ** 2 * _typical_count(side) ** power,
+            self.lambda_similarity,
+        )
         if similarity is None:
-            similarity = SIMILARITY_PENALTY * layout.score_sd * unit
-        history, fixed = History(self.history_power), partial(FixedSpread.of, span=layout.link.span)
+            similarity = SIMILARITY_PENALTY * sizes.likelihood.score_sd * unit
         for k, usual in enumerate((similarity, BIAS_SIMILARITY_PENALTY * unit)[: len(priors)]):
-            penalty = self._penalty_for(layout, priors[k].block, power, share / 2) or usual
-            priors[k] = priors[k].with_mean(history, partial(fixed, penalty=penalty))
+            penalty = self._penalty_for(sizes, priors[k].block, power, share / 2) or usual
+            priors[k] = priors[k].with_mean(
+                History(self.history_power), partial(_fixed, sizes, penalty)
+            )
         return priors
 
-    def _default_penalty(self, layout: Layout) -> float:
-        return CONSTRAINED_PENALTY * super()._default_penalty(layout)
+    def _default_penalty(self, side: Side, sizes: Sizes) -> float:
+        return CONSTRAINED_PENALTY * super()._default_penalty(side, sizes)

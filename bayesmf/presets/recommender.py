@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -20,8 +20,8 @@ from bayesmf.data.feedback import (
 from bayesmf.errors import DataError
 from bayesmf.fit.fit import Fit
 from bayesmf.fit.predictors import NoRatings
-from bayesmf.fit.record import Record
-from bayesmf.fit.updating import packed, unpacked
+from bayesmf.fit.record import Recipe, Record
+from bayesmf.fit.updating import warm
 from bayesmf.inference.checkpoint import Checkpoint
 from bayesmf.runtime import options
 
@@ -59,8 +59,6 @@ class Recommender:
 
     rating_model: Any = None
     threshold: float | None = None
-
-    _starts_warm: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         model = self.rating_model
@@ -100,14 +98,14 @@ class Recommender:
         -------
         Fit
         """
-        train, last = unpacked(train)
-        train = _checked(train)
         if validation is not None:
             rating_options["validation"] = validation
-        if has_values(train):
-            return self._joined("fit", train, last, seed, progress=progress, **rating_options)
+        return self._warm("fit", None, train, seed=seed, progress=progress, **rating_options)
+
+    def _of_pairs(self, train: Ratings, seed: int | None, rating_options: dict[str, Any]) -> Fit:
+        given = [name for name in rating_options if name != "progress"]
         refuse_threshold(self.threshold)
-        if unused := [*rating_options, *["rating_model"] * (self.rating_model is not None)]:
+        if unused := [*given, *["rating_model"] * (self.rating_model is not None)]:
             raise DataError(
                 f"Pairs alone have no rating model, so {unused[0]} has no use.",
                 "Leave out the rating model and its options, such as the rank.",
@@ -119,7 +117,7 @@ class Recommender:
                 predictor=NoRatings(),
                 choices=learned.choices,
                 train=train,
-                model=repr(self),
+                recipe=Recipe.of(self),
                 method="multinomial logit",
                 status="completed",
                 message=f"it has no ratings to predict. {_remark(learned)}",
@@ -157,55 +155,62 @@ class Recommender:
         Fit
             Its ratings have intervals. Its chances of being chosen are point estimates.
         """
-        train, last = unpacked(train)
-        if not has_values(train := _checked(train)):
-            raise DataError("Pairs alone have no ratings, and so no posterior. Fit them instead.")
-        if self.rating_model is not None and not hasattr(self.rating_model, "sample"):
-            raise DataError(f"{self.rating_model!r} has no posterior to sample. Fit it instead.")
         plan = {"draws": draws, "tune": tune, "chains": chains, "thin": thin, "sampler": sampler}
         how = {"progress": progress, "client": client, "checkpoint": checkpoint}
-        return self._joined(
-            "sample", train, last, seed, hyperparameters=hyperparameters, **plan, **how
+        return self._warm(
+            "sample", None, train, seed=seed, hyperparameters=hyperparameters, **plan, **how
         )
 
     @property
     def _of_ratings(self) -> Any:
         # Here, so that pairs alone do not wait for PyMC to load.
-        from bayesmf.presets.hierarchical import HierarchicalPMF
+        from bayesmf.presets.adaptive import HierarchicalPMF
 
         return self.rating_model or HierarchicalPMF(likelihood="auto")
 
-    def _log_prior(self, train: Ratings, *groups: Any) -> Any:
-        return self._of_ratings._log_prior(train, *groups)
+    def _log_prior(self, record: Record) -> Any:
+        return self._of_ratings._log_prior(record)
 
     def _resume(self, record: Record, draws: int, checkpoint: Any, progress: bool | None) -> Fit:
         def joined(longer: Record) -> Record:
             message = f"{longer.message} {record.message.rpartition('. ')[2]}"  # the `_remark`
-            return replace(longer, choices=record.choices, model=record.model, message=message)
+            return replace(longer, choices=record.choices, recipe=record.recipe, message=message)
 
         file = Checkpoint.at(checkpoint, joined)
         return Fit(joined(self._of_ratings._resume(record, draws, file, progress)._record))
 
-    def _joined(
-        self, method: str, train: Ratings, last: Any, seed: int | None, **rating_options: Any
+    def _warm(
+        self, method: str, last: Any, train: Any, seed: int | None = 0, **rating_options: Any
     ) -> Fit:
+        """Call `fit` or `sample`, with the rating model starting from any ``last`` values."""
+        if not has_values(train := _checked(train)):
+            if method == "sample":
+                raise DataError(
+                    "Pairs alone have no ratings, and so no posterior. Fit them instead."
+                )
+            return self._of_pairs(train, seed, rating_options)
+        if not hasattr(self._of_ratings, method):
+            raise DataError(f"{self.rating_model!r} has no posterior to sample. Fit it instead.")
         threshold, model = liking_threshold(train._local, self.threshold), self._of_ratings
         learned = cache(lambda: _choices(train, threshold, options.generator(seed)))
 
         def joined(record: Record) -> Record:
             message = f"{record.message} {_remark(learned())}"
             # The rating model is written as it was fitted, with anything that it chose.
-            text = repr(self).replace(
-                f"rating_model={self.rating_model!r}", f"rating_model={record.model}"
-            )
-            automatic = record.automatic and record.automatic._replace(model=repr(self))
+            own = Recipe.of(self)
+            recipe = replace(own, options={**own.options, "rating_model": record.recipe})
+            automatic = record.automatic and record.automatic._replace(recipe=own)
             return replace(
-                record, choices=learned().choices, model=text, automatic=automatic, message=message
+                record,
+                choices=learned().choices,
+                recipe=recipe,
+                automatic=automatic,
+                message=message,
             )
 
         if file := Checkpoint.at(rating_options.pop("checkpoint", None), joined):
             rating_options["checkpoint"] = file
-        fit = getattr(model, method)(packed(model, train, last), seed=seed, **rating_options)
+        fit = warm(model, method, last, train, seed=seed, **rating_options)
         return Fit(joined(fit._record))
 
 

@@ -11,8 +11,6 @@ from itertools import batched
 from math import inf
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
-
 from bayesmf.errors import DataError
 from bayesmf.runtime import threads
 
@@ -120,11 +118,6 @@ def _sum(finish: Callable[[Any], Any] | None, *parts: Any) -> Any:
     return finish(total) if finish else total
 
 
-def usual(array: np.ndarray) -> np.ndarray:
-    """Return an array that came over the network as numba expects one: aligned and writeable."""
-    return np.require(array, requirements=["ALIGNED", "WRITEABLE"])
-
-
 def start(
     client: Client, task: Callable[..., Any], shared: Any, pieces: Sequence[Any]
 ) -> list[Future]:
@@ -150,6 +143,33 @@ def run(
     except BaseException:
         client.cancel(futures)  # a notebook's stored traceback would keep them alive
         raise
+
+
+def run_stoppable(
+    client: Client,
+    task: Callable[..., Any],
+    shared: Any,
+    pieces: Sequence[Any],
+    done: Callable[[], object],
+) -> tuple[list[Any], bool]:
+    """Like `run`, for ``task(event, shared, piece)``. Also return whether Ctrl-C set the event."""
+    from distributed import Event
+
+    stop = Event(client=client)
+    futures = start(client, partial(_with_event, stop.name, task), shared, pieces)
+    try:
+        return gather(futures, done), False
+    except BaseException as error:
+        stop.set()
+        if not isinstance(error, KeyboardInterrupt):
+            raise
+    return gather(futures), True
+
+
+def _with_event(name: str, task: Callable[..., Any], *args: Any) -> Any:
+    from distributed import Event
+
+    return task(Event(name), *args)
 
 
 def worker_memory(client: Client) -> float:

@@ -29,8 +29,8 @@ PARTS.append(Clan)
 
 @dataclass(frozen=True, kw_only=True)
 class ClannishPMF(bmf.AdaptivePMF):
-    def _spec(self, train):
-        spec, learned = super()._spec(train), partial(DiagonalSpread, has_mean=False)
+    def _model(self, train):
+        spec, learned = super()._model(train), partial(DiagonalSpread, has_mean=False)
         users = spec.priors_of(spec.layout.user)
         priors = [x.with_mean(Clan(), learned) if x in users else x for x in spec.priors]
         return replace(spec, priors=tuple(priors))

@@ -23,5 +23,5 @@ PARTS.append(Drift)
 
 @dataclass(frozen=True, kw_only=True)
 class DriftingPMF(bmf.PMF):
-    def _spec(self, train):
-        return super()._spec(train).with_effect(Drift("drift", groups=2), sd=0.5)
+    def _model(self, train):
+        return super()._model(train).with_effect(Drift("drift", groups=2), sd=0.5)

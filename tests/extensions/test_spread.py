@@ -7,7 +7,7 @@ import pymc as pm
 import pytest
 
 import bayesmf as bmf
-from bayesmf.model.priors.base import Population, Spread
+from bayesmf.model.priors.base import NewRowPrior, Spread
 from bayesmf.model.priors.prior import Prior
 
 TRAIN, TEST = bmf.datasets.simulate(users=150, items=80, ratings=6000, rank=2).split()
@@ -29,7 +29,7 @@ class CentredSpread(Spread):
 
     def population(self, state):
         precision = np.eye(self.block.width) / self.block.expected.sd**2
-        return Population.gaussian(state[self.key("centre")], precision)
+        return NewRowPrior.gaussian(state[self.key("centre")], precision)
 
     def start(self, rng, *, tapered=False):
         return {self.key("centre"): np.zeros(self.block.width)}
@@ -48,8 +48,8 @@ class CentredSpread(Spread):
 
 @dataclass(frozen=True, kw_only=True)
 class CentredPMF(bmf.AdaptivePMF):
-    def _spec(self, train):
-        spec = super()._spec(train)
+    def _model(self, train):
+        spec = super()._model(train)
         priors = [Prior(CentredSpread(x.block)) if x.block.column_dims else x for x in spec.priors]
         return replace(spec, priors=tuple(priors))
 

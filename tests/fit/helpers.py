@@ -8,7 +8,7 @@ import bayesmf as bmf
 from bayesmf.fit.factors import FactorPredictor, population_group
 from bayesmf.fit.record import Record
 from bayesmf.fit.storage import implied
-from bayesmf.model.priors.base import Population
+from bayesmf.model.priors.base import NewRowPrior
 
 DIMS = {
     "user_factors": ("user", "factor"),
@@ -45,7 +45,7 @@ def by_hand(
         {"user": train.users, "item": train.items},
     )
     standard = {
-        name: Population.gaussian(np.zeros(width), np.eye(width))
+        name: NewRowPrior.gaussian(np.zeros(width), np.eye(width))
         for name in ("user_factors", "item_factors", "user_bias", "item_bias")
         if name in values and (width := rank if "factors" in name else 1)
     }
@@ -79,7 +79,7 @@ def random_fit(kind, train=None):
     values = {"offset": np.full(draws, 0.0 if "logistic" in kind else 0.5)}
     if kind in ("hierarchical", "ordinal"):
         names += ["user_factors_history", "item_factors_history"]
-        populations["user_factors"] = Population(np.ones(1), np.zeros((1, 3)), 9 * np.eye(3)[None])
+        populations["user_factors"] = NewRowPrior(np.ones(1), np.zeros((1, 3)), 9 * np.eye(3)[None])
         for side in ("user", "item"):
             values[f"{side}_noise_weight"] = rng.gamma(5, 1 / 5, (draws, sizes[side]))
             values[f"{side}_noise_shape"] = np.full(draws, 5.0)

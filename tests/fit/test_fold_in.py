@@ -9,10 +9,12 @@ from scipy import optimize, special, stats
 
 import bayesmf as bmf
 from bayesmf.kernels.groups import group
-from bayesmf.kernels.row_draws import Evidence, Priors, draw_rows
+from bayesmf.kernels.rows import Evidence
+from bayesmf.kernels.rows import Priors
+from bayesmf.kernels.rows import draw_rows
 from bayesmf.kernels.simd import aligned
 from bayesmf.model.conditionals import RowSystem
-from bayesmf.model.priors.base import Population
+from bayesmf.model.priors.base import NewRowPrior
 from tests.fit.helpers import all_pairs, by_hand, random_fit
 
 pytestmark = pytest.mark.slow
@@ -36,8 +38,8 @@ def test_a_point_fit_folds_in_at_the_mode(link):
     v = {name: rng.normal(size=shape) for name, shape in shapes.items()}
     mean, precision = np.array([0.3, -0.2]), np.array([[2.0, 0.5], [0.5, 1.0]])
     populations = {
-        "user_factors": Population(np.ones(1), mean[None], precision[None], 0.5),
-        "user_bias": Population(np.ones(1), np.zeros((1, 1)), np.full((1, 1, 1), 3.0)),
+        "user_factors": NewRowPrior(np.ones(1), mean[None], precision[None], 0.5),
+        "user_bias": NewRowPrior(np.ones(1), np.zeros((1, 1)), np.full((1, 1, 1), 3.0)),
     }
     values = {name: x[None] for name, x in v.items()}
     fit = by_hand(TRAIN, values, populations=populations, link=link, low=1, span=4, history=0.7)
@@ -73,7 +75,7 @@ def test_a_posterior_folds_in_draws_of_the_exact_conditional(kind):
     if "ordinal" in kind:
         one["cutpoints"] = cuts
     values = {name: np.repeat(np.array(x)[None], draws, axis=0) for name, x in one.items()}
-    populations = {"user_factors": Population(share, mean[:, None], precision[:, None, None])}
+    populations = {"user_factors": NewRowPrior(share, mean[:, None], precision[:, None, None])}
     fit = by_hand(TRAIN, values, populations=populations, link=link, low=1, span=4)
     folded = fit.fold_in(NEW)
 
@@ -160,7 +162,7 @@ def test_a_seed_repeats_whoever_else_is_folded_in():
 def test_withheld_pairs_alone_place_a_user():
     history = np.array([[[1.0], [2.0], [3.0], [4.0]]])
     values = {"user_factors": np.zeros((1, 2, 1)), "item_factors": np.ones((1, 4, 1))}
-    population = Population(np.ones(1), np.zeros((1, 1)), np.ones((1, 1, 1)))
+    population = NewRowPrior(np.ones(1), np.zeros((1, 1)), np.ones((1, 1, 1)))
     fit = by_hand(
         TRAIN,
         values | {"user_factors_history": history},
@@ -176,7 +178,7 @@ def test_a_short_history_leans_towards_an_unknown_user():
     values["user_factors_history"] = np.ones((1, 4, 1))
     average = {"average_mean": np.array([0.4]), "average_covariance": np.array([[2.0]])}
     one = np.ones(1)
-    population = Population(one, one[None], one[None, None], 1, one, **average, few_pairs=8)
+    population = NewRowPrior(one, one[None], one[None, None], 1, one, **average, few_pairs=8)
     fit = by_hand(TRAIN, values, populations={"user_factors": population}, history=1.0)
     found = draws_of(fit.fold_in([("n", "x", 5)], withheld=[("n", "y")]), "user_factors")
     mean, variance = (2 + np.log(2)) / 4 + 0.4 * 3 / 4, 0.5 / 4 + 2 * 3 / 4

@@ -93,7 +93,7 @@ def test_a_posterior_keeps_its_size_and_matches_a_refit():
 def test_each_row_starts_where_its_id_stood():
     model = bmf.HierarchicalPMF(rank=2, likelihood="ordinal")
     last = model.sample(FRAME[~LATE], draws=2, tune=2).idata["posterior"].to_dataset().isel(draw=-1)
-    state = resumed(model._spec(TRAIN), last, 1, np.random.default_rng(0))
+    state = resumed(model._model(TRAIN), last, 1, np.random.default_rng(0))
     expected = last.isel(chain=1).reindex(user=TRAIN.users, item=TRAIN.items, fill_value=0)
     for name in (name for name in state if not name.endswith("noise_weight")):
         np.testing.assert_array_equal(state[name], expected[name])

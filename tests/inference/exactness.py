@@ -14,7 +14,7 @@ from scipy.stats import rankdata
 
 from bayesmf.data.pairs import Pairs
 from bayesmf.inference.gibbs import sweeps
-from bayesmf.inference.gibbs.position import Position
+from bayesmf.inference.gibbs.state import Position
 from bayesmf.model.declaration import build
 from tests.tiny import MODELS, RATINGS, density, prior_draws
 
@@ -61,7 +61,7 @@ def against_logp(name):
 def geweke(name):
     """Parameters drawn with their ratings stay so distributed after any number of sweeps."""
     values = RATINGS.values.copy()
-    spec = MODELS[name]._spec(replace(RATINGS, values=values))
+    spec = MODELS[name]._model(replace(RATINGS, values=values))
     build(spec)  # settles all that the priors take from the ratings, before those are swapped
     moves, rng, before, after = sweeps.moves(spec), np.random.default_rng(0), [], []
 

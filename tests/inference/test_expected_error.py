@@ -11,8 +11,9 @@ from bayesmf.baselines import RBM, Biases, GlobalMean, ItemMean, MaxMargin, Popu
 from bayesmf.data.pairs import Pairs
 from bayesmf.fit.record import ErrorProfile
 from bayesmf.inference import audit
-from bayesmf.inference.biases import FittedBiases
-from bayesmf.inference.expected_error import Misses, _profile
+from bayesmf.inference.baseline import FittedBiases
+from bayesmf.inference.holdout import Residuals
+from bayesmf.inference.expected_error import _profile
 
 TRAIN, TEST = bmf.datasets.simulate(seed=0).split()
 SMALL = bmf.datasets.simulate(users=40, items=30, ratings=500)
@@ -93,7 +94,7 @@ def test_a_planted_profile_is_recovered():
     rng, planted = np.random.default_rng(0), ErrorProfile(0.6, 1.5, 3.0, 0.8, 10.0)
     users, items = (2 ** rng.uniform(0, 9, (2, 200_000))).astype(int) - 1
     variance = 0.6 + 1.5 * 3 / (3 + users) + 0.8 * 10 / (10 + items)
-    misses = Misses(rng.normal(0, np.sqrt(variance)), users, items)
+    misses = Residuals(rng.normal(0, np.sqrt(variance)), users, items)
     found = _profile(misses).at(users, items) * misses.rmse**2
     np.testing.assert_allclose(found, variance, rtol=0.03)
     np.testing.assert_allclose(planted.at(users, items), variance)

@@ -12,7 +12,7 @@ from numba.core import event
 
 import bayesmf as bmf
 from bayesmf.inference.optimize import compiled, objective
-from bayesmf.inference.optimize.problem import Problem
+from bayesmf.inference.point import Problem
 from bayesmf.runtime import progress
 
 TRAIN, TEST = bmf.datasets.simulate(seed=0).split()

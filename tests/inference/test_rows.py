@@ -7,7 +7,7 @@ import pytest
 
 import bayesmf as bmf
 from bayesmf.inference.gibbs import sweeps
-from bayesmf.inference.gibbs.position import Position
+from bayesmf.inference.gibbs.state import Position
 from bayesmf.inference.gibbs.sides import draw_side
 from bayesmf.inference.start import dispersed, start
 
@@ -44,7 +44,7 @@ def exact(spec, at):
 @pytest.mark.parametrize("sharpness", [1, 300])
 @pytest.mark.parametrize("name", MODELS)
 def test_a_draw_has_the_conditionals_mean_and_covariance(name, sharpness, monkeypatch):
-    spec, rng = MODELS[name]._spec(RATINGS), np.random.default_rng(0)
+    spec, rng = MODELS[name]._model(RATINGS), np.random.default_rng(0)
     users = spec.layout.user
     assert np.median(users.counts) < 8 < 20 < users.counts.max()
     at = Position(dispersed(spec, start(spec, rng), rng))

@@ -72,7 +72,7 @@ def test_every_sampled_scalar_is_diagnosed_and_one_is_enough_to_fail():
     scalars = {name for name, x in predictor.posterior.items() if x.ndim == 2}
     assert scalars - set(fit.diagnose().table.index) == {"noise_precision"}
     posterior = predictor.posterior.assign(user_bias_precision=(("chain", "draw"), APART))
-    record = replace(fit._record, predictor=FactorPredictor(posterior, predictor.population))
+    record = replace(fit._record, predictor=predictor.with_posterior(posterior))
     diagnosis = bmf.Fit(record).diagnose()
     assert not diagnosis.ok
     assert "on user_bias_precision. " in diagnosis.message

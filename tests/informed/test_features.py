@@ -99,7 +99,7 @@ def test_a_new_item_is_predicted_for_those_who_would_pick_it():
 def test_the_audiences_shift_against_a_regression_on_every_pair():
     rng, side = np.random.default_rng(0), Side("item", TRAIN)
     examples, shares = np.arange(side.size)[::-2], rng.random(-(-side.size // 2))
-    design, errors = rng.normal(size=(side.facing.size, 3)), rng.normal(size=(len(examples), 3))
+    design, errors = rng.normal(size=(side.other.size, 3)), rng.normal(size=(len(examples), 3))
     pairs = [(i, k) for k, j in enumerate(examples) for i in TRAIN.user_index[side.index == j]]
     users, at = np.transpose(pairs)
     weighted = design[users] * np.sqrt(shares / side.counts[examples])[at, None]

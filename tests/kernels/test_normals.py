@@ -1,7 +1,7 @@
 import numpy as np
 from scipy import stats
 
-from bayesmf.kernels.row_draws import standard_normals
+from bayesmf.kernels.rows import standard_normals
 
 
 def test_many_draws_are_independent_standard_normals():

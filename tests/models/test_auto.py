@@ -13,7 +13,7 @@ from bayesmf.cli import main
 from bayesmf.data import splits
 from bayesmf.inference import contest
 from bayesmf.inference.gibbs import sweeps
-from bayesmf.inference.shortlist import shortlist
+from bayesmf.inference.selection import shortlist
 from bayesmf.inference.trials import corner
 from tests.models.planted import amounts, ratings
 
@@ -79,7 +79,7 @@ def scripted(*sds):
     specs = {}
 
     def form(k, kept):
-        specs[spec := bmf.PMF(rank=1)._spec(kept)] = k
+        specs[spec := bmf.PMF(rank=1)._model(kept)] = k
         return spec
 
     def engine(spec, pairs, rng):

@@ -6,7 +6,7 @@ from scipy import stats
 from scipy.special import expit, logit, logsumexp
 
 import bayesmf as bmf
-from bayesmf.inference.optimize.objective import Objective
+from bayesmf.inference.objective import Objective
 from tests.tiny import BUILT_IN, MODELS, RATINGS, density, prior_draws
 
 pytestmark = pytest.mark.slow

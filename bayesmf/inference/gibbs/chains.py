@@ -10,17 +10,16 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from bayesmf.distributed.gibbs import ShardedState, for_shards, shards_of
+from bayesmf.fit.factors import FactorPredictor
 from bayesmf.fit.record import Record
-from bayesmf.inference import labelling
-from bayesmf.inference.gibbs import state, sweeps
-from bayesmf.inference.gibbs.chain import Chain
-from bayesmf.inference.gibbs.position import Position
-from bayesmf.inference.gibbs.sharded import sweeps as sharded_sweeps
-from bayesmf.inference.gibbs.sharded.position import ShardedPosition, shard_specs
+from bayesmf.inference import gibbs
+from bayesmf.inference.gibbs.chain import STATS, Chain, chains_in, copy_draws, group_of
+from bayesmf.inference.gibbs.state import ChainState
 from bayesmf.inference.plan import Draws, Plan
 from bayesmf.inference.start import dispersed, resumed, start
+from bayesmf.model.model import Model
 from bayesmf.model.parts import State
-from bayesmf.model.spec import Spec
 from bayesmf.runtime import cluster
 from bayesmf.runtime.progress import deferred_interrupt, fitting, progress_bar
 from bayesmf.runtime.threads import in_parallel
@@ -38,20 +37,20 @@ class _Run:
     While the priors' parameters are being tuned, there is one chain.
     """
 
-    def __init__(self, spec: Spec, plan: Plan, chains: list[Chain]) -> None:
-        self.spec, self.plan = spec, plan
+    def __init__(self, model: Model, plan: Plan, chains: list[Chain]) -> None:
+        self.model, self.plan = model, plan
         self.store = {
             name: np.empty((plan.chains, plan.kept, *np.shape(x)), np.float32)
-            for name, x in chains[0].position.values.items()
+            for name, x in chains[0].at.values.items()
         }
-        self._shards = shard_specs(spec) if spec.layout.is_sharded else None
+        self._shards = shards_of(model) if model.is_sharded else None
         self._take(chains)
 
     def _take(self, chains: list[Chain]) -> None:
         self.chains = chains
         if self._shards:
             for chain in chains:
-                chain.position = ShardedPosition.of(self.spec, self._shards, chain.position)
+                chain.at = ShardedState.of(self._shards, chain.at)
 
     @property
     def sweeps(self) -> int:
@@ -68,14 +67,15 @@ class _Run:
 
     def advance(self, stop: Any, after_sweep: Callable[[], object] = lambda: None) -> None:
         """Sweep until the `end`, or until ``stop`` is set."""
-        of_spec = (sharded_sweeps if self._shards else sweeps).moves
-        moves, end = of_spec(self.spec, held=self.plan.holds(self.sweeps)), self.end
+        held = self.model.hyperparameters if self.plan.holds(self.sweeps) else ()
+        moves, end = gibbs.moves(self.model, held), self.end
+        moves = for_shards(moves) if self._shards else moves
         parts = list(map(self.part, range(len(self.chains))))
         while self.sweeps < end:
             in_parallel(
-                lambda k: self.chains[k].advance(self.spec, moves, self.plan, parts[k]),
+                lambda k: self.chains[k].advance(moves, self.plan, parts[k]),
                 range(len(self.chains)),
-                worthwhile=len(self.spec.layout.ratings) >= _WORTH_THREADS,
+                worthwhile=len(self.model.ratings) >= _WORTH_THREADS,
             )
             after_sweep()
             if stop.is_set():
@@ -83,7 +83,7 @@ class _Run:
 
     def fork_if_tuned(self) -> None:
         if self.chains[0].averages and self.sweeps == self.plan.tuning:
-            self._take(self.chains[0].forked(self.spec, self.plan))
+            self._take(self.chains[0].forked(self.plan))
 
     def double(self) -> None:
         for k, chain in enumerate(self.chains):
@@ -96,20 +96,20 @@ class _Run:
             return "sampled"
         if self.sweeps < self.plan.tuning or self.chains[0].averages:
             return "tuning"
-        return "tuned" if self.spec.hyperparameters else "none"
+        return "tuned" if self.model.hyperparameters else "none"
 
     def draws(self, *, goes_on: bool = False) -> Draws:
         """Label what has been kept. After Ctrl-C, that is the draws that all warm chains made."""
         chains = self.chains
         if not any(chain.stats for chain in chains):  # where a warm-up stands beats nothing
-            chains = [replace(chain, stats=[], populations=[]) for chain in chains]
+            chains = [replace(chain, stats=[], new_rows=[]) for chain in chains]
             for k, chain in enumerate(chains):
-                chain.keep(self.spec, self.part(k))
+                chain.keep(self.part(k))
         used = [k for k, chain in enumerate(chains) if chain.stats]
         made = min(len(chains[k].stats) for k in used)
         stats = {
-            name: (("chain", "draw"), [[row[name] for row in chains[k].stats[:made]] for k in used])
-            for name in sweeps.STATS
+            name: (("chain", "draw"), [[row[n] for row in chains[k].stats[:made]] for k in used])
+            for n, name in enumerate(STATS)
         }
         values = {
             name: array[: len(used), :made] if goes_on else _first_draws(array, used, made)
@@ -117,15 +117,17 @@ class _Run:
         }
         facts = {"sweeps": min(chains[k].sweeps for k in used), "hyperparameters": self._priors()}
         return Draws(
-            labelling.predictor(self.spec, values, [chains[k].populations[:made] for k in used]),
+            FactorPredictor.from_draws(
+                self.model, values, [chains[k].new_rows[:made] for k in used]
+            ),
             xr.Dataset(stats, {"chain": np.arange(len(used)), "draw": np.arange(made)}, facts),
             not goes_on and all(chain.sweeps == self.plan.sweeps for chain in chains),
-            state.of(self.spec, self.plan, chains),
+            group_of(self.model, self.plan, chains),
         )
 
 
 def run_gibbs(
-    spec: Spec,
+    model: Model,
     plan: Plan,
     rng: np.random.Generator,
     label: str,
@@ -137,25 +139,25 @@ def run_gibbs(
 ) -> Draws:
     """Sample until done or interrupted.
 
-    The run is doubled while it has `Plan.room`, and ``needs_more`` says yes to its draws.
-    It continues an ``earlier`` run of the same spec exactly, if one is given. Otherwise new
+    The run is doubled while it has `Plan.growth` left, and ``needs_more`` says yes to its draws.
+    It continues an ``earlier`` run of the same model exactly, if one is given. Otherwise new
     chains start from the ``last`` draws of a fit to similar ratings, or from a rough fit.
     """
-    plan.check_memory(spec, may_thin=earlier is None)
+    plan.check_memory(model, may_thin=earlier is None)
     if earlier is None:
-        run = _Run(spec, plan, _started(spec, plan, rng, last))
+        run = _Run(model, plan, _started(model, plan, rng, last))
     else:
-        run = _Run(spec, plan, state.chains_in(earlier, spec))
-        state.copy_draws(earlier, run.store)
+        run = _Run(model, plan, chains_in(earlier, model))
+        copy_draws(earlier, run.store)
     while True:
         local = plan.client is None
         was_stopped = _locally(run, label, watcher) if local else _on_cluster(run, label)
         with deferred_interrupt() as stop:
             draws = run.draws()
-            if was_stopped or run.plan.room == 1:
+            if was_stopped or run.plan.growth == 1:
                 return draws
             if not needs_more(draws):
-                run.plan = replace(run.plan, room=1)
+                run.plan = replace(run.plan, growth=1)
                 return run.draws()
             if stop.is_set():
                 return draws
@@ -163,13 +165,15 @@ def run_gibbs(
 
 
 def _started(
-    spec: Spec, plan: Plan, rng: np.random.Generator, last: xr.Dataset | None
+    model: Model, plan: Plan, rng: np.random.Generator, last: xr.Dataset | None
 ) -> list[Chain]:
     streams = rng.spawn(1 if plan.tuning else plan.chains)
     if last is not None:
-        return [Chain(Position(resumed(spec, last, k, x)), x) for k, x in enumerate(streams)]
-    rough = start(spec, rng)
-    return [Chain(Position(dispersed(spec, rough, own)), own) for own in streams]
+        return [
+            Chain(ChainState(model, resumed(model, last, k, x)), x) for k, x in enumerate(streams)
+        ]
+    rough = start(model, rng)
+    return [Chain(ChainState(model, dispersed(model, rough, own)), own) for own in streams]
 
 
 def _locally(run: _Run, label: str, watcher: Watcher) -> bool:
@@ -188,40 +192,30 @@ def _locally(run: _Run, label: str, watcher: Watcher) -> bool:
 
 
 def _on_cluster(run: _Run, label: str) -> bool:
-    """Like `_locally`, with each chain as a task. Ctrl-C tells them to stop."""
-    from distributed import Event
-
-    client = run.plan.client
-    stop, had = Event(client=client), len(run.chains[0].stats)
-    while run.sweeps < run.plan.sweeps and not stop.is_set():
+    """Like `_locally`, with each chain as a task."""
+    was_stopped, had = False, len(run.chains[0].stats)
+    while run.sweeps < run.plan.sweeps and not was_stopped:
         run.fork_if_tuned()
-        shared, count = (run.spec, replace(run.plan, client=None), run.chains), len(run.chains)
-        futures = cluster.start(client, partial(_run_one, stop.name), shared, range(count))
-        try:
-            with progress_bar(label, count, run.plan.progress) as bar:
-                results = cluster.gather(futures, bar.update)
-        except KeyboardInterrupt:
-            stop.set()
-            results = cluster.gather(futures)
-        except Exception:
-            stop.set()
-            raise
+        shared, count = (replace(run.plan, client=None), run.chains), len(run.chains)
+        with progress_bar(label, count, run.plan.progress) as bar:
+            results, was_stopped = cluster.run_stoppable(
+                run.plan.client, _run_one, shared, range(count), bar.update
+            )
         for k, (chain, new) in enumerate(results):
-            run.chains[k] = chain
+            run.chains[k], chain.at.model = chain, run.model
             for name, array in run.part(k).items():
                 array[had : len(chain.stats)] = new.pop(name)
-    return stop.is_set()
+    return was_stopped
 
 
-def _run_one(stop: str, shared: tuple[Spec, Plan, list[Chain]], number: int) -> tuple[Chain, State]:
-    """Return a chain at the `_Run.end`, and its new draws."""
-    from distributed import Event
-
-    spec, plan, chains = shared
-    chain = deepcopy(chains[number])
-    run, had = _Run(spec, replace(plan, chains=1), [chain]), len(chain.stats)
+def _run_one(stop: Any, shared: tuple[Plan, list[Chain]], number: int) -> tuple[Chain, State]:
+    """Return a chain at the `_Run.end`, less its model, and its new draws."""
+    plan, model = shared[0], shared[1][number].at.model
+    chain = deepcopy(shared[1][number], {id(model): model})
+    run, had = _Run(model, replace(plan, chains=1), [chain]), len(chain.stats)
     with fitting:
-        run.advance(Event(stop))
+        run.advance(stop)
+    chain.at = replace(chain.at, model=model.detached(), working=ChainState.working)
     return chain, {name: array[had : len(chain.stats)] for name, array in run.part(0).items()}
 
 

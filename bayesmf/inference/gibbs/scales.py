@@ -16,13 +16,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.linalg import block_diag
 
-from bayesmf.inference.gibbs.effects import gaussian, rescaling
-from bayesmf.inference.gibbs.position import Position, drop_scores
+from bayesmf.inference.gibbs.draws import rescaling
+from bayesmf.inference.gibbs.state import ChainState, forget
 from bayesmf.model.blocks import Side
+from bayesmf.model.conditionals import gaussian
+from bayesmf.model.means import MeanFunction
+from bayesmf.model.model import Model
 from bayesmf.model.parts import State
-from bayesmf.model.priors.base import MEAN_WEIGHT, Spread
-from bayesmf.model.priors.prior import Prior, Shift
-from bayesmf.model.spec import Spec
+from bayesmf.model.priors.base import Prior
 from bayesmf.runtime.threads import blocks, in_parallel
 
 _SCANS = 2
@@ -30,43 +31,44 @@ _SCANS = 2
 
 
 class Summand(NamedTuple):
-    """A part of a prior's rows: a ``regressor``'s, a ``shift``'s, or else the deviations."""
+    """A part of a prior's rows: a ``regressor``'s, a ``mean``'s, or else the deviations."""
 
     prior: Prior
     regressor: str | None = None
-    shift: Shift | None = None
+    mean: MeanFunction | None = None
 
     @property
-    def spread(self) -> Spread:
-        return (self.shift or self.prior).spread
+    def owner(self) -> Prior:
+        return self.mean.prior if self.mean else self.prior
 
     @property
     def name(self) -> str:
         """The variable of the prior that its steps change."""
-        return self.spread.key(self.regressor or "precision")
+        return self.owner.key(self.regressor or "precision")
 
-    def of_rows(self, at: Position) -> np.ndarray:
+    def of_rows(self, at: ChainState) -> np.ndarray:
         """Return what a step of one adds to each entry."""
         prior, rows = self.prior, self.prior.rows(at.values)
         if self.regressor:
-            return np.broadcast_to(prior.spread.regressors[self.regressor][:, None], rows.shape)
-        if self.shift is None:
-            return rows - prior.spread.conditional(at.values, at.shift(prior)).mean
-        return at.own_shift(prior, self.shift)
+            return np.broadcast_to(prior.regressors[self.regressor][:, None], rows.shape)
+        if self.mean is None:
+            return rows - at.row_prior(prior).mean
+        return at.share_of_mean(prior, self.mean)
 
 
-def summands(spec: Spec, side: Side) -> list[Summand]:
-    """Return the parts that the move changes. Under the logistic link there are none."""
-    found, priors = [], spec.priors_of(side) if spec.layout.link.is_linear else []
-    for prior in (x for x in priors if x.spread.is_scalable):
-        found += [Summand(prior), *(Summand(prior, name) for name in prior.spread.regressors)]
-        found += [Summand(prior, shift=x) for x in prior.shifts if x.spread.is_scalable]
+def summands(model: Model, side: Side) -> list[Summand]:
+    """Return the parts that the move changes. There are none unless the likelihood is conjugate."""
+    found, priors = [], model.priors_of(side) if model.likelihood.is_conjugate else []
+    for prior in (x for x in priors if x.is_scalable):
+        found += [Summand(prior), *(Summand(prior, name) for name in prior.regressors)]
+        found += [Summand(prior, mean=x) for x in prior.means if x.prior.is_scalable]
     return found
 
 
-def draw_scales(spec: Spec, side: Side, at: Position, rng: Any, settled: bool) -> None:
-    parts = summands(spec, side)
-    gram, linear = at.total(spec, spec.layout.user, _regression, side.name)
+def draw_scales(side: Side, at: ChainState, rng: Any, exact: bool) -> None:
+    model = at.model
+    parts = summands(model, side)
+    gram, linear = at.total(model.user, _regression, side.name)
     # Columns that share a precision share a step.
     sizes = [at.values[x.name].size for x in parts]
     shared = block_diag(
@@ -79,34 +81,34 @@ def draw_scales(spec: Spec, side: Side, at: Position, rng: Any, settled: bool) -
         new = draw(part, state, gram[own, own], linear[own] - gram[own] @ steps, steps[own], rng)
         state[part.name] = new.reshape(state[part.name].shape)
     steps = shared @ steps
-    at.each(spec, side, _move_rows, side.name, steps)
+    at.each(side, _move_rows, side.name, steps)
     for part, own in zip(parts, _places([x.prior.block.width for x in parts]), strict=True):
         at.values[part.name] = state[part.name]
-        if part.shift:
-            block = part.spread.block
-            at.each(spec, block.axis, _multiply, block.name, block.unrows(1 + steps[own]))
-            at.shift_again(spec, part.prior)
-    at.each(spec, spec.layout.user, drop_scores)
+        if part.mean:
+            block = part.owner.block
+            at.each(block.axis, _multiply, block.name, block.unrows(1 + steps[own]))
+            at.renew_mean_term(part.prior)
+    at.each(model.user, forget, "scores")
 
 
-def _regression(spec: Spec, at: Position, name: str) -> tuple[np.ndarray, np.ndarray]:
+def _regression(at: ChainState, name: str) -> tuple[np.ndarray, np.ndarray]:
     """Return the Gram matrix and the linear term of the steps."""
-    side = spec.layout.side(name)
-    parts, places = summands(spec, side), spec.score.blocks(name)
-    design = spec.score.design(
-        name, at.values, np.empty((side.facing.size, spec.score.width(name)))
+    model, side = at.model, at.model.user.named(name)
+    parts, places = summands(model, side), model.score.blocks(name)
+    design = model.score.design(
+        name, at.values, np.empty((side.other.size, model.score.width(name)))
     )
     own = np.hstack([x.of_rows(at) for x in parts], dtype=np.float32)
-    facing = np.column_stack([design[:, places[x.prior.block.name]] for x in parts])
-    facing, roots = facing.astype(np.float32), np.sqrt(at.weights_of(spec))
-    errors = roots * (at.working.target - at.scores_of(spec))
+    other = np.column_stack([design[:, places[x.prior.block.name]] for x in parts])
+    other, roots = other.astype(np.float32), np.sqrt(at.weights)
+    errors = roots * (at.working.target - at.scores)
 
     def sums(run: slice) -> np.ndarray:
         total = np.zeros((own.shape[1] + 1, own.shape[1]))
         for start in range(run.start, run.stop, 1024):  # so that each block stays in the cache
             some = slice(start, start + 1024)
             x = own.take(side.index[some], 0) * roots[some, None]
-            x *= facing.take(side.facing.index[some], 0)
+            x *= other.take(side.other.index[some], 0)
             total[:-1] += x.T @ x
             total[-1] += errors[some] @ x
         return total
@@ -119,7 +121,7 @@ def _draw_additions(
     part: Summand, state: State, gram: np.ndarray, linear: np.ndarray, steps: np.ndarray, rng: Any
 ) -> np.ndarray:
     """Return a new mean or slope, and add how far it moved to ``steps``."""
-    old, prior = state[part.name].ravel(), part.spread.regressor_precision(state)
+    old, prior = state[part.name].ravel(), part.owner.regressor_precision(state)
     steps += (step := gaussian(gram + prior, linear - prior @ old, rng))
     return old + step
 
@@ -128,9 +130,11 @@ def _draw_factors(
     part: Summand, state: State, gram: np.ndarray, linear: np.ndarray, steps: np.ndarray, rng: Any
 ) -> np.ndarray:
     """Return new precisions. One plus each of ``steps`` is multiplied as its sd is."""
-    spread, precision = part.spread, state[part.name].flatten()
-    tied = np.reshape([state[spread.key(x)] for x in spread.regressors], (-1, len(precision)))
-    shape, rates = spread.block.expected.given(len(tied), MEAN_WEIGHT * np.sum(tied**2, axis=0))
+    prior, precision = part.owner, state[part.name].flatten()
+    tied = np.reshape([state[prior.key(x)] for x in prior.regressors], (-1, len(precision)))
+    shape, rates = prior.block.hyperprior.given(
+        len(tied), prior.mean_weight * np.sum(tied**2, axis=0)
+    )
     for d, size in enumerate(1 + steps):
         curvature = gram[d, d] * size**2
         c = rescaling((shape, rates[d]), precision[d], curvature, linear[d] * size + curvature, rng)
@@ -139,15 +143,15 @@ def _draw_factors(
     return precision
 
 
-def _move_rows(spec: Spec, at: Position, name: str, steps: np.ndarray) -> None:
-    parts = summands(spec, spec.layout.side(name))
+def _move_rows(at: ChainState, name: str, steps: np.ndarray) -> None:
+    parts = summands(at.model, at.model.user.named(name))
     places = _places([x.prior.block.width for x in parts])
     changes = [x.of_rows(at) * steps[own] for x, own in zip(parts, places, strict=True)]
     for block, change in zip((x.prior.block for x in parts), changes, strict=True):
         at.values[block.name] = at.values[block.name] + block.unrows(change)
 
 
-def _multiply(spec: Spec, at: Position, name: str, factor: np.ndarray) -> None:
+def _multiply(at: ChainState, name: str, factor: np.ndarray) -> None:
     at.values[name] = at.values[name] * factor
 
 

@@ -1,127 +1,169 @@
-"""Where a run of chains stands, as a group of its fit, from which it can go on exactly.
+"""Where a chain stands."""
 
-Draws are kept in single precision, and a chain's running sums have their own rounding. So the
-group holds each chain's `Position` bit for bit, with its random stream.
-"""
-
-import io
-import json
-from dataclasses import fields, replace
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
-import xarray as xr
 
-from bayesmf.data import Ratings
-from bayesmf.errors import DataError
-from bayesmf.fit.factors import Populations
-from bayesmf.fit.record import Record
-from bayesmf.fit.updating import STATE
-from bayesmf.inference.gibbs.chain import Chain
-from bayesmf.inference.gibbs.position import Position
-from bayesmf.inference.gibbs.sweeps import STATS
-from bayesmf.inference.plan import Plan
-from bayesmf.model.blocks import SIDES
+from bayesmf.kernels.groups import add_by_group
+from bayesmf.model.blocks import Axis, Side
+from bayesmf.model.likelihoods.base import Working
+from bayesmf.model.likelihoods.noise import Noise
+from bayesmf.model.means import MeanFunction
+from bayesmf.model.model import Model
 from bayesmf.model.parts import State
-from bayesmf.model.spec import Spec
+from bayesmf.model.priors.base import Prior, RowPrior
 
-_PLAN = "draws", "tune", "chains", "thin", "room", "tuning"
-_SUMS = "scores", "effects"
-
-
-def of(spec: Spec, plan: Plan, chains: list[Chain]) -> xr.Dataset | None:
-    """Return the group, or None if chains on a cluster were stopped out of step."""
-    if len({chain.sweeps for chain in chains}) > 1:
-        return None
-    arrays: dict[str, Any] = {}
-    for k, at in enumerate(chain.position.whole() for chain in chains):
-        arrays |= {f"{k}/values/{name}": x for name, x in at.values.items()}
-        arrays |= {f"{k}/shifts/{name}": x for name, x in at.shifts.items()}
-        arrays |= {f"{k}/averages/{name}": x for name, x in chains[k].averages.items()}
-        arrays |= {f"{k}/sums/{name}": x for name in _SUMS if (x := getattr(at, name)) is not None}
-    np.savez(archive := io.BytesIO(), **arrays)
-    facts = {name: int(x) for name in _PLAN if (x := getattr(plan, name)) is not None}
-    facts |= {f"{side.name}s": side.size for side in spec.layout.sides}
-    streams = json.dumps([chain.rng.bit_generator.state for chain in chains])
-    return xr.Dataset(
-        {"positions": ("byte", np.frombuffer(archive.getvalue(), np.uint8))},
-        attrs=facts | {"sweeps": chains[0].sweeps, "streams": streams},
-    )
+SINGLE = np.float32
 
 
-def plan_in(record: Record, progress: bool | None) -> Plan:
-    facts = record.groups[STATE].attrs
-    return Plan(**{name: int(facts[name]) for name in _PLAN if name in facts}, progress=progress)
+@dataclass
+class ChainState:
+    """A draw of every variable of a model, in ``values``, and what follows from them.
 
+    A move that changes the values keeps ``mean_terms`` and ``sums`` true, or drops them. It reaches
+    the ratings, and rows that may be users', through `each`, `total` and `summed`. Those run
+    ``task(state, *arguments)`` wherever the rows of an axis lie, which here is here.
 
-def is_done(record: Record) -> bool:
-    plan = plan_in(record, None)
-    return plan.room == 1 and bool(record.groups[STATE].attrs["sweeps"] == plan.sweeps)
+    Attributes
+    ----------
+    extra
+        What the user's own term adds to each score.
+    mean_terms
+        Each block's `Prior.mean_term`.
+    sums
+        Those of `scores`, `weights` and the effects' share of the scores that are worked out.
+    working
+        The ratings given this sweep's latent variables.
+    row_sums
+        What `sum_rows` last found.
+    accepted
+        The share of the rows that moved in this sweep.
+    """
 
+    model: Model
+    values: State
+    extra: Any = 0
+    mean_terms: State = field(default_factory=dict)
+    sums: State = field(default_factory=dict)
+    working: Working = Working(np.empty(0))  # noqa: RUF009
+    row_sums: Any = None
+    accepted: float = 0.0
 
-def ratings_in(record: Record) -> Ratings:
-    """Return the ratings as they were sampled, before ids that only have features were added."""
-    if record.totals is not None:
-        if record.sharded is None:
-            raise DataError(
-                "This run's ratings were on a cluster, and a saved fit does not reach them. To go "
-                "on from a checkpoint, make the same call of sample again."
-            )
-        return record.sharded
-    train, facts = record.train, record.groups[STATE].attrs
-    return replace(train, users=train.users[: facts["users"]], items=train.items[: facts["items"]])
+    def copy(self) -> Self:
+        """Return a state whose dicts can be changed."""
+        values, mean_terms, sums = dict(self.values), dict(self.mean_terms), dict(self.sums)
+        return replace(self, values=values, mean_terms=mean_terms, sums=sums)
 
+    def each(self, axis: Axis, task: Callable[..., None], *arguments: Any) -> None:
+        """Run a task that changes the state."""
+        task(self, *arguments)
 
-def chains_in(record: Record, spec: Spec) -> list[Chain]:
-    """Undo `of`."""
-    group, predictor = record.groups[STATE], record.factor_model
-    assert predictor is not None
-    with np.load(io.BytesIO(group["positions"].to_numpy().tobytes())) as archive:
-        arrays = dict(archive)
+    def total(self, axis: Axis, task: Callable[..., Any], *arguments: Any) -> Any:
+        """Return a task's sum over the rows: a number, an array or a tuple of arrays."""
+        return task(self, *arguments)
 
-    def under(prefix: str) -> State:
-        return {x.removeprefix(prefix): arrays[x] for x in arrays if x.startswith(prefix)}
+    def summed(self, axis: Axis, task: Callable[..., Any], *arguments: Any) -> Callable[[Any], Any]:
+        """Like `total`, for a task that returns a function whose results are such sums."""
+        return task(self, *arguments)
 
-    shapes = {name: np.shape(x) for name, x in spec.start(np.random.default_rng(0)).items()}
-    if shapes != {name: x.shape for name, x in under("0/values/").items()}:
-        raise DataError("This run is of another version of its model. Update the fit instead.")
-    stats, made, chains = record.groups["sample_stats"], _made(record), []
-    for k, stream in enumerate(json.loads(group.attrs["streams"])):
-        rng = np.random.default_rng()
-        rng.bit_generator.state = stream
-        sums: dict[str, Any] = under(f"{k}/sums/")
-        at = Position(under(f"{k}/values/"), shifts=under(f"{k}/shifts/"), **sums)
-        rows = stats[list(STATS)].isel(chain=k, drop=True).to_dataframe().to_dict("records")
-        first = k * stats.sizes["draw"]
-        populations = [_under(predictor.populations, first + draw) for draw in range(made)]
-        at.stats = rows[-1]
-        kept = rows[:made], populations, under(f"{k}/averages/")
-        chains.append(Chain(at, rng, int(group.attrs["sweeps"]), *kept))
-    return chains
+    def sum_rows(
+        self, side: Side, task: Callable[..., Any], *arguments: Any, mean_term: str = ""
+    ) -> None:
+        """Keep each row's sums where the row lies, as ``row_sums`` or a mean term."""
+        if side is self.model.user:
+            self.each(side, _keep_own, mean_term, task, *arguments)
+        else:
+            _keep(self, mean_term, self.total(self.model.user, task, *arguments))
 
+    def whole(self) -> "ChainState":
+        """Return the state with all its values in this process."""
+        return self
 
-def copy_draws(record: Record, store: State) -> None:
-    """Put the draws that a run has kept at the start of each chain's arrays."""
-    assert record.factor_model is not None
-    facts, made = record.groups[STATE].attrs, _made(record)
-    sampled = {side: slice(facts[f"{side}s"]) for side in SIDES} | {"draw": slice(made)}
-    posterior = record.factor_model.posterior.isel(sampled)
-    for name, array in store.items():
-        array[:, :made] = posterior[name].to_numpy()
-
-
-def _made(record: Record) -> int:
-    """Return how many draws a chain has kept. A fit from the warm-up has one that is not."""
-    facts = record.groups[STATE].attrs
-    return int(max(facts["sweeps"] - facts["tune"], 0) // facts["thin"])
-
-
-def _under(populations: Populations, draw: int) -> Populations:
-    """Return one draw of populations whose arrays are stacked."""
-    return {
-        name: replace(
-            each,
-            **{x.name: y[draw] for x in fields(each) if np.ndim(y := getattr(each, x.name))},
+    def plain(self) -> Self:
+        """Leave only contiguous arrays, as a file gives back. Other forms can round otherwise."""
+        self.values, self.mean_terms = (
+            {name: np.asarray(x, order="C") for name, x in arrays.items()}
+            for arrays in (self.values, self.mean_terms)
         )
-        for name, each in populations.items()
-    }
+        return self
+
+    def mean_term(self, prior: Prior) -> Any:
+        if prior.means and prior.block.name not in self.mean_terms:
+            self.mean_terms[prior.block.name] = prior.mean_term(self.values)
+        return self.mean_terms.get(prior.block.name, 0.0)
+
+    def renew_mean_term(self, prior: Prior) -> None:
+        """Work it out from the weights. Multiplying it would compound its errors."""
+        name = prior.block.name
+        self.sum_rows(
+            self.model.user.named(prior.block.axis.name), _mean_term, name, mean_term=name
+        )
+
+    def share_of_mean(self, prior: Prior, mean: MeanFunction) -> np.ndarray:
+        """Return one mean function's share of `mean_term`."""
+        is_all = len(prior.means) == 1
+        return self.mean_term(prior) if is_all else mean.design.times(mean.weights(self.values))
+
+    def row_prior(self, prior: Prior, rng: Any = None) -> RowPrior:
+        return prior.of_rows(self.values, self.mean_term(prior), rng)
+
+    def deviations(self, prior: Prior) -> np.ndarray:
+        """Return a block's rows less their `mean_term`."""
+        rows = prior.rows(self.values)
+        return rows - self.mean_term(prior) if prior.means else rows
+
+    @property
+    def scores(self) -> np.ndarray:
+        if "scores" not in self.sums:
+            self.sums["scores"] = self.model.products(self.values, SINGLE)
+            if np.ndim(others := self.others):
+                self.sums["scores"] += others
+        return self.sums["scores"]
+
+    @property
+    def others(self) -> Any:
+        """What the effects and the user's own term add to each score."""
+        if not self.model.effects:
+            return self.extra
+        if "effects" not in self.sums:
+            self.sums["effects"] = self.model.by_pair(self.values).astype(SINGLE)
+        return self.sums["effects"] + self.extra if np.ndim(self.extra) else self.sums["effects"]
+
+    @property
+    def weights(self) -> np.ndarray:
+        """The precision of each working target, under a likelihood with a noise."""
+        if "weights" not in self.sums:
+            overall = self.model.likelihood.precision(self.values) * self.working.weight
+            self.sums["weights"] = np.full(len(self.model.ratings), overall, SINGLE)
+            for side in self.model.sides:
+                if (own := self.values.get(Noise.weight(side.name))) is not None:
+                    self.sums["weights"] *= own.astype(SINGLE).take(side.index)
+        return self.sums["weights"]
+
+    def add_to_effect(self, name: str, step: np.ndarray, *, offset: bool = False) -> None:
+        """Move an effect's coefficients. If that is ``offset``, another term makes up for it."""
+        self.values[name] = self.values[name] + step
+        for total in self.sums.keys() & ({"effects"} if offset else {"effects", "scores"}):
+            add_by_group(self.sums[total], *self.model.effects[name], step)
+
+
+def forget(at: ChainState, name: str) -> None:
+    """A task for `ChainState.each`, once a move has left one of its ``sums`` out of date."""
+    at.sums.pop(name, None)
+
+
+def _mean_term(at: ChainState, name: str) -> np.ndarray:
+    return at.model.prior_of[name].mean_term(at.values)
+
+
+def _keep_own(at: ChainState, mean_term: str, task: Callable[..., Any], *arguments: Any) -> None:
+    _keep(at, mean_term, task(at, *arguments))
+
+
+def _keep(at: ChainState, mean_term: str, sums: np.ndarray) -> None:
+    if mean_term:
+        at.mean_terms[mean_term] = sums
+    else:
+        at.row_sums = sums

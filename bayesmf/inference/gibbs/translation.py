@@ -1,4 +1,7 @@
-"""A move of all of a side's factors at once, with the other side's biases integrated out.
+"""Moves that add to one term what they take from another, along which a chain would only creep.
+
+A `Shift` does so for an effect and a term in whose groups it is constant. A `Translation` moves all
+of a side's factors at once, with the other side's biases integrated out.
 
 Adding ``d`` to every ``v_j`` adds ``u_i . d`` to row ``i``'s scores, and taking that off the bias
 ``b_i`` undoes it. Little but the priors has a say in ``d``, and rows that are drawn given each
@@ -11,7 +14,7 @@ other creep along it. The priors' means would hold it back, so these move too:
 
 The log density is quadratic in all these steps, which are drawn together. A bias with the prior
 precision ``t``, of which its ratings have the precision ``h``, makes up for the share
-``h / (h + t)`` of its change. Its ratings bear the rest, except under the logistic link.
+``h / (h + t)`` of its change. Its ratings bear the rest, if the likelihood is conjugate.
 """
 
 from itertools import pairwise
@@ -19,14 +22,14 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from bayesmf.inference.gibbs.effects import gaussian
-from bayesmf.inference.gibbs.position import Position, drop_scores
-from bayesmf.kernels.groups import regression_sums
+from bayesmf.inference.gibbs.draws import group_sums
+from bayesmf.inference.gibbs.state import ChainState, forget
 from bayesmf.model.blocks import Side
+from bayesmf.model.conditionals import gaussian
+from bayesmf.model.model import Model
 from bayesmf.model.parts import State
-from bayesmf.model.spec import Spec
 
-OVERSHOOT = 0.8
+RELAXATION = 0.8
 
 _RIDGE = 1e-4
 """Bounds the steps that move nothing, as with fewer items than factors. Other steps have
@@ -45,9 +48,9 @@ class Translation(NamedTuple):
         The blocks.
     flats, twins
         For the weights of each of ``v``'s means, and of ``b``'s, where that mean lies among the
-        `Prior.shifts` of ``v``, and of ``u``.
+        `Prior.means` of ``v``, and of ``u``.
     coefficients
-        For each free mean or slope, its block and its name among the `Spread.regressors`.
+        For each free mean or slope, its block and its name among the `Prior.regressors`.
     places
         Where each step lies among them all.
     """
@@ -61,16 +64,11 @@ class Translation(NamedTuple):
     places: State
 
     @classmethod
-    def of(cls, spec: Spec, side: Side, held: bool) -> Self:
-        v, (u, b) = spec.priors_of(side)[0], spec.priors_of(side.facing)
-        flats = {x.spread.block.name: k for k, x in enumerate(v.shifts)}
-        twins = {
-            x.spread.block.name: k
-            for x in b.shifts
-            for k, y in enumerate(u.shifts)
-            if x.mean == y.mean
-        }
-        free = {x.spread.key(y): (x, y) for x in (v, b) for y in x.spread.regressors if not held}
+    def of(cls, model: Model, side: Side, held: set[str]) -> Self:
+        v, (u, b) = model.priors_of(side)[0], model.priors_of(side.other)
+        flats = {x.name: k for k, x in enumerate(v.means)}
+        twins = {x.name: k for x in b.means for k, y in enumerate(u.means) if x.kind == y.kind}
+        free = {x.key(y): (x, y) for x in (v, b) for y in x.regressors if x.key(y) not in held}
         sizes = dict.fromkeys([v.block.name, *flats, *twins], v.block.width) | {"offset": 1}
         sizes |= {name: prior.block.width for name, (prior, _) in free.items()}
         places = (np.arange(*ends) for ends in pairwise(np.cumsum([0, *sizes.values()])))
@@ -82,60 +80,61 @@ class Translation(NamedTuple):
     def blocks(self) -> list[str]:
         return [self.v, self.b, *self.flats, *self.twins]
 
-    def designs(self, spec: Spec, at: Position, name: str) -> tuple[Designs, Designs, Designs]:
-        """Return how a block's rows move, their `Position.shifts`, and the rest of their means."""
-        v, u, own = (spec.prior_of(x) for x in (self.v, self.u, name))
+    def designs(self, at: ChainState, name: str) -> tuple[Designs, Designs, Designs]:
+        """Return how a block's rows move, their mean terms, and the rest of their means."""
+        v, u, own = (at.model.prior_of[x] for x in (self.v, self.u, name))
         if name in self.flats:
-            return {name: v.shifts[self.flats[name]].design.flat[0]}, {}, {}
+            return {name: v.means[self.flats[name]].design.flat[0]}, {}, {}
         if name in self.twins:
-            return {name: u.shifts[self.twins[name]].weights(at.values)}, {}, {}
-        ones, terms = np.ones((own.block.axis.size, 1)), own.spread.regressors
-        means = {x: terms[y][:, None] for x, (of, y) in self.coefficients.items() if of == name}
+            return {name: u.means[self.twins[name]].weights(at.values)}, {}, {}
+        ones, regressors = np.ones((own.block.axis.size, 1)), own.regressors
+        means = {
+            x: regressors[y][:, None] for x, (of, y) in self.coefficients.items() if of == name
+        }
         if name == self.v:
-            shifts = {x: v.shifts[k].design.flat[1] for x, k in self.flats.items()}
-            return {name: ones}, shifts, means
-        shifts = {x: at.own_shift(u, u.shifts[k]) for x, k in self.twins.items()}
-        return {self.v: -u.rows(at.values), "offset": -ones}, shifts, means
+            terms = {x: v.means[k].design.flat[1] for x, k in self.flats.items()}
+            return {name: ones}, terms, means
+        terms = {x: at.share_of_mean(u, u.means[k]) for x, k in self.twins.items()}
+        return {self.v: -u.rows(at.values), "offset": -ones}, terms, means
 
 
-def draw_translation(spec: Spec, move: Translation, at: Position, rng: Any, settled: bool) -> None:
-    axes = {name: spec.prior_of(name).block.axis for name in move.blocks}
-    at.sum_rows(spec, spec.layout.side(axes[move.b].name), _evidence)
-    sums = [at.total(spec, axis, _sums, move, name, rng) for name, axis in axes.items()]
+def draw_translation(move: Translation, at: ChainState, rng: Any, exact: bool) -> None:
+    model = at.model
+    axes = {name: model.prior_of[name].block.axis for name in move.blocks}
+    at.sum_rows(model.user.named(axes[move.b].name), _of_biases, axes[move.b].name)
+    sums = [at.total(axis, _sums, move, name, rng) for name, axis in axes.items()]
     gram, linear = (np.sum(each, axis=0) for each in zip(*sums, strict=True))
     priors = {
-        name: (spec.prior_of(block).spread.regressor_precision(at.values), 0.0)
+        name: (model.prior_of[block].regressor_precision(at.values), 0.0)
         for name, (block, _) in move.coefficients.items()
-    } | {"offset": (np.full((1, 1), spec.offset[1] ** -2), spec.offset[0])}
+    } | {"offset": (np.full((1, 1), model.offset.sd**-2), model.offset.mean)}
     for name, (precision, mean) in priors.items():
         own = move.places[name]
         gram[own[:, None], own] += precision
         linear[own] -= precision @ np.ravel(at.values[name] - mean)
-    drawn = gaussian(gram + _RIDGE * np.eye(len(gram)), linear, rng, OVERSHOOT * settled)
+    drawn = gaussian(gram + _RIDGE * np.eye(len(gram)), linear, rng, RELAXATION * exact)
     steps = {name: drawn[place] for name, place in move.places.items()}
     for name, axis in axes.items():
-        at.each(spec, axis, _take, move, name, steps)
-    at.each(spec, spec.layout.user, drop_scores)
+        at.each(axis, _take, move, name, steps)
+    at.each(model.user, forget, "scores")
     for name in priors:
         at.values[name] = at.values[name] + steps[name].reshape(at.values[name].shape)
 
 
-def _evidence(spec: Spec, at: Position, side: Side) -> np.ndarray:
+def _of_biases(at: ChainState, name: str) -> np.ndarray:
     """Return the curvature and the gradient of the log-likelihood in each of a side's biases."""
-    if not spec.layout.link.is_linear:  # as if the ratings pinned every bias down
+    side = at.model.user.named(name)
+    if not at.model.likelihood.is_conjugate:  # as if the ratings pinned every bias down
         return np.repeat([[1e30], [0]], side.size, axis=1)
-    errors = at.working.target, at.scores_of(spec)
-    return np.array(regression_sums(side.index, None, at.weights_of(spec), *errors, side.size))
+    return np.array(group_sums(at, side.index, None, side.size))
 
 
-def _sums(
-    spec: Spec, at: Position, move: Translation, name: str, rng: Any
-) -> tuple[np.ndarray, np.ndarray]:
+def _sums(at: ChainState, move: Translation, name: str, rng: Any) -> tuple[np.ndarray, np.ndarray]:
     """Return the Gram matrix and the linear term that one block gives the steps."""
-    prior, (of_rows, of_shifts, of_means) = spec.prior_of(name), move.designs(spec, at, name)
-    designs = of_rows | {step: -x for step, x in (of_shifts | of_means).items()}
+    prior, (of_rows, of_terms, of_means) = at.model.prior_of[name], move.designs(at, name)
+    designs = of_rows | {step: -x for step, x in (of_terms | of_means).items()}
     design = np.hstack(list(designs.values()), dtype=float)
-    rows = prior.spread.conditional(at.values, at.shift(prior), rng)
+    rows = at.row_prior(prior, rng)
     scale, apart = rows.scale, prior.rows(at.values) - rows.mean
     if name == move.b:  # a deviation that is integrated out gives way to what the ratings measure
         curvature, gradient = at.row_sums
@@ -153,14 +152,94 @@ def _sums(
     return gram, linear
 
 
-def _take(spec: Spec, at: Position, move: Translation, name: str, steps: State) -> None:
-    prior = spec.prior_of(name)
-    rows, shifts, means = (
+def _take(at: ChainState, move: Translation, name: str, steps: State) -> None:
+    prior = at.model.prior_of[name]
+    rows, terms, means = (
         sum(np.dot(x, steps[step].reshape(-1, prior.block.width)) for step, x in designs.items())
-        for designs in move.designs(spec, at, name)
+        for designs in move.designs(at, name)
     )
     if name == move.b:
-        precision = prior.spread.conditional(at.values).diagonal()
-        rows -= precision / (precision + at.row_sums[0][:, None]) * (rows - shifts - means)
-    at.shifts[name] = at.shift(prior) + shifts
+        precision = prior.of_rows(at.values).diagonal()
+        rows -= precision / (precision + at.row_sums[0][:, None]) * (rows - terms - means)
+    if prior.means:
+        at.mean_terms[name] = at.mean_term(prior) + terms
     at.values[name] = at.values[name] + prior.block.unrows(rows)
+
+
+WELL_RATED = 8
+"""The ratings pin down the sum of two terms when the finer has this many in a typical group."""
+
+
+class Shift(NamedTuple):
+    """Adds ``a[g]`` to ``coarse[g]``, and takes ``a[parent[k]] * rate[k]`` off ``fine[k]``.
+
+    No score changes, so only the priors have a say, under any likelihood.
+    """
+
+    coarse: str
+    fine: str
+    parent: np.ndarray
+    rate: np.ndarray
+
+
+def shifts(model: Model) -> list[Shift]:
+    """Return a shift for each effect and term of which one is constant in the other's groups."""
+    if not model.score.has_intercepts:
+        return []
+    sides = [side for side in model.sides if model.priors_of(side)[1:]]
+    found: list[Shift] = []
+    for name, (index, value) in model.effects.items():
+        size, nested = model.prior_of[name].block.axis.size, []
+        for side in sides:
+            nested.append(_nested(name, f"{side.name}_bias", side.index, side.size, index, value))
+        if np.all(value == 1) and len(index) >= WELL_RATED * size:
+            within = [_nested(f"{x.name}_bias", name, index, size, x.index, value) for x in sides]
+            overall = Shift("offset", name, np.zeros(size, int), np.ones(size))
+            nested.append(next(filter(None, within), overall))
+        found += filter(None, nested)
+    return found
+
+
+def offset_shifts(model: Model) -> list[Shift]:
+    """Return the offset's shift with each side's biases, which a translation includes."""
+    biases = (x.block for side in model.sides for x in model.priors_of(side)[1:])
+    return [Shift("offset", x.name, np.zeros(x.shape, int), np.ones(x.shape)) for x in biases]
+
+
+def _nested(
+    coarse: str, fine: str, groups: np.ndarray, size: int, parents: np.ndarray, rates: np.ndarray
+) -> Shift | None:
+    """Return the shift, if all ratings of each of the fine ``groups`` share a parent and a rate."""
+    parent, rate = np.zeros(size, int), np.zeros(size)
+    parent[groups], rate[groups] = parents, rates
+    if np.array_equal(parent[groups], parents) and np.array_equal(rate[groups], rates):
+        return Shift(coarse, fine, parent, rate)
+    return None
+
+
+def draw_shift(shift: Shift, at: ChainState, rng: Any, exact: bool) -> None:
+    (own, gradient), (curvature, fine) = (
+        _log_prior(at, x, rng) for x in (shift.coarse, shift.fine)
+    )
+    own = own + np.bincount(shift.parent, curvature * shift.rate**2, len(own))
+    gradient = gradient - np.bincount(shift.parent, fine * shift.rate, len(own))
+    amount = rng.normal(gradient / own, own**-0.5)
+    _add(at, shift.coarse, amount)
+    _add(at, shift.fine, -amount[shift.parent] * shift.rate)
+
+
+def _add(at: ChainState, name: str, step: np.ndarray) -> None:
+    if name in at.model.effects:
+        at.add_to_effect(name, step, offset=True)
+    else:
+        at.values[name] = (at.values[name] + step).reshape(at.values[name].shape)
+
+
+def _log_prior(at: ChainState, name: str, rng: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Return the curvature and the gradient of the log prior in each entry of a variable."""
+    if name == "offset":
+        mean, precision = np.full(1, at.model.offset.mean), np.full(1, at.model.offset.sd**-2)
+    else:
+        rows = at.row_prior(at.model.prior_of[name], rng)
+        mean, precision = rows.mean[:, 0], rows.diagonal()[:, 0]
+    return precision, precision * (mean - at.values[name])

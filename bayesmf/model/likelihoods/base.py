@@ -8,15 +8,20 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 
 from bayesmf.data import Ratings
+from bayesmf.model.conditionals import Expansion
+from bayesmf.model.likelihoods.noise import Noise
 from bayesmf.model.likelihoods.predictive import Ends, Predictive
-from bayesmf.model.parts import Data, Dims, Part, State, Symbols
+from bayesmf.model.parts import KINDS, Data, Dims, Part, State
 
-type Evidence = Callable[[Any], Any]
+type LogLikelihood = Callable[[Any], Any]
 """From a trial value of a likelihood's own variables, to numbers that add up over ratings."""
+
+NOISE_SHARE = 0.8
+"""Models of real ratings leave about two thirds of their variance, so this much of their sd."""
 
 
 class Working(NamedTuple):
-    """Given its latent variables, a rating acts as ``target ~ Normal(location, sd**2 / weight)``.
+    """What a rating acts as, given its latent variables: a ``target``, with a relative ``weight``.
 
     ``variance`` is what the target's own uncertainty adds to its squared error.
     """
@@ -25,82 +30,112 @@ class Working(NamedTuple):
     weight: Any = 1.0
     variance: Any = 0.0
 
-    def squares(self, location: np.ndarray, variance: Any = 0.0) -> np.ndarray:
-        """Return each expected squared error, weighted, for a location with this variance."""
-        squares = self.target - location
-        squares *= squares  # in place, since fresh memory is a large part of the cost
-        if np.any(variance := variance + self.variance):
-            squares += variance
-        return squares * self.weight if np.ndim(self.weight) else squares
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Family(Part, ABC):
+    """A likelihood with its link and any noise, sized for some ratings.
 
-@dataclass(frozen=True, kw_only=True)
-class Likelihood(Part, ABC):
-    """How a rating arises from a ``location`` and a noise ``sd``, both in rating units.
+    A new one subclasses `general.General`, or `location_scale.LocationScale` if latent variables
+    make it a Gaussian. Its ``kind`` is then a value of ``likelihood=``.
 
-    Their last axis is the ratings. Any before it are draws, with which the likelihood's own
-    variables in ``state`` start too.
+    The last axis of ``scores`` is the ratings. Any before it are draws, with which the variables in
+    ``state`` start too. ``weight`` is each rating's `noise.noise_weight`.
 
-    A density is averaged over a Gaussian ``blur`` of the rating. Without one, a user who has a
-    noise level of their own and always gives five stars could be fitted for an unbounded density.
+    Attributes
+    ----------
+    sd, centre, unit
+        The ratings' spread, the score of an average one, and what a unit of score adds to that.
     """
 
-    blur: float = 0.0
+    sd: float = 1.0
+    centre: float = 0.0
+    unit: float = 1.0
+    noise: Noise | None = None
 
-    is_gaussian: ClassVar[bool] = False
-    """Whether `working` is the ratings themselves, and so needs no pass over them."""
+    has_latents: ClassVar[bool] = False
+    """Whether `working` depends on the scores."""
 
-    is_bounded: ClassVar[bool] = False
-    """Whether the expected rating stays within the scale, and so is not the location itself."""
-
-    def __init_subclass__(cls) -> None:
-        if "declare" in vars(cls) and not {"working", "predictive"} <= set(vars(cls)):
-            raise TypeError(f"{cls.__name__} must define working and predictive to match declare.")
+    is_discrete: ClassVar[bool] = False
+    """Whether PyMC takes its ratings as integers."""
 
     @classmethod
-    def of(cls, ratings: Ratings, blur: float) -> Self:
+    @abstractmethod
+    def of(cls, ratings: Ratings) -> Self:
         """Return the likelihood for ratings like these."""
-        return cls(blur=blur)
-
-    @staticmethod
-    def spread(ratings: Ratings) -> float:
-        """Return the sd of the ratings, which the default priors are sized by."""
-        return ratings._sd
 
     @abstractmethod
-    def declare(self, model: Symbols, location: Any, sd: Any, **observed: Any) -> None:
+    def declare(self, model: Any, scores: Any, **observed: Any) -> None:
         """Add any variables of its own to the PyMC model, and then the variable ``"rating"``."""
 
     @abstractmethod
-    def working(
-        self, state: State, ratings: np.ndarray, location: Any, sd: Any, rng: Any = None
-    ) -> Working:
-        """Draw the latent variables or, without ``rng``, take their expectations."""
+    def expansion(self, state: State, working: Working, scores: Any, weight: Any) -> Expansion:
+        """Return the log-likelihood's expansion in the scores, given any latent variables."""
 
     @abstractmethod
-    def predictive(self, state: State, location: np.ndarray, sd: np.ndarray) -> Predictive:
+    def predictive(self, state: State, scores: np.ndarray, weight: Any) -> Predictive:
         """Return the distribution of new ratings."""
 
-    def warped(self, ratings: Any) -> Any:
-        """Return the locations that these ratings stand for."""
-        return ratings
+    @abstractmethod
+    def rough_scores(self, ratings: np.ndarray) -> np.ndarray:
+        """Return the score that each rating suggests, less `centre`. A fit starts from these."""
 
-    def unwarped(self, location: Any, model: Symbols | None = None) -> Any:
-        """Invert `warped`, for arrays or for the variables of a PyMC model."""
-        return location
+    @abstractmethod
+    def fitted(self, state: Any, scores: Any) -> Any:
+        """Return a cheap stand-in for the expected ratings, from arrays or a PyMC model."""
 
+    @abstractmethod
     def for_summary(self, sizes: State, gain: np.ndarray) -> State:
-        """Return sizes in units of the location under the names, and in the units, to show.
+        """Return sizes, given in units of the score, under the names and in the units to show.
 
-        ``gain`` is the sd of the expected ratings over that of their locations, under each draw.
+        ``gain`` is the sd of the expected ratings over that of their scores, under each draw.
         """
-        return {name: gain * size for name, size in sizes.items()}
+
+    def working(
+        self, state: State, ratings: np.ndarray, scores: Any, weight: Any, rng: Any = None
+    ) -> Working:
+        """Draw any latent variables or, without ``rng``, take their expectations."""
+        return Working(ratings)
+
+    def precision(self, state: State) -> Any:
+        """Return what a typical rating adds to the precision of its score."""
+        return (NOISE_SHARE * self.score_sd) ** -2
+
+    def expected(self, state: State, scores: np.ndarray, weight: Any) -> np.ndarray:
+        return self.predictive(state, scores, weight).expected
+
+    def log_density(self, state: State, ratings: np.ndarray, scores: Any, weight: Any) -> float:
+        """Return that of all these ratings, under one draw."""
+        return self.predictive(state, scores, weight).log_likelihood(ratings, None).sum(dtype=float)
+
+    def check(self, ratings: Ratings) -> None:
+        """Refuse, by its row, a rating that cannot arise."""
+
+    @property
+    def score_sd(self) -> float:
+        return self.sd / self.unit
+
+    @property
+    def is_conjugate(self) -> bool:
+        """Whether `expansion` is exact, so that a row's conditional is Gaussian."""
+        return False
+
+    @property
+    def line(self) -> tuple[float, float] | None:
+        """The intercept and the slope of the expected rating, if it is linear in the score."""
+        return None
+
+    @property
+    def support(self) -> np.ndarray | None:
+        """The only values that a rating can take, if they are few."""
+        return None
+
+    @property
+    def ends(self) -> Ends | None:
+        """The bounds beyond which it gives a rating a probability, and not a density."""
+        return None
 
     def data(self) -> Data:
-        return {"jitter": ((), self.blur)} if self.blur else {}
-
-    def declared_blur(self, model: Symbols) -> Any:
-        return model["jitter"] if self.blur else 0.0
+        return {}
 
     def dims(self) -> Dims:
         return {}
@@ -108,37 +143,32 @@ class Likelihood(Part, ABC):
     def coords(self) -> dict[str, np.ndarray]:
         return {}
 
+    # Those with variables of their own, beside any noise, define the rest.
+
     def start(self) -> State:
-        """Return starting values for its own variables."""
         return {}
 
     def derived(self, state: State) -> State:
         """Return the values of its deterministic variables."""
         return {}
 
+    def log_likelihood(
+        self, state: State, ratings: np.ndarray, scores: Any, weight: Any, variance: Any = 0.0
+    ) -> LogLikelihood:
+        """Return what `update` needs of these ratings. A point fit's scores have a ``variance``."""
+        raise NotImplementedError
+
     def update(
-        self, state: State, ratings: np.ndarray, location: np.ndarray, sd: Any, variance: Any
+        self, state: State, log_likelihood: LogLikelihood, count: int, rng: Any, exact: bool
     ) -> State:
-        """Move its own variables towards their mode, for locations with this variance."""
-        return {}
+        """Draw its variables given ``count`` ratings or, without ``rng``, move them to their mode.
 
-    def evidence(self, ratings: np.ndarray, location: Any, sd: Any) -> Evidence:
-        """Return what `draw` needs to know of these ratings."""
-        return lambda _: 0.0
-
-    def draw(self, state: State, evidence: Evidence, count: int, rng: Any, settled: bool) -> State:
-        """Draw its own variables, given ``count`` ratings, with the latent ones integrated out.
-
-        See `gibbs.sweeps` for ``settled``.
+        Any latent variables are integrated out. See `inference.gibbs` for ``exact``.
         """
-        return {}
+        raise NotImplementedError
 
-    @property
-    def support(self) -> np.ndarray | None:
-        """The only values that a rating can take, or None for any."""
-        return None
 
-    @property
-    def ends(self) -> Ends | None:
-        """The bounds beyond which it gives a rating a probability, and not a density."""
-        return None
+def families() -> dict[str, type[Family]]:
+    """Return the likelihoods that have a name."""
+    named = (x for kind, x in KINDS.items() if kind != "own")
+    return {x.kind: x for x in named if isinstance(x, type) and issubclass(x, Family)}

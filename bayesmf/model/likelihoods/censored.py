@@ -9,22 +9,22 @@ from scipy.special import ndtr
 
 from bayesmf.data import Ratings
 from bayesmf.data.levels import rating_levels
-from bayesmf.model.likelihoods.base import Likelihood, Working
-from bayesmf.model.likelihoods.normal import blurred_logp
+from bayesmf.model.likelihoods.base import Working
+from bayesmf.model.likelihoods.location_scale import LocationScale, between
+from bayesmf.model.likelihoods.normal import jittered_logp
 from bayesmf.model.likelihoods.predictive import Ends, Levels, NormalPredictive, Predictive
-from bayesmf.model.likelihoods.truncated import between
 from bayesmf.model.parts import Data, State, Symbols, pm, pt
 
 
-def _logp(value: Any, location: Any, sd: Any, blur: Any, *bounds: Any) -> Any:
+def _logp(value: Any, location: Any, sd: Any, jitter: Any, *bounds: Any) -> Any:
     _, _, below, above = bounds
     margin = pt.where(value >= above, location - above, below - location) / sd
     beyond = pm.logcdf(pm.Normal.dist(), margin)
     inside = (value > below) & (value < above)
-    return pt.where(inside, blurred_logp(value, location, sd, blur), beyond)
+    return pt.where(inside, jittered_logp(value, location, sd, jitter), beyond)
 
 
-def _simulate(location: Any, sd: Any, blur: Any, *bounds_and_size: Any) -> Any:
+def _simulate(location: Any, sd: Any, jitter: Any, *bounds_and_size: Any) -> Any:
     low, high, below, above, size = bounds_and_size
     return _observed(pm.Normal.dist(location, sd, size=size), low, high, below, above, pt)
 
@@ -33,8 +33,8 @@ def _observed(latent: Any, low: Any, high: Any, below: Any, above: Any, xp: Any 
     return xp.where(latent >= above, high, xp.where(latent <= below, low, latent))
 
 
-@dataclass(frozen=True, kw_only=True)
-class Censored(Likelihood):
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Censored(LocationScale):
     """A latent ``Normal(location, sd**2)`` rating is seen as it is from ``below`` to ``above``.
 
     Beyond them it is seen as ``low`` or ``high``. For ratings on levels they lie half a step
@@ -49,10 +49,16 @@ class Censored(Likelihood):
     above: float
 
     @classmethod
-    def of(cls, ratings: Ratings, blur: float) -> Self:
+    def of(cls, ratings: Ratings) -> Self:
         scale, levels = ratings.scale, rating_levels(ratings)
         below, above = scale if levels is None else (levels[:2].mean(), levels[-2:].mean())
-        return cls(blur=blur, low=scale[0], high=scale[1], below=float(below), above=float(above))
+        return cls(
+            sd=float(ratings._sd),
+            low=scale[0],
+            high=scale[1],
+            below=float(below),
+            above=float(above),
+        )
 
     @property
     def ends(self) -> Ends:
@@ -60,30 +66,30 @@ class Censored(Likelihood):
 
     def for_summary(self, sizes: State, gain: np.ndarray) -> State:
         """The ratings within the scale measure the noise itself."""
-        return super().for_summary(sizes, gain) | {"sigma": sizes["sigma"]}
+        return super().for_summary(sizes, gain) | {"sigma": sizes["sigma"] * self.unit}
 
     def data(self) -> Data:
         ends = {"censored_below": ((), self.below), "censored_above": ((), self.above)}
         return super().data() | ends
 
-    def declare(self, model: Symbols, location: Any, sd: Any, **observed: Any) -> None:
+    def observe(self, model: Symbols, location: Any, sd: Any, **observed: Any) -> None:
         scale = model["scale_low"], model["scale_low"] + model["scale_span"]
         bounds = *scale, model["censored_below"], model["censored_above"]
         censored = {"dist": _simulate, "logp": _logp, "class_name": "CensoredNormal"}
-        blur = self.declared_blur(model)
-        pm.CustomDist("rating", location, sd, blur, *bounds, **censored, **observed)
+        jitter = model["jitter"]
+        pm.CustomDist("rating", location, sd, jitter, *bounds, **censored, **observed)
 
-    def working(
-        self, state: State, ratings: np.ndarray, location: Any, sd: Any, rng: Any = None
+    def augment(
+        self, state: State, ratings: np.ndarray, location: Any, sd: Any, rng: Any
     ) -> Working:
         at_an_end, low, high = self.ends.enclosing(ratings)
         at, sd = np.flatnonzero(at_an_end), np.broadcast_to(sd, location.shape)
         latent = between(low[at], high[at], location[..., at], sd[..., at], rng)
-        target, variance = np.full(location.shape, ratings), np.full(location.shape, self.blur**2)
+        target, variance = np.full(location.shape, ratings), np.full(location.shape, self.jitter**2)
         target[..., at], variance[..., at] = latent.target, latent.variance
         return Working(target, variance=variance)
 
-    def predictive(self, state: State, location: np.ndarray, sd: np.ndarray) -> Predictive:
+    def around(self, state: State, location: np.ndarray, sd: np.ndarray) -> Predictive:
         return CensoredPredictive(NormalPredictive(location, sd), self)
 
 
@@ -121,9 +127,6 @@ class CensoredPredictive(Predictive):
 
     def log_likelihood(self, values: np.ndarray, levels: Levels) -> np.ndarray:
         return self.latent.log_likelihood(values, self.censoring.ends if levels is None else levels)
-
-    def level_probabilities(self, levels: np.ndarray) -> np.ndarray:
-        return self.latent.level_probabilities(levels)
 
     def sample(self, rng: np.random.Generator) -> np.ndarray:
         ends = self.censoring

@@ -10,8 +10,9 @@ from scipy.special import ndtr
 from bayesmf.data import Ratings
 from bayesmf.data.levels import boundaries, nearest
 from bayesmf.errors import DataError
-from bayesmf.model.likelihoods.base import Likelihood, Working
-from bayesmf.model.likelihoods.normal import blurred_logp
+from bayesmf.model.likelihoods.base import Working
+from bayesmf.model.likelihoods.location_scale import LocationScale
+from bayesmf.model.likelihoods.normal import jittered_logp
 from bayesmf.model.likelihoods.predictive import (
     Ends,
     Levels,
@@ -30,13 +31,13 @@ TAIL_QUANTILE = 0.995
 _DATA = ("log_shift", "log_intercept", "log_slope")
 
 
-def _logp(value: Any, location: Any, sd: Any, blur: Any, *warp: Any) -> Any:
+def _logp(value: Any, location: Any, sd: Any, jitter: Any, *warp: Any) -> Any:
     shift, intercept, slope = warp
     log = pt.log(value + shift)
-    return blurred_logp(intercept + slope * log, location, sd, blur) + pt.log(slope) - log
+    return jittered_logp(intercept + slope * log, location, sd, jitter) + pt.log(slope) - log
 
 
-def _simulate(location: Any, sd: Any, blur: Any, *warp_and_size: Any) -> Any:
+def _simulate(location: Any, sd: Any, jitter: Any, *warp_and_size: Any) -> Any:
     *warp, size = warp_and_size
     return _unwarped(pm.Normal.dist(location, sd, size=size), pt, *warp)
 
@@ -46,8 +47,8 @@ def _unwarped(location: Any, xp: Any, *warp: Any) -> Any:
     return xp.exp((location - intercept) / slope) - shift
 
 
-@dataclass(frozen=True, kw_only=True)
-class LogNormal(Likelihood):
+@dataclass(frozen=True, eq=False, kw_only=True)
+class LogNormal(LocationScale):
     """``intercept + slope * log(rating + shift) ~ Normal(location, sd**2)``.
 
     The line gives the logs the mean and the sd of the ratings, so priors are sized as for any
@@ -68,7 +69,7 @@ class LogNormal(Likelihood):
     tail_mean: float
 
     @classmethod
-    def of(cls, ratings: Ratings, blur: float) -> Self:
+    def of(cls, ratings: Ratings) -> Self:
         (low, high), values = map(float, ratings.scale), ratings._local.values
         if low < 0:
             raise DataError(
@@ -82,9 +83,15 @@ class LogNormal(Likelihood):
         slope = float(ratings._sd / logs.std())
         intercept = float(ratings._mean - slope * logs.mean())
         tail = float(np.quantile(values[values > low], TAIL_QUANTILE))
-        top = {"tail": tail, "tail_mean": float(values[values >= tail].mean())}
+        top: dict[str, Any] = {"tail": tail, "tail_mean": float(values[values >= tail].mean())}
         return cls(
-            blur=blur, low=low, high=high, shift=shift, intercept=intercept, slope=slope, **top
+            sd=float(ratings._sd),
+            low=low,
+            high=high,
+            shift=shift,
+            intercept=intercept,
+            slope=slope,
+            **top,
         )
 
     def log(self, ratings: Any) -> Any:
@@ -100,7 +107,7 @@ class LogNormal(Likelihood):
         return _unwarped(location, pt, *(model[name] for name in _DATA))
 
     def for_summary(self, sizes: State, gain: np.ndarray) -> State:
-        return {f"{name}_of_log": size / self.slope for name, size in sizes.items()}
+        return {f"{name}_of_log": size * self.unit / self.slope for name, size in sizes.items()}
 
     @property
     def _warp(self) -> tuple[float, float, float]:
@@ -109,17 +116,17 @@ class LogNormal(Likelihood):
     def data(self) -> Data:
         return super().data() | {name: ((), x) for name, x in zip(_DATA, self._warp, strict=True)}
 
-    def declare(self, model: Symbols, location: Any, sd: Any, **observed: Any) -> None:
-        parameters = location, sd, self.declared_blur(model), *(model[name] for name in _DATA)
+    def observe(self, model: Symbols, location: Any, sd: Any, **observed: Any) -> None:
+        parameters = location, sd, model["jitter"], *(model[name] for name in _DATA)
         shifted = {"dist": _simulate, "logp": _logp, "class_name": "ShiftedLogNormal"}
         pm.CustomDist("rating", *parameters, **shifted, **observed)
 
-    def working(
-        self, state: State, ratings: np.ndarray, location: Any, sd: Any, rng: Any = None
+    def augment(
+        self, state: State, ratings: np.ndarray, location: Any, sd: Any, rng: Any
     ) -> Working:
-        return Working(self.warped(ratings), variance=self.blur**2)
+        return Working(self.warped(ratings), variance=self.jitter**2)
 
-    def predictive(self, state: State, location: np.ndarray, sd: np.ndarray) -> Predictive:
+    def around(self, state: State, location: np.ndarray, sd: np.ndarray) -> Predictive:
         mean = (np.asarray(location, float) - self.intercept) / self.slope
         return LogNormalPredictive(NormalPredictive(mean, np.asarray(sd, float) / self.slope), self)
 
@@ -170,10 +177,6 @@ class LogNormalPredictive(Predictive):
             return self.logs.log_likelihood(logs, None) - logs
         jacobian = np.where(levels.enclosing(values)[0], 0, -logs)  # a probability has none
         return self.logs.log_likelihood(logs, Ends(*map(log, levels))) + jacobian
-
-    def level_probabilities(self, levels: np.ndarray) -> np.ndarray:
-        below = np.column_stack([self.cdf(edge) for edge in boundaries(levels)])
-        return np.diff(below, prepend=0, append=1)
 
     def sample(self, rng: np.random.Generator) -> np.ndarray:
         own = self.likelihood

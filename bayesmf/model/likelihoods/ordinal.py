@@ -10,7 +10,8 @@ from scipy.special import ndtr
 from bayesmf.data import Ratings
 from bayesmf.data.levels import MAX_LEVELS, boundaries, nearest, rating_levels
 from bayesmf.errors import DataError
-from bayesmf.model.likelihoods.base import Evidence, Likelihood, Working
+from bayesmf.model.likelihoods.base import LogLikelihood, Working
+from bayesmf.model.likelihoods.location_scale import FAR, LocationScale, between
 from bayesmf.model.likelihoods.predictive import (
     Levels,
     NormalPredictive,
@@ -18,13 +19,9 @@ from bayesmf.model.likelihoods.predictive import (
     enclosing,
     lower_tail,
 )
-from bayesmf.model.likelihoods.truncated import FAR, between
 from bayesmf.model.parts import Data, Dims, State, Symbols, pm, pt
 
-CONCENTRATION = 2.0
-"""The Dirichlet prior on the inner levels' widths."""
-
-OVERSHOOT = 0.8
+RELAXATION = 0.8
 
 
 def _logp(value: Any, latent: Any, sigma: Any, cutpoints: Any, levels: Any) -> Any:
@@ -48,14 +45,14 @@ class _Surface(NamedTuple):
     mean: np.ndarray
     precision: np.ndarray
 
-    def proposal(self, cutpoints: np.ndarray, overshoot: float) -> NormalPredictive:
+    def proposal(self, cutpoints: np.ndarray, relaxation: float) -> NormalPredictive:
         """Return the over-relaxed step from these cut points, at which the surface was found."""
-        aim = self.mean + overshoot * (self.mean - cutpoints)
-        return NormalPredictive(aim, np.sqrt((1 - overshoot**2) / self.precision))
+        aim = self.mean + relaxation * (self.mean - cutpoints)
+        return NormalPredictive(aim, np.sqrt((1 - relaxation**2) / self.precision))
 
 
-@dataclass(frozen=True, kw_only=True)
-class Ordinal(Likelihood):
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Ordinal(LocationScale):
     """Cut points turn a latent ``Normal(location, sd**2)`` rating into one of the ``levels``.
 
     The outer cut points are fixed halfway between their levels, which gives the latent rating
@@ -65,33 +62,35 @@ class Ordinal(Likelihood):
     kind = "ordinal"
     is_bounded = True
     levels: tuple[float, ...]
+    concentration: float = 2.0
+    """Of the Dirichlet prior on the inner levels' widths."""
 
     @classmethod
-    def of(cls, ratings: Ratings, blur: float) -> Self:
+    def of(cls, ratings: Ratings) -> Self:
         if (levels := rating_levels(ratings)) is None:
             raise DataError(
                 f"The ordinal likelihood needs ratings on at most {MAX_LEVELS} levels, and these "
                 "are continuous. Round them, or use likelihood='normal'."
             )
-        return cls(levels=tuple(levels.tolist()))  # a probability is bounded, and needs no blur
+        return cls(sd=float(ratings._sd), levels=tuple(levels.tolist()))
 
     @property
     def support(self) -> np.ndarray:
         return np.array(self.levels)
 
     def data(self) -> Data:
-        return {"levels": (("level",), self.support)}
+        return super().data() | {"levels": (("level",), self.support)}
 
     def dims(self) -> Dims:
-        return {"level_widths": ("inner_level",), "cutpoints": ("cutpoint",)}
+        return super().dims() | {"level_widths": ("inner_level",), "cutpoints": ("cutpoint",)}
 
     def coords(self) -> dict[str, np.ndarray]:
         levels = self.support
         return {"level": levels, "inner_level": levels[1:-1], "cutpoint": boundaries(levels)}
 
-    def declare(self, model: Symbols, location: Any, sd: Any, **observed: Any) -> None:
+    def observe(self, model: Symbols, location: Any, sd: Any, **observed: Any) -> None:
         if self.start():
-            concentration = np.full(len(self.levels) - 2, CONCENTRATION)
+            concentration = np.full(len(self.levels) - 2, self.concentration)
             pm.Dirichlet("level_widths", concentration, dims="inner_level")
         cuts = pm.Deterministic(
             "cutpoints", _cutpoints(model["levels"], model, pt), dims="cutpoint"
@@ -104,52 +103,56 @@ class Ordinal(Likelihood):
         return _widths(boundaries(self.support)) if len(self.levels) > 3 else {}
 
     def derived(self, state: State) -> State:
-        shape = *state["noise_precision"].shape, len(self.levels) - 1
-        return {"cutpoints": np.broadcast_to(self._cuts(state), shape).copy()}
+        shape = *self.noise.precision(state).shape[:-1], len(self.levels) - 1
+        return super().derived(state) | {
+            "cutpoints": np.broadcast_to(self._cuts(state), shape).copy()
+        }
 
     def _cuts(self, state: State) -> np.ndarray:
         return state["cutpoints"] if "cutpoints" in state else _cutpoints(self.support, state, np)
 
-    def working(
-        self, state: State, ratings: np.ndarray, location: Any, sd: Any, rng: Any = None
+    def augment(
+        self, state: State, ratings: np.ndarray, location: Any, sd: Any, rng: Any
     ) -> Working:
         bounds = enclosing(self._cuts(state), nearest(self.support, ratings))
         return between(*bounds, location, sd, rng)
 
-    def predictive(self, state: State, location: np.ndarray, sd: np.ndarray) -> Predictive:
+    def around(self, state: State, location: np.ndarray, sd: np.ndarray) -> Predictive:
         cuts = np.atleast_2d(self._cuts(state))
         return OrdinalPredictive(NormalPredictive(location, sd), cuts, self.support)
 
+    def log_likelihood(
+        self, state: State, ratings: np.ndarray, scores: Any, weight: Any, variance: Any = 0.0
+    ) -> LogLikelihood:
+        level = nearest(self.support, ratings)
+        return partial(_expansion, level, *self.location_and_sd(state, scores, weight))
+
     def update(
-        self, state: State, ratings: np.ndarray, location: np.ndarray, sd: Any, variance: Any
+        self, state: State, log_likelihood: LogLikelihood, count: int, rng: Any, exact: bool
     ) -> State:
-        """Take a Newton step, short enough to keep the cut points in order."""
-        cuts = self._cuts(state)
-        step = _surface(cuts, self.evidence(ratings, location, sd)).mean - cuts
-        room = np.diff(cuts) / 3
-        return _widths(cuts + np.r_[0, step[1:-1].clip(-room[:-1], room[1:]), 0])
-
-    def evidence(self, ratings: np.ndarray, location: Any, sd: Any) -> Evidence:
-        return partial(_evidence, nearest(self.support, ratings), location, sd)
-
-    def draw(self, state: State, evidence: Evidence, count: int, rng: Any, settled: bool) -> State:
-        """Move the cut points by Metropolis-Hastings, proposing from a Newton step."""
-        here, overshoot = _surface(cuts := self._cuts(state), evidence), OVERSHOOT * settled
+        """Take a Newton step that keeps the cut points in order, or propose one to Metropolis."""
+        surface = partial(_surface, log_likelihood, self.concentration - 1)
+        here, relaxation = surface(cuts := self._cuts(state)), RELAXATION * exact
+        if rng is None:
+            reach = np.diff(cuts) / 3
+            return _widths(
+                cuts + np.r_[0, (here.mean - cuts)[1:-1].clip(-reach[:-1], reach[1:]), 0]
+            )
         # Every other cut point is independent of the rest of its kind, so they move together.
         for first in range(1, min(3, len(cuts) - 1)):
-            at, forth = np.arange(first, len(cuts) - 1, 2), here.proposal(cuts, overshoot)
+            at, forth = np.arange(first, len(cuts) - 1, 2), here.proposal(cuts, relaxation)
             trial = cuts.copy()
             trial[at] = forth.sample(rng)[at]
             inside = (cuts[at - 1] < trial[at]) & (trial[at] < cuts[at + 1])
             trial[at[~inside]] = cuts[at[~inside]]
-            there = _surface(trial, evidence)
+            there = surface(trial)
             ratio = there.log_density - here.log_density
-            if settled:
-                back = there.proposal(trial, overshoot)
+            if exact:
+                back = there.proposal(trial, relaxation)
                 ratio += back.log_likelihood(cuts, None) - forth.log_likelihood(trial, None)
             cuts = np.where(ratio > -rng.exponential(size=len(ratio)), trial, cuts)
             if first == 1 and len(cuts) > 3:
-                here = there if np.array_equal(cuts, trial) else _surface(cuts, evidence)
+                here = there if np.array_equal(cuts, trial) else surface(cuts)
         return _widths(cuts)
 
 
@@ -166,10 +169,10 @@ def _widths(cutpoints: np.ndarray) -> State:
     return {"level_widths": np.diff(cutpoints) / np.ptp(cutpoints)}
 
 
-def _evidence(
+def _expansion(
     level: np.ndarray, location: np.ndarray, sd: Any, cutpoints: np.ndarray
 ) -> tuple[np.ndarray, ...]:
-    """Return each level's log-likelihood, and its slope and curvature in each cut point."""
+    """Return each level's log-likelihood, and its gradient and curvature in each cut point."""
     low, high = ((edge - location) / sd for edge in enclosing(cutpoints, level))
     a, b, _ = lower_tail(low, high)
     probability = np.maximum(ndtr(b) - ndtr(a), 1e-300)
@@ -177,24 +180,24 @@ def _evidence(
     def by_level(values: np.ndarray) -> np.ndarray:
         return np.bincount(level, values, len(cutpoints) + 1)
 
-    slope, bend = np.zeros(len(cutpoints)), np.zeros(len(cutpoints))
+    gradient, curvature = np.zeros(len(cutpoints)), np.zeros(len(cutpoints))
     # A cut point is the top of the level below it, and the bottom of the one above.
     for z, way, side in ((high, 1, slice(None, -1)), (low, -1, slice(1, None))):
         z = np.clip(z, -FAR, FAR)
         hazard = way * np.exp(-(z**2) / 2) / np.sqrt(2 * np.pi) / probability
-        slope += by_level(hazard / sd)[side]
-        bend += by_level(np.maximum(hazard * (hazard + z), 0) / sd**2)[side]
-    return by_level(np.log(probability)), slope, bend
+        gradient += by_level(hazard / sd)[side]
+        curvature += by_level(np.maximum(hazard * (hazard + z), 0) / sd**2)[side]
+    return by_level(np.log(probability)), gradient, curvature
 
 
-def _surface(cutpoints: np.ndarray, evidence: Evidence) -> _Surface:
-    each, slope, bend = evidence(cutpoints)
+def _surface(log_likelihood: LogLikelihood, extra: float, cutpoints: np.ndarray) -> _Surface:
+    each, gradient, curvature = log_likelihood(cutpoints)
     # The outer levels have no width. They touch only the cut points that never move.
-    gaps, extra = np.r_[1, np.diff(cutpoints), 1], CONCENTRATION - 1
+    gaps = np.r_[1, np.diff(cutpoints), 1]
     each = each + extra * np.log(gaps)
-    slope = slope - extra * np.diff(1 / gaps)
-    bend = bend + extra * (gaps[1:] ** -2 + gaps[:-1] ** -2)
-    return _Surface(each[1:] + each[:-1], cutpoints + slope / bend, bend)
+    gradient = gradient - extra * np.diff(1 / gaps)
+    curvature = curvature + extra * (gaps[1:] ** -2 + gaps[:-1] ** -2)
+    return _Surface(each[1:] + each[:-1], cutpoints + gradient / curvature, curvature)
 
 
 @dataclass(frozen=True)

@@ -57,12 +57,13 @@ class Predictive(ABC):
         """Return, for each draw, the log probability of each value's level, or its log density."""
 
     @abstractmethod
-    def level_probabilities(self, levels: np.ndarray) -> np.ndarray:
-        """Return the probability of each level, with shape (pair, level)."""
-
-    @abstractmethod
     def sample(self, rng: np.random.Generator) -> np.ndarray:
         """Return a new rating for each draw and pair."""
+
+    def level_probabilities(self, levels: np.ndarray) -> np.ndarray:
+        """Return the probability of each level, with shape (pair, level)."""
+        below = np.column_stack([self.cdf(edge) for edge in boundaries(levels)])
+        return np.diff(below, prepend=0, append=1)
 
     def log_score(self, values: np.ndarray, levels: Levels) -> np.ndarray:
         """Return the log of `log_likelihood`'s mean over draws."""
@@ -147,10 +148,6 @@ class NormalPredictive(Predictive):
         a, b, _ = lower_tail(*((x - self.expected) / self.noise for x in (low, high)))
         upper = self._log_cdf(b)
         return upper + np.log(-np.expm1(self._log_cdf(a) - upper))
-
-    def level_probabilities(self, levels: np.ndarray) -> np.ndarray:
-        below = np.column_stack([self.cdf(edge) for edge in boundaries(levels)])
-        return np.diff(below, prepend=0, append=1)
 
     def sample(self, rng: np.random.Generator) -> np.ndarray:
         return self.expected + self.noise * rng.standard_normal(self.expected.shape)

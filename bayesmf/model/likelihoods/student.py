@@ -5,28 +5,25 @@ from functools import lru_cache, partial
 from typing import Any, Self
 
 import numpy as np
-from scipy.optimize import minimize_scalar
 from scipy.special import betaln, stdtr
 
 from bayesmf.data import Ratings
-from bayesmf.model.conditionals import slice_step
-from bayesmf.model.likelihoods.base import Evidence, Likelihood, Working
+from bayesmf.model.conditionals import update_pareto
+from bayesmf.model.likelihoods.base import LogLikelihood, Working
+from bayesmf.model.likelihoods.location_scale import LocationScale
 from bayesmf.model.likelihoods.predictive import NormalPredictive
 from bayesmf.model.parts import State, Symbols, pm, pt
-
-LEAST_NU = 2.0
-"""The degrees of freedom are Pareto above this, so that a rating has a variance."""
 
 _LARGEST_NU = 1e4
 _KNOTS = np.linspace(0, 8, 1025)
 
 
-def _logp(value: Any, location: Any, sd: Any, nu: Any, blur: Any) -> Any:
-    blurred = pt.log1p(blur**2 / (nu * sd**2 + (value - location) ** 2))
-    return pm.logp(_simulate(location, sd, nu, blur, None), value) - (nu + 1) / 2 * blurred
+def _logp(value: Any, location: Any, sd: Any, nu: Any, jitter: Any) -> Any:
+    jittered = pt.log1p(jitter**2 / (nu * sd**2 + (value - location) ** 2))
+    return pm.logp(_simulate(location, sd, nu, jitter, None), value) - (nu + 1) / 2 * jittered
 
 
-def _simulate(location: Any, sd: Any, nu: Any, blur: Any, size: Any) -> Any:
+def _simulate(location: Any, sd: Any, nu: Any, jitter: Any, size: Any) -> Any:
     return pm.StudentT.dist(nu, mu=location, sigma=sd, size=size)
 
 
@@ -34,74 +31,60 @@ def _log_density(nu: Any, squares: np.ndarray) -> np.ndarray:
     return -(nu + 1) / 2 * np.log1p(squares / nu) - np.log(nu) / 2 - betaln(nu / 2, 0.5)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Student(Likelihood):
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Student(LocationScale):
     """``rating ~ Normal(location, sd**2 / weight)``, with ``weight ~ Gamma(nu / 2, nu / 2)``.
 
-    ``span`` is the width of the rating scale.
+    ``nu`` is Pareto above ``least_nu``, so that a rating has a variance.
     """
 
     kind = "student"
-    span: float
+    least_nu: float = 2.0
 
     @classmethod
-    def of(cls, ratings: Ratings, blur: float) -> Self:
-        return cls(blur=blur, span=ratings.scale[1] - ratings.scale[0])
-
-    @staticmethod
-    def spread(ratings: Ratings) -> float:
-        """Leave out the wild ratings, which would inflate every prior."""
+    def of(cls, ratings: Ratings) -> Self:
+        """Its sd leaves out the wild ratings, which would inflate every prior."""
         values = ratings._local.values
         distance = np.abs(values - np.median(values))
-        return (
-            max(values[distance <= 4 * distance.mean()].std(), distance.mean() / 2) or ratings._sd
-        )
+        sd = max(values[distance <= 4 * distance.mean()].std(), distance.mean() / 2)
+        return cls(sd=float(sd or ratings._sd))
 
-    def declare(self, model: Symbols, location: Any, sd: Any, **observed: Any) -> None:
-        parameters = location, sd, pm.Pareto("nu", 1, LEAST_NU), self.declared_blur(model)
-        student = {"dist": _simulate, "logp": _logp, "class_name": "BlurredStudentT"}
+    def observe(self, model: Symbols, location: Any, sd: Any, **observed: Any) -> None:
+        parameters = location, sd, pm.Pareto("nu", 1, self.least_nu), model["jitter"]
+        student = {"dist": _simulate, "logp": _logp, "class_name": "JitteredStudentT"}
         pm.CustomDist("rating", *parameters, **student, **observed)
 
     def start(self) -> State:
         return {"nu": np.array(10.0)}
 
-    def working(
-        self, state: State, ratings: np.ndarray, location: Any, sd: Any, rng: Any = None
+    def augment(
+        self, state: State, ratings: np.ndarray, location: Any, sd: Any, rng: Any
     ) -> Working:
-        nu, squares = state["nu"][..., None], self._squares(ratings, location, sd)
+        nu, squares = state["nu"][..., None], ((ratings - location) ** 2 + self.jitter**2) / sd**2
         shape = (nu + 1) / 2
         gamma = shape if rng is None else rng.standard_gamma(shape, squares.shape)
-        return Working(ratings, 2 * gamma / (nu + squares), self.blur**2)
+        return Working(ratings, 2 * gamma / (nu + squares), self.jitter**2)
 
-    def predictive(self, state: State, location: np.ndarray, sd: np.ndarray) -> "StudentPredictive":
-        return StudentPredictive(location, sd, state["nu"][..., None].astype(float), self.span)
+    def around(self, state: State, location: np.ndarray, sd: np.ndarray) -> "StudentPredictive":
+        return StudentPredictive(location, sd, state["nu"][..., None].astype(float), self.link.span)
+
+    def log_likelihood(
+        self, state: State, ratings: np.ndarray, scores: Any, weight: Any, variance: Any = 0.0
+    ) -> LogLikelihood:
+        squares = (
+            self.squares(Working(self.link.to_unit(ratings)), scores, variance) + self.jitter**2
+        )
+        return partial(_log_likelihood, squares * self.noise.precision(state) * weight)
 
     def update(
-        self, state: State, ratings: np.ndarray, location: np.ndarray, sd: Any, variance: Any
+        self, state: State, log_likelihood: LogLikelihood, count: int, rng: Any, exact: bool
     ) -> State:
-        squares = self._squares(ratings, location, sd) + variance / sd**2
-        evidence, bounds = partial(_log_likelihood, squares), np.log([LEAST_NU, _LARGEST_NU])
-        best = minimize_scalar(lambda x: -_log_posterior(evidence, x), bounds=bounds)
-        return {"nu": np.array(np.exp(best.x))}
-
-    def evidence(self, ratings: np.ndarray, location: Any, sd: Any) -> Evidence:
-        return partial(_log_likelihood, self._squares(ratings, location, sd))
-
-    def draw(self, state: State, evidence: Evidence, count: int, rng: Any, settled: bool) -> State:
-        now, width = float(np.log(state["nu"])), min(4.0, 200 / np.sqrt(count))
-        log_nu = slice_step(partial(_log_posterior, evidence), now, width, rng)
-        return {"nu": np.array(np.exp(log_nu))}
-
-    def _squares(self, ratings: np.ndarray, location: Any, sd: Any) -> np.ndarray:
-        return ((ratings - location) ** 2 + self.blur**2) / sd**2
+        bounds, width = (self.least_nu, _LARGEST_NU), min(4.0, 200 / np.sqrt(count))
+        return {"nu": update_pareto(log_likelihood, state["nu"], bounds, width, rng)}
 
 
-def _log_likelihood(squares: np.ndarray, log_nu: float) -> float:
-    return float(_log_density(np.exp(log_nu), squares).sum())
-
-
-def _log_posterior(evidence: Evidence, log_nu: float) -> float:
-    return evidence(log_nu) - log_nu if log_nu > np.log(LEAST_NU) else -np.inf
+def _log_likelihood(squares: np.ndarray, nu: float) -> float:
+    return float(_log_density(nu, squares).sum())
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,3 @@
-"""The prior on a block of rows: a spread around a sum of means."""
+"""The priors on a block's rows: Gaussians, or mixtures of them, around any mean functions."""
+
+from bayesmf.model.priors import activity, full, independent, mixture  # noqa: F401  (to be loaded)

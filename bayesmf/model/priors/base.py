@@ -1,14 +1,17 @@
-"""What any prior says about a user or an item once its own parameters are fixed."""
+"""What the engines and a fit need from a prior."""
 
-from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from bayesmf.model.blocks import Axis, Block, Side
-from bayesmf.model.parts import Data, Dims, State, Symbols
+from bayesmf.model.blocks import Axis, Block
+from bayesmf.model.means import MeanFunction
+from bayesmf.model.parts import Data, Dims, Part, State, Symbols
+
+type Sums = tuple[np.ndarray, ...]
 
 
 def activity(counts: np.ndarray | int) -> np.ndarray:
@@ -17,7 +20,7 @@ def activity(counts: np.ndarray | int) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Population:
+class NewRowPrior:
     """A mixture of Gaussians over one row of factors, or over one bias.
 
     Every prior reduces to this form. The optimisers take their curvature from it, the sampler
@@ -35,7 +38,7 @@ class Population:
         If given, a row's mean is shifted by this times its `activity`. Withheld pairs then count
         as ratings, here and for ``count_power``.
     average_mean, average_covariance : ndarray of shape (width,) and (width, width), or None
-        With prior means, the moments of a row whose pairs are not known: the prior, averaged over
+        With mean functions, the moments of a row whose pairs are unknown: the prior, averaged over
         the training rows. It can be far from the prior at no pairs, which is an extrapolation.
     few_pairs : float or None
         With a slope, the number of pairs below which it is not trusted for a folded-in row.
@@ -53,8 +56,8 @@ class Population:
     @classmethod
     def gaussian(
         cls, mean: np.ndarray, precision: np.ndarray, power: float = 0.0, **more: Any
-    ) -> "Population":
-        """Return a population with one component."""
+    ) -> "NewRowPrior":
+        """Return the prior with one component."""
         return cls(np.ones(1), mean[None], precision[None], power, **more)
 
     def precision_scale(self, counts: np.ndarray | int) -> np.ndarray:
@@ -93,12 +96,6 @@ class Population:
         return (scores if rng is None else scores + rng.gumbel(size=scores.shape)).argmax(1)
 
 
-MEAN_WEIGHT = 2.0
-"""How many rows' worth of evidence says that a learned mean is zero."""
-
-type Sums = tuple[np.ndarray, ...]
-
-
 class RowPrior(NamedTuple):
     """Row ``i`` is Gaussian, with ``mean[i]`` and ``scale[i] * precision[component[i]]``."""
 
@@ -121,42 +118,50 @@ class RowPrior(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Spread(ABC):
-    """How a block's rows lie around their prior means: its declaration, mode and Gibbs draw.
+class Prior(Part):
+    """How a block's rows lie around the sum of their mean functions.
 
-    Methods take ``rows`` as a matrix, less those means, and return new values for the spread's
-    own variables without changing ``state``.
+    A subclass needs a ``kind``, `declare` and `new_row`. If it has variables of its own, it also
+    needs `start`, `statistics`, `update` and any `dims`. A preset lists it in `Model.of`.
+
+    This class itself stands for a prior of which a file in format 1 or 2 kept only the means.
     """
 
+    kind = "unstated"
     block: Block
-
-    is_tied: ClassVar[bool] = False
-    """Whether its precision is a multiple of the noise's, so that it has `noise_evidence`."""
+    means: tuple[MeanFunction, ...] = field(default=(), kw_only=True)
+    mean_weight: float = field(default=2.0, kw_only=True)
+    """How many rows' worth of evidence says that a learned mean is zero."""
 
     is_scalable: ClassVar[bool] = False
-    """Whether its columns are independent, with a ``precision`` of the block's Gamma prior."""
+    """Whether its columns are independent, with a ``precision`` of the block's hyperprior."""
 
-    @abstractmethod
-    def declare(self, model: Symbols, shift: Any = 0.0) -> Any:
+    def declare(self, model: Symbols, mean_term: Any = 0.0) -> Any:
         """Add its own variables and then the block to the PyMC model, and return the block."""
+        raise NotImplementedError
 
-    @abstractmethod
-    def population(self, state: State) -> Population:
+    def new_row(self, state: State) -> NewRowPrior:
         """Return the distribution of a row given its own variables."""
+        raise NotImplementedError
+
+    def start(self, rng: np.random.Generator, *, tapered: bool = False) -> State:
+        """Return starting values for its own variables. See `Block.start_precision`."""
+        return {}
+
+    def statistics(self, state: State, rows: np.ndarray, variances: np.ndarray, rng: Any) -> Sums:
+        """Return all that `update` needs of some rows, as arrays that add up over any sets of them.
+
+        ``rows`` are less their `mean_term`, and ``variances`` are their posterior's in a point fit.
+        """
+        return ()
+
+    def update(self, state: State, sums: Sums, rng: np.random.Generator | None) -> State:
+        """Draw its own variables from their conditional or, without ``rng``, return their mode."""
+        return {}
 
     def data(self) -> Data:
         """Return the ``pm.Data`` that `declare` reads."""
-        return self.block.expected.data()
-
-    def with_data(self, data: Symbols) -> Self:
-        """Return the spread that the model has after ``pm.set_data``."""
-        old = self.block.expected
-        new = old.with_data({name: data.get(name, x) for name, (_, x) in old.data().items()})
-        return replace(self, block=replace(self.block, expected=new))
-
-    def on_shard(self, side: Side) -> Self:
-        """Return the spread of one shard's rows, which has the same own variables."""
-        return replace(self, block=replace(self.block, axis=side))
+        return self.block.hyperprior.data()
 
     def dims(self) -> Dims:
         """Return the dims of its own variables."""
@@ -165,22 +170,6 @@ class Spread(ABC):
     @property
     def axes(self) -> list[Axis]:
         return [self.block.axis]
-
-    def start(self, rng: np.random.Generator, *, tapered: bool = False) -> State:
-        """Return starting values for its own variables. See `Block.start_precision`."""
-        return {}
-
-    def update(self, state: State, rows: np.ndarray, variances: np.ndarray) -> State:
-        """Return the mode of its own variables, when each entry has this posterior variance."""
-        return {}
-
-    def sums(self, state: State, rows: np.ndarray, rng: np.random.Generator) -> Sums:
-        """Return all that `draw` needs of the rows, as arrays that add up over any sets of them."""
-        return ()
-
-    def draw(self, state: State, sums: Sums, rng: np.random.Generator) -> State:
-        """Draw its own variables from their conditional distribution."""
-        return {}
 
     @property
     def regressors(self) -> State:
@@ -193,24 +182,50 @@ class Spread(ABC):
     def regressor_precision(self, state: State) -> np.ndarray:
         """Return the precision matrix of the zero-mean Gaussian prior on each of `regressors`."""
         own = state[self.key("precision")]
-        return MEAN_WEIGHT * (own if own.ndim == 2 else own * np.eye(self.block.width))
+        return self.mean_weight * (own if own.ndim == 2 else own * np.eye(self.block.width))
 
-    def noise_evidence(self, rows: np.ndarray) -> tuple[float, float]:
-        """Return the count and sum of squares that it adds to the noise's conditional."""
-        return 0.0, 0.0
+    def noise_statistics(self, rows: np.ndarray) -> np.ndarray:
+        """Return the count and the sum of squares that it adds to the noise's, if it `is_tied`."""
+        raise NotImplementedError
+
+    @property
+    def is_tied(self) -> bool:
+        """Whether its precision is a multiple of the noise's."""
+        return False
 
     @property
     def counts(self) -> np.ndarray:
         """The number of ratings that each row's prior goes by."""
         return self.block.axis.counts
 
+    # No subclass needs to change the rest.
+
     def key(self, parameter: str) -> str:
         """Return the model's name for one of its variables."""
         return f"{self.block.name}_{parameter}"
 
-    def precision_scale(self, population: Population) -> np.ndarray:
-        distinct, which = self._distinct_counts
-        return population.precision_scale(distinct)[which]
+    @cached_property
+    def variables(self) -> list[str]:
+        return list(self.start(np.random.default_rng(0)))
+
+    def with_mean(self, mean: MeanFunction, prior_of: Callable[[Block], "Prior"]) -> Self:
+        """A new one comes first, so a chain credits features before history's far freer weights."""
+        mean = replace(mean, side=self.block.axis)
+        hyperprior = replace(self.block.hyperprior, name=self.key(mean.kind))
+        prior = prior_of(replace(self.block, hyperprior=hyperprior, axis=mean.design.axis))
+        return replace(self, means=(replace(mean, prior=prior), *self.means))
+
+    def rows(self, state: State) -> np.ndarray:
+        return self.block.rows(state[self.block.name])
+
+    def mean_term(self, state: State) -> Any:
+        """Return what the mean functions add to each row's mean."""
+        return sum(x.design.times(x.weights(state)) for x in self.means)
+
+    def variances(self, variances: State) -> np.ndarray:
+        """Return the posterior variance of each entry's distance from its mean."""
+        of_means = (x.design.times(variances[x.name], 2) for x in self.means)
+        return sum(of_means, variances[self.block.name])
 
     @cached_property
     def _distinct_counts(self) -> tuple[np.ndarray, np.ndarray]:
@@ -218,25 +233,34 @@ class Spread(ABC):
         return np.unique(self.counts, return_inverse=True)
 
     def precisions(self, state: State) -> tuple[np.ndarray, np.ndarray]:
-        """Return a number for each column and one for each row, whose products are the precisions.
+        """Return a number for each row and one for each column, whose products are the precisions.
 
         That holds for one Gaussian with independent columns.
         """
-        population = self.population(state)
-        return np.diagonal(population.precision[0]), self.precision_scale(population)
+        new, (distinct, which) = self.new_row(state), self._distinct_counts
+        return new.precision_scale(distinct)[which], np.diagonal(new.precision[0])
 
-    def conditional(self, state: State, shift: Any = 0.0, rng: Any = None) -> RowPrior:
+    def of_rows(self, state: State, mean_term: Any = 0.0, rng: Any = None) -> RowPrior:
         """Return each row's Gaussian prior. ``rng`` draws the components of a mixture."""
-        population = self.population(state)
-        distinct, which = self._distinct_counts
-        if len(population.share) > 1:
-            component = population.assign(self.block.rows(state[self.block.name]) - shift, rng)
+        new, (distinct, which) = self.new_row(state), self._distinct_counts
+        scale, component = new.precision_scale(distinct)[which], np.zeros(len(which), np.intp)
+        if len(new.share) > 1:
+            component = new.assign(self.rows(state) - mean_term, rng)
             which = component * len(distinct) + which
-        else:
-            component = np.zeros(len(which), np.intp)
-        means = np.empty((len(population.share), len(distinct), self.block.width))
-        np.add(population.mean[:, None], population.trend(distinct), out=means)
+        means = np.empty((len(new.share), len(distinct), self.block.width))
+        np.add(new.mean[:, None], new.trend(distinct), out=means)
         mean = means.reshape(-1, self.block.width).take(which, axis=0)
-        if isinstance(shift, np.ndarray) or shift:
-            mean += shift
-        return RowPrior(mean, population.precision, component, self.precision_scale(population))
+        if self.means:
+            mean += mean_term
+        return RowPrior(mean, new.precision, component, scale)
+
+    def of_unknown_row(self, state: State, mean_term: Any = None) -> NewRowPrior:
+        """Return `new_row` with, if there are mean functions, its average over the rows."""
+        if not self.means:
+            return self.new_row(state)
+        rows = self.of_rows(state, self.mean_term(state) if mean_term is None else mean_term)
+        mean, size = rows.mean.mean(0), len(rows.mean)
+        apart, shares = rows.mean - mean, np.bincount(rows.component, 1 / rows.scale) / size
+        within = np.tensordot(shares, np.linalg.inv(rows.precision[: len(shares)]), 1)
+        covariance = apart.T @ apart / size + within
+        return replace(self.new_row(state), average_mean=mean, average_covariance=covariance)

@@ -4,11 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pymc as pm
-import pytensor.tensor as pt
 
-from bayesmf.model.parts import Data, Dims, State, Symbols
-from bayesmf.model.priors.base import MEAN_WEIGHT, Population, Spread, Sums
+from bayesmf.model.parts import Data, Dims, State, Symbols, pm, pt
+from bayesmf.model.priors.base import NewRowPrior, Prior, Sums
 
 
 def _normal_logp(value: Any, mean: Any, precision: Any) -> Any:
@@ -36,16 +34,18 @@ def _declare_normal(name: str, mean: Any, precision: Any, dims: tuple[str, ...])
 
 
 @dataclass(frozen=True, eq=False)
-class FullSpread(Spread):
+class Full(Prior):
     """Normal-Wishart on the mean and the precision matrix of a row of factors."""
+
+    kind = "full"
 
     @property
     def _degrees(self) -> int:
         """PyMC needs a whole number. Two beyond the rank is the least for a covariance's mean."""
-        return self.block.width + max(round(2 * self.block.expected.strength), 1)
+        return self.block.width + max(round(2 * self.block.hyperprior.strength), 1)
 
     def data(self) -> Data:
-        return {self.key("spread"): ((), self.block.expected.sd)}
+        return {self.key("spread"): ((), self.block.hyperprior.sd)}
 
     def dims(self) -> Dims:
         return {self.key("mean"): ("factor",), self.key("precision"): ("factor", "other_factor")}
@@ -54,48 +54,39 @@ class FullSpread(Spread):
     def regressors(self) -> State:
         return {"mean": np.ones(self.block.axis.size)}
 
-    def declare(self, model: Symbols, shift: Any = 0.0) -> Any:
+    def declare(self, model: Symbols, mean_term: Any = 0.0) -> Any:
         rank = self.block.width
         root = np.eye(rank) / np.sqrt(self._degrees) / model[self.key("spread")]
         precision = pm.Wishart(
             self.key("precision"), self._degrees, scale_chol=root, dims=("factor", "other_factor")
         )
         mean = _declare_normal(
-            self.key("mean"), np.zeros(rank), MEAN_WEIGHT * precision, ("factor",)
+            self.key("mean"), np.zeros(rank), self.mean_weight * precision, ("factor",)
         )
-        return _declare_normal(self.block.name, mean + shift, precision, self.block.dims)
+        return _declare_normal(self.block.name, mean + mean_term, precision, self.block.dims)
 
-    def population(self, state: State) -> Population:
-        return Population.gaussian(state[self.key("mean")], state[self.key("precision")])
+    def new_row(self, state: State) -> NewRowPrior:
+        return NewRowPrior.gaussian(state[self.key("mean")], state[self.key("precision")])
 
     def start(self, rng: np.random.Generator, *, tapered: bool = False) -> State:
         return self._state(np.zeros(self.block.width), np.diag(self.block.start_precision(tapered)))
 
-    def update(self, state: State, rows: np.ndarray, variances: np.ndarray) -> State:
-        mean, scatter = self._moments(*self.sums(state, rows))
-        scatter += np.diag(variances.sum(0))
-        return self._state(
-            mean, (self._degrees - self.block.width + len(rows)) * np.linalg.inv(scatter)
-        )
+    def statistics(self, state: State, rows: np.ndarray, variances: np.ndarray, rng: Any) -> Sums:
+        return rows.sum(0), rows.T @ rows + np.diag(variances.sum(0))
 
-    def sums(self, state: State, rows: np.ndarray, rng: np.random.Generator | None = None) -> Sums:
-        return rows.sum(0), rows.T @ rows
-
-    def draw(self, state: State, sums: Sums, rng: np.random.Generator) -> State:
-        (mean, scatter), count = self._moments(*sums), self.block.axis.size
+    def update(self, state: State, sums: Sums, rng: np.random.Generator | None) -> State:
+        count, rank = self.block.axis.size, self.block.width
+        weight, degrees = count + self.mean_weight, self._degrees + count
+        mean, assumed = sums[0] / weight, self._degrees * self.block.hyperprior.sd**2 * np.eye(rank)
+        scale = np.linalg.inv(assumed + sums[1] - weight * np.outer(mean, mean))
+        if rng is None:
+            return self._state(mean, (degrees - rank) * scale)
         # Bartlett's decomposition of a Wishart draw.
-        rank = self.block.width
         triangle = np.tril(rng.standard_normal((rank, rank)), -1)
-        np.fill_diagonal(triangle, rng.chisquare(self._degrees + count - np.arange(rank)) ** 0.5)
-        root = np.linalg.cholesky(np.linalg.inv(scatter)) @ triangle
+        np.fill_diagonal(triangle, rng.chisquare(degrees - np.arange(rank)) ** 0.5)
+        root = np.linalg.cholesky(scale) @ triangle
         error = np.linalg.solve(root.T, rng.standard_normal(rank))
-        return self._state(mean + error / np.sqrt(count + MEAN_WEIGHT), root @ root.T)
-
-    def _moments(self, sums: np.ndarray, products: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        weight = self.block.axis.size + MEAN_WEIGHT
-        mean = sums / weight
-        assumed = self._degrees * self.block.expected.sd**2 * np.eye(self.block.width)
-        return mean, assumed + products - weight * np.outer(mean, mean)
+        return self._state(mean + error / np.sqrt(weight), root @ root.T)
 
     def _state(self, mean: np.ndarray, precision: np.ndarray) -> State:
         return {self.key("mean"): mean, self.key("precision"): precision}

@@ -1,0 +1,84 @@
+"""The executor for shards that stay on the workers of a Dask cluster.
+
+A task depends on its shard alone, and carries all else that it needs, seeds included. So Dask runs
+it where the shard lies, and can repeat it if a worker dies.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any, cast
+
+import numpy as np
+
+from bayesmf.data import Ratings, ShardedRatings
+from bayesmf.data.distributed.parts import Part, fields
+from bayesmf.model.blocks import ShardSide, Side
+from bayesmf.model.shards import Shards, cut
+from bayesmf.runtime import cluster, threads
+
+
+class RemoteShards[T](Shards[T]):
+    """``each`` holds futures. A task's keyword arguments may be futures too, or dicts of them."""
+
+    def __init__(self, runs: list[slice], each: list[Any], sites: list[cluster.Site]) -> None:
+        super().__init__(runs, each)
+        self.sites, self.client = sites, each[0].client
+
+    def start(self, k: int, task: Callable[..., Any], *arguments: Any, **sent: Any) -> Any:
+        """Return a future of the task's result on one shard."""
+        bound = partial(_on_worker, task, cut(arguments, self.runs[k]))
+        return self.sites[k].submit(bound, self.each[k], sent)
+
+    def map[R](self, task: Callable[..., R], *arguments: Any, **sent: Any) -> "RemoteShards[R]":
+        futures = [self.start(k, task, *arguments, **sent) for k in range(len(self.runs))]
+        return RemoteShards(self.runs, futures, self.sites)
+
+    def calls(self, task: Callable[..., Any], *arguments: Any) -> list[Callable[[], Any]]:
+        return [future.result for future in self.map(task, *arguments).each]
+
+
+def _on_worker(task: Callable[..., Any], arguments: Any, _: Part, own: Any, sent: Any) -> Any:
+    """Dask cannot weigh ``own``, so its ratings are beside it as ballast."""
+    with threads.alone():
+        return task(own, *usual(arguments), **usual(sent))
+
+
+def usual(value: Any) -> Any:
+    """Return arrays that came over the network as numba expects them: aligned and writeable."""
+    if type(value) is tuple:
+        return tuple(map(usual, value))
+    if type(value) is dict:
+        return {name: usual(x) for name, x in value.items()}
+    is_array = isinstance(value, np.ndarray)
+    return np.require(value, requirements=["ALIGNED", "WRITEABLE"]) if is_array else value
+
+
+class RemoteSide(Side):
+    """A side of sharded ratings. ``index`` is that of their sample, enough to declare a model."""
+
+    def history_sums(self, matrix: np.ndarray) -> np.ndarray:
+        return self.named("user").shards.total(_history_sums, self.name, self.other.marked(matrix))
+
+    @cached_property
+    def shards(self) -> RemoteShards[Side]:
+        parts, runs = (ratings := cast(ShardedRatings, self.ratings)).parts, ratings.runs
+        whole = cluster.send(parts[0].client, RemoteSide("user", ratings))
+        held: RemoteShards[Part] = RemoteShards(runs, parts, cluster.sites(parts))
+        sides = [held.start(k, _side, run, whole=whole) for k, run in enumerate(runs)]
+        return RemoteShards(runs, sides, held.sites)
+
+
+def _side(part: Part, run: slice, whole: Side) -> Side:
+    sample = whole.ratings._local
+    own = replace(sample, users=sample.users[run], **fields(*part.of_shard()))
+    return ShardSide(whole, own, run, slice(None))
+
+
+def _history_sums(user: Side, name: str, matrix: np.ndarray) -> Any:
+    return user.named(name).marked(user.named(name).history_sums(matrix))
+
+
+def side_of(ratings: Ratings) -> Side:
+    """Return the users' side of ratings, wherever they lie."""
+    return (RemoteSide if isinstance(ratings, ShardedRatings) else Side)("user", ratings)

@@ -1,1 +1,0 @@
-"""The sweep on sharded ratings, whose users' rows stay on the workers."""

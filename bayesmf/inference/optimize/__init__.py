@@ -1,1 +1,0 @@
-"""Point estimates: the posterior's mode, or the maximum of a variational bound."""
