@@ -16,19 +16,17 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
+from bayesmf.inference.gibbs.sharded import position
+from bayesmf.inference.optimize import lbfgs
+from bayesmf.model.layout import by_user
 from distributed import Client, Event, LocalCluster
 
 import bayesmf as bmf
-from bayesmf.data.distributed import shuffle
-from bayesmf.data.distributed.parts import joined
+from bayesmf.distributed import cluster, joined, shuffle
 from bayesmf.fit import entries, top
 from bayesmf.inference.gibbs import sides
-from bayesmf.inference.gibbs.sharded import position
-from bayesmf.inference.optimize import lbfgs
 from bayesmf.inference.objective import Objective
 from bayesmf.inference.start import start
-from bayesmf.model.layout import by_user
-from bayesmf.runtime import cluster
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::bayesmf.DataWarning")]
 

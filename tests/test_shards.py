@@ -13,18 +13,17 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
+from bayesmf.inference.gibbs.sharded import history, position, rows
+from bayesmf.inference.gibbs.sharded import sweeps as sharded_sweeps
 from distributed import Client
 
 import bayesmf as bmf
-from bayesmf.data.distributed import shuffle
+from bayesmf.distributed import cluster, shuffle
 from bayesmf.inference.gibbs import sweeps
 from bayesmf.inference.gibbs.state import Position
-from bayesmf.inference.gibbs.sharded import history, position, rows
-from bayesmf.inference.gibbs.sharded import sweeps as sharded_sweeps
 from bayesmf.inference.objective import Objective
 from bayesmf.inference.start import dispersed, start
 from bayesmf.presets import recommender
-from bayesmf.runtime import cluster
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::bayesmf.DataWarning")]
 

@@ -9,8 +9,7 @@ import pymc as pm
 
 import bayesmf as bmf
 from bayesmf.data.pairs import Pairs
-from bayesmf.inference.graphs import INTERPRETED
-from bayesmf.inference.graphs import Transforms
+from bayesmf.inference.graphs import INTERPRETED, Transforms
 from bayesmf.model.context import Periods
 from bayesmf.model.declaration import build
 from tests.extensions.likelihood import Slips

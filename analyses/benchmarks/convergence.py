@@ -14,12 +14,12 @@ import warnings
 from unittest.mock import patch
 
 import pandas as pd
+from bayesmf.inference.audit import Audit
 from honesty import FIELD, ratings_of
 from splits import markdown
 
 import bayesmf as bmf
 from bayesmf.evaluation import inside
-from bayesmf.inference.audit import Audit
 
 
 def measured(case: str, validation: bool) -> dict[str, object]:

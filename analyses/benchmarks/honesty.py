@@ -15,12 +15,12 @@ from unittest import mock
 
 import numpy as np
 import pandas as pd
+from bayesmf.inference.audit import Audit
 from splits import markdown, split
 
 import bayesmf as bmf
 from bayesmf.completion import models as completion
 from bayesmf.evaluation import inside
-from bayesmf.inference.audit import Audit
 
 FIELD = ["amazon-music", "book-crossing", "ccle", "filmtrust", "insteval", "jester", "steam"]
 FIELD += ["verbal-aggression"]

@@ -12,7 +12,6 @@ import pandas as pd
 
 from bayesmf.data import checks, features, ids, splits
 from bayesmf.data.checks import Duplicates, Marker
-from bayesmf.data.distributed.parts import fields, joined, of_users, refuse
 from bayesmf.data.levels import ANY_SCALE, Scale
 from bayesmf.data.table import (
     ColumnKey,
@@ -24,8 +23,8 @@ from bayesmf.data.table import (
     sparse_table,
     to_pandas,
 )
+from bayesmf.distributed import cluster, fields, joined, of_users, refuse
 from bayesmf.errors import DataError
-from bayesmf.runtime import cluster
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -222,7 +221,7 @@ class Ratings(splits.RatingArrays):
                 f"from_dask needs a Dask DataFrame, not a {type(frame).__name__}. Make one with "
                 "dask.dataframe.read_parquet; the extra bayesmf[dask] installs Dask."
             )
-        from bayesmf.data.distributed.shuffle import shard
+        from bayesmf.distributed.shuffle import shard
 
         cluster.check(client)
         wanted = {"user": user, "item": item, "rating": rating}
@@ -452,7 +451,7 @@ class ShardedRatings(Ratings):
 
     @property
     def parts(self) -> list[Any]:
-        """A future of each shard's `Part`."""
+        """A future of each shard's `Triples`."""
         if not self.is_reachable:
             cause = "The Dask client that held these ratings was closed or restarted."
             if not self._parts:
@@ -461,7 +460,7 @@ class ShardedRatings(Ratings):
         return self._parts
 
     def request(self, users: np.ndarray) -> list[Any]:
-        """Return futures of the `Part`s that hold the pairs of the users at these positions."""
+        """Return futures of the `Triples`s that hold the pairs of the users at these positions."""
         return [
             cluster.submit(part.client, partial(of_users, run.start, own), part)
             for part, run in zip(self.parts, self.runs, strict=True)

@@ -12,10 +12,10 @@ from typing import Any, cast
 import numpy as np
 
 from bayesmf.data import Ratings, ShardedRatings
-from bayesmf.data.distributed.parts import Part, fields
+from bayesmf.distributed import Triples, cluster, fields
 from bayesmf.model.blocks import ShardSide, Side
 from bayesmf.model.shards import Shards, cut
-from bayesmf.runtime import cluster, threads
+from bayesmf.runtime import threads
 
 
 class RemoteShards[T](Shards[T]):
@@ -38,7 +38,7 @@ class RemoteShards[T](Shards[T]):
         return [future.result for future in self.map(task, *arguments).each]
 
 
-def _on_worker(task: Callable[..., Any], arguments: Any, _: Part, own: Any, sent: Any) -> Any:
+def _on_worker(task: Callable[..., Any], arguments: Any, _: Triples, own: Any, sent: Any) -> Any:
     """Dask cannot weigh ``own``, so its ratings are beside it as ballast."""
     with threads.alone():
         return task(own, *usual(arguments), **usual(sent))
@@ -64,12 +64,12 @@ class RemoteSide(Side):
     def shards(self) -> RemoteShards[Side]:
         parts, runs = (ratings := cast(ShardedRatings, self.ratings)).parts, ratings.runs
         whole = cluster.send(parts[0].client, RemoteSide("user", ratings))
-        held: RemoteShards[Part] = RemoteShards(runs, parts, cluster.sites(parts))
+        held: RemoteShards[Triples] = RemoteShards(runs, parts, cluster.sites(parts))
         sides = [held.start(k, _side, run, whole=whole) for k, run in enumerate(runs)]
         return RemoteShards(runs, sides, held.sites)
 
 
-def _side(part: Part, run: slice, whole: Side) -> Side:
+def _side(part: Triples, run: slice, whole: Side) -> Side:
     sample = whole.ratings._local
     own = replace(sample, users=sample.users[run], **fields(*part.of_shard()))
     return ShardSide(whole, own, run, slice(None))

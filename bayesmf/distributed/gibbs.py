@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 
+from bayesmf.distributed import cluster
 from bayesmf.distributed.executor import RemoteShards, usual
 from bayesmf.inference.gibbs import Move, draws, sides
 from bayesmf.inference.gibbs.state import SINGLE, ChainState
@@ -23,7 +24,6 @@ from bayesmf.model.model import Model
 from bayesmf.model.parts import State
 from bayesmf.model.priors.base import Prior
 from bayesmf.model.shards import ByUser
-from bayesmf.runtime import cluster
 from bayesmf.runtime.threads import blocks
 
 RESTART = 25

@@ -10,12 +10,13 @@ import pandas as pd
 from bayesmf import evaluation
 from bayesmf.data import Ratings, splits
 from bayesmf.data.feedback import as_feedback
+from bayesmf.distributed import cluster
 from bayesmf.errors import DataError
 from bayesmf.fit import scoring
 from bayesmf.fit.estimates import locate
 from bayesmf.fit.fit import Fit
 from bayesmf.fit.ranking import ListProtocol
-from bayesmf.runtime import cluster, options
+from bayesmf.runtime import options
 from bayesmf.runtime.progress import progress_bar
 
 type _Task = tuple[Hashable, Callable[..., Fit], int]

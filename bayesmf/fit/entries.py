@@ -8,13 +8,12 @@ import numpy as np
 import pandas as pd
 
 from bayesmf.data import Ratings
-from bayesmf.data.distributed.parts import Part, joined
 from bayesmf.data.ids import pair_keys
 from bayesmf.data.pairs import Pairs
+from bayesmf.distributed import Triples, cluster, joined
 from bayesmf.errors import DataError
 from bayesmf.fit.record import Record
 from bayesmf.fit.top import row_blocks
-from bayesmf.runtime import cluster
 from bayesmf.runtime.threads import blocks
 
 MOST_USERS_A_BATCH = 20_000
@@ -177,7 +176,7 @@ def _futures(record: Record, users: np.ndarray, required: bool) -> list[Any]:
     return futures or []
 
 
-def _with_parts(record: Record, parts: Sequence[Part]) -> Record:
+def _with_parts(record: Record, parts: Sequence[Triples]) -> Record:
     if not parts:
         return record
     theirs = Entries(*joined(parts), {})
@@ -185,6 +184,8 @@ def _with_parts(record: Record, parts: Sequence[Part]) -> Record:
     return replace(record, train=replace(train))
 
 
-def _on_worker(shared: tuple[Callable[..., Any], Record], piece: tuple[slice, list[Part]]) -> Any:
+def _on_worker(
+    shared: tuple[Callable[..., Any], Record], piece: tuple[slice, list[Triples]]
+) -> Any:
     (task, record), (batch, parts) = shared, piece
     return task(_with_parts(record, parts), batch)

@@ -14,6 +14,7 @@ from bayesmf.choice import Choices
 from bayesmf.data.feedback import has_values
 from bayesmf.data.levels import boundaries
 from bayesmf.data.pairs import Pairs
+from bayesmf.distributed import cluster
 from bayesmf.errors import DataError, DataWarning, show, warn
 from bayesmf.fit import estimates
 from bayesmf.fit.entries import map_batches
@@ -31,7 +32,7 @@ from bayesmf.fit.top import (
     top,
 )
 from bayesmf.model.likelihoods.predictive import Predictive
-from bayesmf.runtime import cluster, memory, options
+from bayesmf.runtime import memory, options
 from bayesmf.runtime.threads import blocks, share_out
 
 _LEAST_CHANCE = 1e-6

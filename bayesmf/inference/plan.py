@@ -5,11 +5,12 @@ from typing import Any, NamedTuple, Self
 
 import xarray as xr
 
+from bayesmf.distributed import cluster
 from bayesmf.errors import DataError
 from bayesmf.fit.factors import FactorPredictor
 from bayesmf.fit.record import STATE, Record
 from bayesmf.model.model import Model
-from bayesmf.runtime import cluster, memory, options
+from bayesmf.runtime import memory, options
 
 KEPT = 250
 """The draws that a default chain keeps."""

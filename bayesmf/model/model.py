@@ -8,8 +8,8 @@ from typing import Any, Self
 import numpy as np
 
 from bayesmf.data import Ratings
-from bayesmf.data.distributed.parts import refuse
 from bayesmf.data.pairs import Pairs
+from bayesmf.distributed import refuse
 from bayesmf.distributed.executor import side_of
 from bayesmf.errors import DataError
 from bayesmf.model import context  # noqa: F401  (its terms must be known to be loaded)

@@ -12,8 +12,8 @@ import pymc as pm
 import xarray as xr
 
 from bayesmf.data import Ratings, ShardedRatings
-from bayesmf.data.distributed.parts import refuse
 from bayesmf.data.feedback import training_or_sharded, training_ratings
+from bayesmf.distributed import cluster, refuse
 from bayesmf.distributed.executor import side_of
 from bayesmf.errors import DataError, DataWarning, warn
 from bayesmf.fit.fit import Fit
@@ -33,7 +33,7 @@ from bayesmf.model.likelihoods.own import Likelihood, Own
 from bayesmf.model.model import Model
 from bayesmf.model.priors.base import Prior
 from bayesmf.model.sizes import Priors, Sizes
-from bayesmf.runtime import cluster, memory, options
+from bayesmf.runtime import memory, options
 from bayesmf.runtime.progress import double_precision, fitting
 
 FEATURE_SD = 0.2

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 import pymc as pm
+from bayesmf.model.description import PARTS
 from scipy.special import expit, log_ndtr
 
-from bayesmf.model.description import PARTS
 from bayesmf.model.likelihoods.base import Likelihood, Working
 from bayesmf.model.likelihoods.predictive import NormalPredictive
 

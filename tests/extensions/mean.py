@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
+from bayesmf.model.description import PARTS
 
 import bayesmf as bmf
 from bayesmf.model.blocks import Axis
-from bayesmf.model.description import PARTS
 from bayesmf.model.means import Design, PriorMean
 from bayesmf.model.priors.independent import DiagonalSpread
 

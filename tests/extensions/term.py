@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 import numpy as np
+from bayesmf.model.description import PARTS
 
 import bayesmf as bmf
-from bayesmf.model.description import PARTS
 from bayesmf.model.terms import Effect
 
 

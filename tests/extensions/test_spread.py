@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pymc as pm
 import pytest
+from bayesmf.model.priors.prior import Prior
 
 import bayesmf as bmf
 from bayesmf.model.priors.base import NewRowPrior, Spread
-from bayesmf.model.priors.prior import Prior
 
 TRAIN, TEST = bmf.datasets.simulate(users=150, items=80, ratings=6000, rank=2).split()
 

@@ -9,9 +9,7 @@ from scipy import optimize, special, stats
 
 import bayesmf as bmf
 from bayesmf.kernels.groups import group
-from bayesmf.kernels.rows import Evidence
-from bayesmf.kernels.rows import Priors
-from bayesmf.kernels.rows import draw_rows
+from bayesmf.kernels.rows import Evidence, Priors, draw_rows
 from bayesmf.kernels.simd import aligned
 from bayesmf.model.conditionals import RowSystem
 from bayesmf.model.priors.base import NewRowPrior

@@ -3,12 +3,12 @@
 import numpy as np
 import pandas as pd
 import pytest
+from bayesmf.inference.yardstick import Excess
 
 import bayesmf as bmf
 from bayesmf.baselines import SVT, Biases
 from bayesmf.inference import audit, yardstick
 from bayesmf.inference.gibbs import sweeps
-from bayesmf.inference.yardstick import Excess
 from bayesmf.presets import base
 
 pytestmark = pytest.mark.filterwarnings("error::bayesmf.FitWarning")

@@ -12,8 +12,8 @@ from bayesmf.data.pairs import Pairs
 from bayesmf.fit.record import ErrorProfile
 from bayesmf.inference import audit
 from bayesmf.inference.baseline import FittedBiases
-from bayesmf.inference.holdout import Residuals
 from bayesmf.inference.expected_error import _profile
+from bayesmf.inference.holdout import Residuals
 
 TRAIN, TEST = bmf.datasets.simulate(seed=0).split()
 SMALL = bmf.datasets.simulate(users=40, items=30, ratings=500)

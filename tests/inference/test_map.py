@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numba
 import numpy as np
 import pytest
+from bayesmf.inference.optimize import compiled, objective
 from numba.core import event
 
 import bayesmf as bmf
-from bayesmf.inference.optimize import compiled, objective
 from bayesmf.inference.point import Problem
 from bayesmf.runtime import progress
 

@@ -5,9 +5,9 @@ from typing import ClassVar
 
 import pymc as pm
 import pytest
+from bayesmf.model.description import PARTS
 
 import bayesmf as bmf
-from bayesmf.model.description import PARTS
 from bayesmf.model.likelihoods.normal import Normal
 
 TRAIN = bmf.datasets.simulate(users=30, items=20, ratings=300)

@@ -7,8 +7,8 @@ import pytest
 
 import bayesmf as bmf
 from bayesmf.inference.gibbs import sweeps
-from bayesmf.inference.gibbs.state import Position
 from bayesmf.inference.gibbs.sides import draw_side
+from bayesmf.inference.gibbs.state import Position
 from bayesmf.inference.start import dispersed, start
 
 # Most users have a few ratings, some have more than factors, and one has none.

@@ -7,7 +7,6 @@ import pymc as pm
 import pytest
 
 import bayesmf as bmf
-from bayesmf.fit.factors import FactorPredictor
 from bayesmf.inference import nuts
 from bayesmf.inference.gibbs import sweeps
 from bayesmf.runtime import memory

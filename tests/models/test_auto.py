@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 import pandas as pd
 import pytest
+from bayesmf.inference.trials import corner
 
 import bayesmf as bmf
 from bayesmf.cli import main
@@ -14,7 +15,6 @@ from bayesmf.data import splits
 from bayesmf.inference import contest
 from bayesmf.inference.gibbs import sweeps
 from bayesmf.inference.selection import shortlist
-from bayesmf.inference.trials import corner
 from tests.models.planted import amounts, ratings
 
 pytestmark = pytest.mark.slow

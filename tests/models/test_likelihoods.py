@@ -5,10 +5,10 @@ from functools import cache
 
 import numpy as np
 import pytest
+from bayesmf.model.description import likelihoods
 from scipy import integrate, stats
 
 import bayesmf as bmf
-from bayesmf.model.description import likelihoods
 from bayesmf.model.likelihoods.predictive import Ends
 
 pytestmark = pytest.mark.slow

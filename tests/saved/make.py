@@ -69,7 +69,7 @@ def _sharded(frame, fit):
     import dask.dataframe as dd
     from distributed import Client
 
-    from bayesmf.data.distributed import shuffle
+    from bayesmf.distributed import shuffle
 
     shuffle.SAMPLE_SIZE = 100
     with Client(n_workers=1, host="127.0.0.1", dashboard_address=None):

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from bayesmf.distributed import cluster
 from bayesmf.distributed.gibbs import ShardedState, for_shards, shards_of
 from bayesmf.fit.factors import FactorPredictor
 from bayesmf.fit.record import Record
@@ -20,7 +21,6 @@ from bayesmf.inference.plan import Draws, Plan
 from bayesmf.inference.start import dispersed, resumed, start
 from bayesmf.model.model import Model
 from bayesmf.model.parts import State
-from bayesmf.runtime import cluster
 from bayesmf.runtime.progress import deferred_interrupt, fitting, progress_bar
 from bayesmf.runtime.threads import in_parallel
 

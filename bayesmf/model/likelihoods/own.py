@@ -75,6 +75,26 @@ class Likelihood(Part):
                 "score, from its dist, such as pm.Poisson.dist(pm.math.exp(score))."
             )
         self.is_discrete = not rating.dtype.startswith("float")
+        self._check_link()
+
+    def _check_link(self) -> None:
+        score, parameters, rating = self._graph
+        typical = pm.distributions.distribution.support_point
+        given = {
+            x: np.full(3, typical(self.priors[name]).eval(mode="FAST_COMPILE"), float)
+            for name, x in parameters.items()
+        }
+        try:
+            logp = pm.logp(rating, pt.ones_like(score, dtype=rating.dtype))
+            given[score] = np.array([-5, 0.5, 5])
+            logp.eval(given, mode="FAST_COMPILE", on_unused_input="ignore")
+        except pm.logprob.utils.ParameterValueError as error:
+            raise DataError(
+                f"A score can be any real number, and {self} needs {error}. Give the score a "
+                "link, such as pm.math.exp(score)."
+            ) from error
+        except NotImplementedError as error:
+            raise DataError(f"PyMC has no logp for {self}.") from error
 
     def __repr__(self) -> str:
         op = self._graph[2].owner.op
@@ -111,12 +131,15 @@ class Likelihood(Part):
                 outputs = [symbolic_mean(rating)]
         except NotImplementedError as error:
             if what == "expansion":
-                raise DataError(f"PyMC has no logp, or no two derivatives, for {self}.") from error
+                raise DataError(
+                    f"PyTensor cannot differentiate {self} twice in the score."
+                ) from error
             outputs = [None]
         if outputs[0] is None:
             return None, Lock()
         inputs = [value, score, *parameters.values()]
-        with pm.Model(model=None):  # whose own checks of bounds may be switched off
+        # PyMC's checks would make every rating impossible as soon as one score overflowed.
+        with pm.Model(check_bounds=False, model=None):
             return pm.pytensorf.compile(inputs, outputs, on_unused_input="ignore"), Lock()
 
     def call(

@@ -16,11 +16,11 @@ from distributed import Client
 
 from bayesmf.data import checks, ids
 from bayesmf.data.checks import Duplicates
-from bayesmf.data.distributed.parts import Part, fields, joined
 from bayesmf.data.levels import Scale, scale_of
 from bayesmf.data.table import ColumnKey, Table, find, has_ids
+from bayesmf.distributed import Triples, cluster, fields, joined
 from bayesmf.errors import DataError
-from bayesmf.runtime import cluster, options
+from bayesmf.runtime import options
 
 MOST_IN_A_SHARD = 4_000_000
 """This bounds a task's temporaries. Smaller shards would each repeat the items' traffic."""
@@ -168,7 +168,7 @@ def _encode(frame: pd.DataFrame, number: int, survey: _Survey) -> pd.DataFrame:
     return pd.DataFrame(encoded, copy=False)
 
 
-def _settle(rows: pd.DataFrame, first: int, duplicates: Duplicates, survey: _Survey) -> Part:
+def _settle(rows: pd.DataFrame, first: int, duplicates: Duplicates, survey: _Survey) -> Triples:
     """Put a shard's rows in an order that the shuffle has no say in, and settle repeated pairs."""
     unrated = rows["rating"].isna().to_numpy()
     rows, pairs = (rows[~unrated] if unrated.any() else rows), rows[unrated]
@@ -182,17 +182,17 @@ def _settle(rows: pd.DataFrame, first: int, duplicates: Duplicates, survey: _Sur
     table = Table(named, "One shard of the Dask table", lambda row: _place(origins[row]))
     repeated = len(users) > 0 and checks.any_repeat(users, items)
     kept, values = checks.settle(table, users, items, values, duplicates, repeated=repeated)
-    rated = Part(users[kept], items[kept], values)
+    rated = Triples(users[kept], items[kept], values)
     return joined([rated, _withheld(pairs, rated)]).take(slice(None), -first)
 
 
-def _withheld(pairs: pd.DataFrame, rated: Part) -> Part:
+def _withheld(pairs: pd.DataFrame, rated: Triples) -> Triples:
     """Return each of these pairs once, unless it has a rating."""
     users, items = pairs.index.to_numpy(np.int32), pairs["item"].to_numpy()
     keys, rows = np.unique(ids.pair_keys(users, items), return_index=True)
     if len(keys):
         rows = rows[~np.isin(keys, ids.pair_keys(rated.user_index, rated.item_index))]
-    return Part(users[rows], items[rows], np.full(len(rows), np.nan))
+    return Triples(users[rows], items[rows], np.full(len(rows), np.nan))
 
 
 def _describe(
@@ -224,7 +224,7 @@ def _describe(
     }
 
 
-def _sample(run: slice, share: float, unrated_items: np.ndarray, part: Part) -> Part:
+def _sample(run: slice, share: float, unrated_items: np.ndarray, part: Triples) -> Triples:
     """A fit asks the cluster only about users who lack a rating, and never about items.
 
     So the other users bring all their withheld pairs, as do the items that a fold-in may solve for.
@@ -236,7 +236,7 @@ def _sample(run: slice, share: float, unrated_items: np.ndarray, part: Part) -> 
     return part.take(np.r_[chosen, needed], run.start)
 
 
-def _digest(run: slice, items: int, part: Part) -> tuple[Any, ...]:
+def _digest(run: slice, items: int, part: Triples) -> tuple[Any, ...]:
     both, users = part.of_shard(), run.stop - run.start
     values = both[0].values
     return (
