@@ -1,14 +1,23 @@
 """Fits made from given numbers, so that the right answers are known and nothing compiles."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import xarray as xr
 
 import bayesmf as bmf
 from bayesmf.fit.factors import FactorPredictor, population_group
-from bayesmf.fit.record import Record
-from bayesmf.fit.storage import implied
-from bayesmf.model.priors.base import NewRowPrior
+from bayesmf.fit.record import Recipe, Record
+from bayesmf.model.blocks import SIDES, Axis, Block, Hyperprior
+from bayesmf.model.likelihoods.location_scale import Link
+from bayesmf.model.likelihoods.noise import Noise
+from bayesmf.model.likelihoods.normal import Normal
+from bayesmf.model.likelihoods.ordinal import Ordinal
+from bayesmf.model.means import History
+from bayesmf.model.model import Model
+from bayesmf.model.priors.base import NewRowPrior, Prior
+from bayesmf.model.terms import Bias, Interaction, Offset
 
 DIMS = {
     "user_factors": ("user", "factor"),
@@ -50,15 +59,25 @@ def by_hand(
         if name in values and (width := rank if "factors" in name else 1)
     }
     each = [[standard | (populations or {})] * (draws // chains)] * chains
-    attrs = {"link": link, "low": low, "span": span, "levels": np.arange(1.0, 6.0)}
-    if history is not None:
-        attrs |= {f"{x}_power": history for x in values if x.startswith("user") and "history" in x}
-    population = population_group(each, implied(posterior, attrs))
+    terms = [Interaction(rank), *(Bias(x) for x in SIDES if f"{x}_bias" in values)]
+    noise = Noise(sides=tuple(x for x in SIDES if f"{x}_noise_weight" in values))
+    family = partial(Ordinal, levels=(1.0, 2.0, 3.0, 4.0, 5.0)) if "cutpoints" in values else Normal
+    link = Link(link, low, span)
+    priors = [
+        Prior(Block(Hyperprior(name), Axis("user")), means=(History(history),))
+        for name in ("user_factors", "user_bias")
+        if history is not None and f"{name}_history" in values
+    ]
+    model = Model(
+        (*terms, *[Offset()] * ("offset" in values)),
+        family(link=link, noise=noise, unit=span * link.slope(link.to_unit(train.values.mean()))),
+        tuple(priors),
+    )
     return bmf.Fit(
         Record(
-            predictor=FactorPredictor(posterior, population),
+            predictor=FactorPredictor(model, posterior, population_group(each)),
             train=train,
-            model="ByHand()",
+            recipe=Recipe("ByHand", {}),
             method="hand",
             status="completed",
             message="As given.",
