@@ -12,7 +12,7 @@ from pathlib import Path
 
 import bayesmf as bmf
 from bayesmf import cli
-from bayesmf.fit.diagnosis import Diagnosis
+from bayesmf.fit.report import Diagnosis
 
 PINNED = Path(__file__).with_name("surface.txt")
 

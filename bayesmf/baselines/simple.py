@@ -13,7 +13,7 @@ from bayesmf.choice.ease import fit_ease
 from bayesmf.data import Ratings, splits
 from bayesmf.data.feedback import has_values, liking_threshold, training_feedback, training_ratings
 from bayesmf.data.pairs import Pairs
-from bayesmf.fit import ranking
+from bayesmf.fit import scoring
 from bayesmf.fit.fit import Fit
 from bayesmf.fit.predictors import ItemMeans, NoRatings
 from bayesmf.fit.record import Recipe, Record
@@ -218,7 +218,7 @@ class EASE:
                 record = _list_record(self, rest, choices, "")
                 bar.update()
                 return (
-                    ranking.judge(record, test, liked, ranking.ListProtocol())
+                    scoring.judge(record, test, liked, scoring.ListProtocol())
                     .by_user["ndcg"]
                     .mean()
                 )

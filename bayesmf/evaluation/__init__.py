@@ -11,10 +11,10 @@ from bayesmf.data.feedback import has_values
 from bayesmf.data.levels import nearest
 from bayesmf.data.pairs import Pairs
 from bayesmf.errors import DataError
-from bayesmf.fit import estimates, ranking, scoring
+from bayesmf.fit import estimates, scoring
 from bayesmf.fit.fit import Fit
-from bayesmf.fit.ranking import ListProtocol
 from bayesmf.fit.record import Record
+from bayesmf.fit.scoring import ListProtocol
 from bayesmf.model.likelihoods.predictive import Ends, Levels, Predictive
 
 type Fits = Mapping[Any, Fit]
@@ -111,10 +111,10 @@ def predicting(records: Records, test: Ratings) -> Records:
 
 def list_table(records: Records, test: Ratings, protocol: ListProtocol) -> pd.DataFrame:
     """Return how good and how varied each fit's lists are, on the same users."""
-    test, liked = ranking.listable(records.values(), test, protocol)
+    test, liked = scoring.listable(records.values(), test, protocol)
     rows, ndcgs = [], []
     for name, record in records.items():
-        judged, row = ranking.judge(record, test, liked, protocol, repr(name)), {}
+        judged, row = scoring.judge(record, test, liked, protocol, repr(name)), {}
         for measure in ("ndcg", "recall"):
             row[measure], row[f"{measure}_se"] = mean_and_se(judged.by_user[measure].to_numpy())
         row["catalogue"], row["catalogue_se"] = _catalogue(judged, len(record.train.items))
@@ -139,7 +139,7 @@ def mean_and_se(values: np.ndarray, users: np.ndarray | None = None) -> tuple[fl
     return values.mean(), np.sqrt(totals @ totals * size / (size - 1)) / len(values)
 
 
-def _catalogue(judged: ranking.Judged, size: int) -> tuple[float, float]:
+def _catalogue(judged: scoring.Judged, size: int) -> tuple[float, float]:
     """Return the share of the items that are on some list, and its jackknife standard error."""
     users, lists = len(judged.by_user), np.bincount(judged.item, minlength=size)
     # Leaving a user out loses the items that only they were given.
@@ -147,7 +147,7 @@ def _catalogue(judged: ranking.Judged, size: int) -> tuple[float, float]:
     return np.count_nonzero(lists) / size, (users - 1) * mean_and_se(lost)[1] / size
 
 
-def _popularity(judged: ranking.Judged, record: Record) -> tuple[float, float]:
+def _popularity(judged: scoring.Judged, record: Record) -> tuple[float, float]:
     """Return the share of the training users who rated a listed item, on average."""
     shares = record.counts("item")[judged.item] / len(record.train.users)
     lengths = np.bincount(judged.row)

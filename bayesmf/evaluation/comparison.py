@@ -16,7 +16,7 @@ from bayesmf import evaluation
 from bayesmf.data import Ratings
 from bayesmf.errors import DataError, FitWarning, warn
 from bayesmf.evaluation import Fits, RatingScores, Records
-from bayesmf.fit import estimates, ranking, scoring
+from bayesmf.fit import estimates, scoring
 from bayesmf.fit.effects import escaped
 from bayesmf.fit.export import subsample
 from bayesmf.fit.record import Record
@@ -98,11 +98,11 @@ def compare(
         if protocol is not None:
             raise DataError("Lists are scored on ratings that the fits have not seen. Pass some.")
         return _rating_table(records, _leave_one_out(records, size, seed))
-    test = ranking.feedback_for(records.values(), test)
+    test = scoring.feedback_for(records.values(), test)
     rated = evaluation.predicting(records, test)
     if protocol is None and len(rated) == len(records):
         return _rating_table(records, _on_test(records, test))
-    table = evaluation.list_table(records, test, protocol or ranking.ListProtocol()).set_axis(
+    table = evaluation.list_table(records, test, protocol or scoring.ListProtocol()).set_axis(
         _row_names(records)
     )
     if rated:

@@ -15,7 +15,7 @@ from bayesmf.errors import DataError
 from bayesmf.fit import scoring
 from bayesmf.fit.estimates import locate
 from bayesmf.fit.fit import Fit
-from bayesmf.fit.ranking import ListProtocol
+from bayesmf.fit.scoring import ListProtocol
 from bayesmf.runtime import options
 from bayesmf.runtime.progress import progress_bar
 

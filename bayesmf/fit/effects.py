@@ -1,6 +1,6 @@
 """What predictions are made of: each row's main effect, and one pair's terms or ratings."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,9 @@ from bayesmf.fit.rows import Histories
 from bayesmf.fit.top import look_up_known
 from bayesmf.model.blocks import OTHER, SIDES
 from bayesmf.runtime import memory, options
-from bayesmf.runtime.threads import blocks
+from bayesmf.runtime.threads import blocks, share_out
+
+_CACHE_ENTRIES = 1 << 18
 
 
 class MainEffects:
@@ -34,11 +36,7 @@ class MainEffects:
 
     def __init__(self, record: Record, purpose: str) -> None:
         self.predictor = terms_of(record, purpose)
-        self.shares = {side: record.counts(side) / record.counts(side).sum() for side in SIDES}
-        self.centres = {
-            side: np.vstack([share @ rows for _, rows in self._everyone(side)])
-            for side, share in self.shares.items()
-        }
+        self.centres = {x: _moments(self.predictor, x, record.counts(x))[0] for x in SIDES}
         self.overall = np.vecdot(*self.centres.values())[:, None]
 
     def of(self, side: str, index: np.ndarray) -> np.ndarray:
@@ -54,11 +52,46 @@ class MainEffects:
         base = self.overall + predictor.usual_occasion()
         return predictor.expected(base + self.of(side, index)) - predictor.expected(base)
 
-    def _everyone(self, side: str) -> Iterator[tuple[slice, np.ndarray]]:
-        """Yield runs of draws, and all of a side's packed rows under them."""
-        predictor, index = self.predictor, np.arange(len(self.shares[side]))
-        for at in blocks(predictor.draws, BLOCK_ENTRIES // (len(index) * (predictor.rank + 2))):
-            yield at, predictor.packed(side, index, at)
+
+def effect_sds(record: Record, predictor: FactorPredictor) -> dict[str, np.ndarray]:
+    """Return, for each draw, the sds of the `MainEffects` and of the interaction.
+
+    With ``U0`` and ``V0`` the means of the factors, and every mean and sd taken over the ratings::
+
+        user_sd         the sd of  b_i + u_i . V0        item_sd, likewise
+        interaction_sd  the sd of  (u_i - U0) . (v_j - V0),  for a user and an item drawn apart
+    """
+    means, covariances = {}, {}
+    for x in SIDES:
+        means[x], covariances[x] = _moments(predictor, x, record.counts(x), covariance=True)
+    variances = {
+        f"{x}_sd": np.einsum("sd,sde,se->s", means[OTHER[x]], covariances[x], means[OTHER[x]])
+        for x in SIDES
+    }
+    users, items = (x[:, : predictor.rank, : predictor.rank] for x in covariances.values())
+    variances["interaction_sd"] = np.sum(users * items, axis=(1, 2))
+    return {name: np.sqrt(x.clip(0)) for name, x in variances.items()}
+
+
+def _moments(
+    predictor: FactorPredictor, side: str, counts: np.ndarray, *, covariance: bool = False
+) -> list[np.ndarray]:
+    """Return each draw's mean over the ratings of a side's packed rows, and any ``covariance``."""
+    index = np.flatnonzero(counts)
+
+    def moments(draws: slice) -> list[np.ndarray]:
+        rows = predictor.packed(side, index, draws)
+        share = (counts[index] / counts.sum()).astype(rows.dtype)
+        mean = share @ rows
+        if not covariance:
+            return [mean]
+        rows -= mean[:, None]
+        rows *= np.sqrt(share)[:, None]
+        return [mean, rows.mT @ rows]
+
+    size = _CACHE_ENTRIES // (len(index) * (predictor.rank + 2))
+    each = share_out(moments, blocks(predictor.draws, size))
+    return [np.concatenate(x, dtype=float) for x in zip(*each, strict=True)]
 
 
 def terms_of(record: Record, purpose: str) -> FactorPredictor:

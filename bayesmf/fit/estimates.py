@@ -1,6 +1,6 @@
 """Predictions and scores for pairs of the user's own ids, worked out in blocks."""
 
-from collections.abc import Callable, Set
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -59,11 +59,8 @@ def predict_proba(record: Record, pairs: Any) -> pd.DataFrame:
     table = over_predictive(
         record, locate(record, frame), lambda p, _: {"each": p.level_probabilities(levels)}
     )
-    return pd.DataFrame(
-        table["each"],
-        pd.MultiIndex.from_frame(frame[["user", "item"]]),
-        pd.Index(levels, name="rating"),
-    )
+    index = pd.MultiIndex.from_frame(frame[["user", "item"]])
+    return pd.DataFrame(table["each"], index, pd.Index(levels, name="rating"))
 
 
 def locate(record: Record, asked: Ratings | pd.DataFrame) -> Pairs:
@@ -76,22 +73,17 @@ def locate(record: Record, asked: Ratings | pd.DataFrame) -> Pairs:
             "prior's. Are the columns swapped, or the ids written another way?",
             DataWarning,
         )
-    warn_of_averaged(record, pairs.columns.keys())
-    for effect in parts.score.effects if (parts := record.predictor.model) else ():
-        if isinstance(effect, Category) and effect.column in pairs.columns:
-            effect.warn_if_unmatched(pairs)
-    return pairs
-
-
-def warn_of_averaged(record: Record, given: Set[str]) -> None:
-    """Say what is assumed of a time or a context that the model reads, and is not given."""
-    if missing := ", ".join(map(show, sorted(record.predictor.averaged - set(given)))):
+    if missing := ", ".join(map(show, sorted(record.predictor.averaged - set(pairs.columns)))):
         warn(
             f"This model uses each rating's {missing}. None is given, so it assumes an occasion "
             "like an average training rating's.",
             DataWarning,
             "Give it a table that has such a column.",
         )
+    for effect in model.score.effects if (model := record.predictor.model) else ():
+        if isinstance(effect, Category) and effect.column in pairs.columns:
+            effect.warn_if_unmatched(pairs)
+    return pairs
 
 
 def means(record: Record, pairs: Pairs) -> np.ndarray:
@@ -101,9 +93,7 @@ def means(record: Record, pairs: Pairs) -> np.ndarray:
 
 
 def over_predictive(
-    record: Record,
-    pairs: Pairs,
-    summarise: Callable[[Predictive, np.ndarray], Columns],
+    record: Record, pairs: Pairs, summarise: Callable[[Predictive, np.ndarray], Columns]
 ) -> Columns:
     """Call ``summarise`` with each block's distribution and positions, and join the columns.
 
@@ -124,17 +114,17 @@ def over_predictive(
         return _in_blocks(record, pairs.users, one_block)
     order = np.argsort(pairs.users, kind="stable")
     bands = blocks(len(order), _BAND_ENTRIES // predictor.draws)
-    return _joined([part for at in bands for part in one_band(order[at])], order)
+    return _in_first_order([part for at in bands for part in one_band(order[at])], order)
 
 
 def _in_blocks(record: Record, users: np.ndarray, task: Callable[[np.ndarray], Columns]) -> Columns:
     # A user's draws are fetched from memory once when their pairs are together.
     order = np.argsort(users, kind="stable")
     size = min(BLOCK_ENTRIES // record.predictor.draws, 1 << 16)
-    return _joined(in_parallel(task, (order[at] for at in blocks(len(order), size))), order)
+    return _in_first_order(in_parallel(task, (order[at] for at in blocks(len(order), size))), order)
 
 
-def _joined(parts: list[Columns], order: np.ndarray) -> Columns:
+def _in_first_order(parts: list[Columns], order: np.ndarray) -> Columns:
     back = np.empty_like(order)
     back[order] = np.arange(len(order))
     return {name: np.concatenate([part[name] for part in parts])[back] for name in parts[0]}

@@ -10,8 +10,8 @@ from bayesmf.errors import DataError, FitWarning, warn
 from bayesmf.fit import estimates
 from bayesmf.fit.factors import FactorPredictor
 from bayesmf.fit.record import Record
-from bayesmf.fit.summary import identified
-from bayesmf.fit.tree import read_only
+from bayesmf.fit.report import identified
+from bayesmf.fit.storage import read_only
 from bayesmf.model.likelihoods.predictive import Predictive
 from bayesmf.runtime import memory, options
 

@@ -15,23 +15,21 @@ import xarray as xr
 from bayesmf.data import Ratings
 from bayesmf.errors import DataError, FitWarning, warn
 from bayesmf.fit import (
-    compaction,
+    compact,
     effects,
     estimates,
     export,
     lists,
-    ranking,
+    report,
     scoring,
     similarity,
     storage,
-    summary,
-    tree,
     updating,
 )
-from bayesmf.fit.diagnosis import Diagnosis, diagnose
 from bayesmf.fit.fold_in import fold_in
 from bayesmf.fit.newcomers import add_unrated
 from bayesmf.fit.record import Record, Status
+from bayesmf.fit.report import Diagnosis
 from bayesmf.fit.top import Candidates
 from bayesmf.model.blocks import SIDES
 from bayesmf.model.likelihoods.own import Likelihood
@@ -105,7 +103,7 @@ class Fit:
         log-likelihood, and its factors rotate from chain to chain. Its arrays are read-only views
         of the model's own; ``idata.copy(deep=True)`` can be edited.
         """
-        return tree.to_tree(self._record)
+        return storage.to_tree(self._record)
 
     def to_arviz(
         self,
@@ -255,7 +253,7 @@ class Fit:
             ``precision``, ``recall`` and ``ndcg`` at ``k``, averaged over the ``n_users`` who
             liked at least one test item.
         """
-        protocol = ranking.ListProtocol(
+        protocol = scoring.ListProtocol(
             k=k,
             threshold=threshold,
             among=among,
@@ -263,7 +261,7 @@ class Fit:
             min_ratings=min_ratings,
             discovery=discovery,
         )
-        return ranking.score(self._record, test, protocol)
+        return scoring.score_lists(self._record, test, protocol)
 
     def recommend(
         self,
@@ -663,7 +661,7 @@ class Fit:
         FitWarning
             If its means or sds typically differ by over a tenth of the predictive sd.
         """
-        return self if self._record.compact else Fit(compaction.compacted(self._record))
+        return self if self._record.compact else Fit(compact.compacted(self._record))
 
     def to_dense(self) -> xr.DataArray:
         """Return the predicted rating of every item by every user, with dims user and item.
@@ -685,7 +683,7 @@ class Fit:
             of those effects; ``sigma``, that of the noise; and any features, effects, parameters of
             the likelihood and variables of your own. A posterior has ArviZ's columns.
         """
-        return summary.table(self._record.whole("summary"))
+        return report.summary(self._record.whole("summary"))
 
     def diagnose(self) -> Diagnosis:
         """Check the fit: that it converged or, for a posterior, that its chains agree.
@@ -697,7 +695,7 @@ class Fit:
         Diagnosis
             Its ``ok`` says whether all is well, and its repr says what was found.
         """
-        return diagnose(self._record)
+        return report.diagnose(self._record)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the fit, training ratings included, to one NetCDF file for `load`.
@@ -713,10 +711,10 @@ class Fit:
         storage.write(self.idata, self._record, Path(path))
 
     def __repr__(self) -> str:
-        return summary.describe(self._record)
+        return report.describe(self._record)
 
     def _repr_html_(self) -> str:
-        return summary.html(self._record)
+        return report.html(self._record)
 
 
 def load(path: str | os.PathLike[str], *, likelihood: Likelihood | None = None) -> Fit:

@@ -16,9 +16,8 @@ from bayesmf.data import Ratings, ShardedRatings
 from bayesmf.data.levels import rating_levels
 from bayesmf.data.pairs import Pairs
 from bayesmf.errors import DataError
-from bayesmf.fit.compact import CompactPredictor
 from bayesmf.fit.factors import FactorPredictor
-from bayesmf.fit.predictors import BLOCK_ENTRIES, Predictor
+from bayesmf.fit.predictors import BLOCK_ENTRIES, CompactPredictor, Predictor
 from bayesmf.model.likelihoods.own import Likelihood, given_again
 from bayesmf.runtime.threads import blocks
 

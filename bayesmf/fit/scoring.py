@@ -1,21 +1,27 @@
-"""The rules by which any fit is scored on test ratings."""
+"""The rules by which any fit is scored on test ratings: its predictions, and then its lists."""
 
 from collections.abc import Collection, Hashable, Mapping
-from typing import Any
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from bayesmf.data import Ratings, as_new_ratings
-from bayesmf.data.feedback import has_values
+from bayesmf.data import Ratings, as_new_ratings, ids, splits
+from bayesmf.data.feedback import as_feedback, has_values, liking_threshold, refuse_threshold
+from bayesmf.data.ids import pair_keys
 from bayesmf.data.levels import MAX_LEVELS
 from bayesmf.data.pairs import Pairs, count_seen, resembles, sketch
 from bayesmf.errors import DataError, DataWarning, warn
 from bayesmf.fit import estimates
+from bayesmf.fit.entries import is_rated, map_batches
+from bayesmf.fit.lists import Grid, Ranker, Rule, choice_scores
 from bayesmf.fit.predictors import NoRatings
 from bayesmf.fit.record import Record
+from bayesmf.fit.top import Candidates, Top, look_up
 from bayesmf.model.likelihoods.predictive import Levels, Predictive
+from bayesmf.runtime import options
 
 
 def score(record: Record, test: Any, ci_prob: float | None) -> pd.Series:
@@ -29,13 +35,13 @@ def score(record: Record, test: Any, ci_prob: float | None) -> pd.Series:
         tails = estimates.tails_of(ci_prob)
         levels = common_levels({record.recipe.name: record}, test.values)
 
-        def judge(predictive: Predictive, at: np.ndarray) -> estimates.Columns:
+        def measure(predictive: Predictive, at: np.ndarray) -> estimates.Columns:
             values = test.values[at]
             inside = covered(predictive.cdf(values), values, scale, tails)
             density = predictive.log_score(values, levels)
             return {"mean": predictive.mean(), "inside": inside, "density": density}
 
-        columns = estimates.over_predictive(record, pairs, judge)
+        columns = estimates.over_predictive(record, pairs, measure)
         mean = columns["mean"]
         more = {"elpd": columns["density"].sum(), "coverage": columns["inside"].mean()}
     else:
@@ -124,8 +130,8 @@ def common_levels(records: Mapping[Hashable, Record], values: np.ndarray) -> Lev
         known = np.concatenate(each)
         union = np.union1d(known, pd.unique(values).clip(known.min(), known.max()))
         levels = union if len(union) <= MAX_LEVELS else None
-    described = {name: record.predictor.model for name, record in records.items()}
-    likelihoods = {name: parts.likelihood for name, parts in described.items() if parts}
+    models = {name: record.predictor.model for name, record in records.items()}
+    likelihoods = {name: model.likelihood for name, model in models.items() if model}
     for name, support in ((name, x.support) for name, x in likelihoods.items()):
         if support is not None and (levels is None or not np.array_equal(levels, support)):
             raise DataError(
@@ -135,3 +141,161 @@ def common_levels(records: Mapping[Hashable, Record], values: np.ndarray) -> Lev
             )
     ends = (x.ends for x in likelihoods.values() if x.ends)
     return next(ends, None) if levels is None else levels
+
+
+class ListProtocol:
+    """The options of `Fit.score_ranking`."""
+
+    def __init__(
+        self,
+        *,
+        k: int = 10,
+        threshold: float | None = None,
+        among: Literal["unrated", "test"] = "unrated",
+        candidates: Any = None,
+        min_ratings: int = 0,
+        discovery: float = 0,
+    ) -> None:
+        options.whole("k", k)
+        options.choice("among", among, ("unrated", "test"))
+        if among == "test" and discovery:
+            raise DataError("Test items were all chosen already.", "Leave out {discovery}.")
+        self.k, self.threshold, self.among = k, threshold, among
+        self.candidates, self.rule = Candidates(candidates, min_ratings), Rule(discovery=discovery)
+
+
+class Judged(NamedTuple):
+    """``by_user`` has a row for each user who liked a test item, and the others an entry a pick.
+
+    A pick has its user's row, and its item's position among the fit's, or -1.
+    """
+
+    by_user: pd.DataFrame
+    row: np.ndarray
+    item: np.ndarray
+
+
+def score_lists(record: Record, test: Any, protocol: ListProtocol) -> pd.Series:
+    test, liked = listable([record], feedback_for([record], test), protocol)
+    by_user = judge(record, test, liked, protocol).by_user
+    return pd.Series(by_user.mean().to_dict() | {"n_users": len(by_user)})
+
+
+def feedback_for(records: Collection[Record], test: Any) -> Ratings:
+    """Return the ratings, or the pairs alone, to score lists on."""
+    test = as_feedback(test, new=True, context=context_of(records))
+    rated = [record for record in records if has_values(record.train)]
+    return ratings_for(rated, test) if has_values(test) else test
+
+
+def listable(
+    records: Collection[Record], test: Ratings, protocol: ListProtocol
+) -> tuple[Ratings, np.ndarray]:
+    """Return the test pairs but those that every fit leaves out as rated, and which are hits."""
+    liked = _liked_in(test, records, protocol.threshold)
+    if protocol.among == "test":
+        return test, liked
+    repeated = np.all([is_rated(x, Pairs.locate(x.train, test)) for x in records], axis=0)
+    if repeated[liked].all():
+        raise DataError(
+            "Every test pair that could be a hit is a training pair too, and lists leave those "
+            "out. Split the ratings before you fit."
+        )
+    return splits.take(test, np.flatnonzero(~repeated), compact=False), liked[~repeated]
+
+
+def _liked_in(test: Ratings, records: Collection[Record], threshold: float | None) -> np.ndarray:
+    """Return which test pairs reach the threshold, or all if they have no ratings."""
+    if not has_values(test):
+        refuse_threshold(threshold)
+        return np.ones(len(test), bool)
+    rated = [record.train for record in records if has_values(record.train)]
+    rated = rated or [replace(test, scale=(test.values.min(), test.values.max()))]
+    if threshold is None:
+        kept = [record.threshold for record in records if record.threshold is not None]
+        threshold = min(kept + [liking_threshold(ratings, None) for ratings in rated])
+    options.number("threshold", threshold, *rated[0].scale)
+    if not (liked := test.values >= threshold).any():
+        raise DataError(f"No test rating reaches {threshold:g}. Lower the threshold.")
+    return liked
+
+
+def judge(
+    record: Record,
+    test: Ratings,
+    liked: np.ndarray,
+    protocol: ListProtocol,
+    name: str = "The model",
+) -> Judged:
+    """Make the lists of the users who liked a test item, and count their hits."""
+    protocol.rule.check(record)
+    k, candidates = protocol.k, protocol.candidates
+    items = candidates.eligible(record, "item")
+    # What was not on offer is no miss. A candidate that the fit does not know still is.
+    if (own := candidates.offers(test.users, test.items)) is not None:
+        offered = own[test.user_index, test.item_index]
+    else:
+        offered = np.isin(test.item_index, look_up(test.items, candidates.pool, "item")[1])
+    wanted = np.bincount(test.user_index[liked & offered], minlength=len(test.users))
+    if not len(judged := np.flatnonzero(wanted)):
+        raise DataError("No test item that a user liked is among the candidates.")
+
+    pairs = locate_unseen(record, test, name)
+    if protocol.among == "test":
+        allowed = offered & np.isin(pairs.items, items) if candidates.min_ratings else offered
+        at = np.flatnonzero(allowed & (wanted > 0)[test.user_index])
+        # Ties go by id, since the order of the file could give the ratings away.
+        at = at[np.argsort(test.item_index[at], kind="stable")]
+        owners = np.searchsorted(judged, test.user_index[at])
+        row, rank, column, _ = Top.of(owners, np.arange(len(at)), _merit(record, pairs[at]), k)
+        item, hit = pairs.items[at[column]], liked[at[column]]
+    else:
+        asked = test.users[judged]
+        offers = candidates.offers(asked, record.train.items[items])
+        grid = Grid(ids.locate(record.train.users, asked), items, offers)
+        row, rank, item = _top_unrated(record, grid, pairs, protocol, name)
+        reachable = liked & (pairs.items >= 0)
+        good = pair_keys(test.user_index[reachable], pairs.items[reachable])
+        hit = np.isin(pair_keys(judged[row], item), good)
+
+    hits = np.bincount(row, hit, len(judged))
+    gain = np.bincount(row, hit / np.log2(rank + 1), len(judged))
+    possible = np.minimum(wanted[judged], min(k, len(test)))
+    ideal = np.cumsum(1 / np.log2(np.arange(possible.max()) + 2))[possible - 1]
+    each = {"precision": hits / k, "recall": hits / wanted[judged], "ndcg": gain / ideal}
+    return Judged(pd.DataFrame(each), row, item)
+
+
+def _top_unrated(
+    record: Record, grid: Grid, test: Pairs, protocol: ListProtocol, name: str
+) -> np.ndarray:
+    """Return each pick's row of the grid, its rank and its item."""
+    given: list[int] = []
+
+    def picks_of(own: Record, batch: slice) -> tuple[np.ndarray, ...]:
+        # Withheld pairs stay in the running, since they may be the test pairs themselves.
+        barred = [own.rated]
+        if own.choices is not None and own.withheld.nnz:
+            # A model of choices puts them all first, so the others would crowd out every hit.
+            tested = own.pairs(test.users[~test.cold], test.items[~test.cold])
+            barred.append(own.withheld > tested)
+            whose = slice(None) if record.totals is None else grid.users[batch]
+            given.append(own.withheld.multiply(tested)[whose].nnz)
+        picks = Ranker(own, protocol.rule, barred).best_items(grid[batch], protocol.k)
+        return batch.start + picks.row, picks.rank, grid.items[picks.column]
+
+    found = list(map_batches(picks_of, record, grid.users, len(grid.items)))
+    if known := sum(given):
+        warn(
+            f"{name} was given {known:,} of the {len(test):,} test pairs as withheld, so it "
+            "knows that they were chosen, and its lists' scores flatter it.",
+            DataWarning,
+        )
+    return np.hstack(found)
+
+
+def _merit(record: Record, pairs: Pairs) -> np.ndarray:
+    """Test items are known to be chosen, so ratings rank them, unless a fit's lists don't."""
+    if record.choices is None or record.choices.liked_from is not None:
+        return estimates.means(record, pairs)
+    return choice_scores(record, record.choices, pairs)

@@ -1,4 +1,4 @@
-"""Saved models: one NetCDF file of plain arrays, described in docs/reference/file-format.md."""
+"""A fit as a DataTree, and that as one NetCDF file, described in docs/reference/file-format.md."""
 
 import ast
 import io
@@ -8,6 +8,8 @@ import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from contextvars import copy_context
+from dataclasses import replace
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -16,9 +18,15 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from bayesmf.choice import Choices, Interactions, PopularChoices
+from bayesmf.choice.ease import DualEase, PrimalEase
+from bayesmf.choice.logit import LogitChoices
+from bayesmf.data import Ratings, features
+from bayesmf.data.feedback import has_values
+from bayesmf.data.pairs import Pairs
 from bayesmf.errors import DataError
-from bayesmf.fit.record import Recipe, Record
-from bayesmf.fit.tree import from_tree
+from bayesmf.fit.predictors import CompactPredictor, Predictor
+from bayesmf.fit.record import Automatic, ErrorProfile, Recipe, Record
 from bayesmf.model.blocks import SIDES
 from bayesmf.model.likelihoods.location_scale import Link
 from bayesmf.model.likelihoods.own import GIVEN, Likelihood
@@ -32,6 +40,163 @@ _SEAL = b"\nbayesmf crc32 "
 _SEAL_SIZE = len(_SEAL) + 8
 _CHUNK = 1 << 20
 _FAULTS = (OSError, ValueError, LookupError, TypeError, AttributeError, RuntimeError)
+_TEXT = ("method", "status", "message")
+_NUMBERS = ("error_sd", "excess_error", "threshold")
+_CHOICES = {kind.kind: kind for kind in (LogitChoices, PopularChoices, PrimalEase, DualEase)}
+
+
+def to_tree(record: Record) -> xr.DataTree:
+    """Return the standard groups, and those that the predictor adds."""
+    train = record.train
+    obs = {"obs": np.arange(len(train))}
+    pairs = xr.Dataset(
+        {
+            "user_index": ("obs", train.user_index),
+            "item_index": ("obs", train.item_index),
+            "withheld_user_index": ("withheld", train.withheld_user_index),
+            "withheld_item_index": ("withheld", train.withheld_item_index),
+            "scale": ("bound", np.array(train.scale, dtype=float)),
+            "rating_levels": ("rating_level", [] if record.levels is None else record.levels),
+        },
+        coords={"user": train.users, "item": train.items},
+    )
+    if (times := train.times) is not None:
+        plain = times.view(np.int64) if times.dtype.kind == "M" else times
+        pairs["time"] = "obs", plain, {"numpy_type": times.dtype.name}
+    if record.totals is not None:
+        pairs = pairs.assign({f"{x}_total": (x, record.counts(x)) for x in record.totals})
+    if record.fitted_item_counts is not None:
+        pairs["item_fitted_count"] = "item", record.learned_item_counts()
+    groups = record.groups | record.predictor.groups()
+    if record.choices is not None:
+        groups["choices"] = record.choices.group()
+    if tables := _tables_group(train):
+        groups["tables"] = tables
+    if not record.compact:
+        groups["observed_data"] = xr.Dataset({"rating": ("obs", train.values)}, obs)
+    constant = groups.get("constant_data", xr.Dataset())
+    groups["constant_data"] = constant.assign(pairs).assign_coords(pairs.coords)
+    tree = xr.DataTree.from_dict({name: read_only(group) for name, group in groups.items()})
+    tree.attrs = {name: getattr(record, name) for name in _TEXT}
+    tree.attrs |= {"model": repr(record.recipe), "recipe": record.recipe.to_json()}
+    tree.attrs |= {"predictor": record.predictor.kind, "bayesmf_version": version("bayesmf")}
+    tree.attrs["estimate"] = "posterior" if record.is_posterior else "point"
+    tree.attrs |= {name: x for name in _NUMBERS if (x := getattr(record, name)) is not None}
+    if record.automatic is not None:
+        recipe, until = record.automatic
+        tree.attrs |= {"automatic_recipe": recipe.to_json(), "automatic_until": until}
+    if record.error_profile is not None:
+        tree.attrs["error_profile"] = np.array(record.error_profile)
+    return tree
+
+
+def _tables_group(train: Ratings) -> xr.Dataset:
+    """Return each table as the bytes of a Parquet file, since NetCDF has no lists of text."""
+    tables = {f"{side}_features": train._features(side) for side in SIDES}
+    tables["context"] = pd.DataFrame(train.context) if train.context else None
+    files = {name: table.to_parquet() for name, table in tables.items() if table is not None}
+    return xr.Dataset({x: (f"{x}_byte", np.frombuffer(files[x], np.uint8)) for x in files})
+
+
+def read_only(group: xr.Dataset) -> xr.Dataset:
+    """Return a group that shares its arrays with this one, but through which none can change."""
+    group = group.copy()
+    for name, variable in group.variables.items():
+        if name not in group.xindexes:
+            variable.data = _locked(variable.to_numpy())
+    group.attrs = {
+        name: _locked(x) if isinstance(x, np.ndarray) else x for name, x in group.attrs.items()
+    }
+    return group
+
+
+def _locked(array: np.ndarray) -> np.ndarray:
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
+def _from_tree(tree: xr.DataTree) -> Record:
+    """Undo `to_tree`. Groups that were added to the tree since are kept."""
+    attrs, constant, train = tree.attrs, tree["constant_data"].to_dataset(), _ratings_in(tree)
+    predictor = Predictor.of(tree, train)
+    # A missing array should show now, and not at the first prediction.
+    if has_values(train):
+        first = Pairs.of(train, predictor.columns)[:1]
+        zeros = dict.fromkeys(set(predictor.columns) - predictor.averaged, np.zeros(1))
+        predictor.mean(replace(first, columns=zeros | dict(first.columns)))
+    levels = constant["rating_levels"].to_numpy()
+    if not np.all(np.diff(levels) > 0):
+        raise ValueError("its levels are out of order")
+    found: dict[str, Any] = {name: attrs[name] for name in _TEXT}
+    found |= {name: float(attrs[name]) for name in _NUMBERS if name in attrs}
+    if "user_total" in constant:
+        found["totals"] = {side: constant[f"{side}_total"].to_numpy() for side in SIDES}
+    if "item_fitted_count" in constant:
+        found["fitted_item_counts"] = constant["item_fitted_count"].to_numpy()
+    if asked := attrs.get("automatic_recipe"):
+        found["automatic"] = Automatic(Recipe.from_json(asked), int(attrs["automatic_until"]))
+    if "error_profile" in attrs:
+        found["error_profile"] = _error_profile(attrs["error_profile"])
+    if "choices" in tree.children:
+        found["choices"] = _choices_in(tree["choices"].to_dataset(), train)
+    groups = {node.path.strip("/"): node.to_dataset() for node in tree.descendants}
+    history = {name: x.to_numpy() for name, x in groups.pop("history").data_vars.items()}
+    return Record(
+        predictor=predictor,
+        train=train,
+        recipe=Recipe.from_json(attrs["recipe"]),
+        is_posterior=attrs["estimate"] == "posterior",
+        history=pd.DataFrame(history),
+        groups=groups,
+        levels=levels if len(levels) else None,
+        **found,
+    )
+
+
+def _ratings_in(tree: xr.DataTree) -> Ratings:
+    constant = tree["constant_data"].to_dataset()
+    found: dict[str, Any] = {"scale": tuple(constant["scale"].to_numpy().reshape(2).tolist())}
+    for side in SIDES:
+        ids = constant[side].to_numpy()
+        found[f"{side}s"] = pd.Index(ids, dtype=np.int64 if ids.dtype.kind == "i" else str)
+        for name in (f"{side}_index", f"withheld_{side}_index"):
+            found[name] = index = constant[name].to_numpy()
+            if index.dtype.kind != "i" or not np.all((index >= 0) & (index < len(ids))):
+                raise ValueError(f"{name} is out of range")
+    if (times := constant.get("time")) is not None:
+        found["times"] = times.to_numpy().astype(times.attrs["numpy_type"], copy=False)
+    for table_name, contents in tree["tables"].data_vars.items() if "tables" in tree else ():
+        table = pd.read_parquet(io.BytesIO(contents.to_numpy().tobytes()))
+        if table_name == "context":
+            found["context"] = {
+                column: x.to_numpy() if x.dtype.kind == "f" else x.to_numpy(object, na_value=None)
+                for column, x in table.items()
+            }
+        else:
+            found[str(table_name)] = features.checked(table, table.index.name, table.index)
+    if tree.attrs["predictor"] == CompactPredictor.kind and "observed_data" not in tree.children:
+        return Ratings(values=np.full(len(found["user_index"]), np.nan), **found)
+    return Ratings(values=tree["observed_data"]["rating"].to_numpy(), **found)
+
+
+def _error_profile(numbers: np.ndarray) -> ErrorProfile:
+    profile = ErrorProfile(*map(float, numbers))
+    positive = profile.floor * profile.user_half * profile.item_half > 0
+    if not (positive and all(0 <= x < np.inf for x in profile)):
+        raise ValueError("its error profile is out of range")
+    return profile
+
+
+def _choices_in(group: xr.Dataset, train: Ratings) -> Choices:
+    if (kind := group.attrs["kind"]) not in _CHOICES:
+        raise DataError(f"This bayesmf cannot use choices of the kind {kind!r}. Upgrade bayesmf.")
+    choices = _CHOICES[kind].restore(group)
+    # A missing or misshapen array should show now, and not in the first list.
+    last = np.array([len(train.users) - 1])
+    if choices.scores(Interactions.of(train), last).shape != (1, len(train.items)):
+        raise ValueError("its choices are not among the items of its ratings")
+    return choices
 
 
 def check_replaceable(path: Path) -> None:
@@ -53,9 +218,7 @@ def check_replaceable(path: Path) -> None:
 def write(idata: xr.DataTree, record: Record, path: Path) -> None:
     check_replaceable(path)
     tree = idata.copy()
-    tree["history"] = xr.Dataset(
-        {name: ("row", x.to_numpy()) for name, x in record.history.items()}
-    )
+    tree["history"] = xr.Dataset({x: ("row", y.to_numpy()) for x, y in record.history.items()})
     tree.attrs = tree.attrs | {"format": "bayesmf", "format_version": FORMAT_VERSION}
     memory.room_for(tree.nbytes, f"Saving {path}", "Free some memory, and save again.")
     with replacing(path) as file:
@@ -98,13 +261,11 @@ def read(path: Path, likelihood: Likelihood | None = None) -> Record:
                 tree.load()
             if "recipe" not in tree.attrs:
                 _migrate(tree)
-            columns = {name: x.to_numpy() for name, x in tree["history"].data_vars.items()}
-            if likelihood and not any(
-                Likelihood.kind in x.attrs.get("model", "") for x in tree.descendants
-            ):
+            models = (node.attrs.get("model", "") for node in tree.descendants)
+            if likelihood and not any(Likelihood.kind in model for model in models):
                 raise DataError(f"{path} has no likelihood of your own. Leave out likelihood=.")
             (context := copy_context()).run(GIVEN.set, likelihood)
-            return context.run(from_tree, tree.drop_nodes("history"), pd.DataFrame(columns))
+            return context.run(_from_tree, tree)
         except DataError:
             raise
         except _FAULTS as error:

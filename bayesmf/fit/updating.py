@@ -1,8 +1,4 @@
-"""Fit a record's model again: with more ratings, without some ids, or for more draws.
-
-Cutting their rows out would not do. Totals and associations would still count them, and the other
-rows' distance from their optimum would give their ratings away. So would a warm start.
-"""
+"""Fit a record's model again: with more ratings, without some ids, or for more draws."""
 
 from dataclasses import replace
 from inspect import signature
@@ -33,6 +29,8 @@ near the optimum that less would gain nothing. After many, weak factors need a f
 AFTER_A_CHOICE = 0.03
 """The most ``tol`` when ``"auto"`` chooses again, since another likelihood moves the optimum."""
 
+type Options = dict[str, Any]
+
 
 def warm(model: Any, method: str, last: xr.Dataset | None, train: Ratings, **options: Any) -> Any:
     """Call a model's ``fit`` or ``sample``, from an earlier fit's ``last`` values if it can."""
@@ -56,12 +54,9 @@ def resume(record: Record, draws: int, checkpoint: Any, progress: bool | None) -
     return record.recipe.make()._resume(record, draws, checkpoint, progress)
 
 
-def update(record: Record, ratings: Any, withheld: Any, options: dict[str, Any]) -> Record:
-    model, train, predictor = (
-        model_of(record, "with the new ratings"),
-        record.train,
-        record.factor_model,
-    )
+def update(record: Record, ratings: Any, withheld: Any, options: Options) -> Record:
+    model = _model_to_refit(record, "with the new ratings")
+    train, predictor = record.train, record.factor_model
     unlearned = len(train) - record.learned_item_counts().sum()  # those that were folded in
     if ratings is not None or withheld is not None:
         users, items, new = new_entries(record, ratings, withheld, new_items=True)
@@ -73,14 +68,14 @@ def update(record: Record, ratings: Any, withheld: Any, options: dict[str, Any])
     if (automatic := record.automatic) and len(train) >= automatic.until:
         model, automatic, tol = automatic.recipe.make(), None, min(tol, AFTER_A_CHOICE)
     last = None if predictor is None else predictor.posterior.isel(draw=-1, drop=True)
-    usual: dict[str, Any] = {"tune": round(tune)} if record.is_posterior else {}
+    usual: Options = {"tune": round(tune)} if record.is_posterior else {}
     if record.method in ("map", "variational EM") and hasattr(model, "_warm"):
         usual = {"tol": tol}
-    fresh = learned(record, model, replace(train), last, usual, options)
+    fresh = _refitted(record, model, replace(train), last, usual, options)
     return replace(fresh, automatic=automatic or fresh.automatic)
 
 
-def model_of(record: Record, change: str, *, as_asked: bool = False) -> Any:
+def _model_to_refit(record: Record, change: str, *, as_asked: bool = False) -> Any:
     """Return the model to fit again, or say how to make the change to a fit that cannot be."""
     if record.totals is not None:
         raise DataError(
@@ -96,18 +91,14 @@ def model_of(record: Record, change: str, *, as_asked: bool = False) -> Any:
     return (record.automatic if as_asked and record.automatic else record).recipe.make()
 
 
-def learned(
-    record: Record,
-    model: Any,
-    train: Ratings,
-    last: Any,
-    usual: dict[str, Any],
-    options: dict[str, Any],
+def _refitted(
+    record: Record, model: Any, train: Ratings, last: Any, usual: Options, options: Options
 ) -> Record:
     """Return a point fit for a point fit, and for a posterior one of the same size."""
+    method = "fit"
     if record.is_posterior and (predictor := record.factor_model):
         method, sizes = "sample", predictor.posterior.sizes
-        size: dict[str, Any] = {"chains": sizes["chain"], "draws": sizes["draw"]}
+        size: Options = {"chains": sizes["chain"], "draws": sizes["draw"]}
         if STATE in record.groups:  # a run that was interrupted is smaller than was asked
             plan = record.groups[STATE].attrs
             size = {"chains": int(plan["chains"]), "draws": int(plan["draws"] // plan["thin"])}
@@ -116,13 +107,11 @@ def learned(
         usual = size | usual
     elif unused := sorted(options.keys() & {"draws", "tune", "thin", "chains", "hyperparameters"}):
         raise DataError(f"This is a point fit, so {unused[0]} has no use. Leave it out.")
-    else:
-        method = "fit"
     _check_names(getattr(model, method), options)
     return warm(model, method, last, train, **usual | options)._record
 
 
-def _check_names(method: Any, options: dict[str, Any]) -> None:
+def _check_names(method: Any, options: Options) -> None:
     parameters = signature(method).parameters
     passes_on = any(x.kind is x.VAR_KEYWORD for x in parameters.values())
     for name in sorted(options.keys() - parameters.keys()):
@@ -135,19 +124,24 @@ def _check_names(method: Any, options: dict[str, Any]) -> None:
             )
 
 
-def without(record: Record, users: Any, items: Any, options: dict[str, Any]) -> Record:
+def without(record: Record, users: Any, items: Any, options: Options) -> Record:
+    """Fit afresh to what is left.
+
+    Cutting rows out would not do. Totals and associations would still count them, and the other
+    rows' distance from their optimum would give their ratings away. So would a warm start.
+    """
     if users is None and items is None:
         raise DataError("Give the users or the items to take out.")
-    model = model_of(record, "without those ids", as_asked=True)
+    model = _model_to_refit(record, "without those ids", as_asked=True)
     train, gone = replace(record.train), {}
     for side, given in zip(SIDES, (users, items), strict=True):
         known = getattr(train, f"{side}s")
         gone[side] = np.zeros(len(known), bool)
         gone[side][look_up_known(record, [] if given is None else given, side)[1]] = True
-    return learned(record, model, _rest(train, gone), None, _run_of(record, options), options)
+    return _refitted(record, model, _rest(train, gone), None, _run_of(record, options), options)
 
 
-def _run_of(record: Record, options: dict[str, Any]) -> dict[str, Any]:
+def _run_of(record: Record, options: Options) -> Options:
     """Return the options of a run as long as the record's. A cold start needs the whole warm-up."""
     if record.method == "nuts":
         return {"sampler": "nuts"}

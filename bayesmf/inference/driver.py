@@ -16,9 +16,9 @@ from bayesmf.data import Ratings, ShardedRatings, splits
 from bayesmf.data.pairs import Pairs
 from bayesmf.errors import DataError, DataWarning, warn
 from bayesmf.fit import newcomers
-from bayesmf.fit.diagnosis import how_sampled, needs_more
 from bayesmf.fit.fit import Fit, announce
 from bayesmf.fit.record import STATE, Automatic, Recipe, Record, Status
+from bayesmf.fit.report import how_sampled, needs_more
 from bayesmf.inference import baseline, selection, traces
 from bayesmf.inference.baseline import FittedBiases
 from bayesmf.inference.checkpoint import Checkpoint, run_digest

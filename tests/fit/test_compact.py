@@ -9,7 +9,6 @@ import xarray as xr
 from scipy import stats
 
 import bayesmf as bmf
-from bayesmf.fit import compaction
 from tests.fit.helpers import all_pairs, by_hand, random_fit
 from tests.lists import helpers as lists
 
@@ -159,8 +158,7 @@ def test_a_failed_diagnosis_is_kept(tmp_path):
 
 def test_a_rough_result_warns(monkeypatch):
     monkeypatch.setattr(
-        compaction,
-        "of_the_mean",
+        "bayesmf.fit.compact.of_the_mean",
         lambda _, index, *__, **___: [np.ones((len(x), 1)) for x in index.values()],
     )
     with pytest.warns(bmf.FitWarning, match="Score both fits"):
