@@ -29,7 +29,7 @@ from bayesmf.fit.predictors import CompactPredictor, Predictor
 from bayesmf.fit.record import Automatic, ErrorProfile, Recipe, Record
 from bayesmf.model.blocks import SIDES
 from bayesmf.model.likelihoods.location_scale import Link
-from bayesmf.model.likelihoods.own import GIVEN, Likelihood
+from bayesmf.model.likelihoods.own import FUNCTION, GIVEN, Likelihood
 from bayesmf.runtime import memory
 from bayesmf.runtime.atomic import check_target, replacing
 from bayesmf.runtime.threads import blocks
@@ -262,7 +262,7 @@ def read(path: Path, likelihood: Likelihood | None = None) -> Record:
             if "recipe" not in tree.attrs:
                 _migrate(tree)
             models = (node.attrs.get("model", "") for node in tree.descendants)
-            if likelihood and not any(Likelihood.kind in model for model in models):
+            if likelihood and not any(FUNCTION in model for model in models):
                 raise DataError(f"{path} has no likelihood of your own. Leave out likelihood=.")
             (context := copy_context()).run(GIVEN.set, likelihood)
             return context.run(_from_tree, tree)

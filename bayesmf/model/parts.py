@@ -69,7 +69,9 @@ class Part:
                 return tuple(map(changed, value))
             return value.mapped(change) if isinstance(value, Part) else value
 
-        return change(replace(self, **{name: changed(x) for name, x in self.saved().items()}))
+        return change(
+            replace(self, **{x.name: changed(getattr(self, x.name)) for x in fields(self)})
+        )
 
     def saved(self) -> dict[str, Any]:
         return {x.name: getattr(self, x.name) for x in fields(self)}

@@ -13,10 +13,13 @@ import numpy as np
 from bayesmf.errors import DataError
 from bayesmf.model.conditionals import Expansion
 from bayesmf.model.likelihoods.general import General, symbolic_mean
-from bayesmf.model.parts import KINDS, Part, pm, pt
+from bayesmf.model.parts import KINDS, pm, pt
 
 GIVEN: ContextVar["Likelihood | None"] = ContextVar("likelihood", default=None)
 """The one that `load` was given, while it reads a file."""
+
+FUNCTION = "user's function"
+"""The kind of part that stands for a `Likelihood` in a file."""
 
 _TAKEN = (
     r"(user|item|noise|time|context)(_.*)?|offset|rating.*|score|chain|draw|obs|factor|cutpoints"
@@ -24,7 +27,7 @@ _TAKEN = (
 _SIMULATIONS = 20_000
 
 
-class Likelihood(Part):
+class Likelihood:
     """Any PyMC distribution of a rating given its score, for a model's ``likelihood=``.
 
     The score is ``offset + b_i + c_j + u_i . v_j``, and can be any real number, so your function
@@ -50,8 +53,6 @@ class Likelihood(Part):
     Likelihood(Gamma, shape)
     """
 
-    kind = "user's function"
-
     def __init__(self, distribution: Callable[..., Any], /, **priors: Any) -> None:
         for name, prior in priors.items():
             if re.fullmatch(_TAKEN, name):
@@ -74,7 +75,7 @@ class Likelihood(Part):
                 "The likelihood's function must return the distribution of one number for each "
                 "score, from its dist, such as pm.Poisson.dist(pm.math.exp(score))."
             )
-        self.is_discrete = not rating.dtype.startswith("float")
+        self._is_discrete = not rating.dtype.startswith("float")
         self._check_link()
 
     def _check_link(self) -> None:
@@ -102,12 +103,6 @@ class Likelihood(Part):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _remade, (self.distribution, self.priors)  # without its compiled code
-
-    def mapped(self, change: Callable[[Any], Any]) -> "Likelihood":
-        return self
-
-    def saved(self) -> dict[str, Any]:
-        return {"text": repr(self)}
 
     @cached_property
     def _graph(self) -> tuple[Any, dict[str, Any], Any]:
@@ -142,7 +137,7 @@ class Likelihood(Part):
         with pm.Model(check_bounds=False, model=None):
             return pm.pytensorf.compile(inputs, outputs, on_unused_input="ignore"), Lock()
 
-    def call(
+    def _call(
         self, what: str, value: Any, score: Any, parameters: dict[str, Any], rng: Any = None
     ) -> Any:
         """Return a list of arrays, for arguments that broadcast, or None."""
@@ -177,7 +172,7 @@ def given_again(text: str) -> Likelihood:
     return given
 
 
-KINDS[Likelihood.kind] = given_again
+KINDS[FUNCTION] = given_again
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -192,7 +187,7 @@ class Own(General):
     fingerprint: tuple[float, ...] = ()
 
     def __post_init__(self) -> None:
-        vars(self).update(parameters=tuple(self.given.priors), is_discrete=self.given.is_discrete)
+        vars(self).update(parameters=tuple(self.given.priors), is_discrete=self.given._is_discrete)
         if not len(self.knots) or (self.fingerprint and GIVEN.get() is None):
             return
         some = slice(None, None, 1 + len(self.knots) // 5)
@@ -201,6 +196,9 @@ class Own(General):
         if self.fingerprint and not np.allclose(found, self.fingerprint, rtol=1e-6):
             raise DataError("This likelihood is not the one that the model was fitted with.")
         vars(self)["fingerprint"] = tuple(found.tolist())
+
+    def saved(self) -> dict[str, Any]:
+        return super().saved() | {"given": {"kind": FUNCTION, "text": repr(self.given)}}
 
     def parameter_priors(self) -> dict[str, Any]:
         return self.given.priors
@@ -213,7 +211,7 @@ class Own(General):
 
     def derivatives(self, ratings: np.ndarray, score: np.ndarray, **parameters: Any) -> Expansion:
         """Where it is not concave, the gradient's square stands in, whose mean is the same."""
-        value, gradient, curvature = self.given.call("expansion", ratings, score, parameters)
+        value, gradient, curvature = self.given._call("expansion", ratings, score, parameters)
         return Expansion(value, gradient, np.where(curvature > 0, curvature, gradient**2))
 
     @lru_cache(maxsize=8)  # noqa: B019
@@ -221,7 +219,9 @@ class Own(General):
         """Return a grid of scores, and sorted ratings that are simulated at each."""
         grid = self.centre + self.score_sd * np.sinh(np.linspace(-2.5, 2.5, 101))
         named, zeros = dict(zip(self.parameters, parameters, strict=True)), np.zeros(_SIMULATIONS)
-        each = [self.given.call("draw", zeros, x, named, np.random.default_rng(0))[0] for x in grid]
+        each = [
+            self.given._call("draw", zeros, x, named, np.random.default_rng(0))[0] for x in grid
+        ]
         return grid, np.sort(each, axis=1)
 
 
@@ -237,7 +237,7 @@ class _Frozen:
     parameters: dict[str, Any] = field(default_factory=dict)
 
     def _call(self, what: str, value: Any = 0.0, rng: Any = None) -> Any:
-        found = self.family.given.call(what, value, self.score, self.parameters, rng)
+        found = self.family.given._call(what, value, self.score, self.parameters, rng)
         return found and found[0]
 
     @property
