@@ -11,11 +11,11 @@ if TYPE_CHECKING:
     from bayesmf.baselines.simple import GlobalMean as GlobalMean
     from bayesmf.baselines.simple import ItemMean as ItemMean
     from bayesmf.baselines.simple import Popular as Popular
-    from bayesmf.baselines.svd import SVD as SVD
     from bayesmf.baselines.text import MFMSR as MFMSR
     from bayesmf.baselines.text import ConvMF as ConvMF
     from bayesmf.completion.models import SVT as SVT
     from bayesmf.completion.models import WNNM as WNNM
+    from bayesmf.presets.pmf import SVD as SVD
 
 # Each loads on first use, since some import PyMC, which takes longer than most of these fits.
 _HOMES = {
@@ -24,7 +24,7 @@ _HOMES = {
     **dict.fromkeys(["ConvMF", "MFMSR"], "baselines.text"),
     "MaxMargin": "baselines.margin",
     "RBM": "baselines.rbm",
-    "SVD": "baselines.svd",
+    "SVD": "presets.pmf",
 }
 __all__ = sorted(_HOMES)
 

@@ -202,7 +202,7 @@ class MarginProblem:
             "user_deviations": share * self._users.counts[:, None],
         }
         for side in (self._users, self._items):
-            squares = state[f"{side.other}_factors"] ** 2
+            squares = state[f"{side.other.name}_factors"] ** 2
             sums = pair_sum(squares, side.index, side.other.index, side.size)
             curvature |= {f"{side.name}_factors": sums, f"{side.name}_bias": side.counts}
         self._curvature = self._flatten(curvature) + self._penalties

@@ -30,7 +30,7 @@ _MOST_RESIDUALS = 1 << 20
 """More would cost memory, and tell nothing more."""
 
 _VALIDATION_SHARE, _VALIDATION_USERS = 0.15, 3000
-_EASE_PENALTIES = 200 * 2.0 ** np.arange(-6, 11)
+_USUAL_PENALTY, _PENALTY_RANGE = 200.0, (200 / 64, 200 * 1024)  # of EASE
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -204,38 +204,34 @@ class EASE:
         self, train: Ratings, threshold: float, rng: np.random.Generator, progress: bool | None
     ) -> dict[float, float]:
         """Return the validation NDCG of each penalty tried, on a climb from a usual one."""
-        users, start = train.user_index, 6
+        users = train.user_index
         held = splits.last_of_each_user(users, rng.permutation(len(train)), _VALIDATION_SHARE, rng)
         held &= np.isin(users, rng.permutation(np.unique(users[held]))[:_VALIDATION_USERS])
         rest, test = (splits.take(train, np.flatnonzero(x), compact=False) for x in (~held, held))
         if not (liked := test.values >= threshold).any():
-            return {_EASE_PENALTIES[start]: np.nan}
+            return {_USUAL_PENALTY: np.nan}
         interactions = Interactions.of(rest)
         with progress_bar("EASE", None, progress) as bar:
 
-            def ndcg(step: int) -> float:
-                choices = fit_ease(interactions, threshold, _EASE_PENALTIES[step])
-                record = _list_record(self, rest, choices, "")
+            def ndcg(penalty: float) -> float:
+                record = _list_record(self, rest, fit_ease(interactions, threshold, penalty), "")
+                judged = scoring.judge(record, test, liked, scoring.ListProtocol())
                 bar.update()
-                return (
-                    scoring.judge(record, test, liked, scoring.ListProtocol())
-                    .by_user["ndcg"]
-                    .mean()
-                )
+                return judged.by_user["ndcg"].mean()
 
-            return {
-                _EASE_PENALTIES[k]: x for k, x in _climb(ndcg, start, len(_EASE_PENALTIES)).items()
-            }
+            return _climb(ndcg, _USUAL_PENALTY, *_PENALTY_RANGE)
 
 
-def _climb(height: Callable[[int], float], start: int, size: int) -> dict[int, float]:
-    """Return the heights seen on the way to a local maximum in ``range(size)``.
+def _climb(
+    height: Callable[[float], float], start: float, low: float, high: float
+) -> dict[float, float]:
+    """Return the heights seen on the way to a local maximum, by doubling and halving.
 
-    Strides of two come first, so that a small bump does not stop the climb.
+    Double strides come first, so that a small bump does not stop the climb.
     """
     seen, best = {start: height(start)}, start
-    for stride in (2, -2, 1, -1):
-        while 0 <= (step := best + stride) < size and step not in seen:
+    for ratio in (4, 1 / 4, 2, 1 / 2):
+        while low <= (step := best * ratio) <= high and step not in seen:
             seen[step] = height(step)
             best = max(seen, key=seen.__getitem__)
     return seen

@@ -223,14 +223,14 @@ class Factorization:
         scale = self.penalty * np.maximum(self._sides[side].counts, 1) ** COUNT_POWER
         return np.column_stack([*[scale] * self.rank, np.full(len(scale), BIAS_PENALTY)])
 
-    def solve(self, name: str, facing: np.ndarray, means: np.ndarray | float) -> np.ndarray:
+    def solve(self, name: str, opposite: np.ndarray, means: np.ndarray | float) -> np.ndarray:
         """Return a side's best rows: draws from their conditional distributions, without noise."""
         side, penalties, none = self._sides[name], self.penalties(name), np.empty(0, np.float32)
-        design = aligned_zeros(len(facing), self.rank + 2, none)
-        design[:, : self.rank], design[:, self.rank] = facing[:, :-1], 1
-        own, other = np.ones(side.size, np.float32), np.ones(len(facing), np.float32)
-        shift = facing[:, -1].astype(np.float32)
-        evidence = row_kernels.Targets(design, shift, own, other, self._targets, none, none)
+        design = aligned_zeros(len(opposite), self.rank + 2, none)
+        design[:, : self.rank], design[:, self.rank] = opposite[:, :-1], 1
+        own, other = np.ones(side.size, np.float32), np.ones(len(opposite), np.float32)
+        shift = opposite[:, -1].astype(np.float32)
+        targets = row_kernels.Targets(design, shift, own, other, self._targets, none, none)
         identity = np.diag(np.arange(design.shape[1]) < self.rank)
         shared, scale, bias = (
             np.ascontiguousarray(x, np.float32)
@@ -242,7 +242,7 @@ class Factorization:
 
         def solve(piece: slice) -> None:
             noise = np.zeros_like(rows[piece])
-            row_kernels.draw_rows(piece.start, side.groups, evidence, priors, rows, noise, 0.0)
+            row_kernels.draw_rows(piece.start, side.groups, targets, priors, rows, noise, 0.0)
 
         in_parallel(solve, side.groups.pieces(cost_of_a_row=60, cost_of_a_piece=200_000))
         return rows.astype(float)

@@ -139,9 +139,8 @@ class Completion(ABC):
 
         # A run of a set length repeats or times another, so it is to cost only what was asked.
         is_checked = not self._is_baseline and (tol is not None or validated is not None)
-        return _audited(
-            record, validated, trainer.holds_a_share, trial if is_checked else None, rng
-        )
+        check = trial if is_checked else None
+        return _audited(record, validated, trainer.holds_a_share, check, rng)
 
     def _run(
         self, trainer: Trainer, solver: Solver, max_iter: int, tol: float | None, penalty: float

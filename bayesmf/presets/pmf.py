@@ -2,18 +2,20 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 
+from bayesmf.data import Ratings
 from bayesmf.errors import DataError
 from bayesmf.model.blocks import Block, Side
 from bayesmf.model.likelihoods.location_scale import LINKS, LocationScale
 from bayesmf.model.means import History
+from bayesmf.model.model import Model
 from bayesmf.model.priors.base import Prior
 from bayesmf.model.priors.independent import Fixed
 from bayesmf.model.sizes import Sizes
-from bayesmf.presets.base import BayesianModel
+from bayesmf.presets.base import BayesianModel, FactorModel
 from bayesmf.runtime import options
 
 # Defaults, in units that follow the ratings' spread and the link. docs/models.md has the formulas.
@@ -186,3 +188,30 @@ class ConstrainedPMF(PMF):
 
     def _default_penalty(self, side: Side, sizes: Sizes) -> float:
         return CONSTRAINED_PENALTY * super()._default_penalty(side, sizes)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SVD(FactorModel):
+    """Least squares on the observed ratings: `PMF` with no penalty and no biases.
+
+    Only stopping early keeps it from overfitting, so `fit` uses the paper's SGD and sets a tenth
+    of the ratings aside unless it is given ``validation``. It has no prior to sample.
+
+    Parameters
+    ----------
+    rank : int
+    link : {"logistic", "identity"}
+    """
+
+    link: Literal["logistic", "identity"] = "logistic"
+
+    _has_prior: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        self._as_pmf()  # checks the options
+
+    def _as_pmf(self) -> PMF:
+        return PMF(rank=self.rank, link=self.link, biases=False, lambda_user=0, lambda_item=0)
+
+    def _model(self, train: Ratings) -> Model:
+        return self._as_pmf()._model(train)
