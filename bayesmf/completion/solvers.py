@@ -57,6 +57,12 @@ class Solver(ABC):
         self._targets = ratings.values - offset if offset else ratings.values
         self._targets.flags.writeable = False  # like the ratings, or numba would compile again
         self._counts = [ratings._counts[side] for side in SIDES]
+        self._rated = [np.sign(counts, dtype=float) for counts in self._counts]
+        # The row of each id, and of the unknown id's -1, if the mean row is put last.
+        self._rows = [
+            np.where(np.r_[x, 0], np.arange(len(x) + 1, dtype=np.int32), len(x))
+            for x in self._rated
+        ]
         left, values, right = (x[..., :rank] for x in self._filled_svd(rank + _OVERSAMPLING))
         self.start = Point(left * values**p, right * values ** (1 - p))
         density = len(ratings) / (len(left) * len(right))
@@ -107,12 +113,12 @@ class Solver(ABC):
 
     def means(self, point: Point, pairs: Pairs) -> np.ndarray:
         """Predict as the fit will: an id with no rating takes the mean row."""
-        factors, rows = [], []
-        for own, counts, index in zip(point, self._counts, (pairs.users, pairs.items), strict=True):
-            rated = counts > 0
-            factors.append(np.vstack([own, rated @ own / rated.sum()]))
-            rows.append(np.where(np.append(rated, False)[index], index, len(own)))
-        return self.offset + sampled_dot(*factors, *rows)
+        left, right = (
+            np.concatenate([factors, [rated @ factors / rated.sum()]])
+            for factors, rated in zip(point, self._rated, strict=True)
+        )
+        users, items = self._rows[0].take(pairs.users), self._rows[1].take(pairs.items)
+        return self.offset + sampled_dot(left, right, users, items)
 
     def predictor(self, penalty: float, run: Run[Point]) -> tuple[FactorPredictor, float]:
         """Return the predictor, and the RMSE to expect of it on new ratings."""

@@ -2,10 +2,10 @@ from functools import partial
 
 import pandas as pd
 import pytest
-from bayesmf.inference.optimize import objective
 
 import bayesmf as bmf
 from bayesmf.baselines import Biases, simple
+from bayesmf.inference import objective
 
 RATINGS = bmf.datasets.simulate(users=80, items=50, ratings=2002, rank=2)
 
