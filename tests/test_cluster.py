@@ -16,14 +16,14 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
-from bayesmf.inference.gibbs.sharded import position
-from bayesmf.inference.optimize import lbfgs
-from bayesmf.model.layout import by_user
 from distributed import Client, Event, LocalCluster
 
 import bayesmf as bmf
 from bayesmf.distributed import cluster, joined, shuffle
+from bayesmf.distributed import gibbs as remote
 from bayesmf.fit import entries, top
+from bayesmf.inference import optimizers
+from bayesmf.inference.driver import by_user
 from bayesmf.inference.gibbs import sides
 from bayesmf.inference.objective import Objective
 from bayesmf.inference.start import start
@@ -102,7 +102,7 @@ def test_chains_equal_the_local_ones(client, posterior):
 
 def test_a_default_run_that_goes_on_equals_the_local_one(client, monkeypatch):
     monkeypatch.setattr(
-        "bayesmf.presets.base.needs_more", lambda x: x.groups["sample_stats"].sweeps < 300
+        "bayesmf.inference.driver.needs_more", lambda x: x.groups["sample_stats"].sweeps < 300
     )
     there, here = (bmf.AdaptivePMF(rank=2).sample(TRAIN, tune=10, client=x) for x in (client, None))
     xr.testing.assert_identical(there.idata, here.idata)
@@ -150,9 +150,9 @@ def test_shards_hold_each_rating_once_and_each_user_whole(client, sharded):
 
 @pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
 def test_the_objective_and_its_gradient_equal_the_local_ones(sharded, model):
-    specs = model._model(sharded), model._model(by_user(TRAIN))
-    state, found = start(specs[1], np.random.default_rng(0)), []
-    for objective in map(Objective, specs):
+    models = model._model(sharded), model._model(by_user(TRAIN))
+    state, found = start(models[1], np.random.default_rng(0)), []
+    for objective in map(Objective, models):
         objective.hold(state)
         found.append(objective(np.random.default_rng(1).normal(0, 0.2, len(objective.flatten({})))))
     for there, here in zip(*found, strict=True):
@@ -272,6 +272,7 @@ def test_away_from_the_cluster_it_asks_for_a_users_ratings(fit, local, tmp_path,
         lambda x: x.hold_out([(0, 1)]),
         lambda x: bmf.PMF().sample(x, sampler="nuts"),
         lambda x: bmf.PMF(link="logistic").sample(x),
+        lambda x: bmf.PMF(likelihood="poisson").sample(x),
         lambda x: x.with_features(items=pd.DataFrame({"year": [1]})),
         lambda x: bmf.PMF().sample_prior(x),
         lambda x: bmf.PMF().build(x),
@@ -383,7 +384,7 @@ def doomed(client, sharded, monkeypatch, module, name, *, call):
 def test_a_sharded_posterior_is_the_local_one_and_outlives_a_worker(client, sharded, monkeypatch):
     """The worker that replaces this one has everything to import again."""
     model, run = bmf.AdaptivePMF(rank=3), {"tune": 8, "draws": 24, "chains": 1}
-    monkeypatch.setattr(position, "RESTART", 6)
+    monkeypatch.setattr(remote, "RESTART", 6)
     there = model.sample(sharded, **run)
     fits = [there, *(model.sample(TRAIN, **run, seed=seed) for seed in range(8))]
     found, *others = (
@@ -401,7 +402,7 @@ def test_a_sharded_posterior_is_the_local_one_and_outlives_a_worker(client, shar
 
 def test_a_killed_worker_costs_only_time(client, sharded, fit, monkeypatch):
     client.wait_for_workers(2)
-    holder = doomed(client, sharded, monkeypatch, lbfgs, "_line_search", call=6)
+    holder = doomed(client, sharded, monkeypatch, optimizers, "_line_search", call=6)
     again = MODELS["adaptive"].fit(sharded)
     assert holder not in client.nthreads()
     xr.testing.assert_identical(again.idata, fit.idata)

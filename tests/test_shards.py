@@ -13,14 +13,14 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
-from bayesmf.inference.gibbs.sharded import history, position, rows
-from bayesmf.inference.gibbs.sharded import sweeps as sharded_sweeps
 from distributed import Client
 
 import bayesmf as bmf
 from bayesmf.distributed import cluster, shuffle
-from bayesmf.inference.gibbs import sweeps
-from bayesmf.inference.gibbs.state import Position
+from bayesmf.distributed import gibbs as remote
+from bayesmf.inference import gibbs
+from bayesmf.inference.gibbs.draws import misfit
+from bayesmf.inference.gibbs.state import ChainState
 from bayesmf.inference.objective import Objective
 from bayesmf.inference.start import dispersed, start
 from bayesmf.presets import recommender
@@ -115,24 +115,22 @@ def pairs_of(ratings):
 
 @pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
 def test_a_sweep_is_the_local_one_given_the_same_random_numbers(sharded, model, monkeypatch):
-    spec = model._model(sharded)
-    here = model._model(TRAIN)
-    # Some likelihoods take their constants from the client's sample.
-    here = replace(here, likelihood=spec.likelihood).with_data(
-        {name: x for name, (_, x) in spec.data.items()}
-    )
+    there = model._model(sharded)  # some likelihoods take their constants from the client's sample
+    here = there.on(TRAIN)
     state = dispersed(here, start(here, rng := np.random.default_rng(0)), rng)
     monkeypatch.setattr(np.random, "default_rng", Steady)
-    monkeypatch.setattr(history, "BLOCK", 16)
-    monkeypatch.setattr(rows, "MESSAGE", 25 * (model.rank + 2) ** 2 // 2)
+    monkeypatch.setattr(remote, "BLOCK", 16)
+    monkeypatch.setattr(remote, "MESSAGE", 25 * (model.rank + 2) ** 2 // 2)
     monkeypatch.setattr(cluster, "_FAN_IN", 2)
-    found = position.ShardedPosition.of(spec, position.shard_specs(spec), Position(state))
-    expected = Position(state)
+    found = remote.ShardedState.of(remote.shards_of(there), ChainState(there, state))
+    expected = ChainState(here, state)
     for _ in range(2):
-        found = sweeps.sweep(spec, sharded_sweeps.moves(spec), found, Steady()).plain()
-        expected = sweeps.sweep(here, sweeps.moves(here), expected, Steady())
-    assert not any("user" in spec.dims.get(name, ()) for name in found.values)
-    assert found.stats == pytest.approx(expected.stats, rel=1e-4)
+        found = gibbs.sweep(remote.for_shards(gibbs.moves(there)), found, Steady()).plain()
+        expected = gibbs.sweep(gibbs.moves(here), expected, Steady())
+    assert not any("user" in there.dims.get(name, ()) for name in found.values)
+    assert found.accepted == expected.accepted
+    misfits = (x.total(x.model.user, misfit) for x in (found, expected))
+    np.testing.assert_allclose(*misfits, rtol=1e-4)
     values = found.whole().values
     for name, value in expected.values.items():
         assert not np.array_equal(value, state[name])
@@ -140,9 +138,9 @@ def test_a_sweep_is_the_local_one_given_the_same_random_numbers(sharded, model, 
 
 
 def test_each_shard_and_each_step_has_random_numbers_of_its_own(sharded):
-    spec, rng = bmf.PMF(rank=2)._model(sharded), np.random.default_rng(0)
-    at = position.ShardedPosition.of(spec, position.shard_specs(spec), Position(spec.start(rng)))
-    futures = [x for _ in range(2) for x in at.map(lambda spec, at, rng: rng.random(), rng)]
+    model, rng = bmf.PMF(rank=2)._model(sharded), np.random.default_rng(0)
+    at = remote.ShardedState.of(remote.shards_of(model), ChainState(model, model.start(rng)))
+    futures = [x for _ in range(2) for x in at.map(lambda _, rng: rng.random(), rng).each]
     assert len(set(cluster.gather(futures))) == 6
 
 
@@ -168,17 +166,22 @@ def test_the_shards_hold_each_withheld_pair_once(sharded):
 
 
 def test_a_point_fits_objective_counts_withheld_pairs(sharded):
-    specs, found = [bmf.HierarchicalPMF(rank=2)._model(x) for x in (sharded, TRAIN)], []
-    for objective in map(Objective, specs):
-        objective.hold(specs[1].start(np.random.default_rng(0)))
+    models, found = [bmf.HierarchicalPMF(rank=2)._model(x) for x in (sharded, TRAIN)], []
+    for objective in map(Objective, models):
+        objective.hold(models[1].start(np.random.default_rng(0)))
         found.append(objective(np.random.default_rng(1).normal(0, 0.2, len(objective.flatten({})))))
     for there, here in zip(*found, strict=True):
         np.testing.assert_allclose(there, here, rtol=1e-11, atol=1e-9)
 
 
 @pytest.mark.filterwarnings("ignore::bayesmf.FitWarning")
-def test_a_hierarchical_point_fit_takes_the_local_ones_steps(sharded):
-    there, here = (bmf.HierarchicalPMF(rank=2).fit(x, max_iter=12) for x in (sharded, TRAIN))
+@pytest.mark.parametrize(
+    "model",
+    [bmf.HierarchicalPMF(rank=2), bmf.AdaptivePMF(rank=2, likelihood="poisson")],
+    ids=["hierarchical", "poisson"],
+)
+def test_a_point_fit_takes_the_local_ones_steps(sharded, model):
+    there, here = (model.fit(x, max_iter=12) for x in (sharded, TRAIN))
     xr.testing.assert_allclose(
         *(x.idata["posterior"].to_dataset() for x in (there, here)), 1e-3, 1e-4
     )
@@ -195,7 +198,7 @@ def test_a_shard_may_have_withheld_pairs_alone(client):
 def test_a_run_goes_on_exactly(sharded, client, tmp_path, monkeypatch):
     model, call = bmf.ConstrainedPMF(rank=2), SHORT | {"checkpoint": tmp_path / "run.nc"}
     short = model.sample(sharded, **call, client=client)
-    monkeypatch.setattr(position, "RESTART", 2)
+    monkeypatch.setattr(remote, "RESTART", 2)
     for found, expected in (
         (short.resume(1), model.sample(sharded, **SHORT | {"draws": 3})),
         (model.sample(sharded, **call), short),
