@@ -7,7 +7,7 @@ import PyMC. ``__init__.pyi`` lists them.
 
 import lazy_loader as _lazy_loader
 
-from bayesmf.runtime import caches as _caches
+from bayesmf.runtime import prepare_caches as _prepare_caches
 
-_caches.prepare()
+_prepare_caches()
 __getattr__, __dir__, __all__ = _lazy_loader.attach_stub(__name__, __file__)

@@ -91,7 +91,7 @@ def costs(work: str, workers: int, folder: Path) -> dict[str, Any]:
             row[f"`{type(model).__name__}` {work}"] = f"{seconds:.1f} s, {sent / 1e6:.0f} MB"
         peaks = sorted(client.run(peak_memory).values())
         sizes = {
-            part.key: size for part, size in zip(ratings.parts, shard_sizes(ratings), strict=True)
+            part.key: size for part, size in zip(ratings.parts.futures, shard_sizes(ratings), strict=True)
         }
         held = [sum(sizes.get(key, 0) for key in keys) for keys in client.has_what().values()]
     print(f"{ratings}; a worker without ratings peaks at {idle:.2f} GB; with, {peaks}")
@@ -103,7 +103,7 @@ def costs(work: str, workers: int, folder: Path) -> dict[str, Any]:
 
 
 def shard_sizes(ratings: Any) -> list[int]:
-    return [ratings._counts["user"][run].sum() for run in ratings.runs]
+    return [ratings._counts["user"][run].sum() for run in ratings.parts.runs]
 
 
 def accuracy(workers: int, seeds: int) -> pd.DataFrame:

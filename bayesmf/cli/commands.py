@@ -13,8 +13,7 @@ from bayesmf.cli import files, flags
 from bayesmf.cli.files import emit, save, say
 from bayesmf.cli.flags import FOR_LISTS, MODELS, OUTPUT, SAVED, Flag, Group, given, ids, number
 from bayesmf.errors import DataError
-from bayesmf.runtime import caches
-from bayesmf.runtime.atomic import replacing
+from bayesmf.runtime import cache_outlook, prepare_caches, replacing
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -413,8 +412,8 @@ def compact(args: Namespace) -> None:
 )
 def warm(args: Namespace) -> None:
     """Compile a model's code now, as for a container image, so that later fits need not."""
-    if caches.prepare():
-        raise DataError(f"Compiled code would not be kept. {caches.outlook()}")
+    if prepare_caches():
+        raise DataError(f"Compiled code would not be kept. {cache_outlook()}")
     # The warm-up keeps its usual length, so that every move is made.
     options = ({"draws": 10} if args.sample else {}) | dict(args.set)
     fitter = flags.prepare(args.model, options, sample=args.sample)

@@ -13,7 +13,7 @@ import bayesmf as bmf
 from bayesmf.cli import flags
 from bayesmf.cli.flags import given
 from bayesmf.errors import DataError
-from bayesmf.runtime.atomic import check_target, replacing
+from bayesmf.runtime import check_target, replacing
 
 if TYPE_CHECKING:
     import pandas as pd

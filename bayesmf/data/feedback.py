@@ -96,7 +96,7 @@ def training_or_sharded(train: Any) -> Ratings:
     """Like `training_ratings`, for a model that can also be fitted on a cluster."""
     if not isinstance(train, ShardedRatings):
         return training_ratings(train)
-    _ = train.parts  # a closed client is named before any work
+    train.parts.reached()  # a closed client is named before any work
     check_varied(train._distinct_values)
     return train
 

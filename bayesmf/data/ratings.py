@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, Literal, NoReturn, Self
 
 import numpy as np
@@ -23,7 +22,7 @@ from bayesmf.data.table import (
     sparse_table,
     to_pandas,
 )
-from bayesmf.distributed import cluster, fields, joined, of_users, refuse
+from bayesmf.distributed import Parts, cluster, fields, joined, refuse
 from bayesmf.errors import DataError
 
 
@@ -223,10 +222,8 @@ class Ratings(splits.RatingArrays):
             )
         from bayesmf.distributed.shuffle import shard
 
-        cluster.check(client)
         wanted = {"user": user, "item": item, "rating": rating}
-        sample, facts = shard(frame, wanted, scale, duplicates, client)
-        return ShardedRatings(Ratings(**sample), **facts)
+        return ShardedRatings(*shard(frame, wanted, scale, duplicates, client))
 
     def to_frame(self) -> pd.DataFrame:
         """Return a row for each rating, with columns user, item, rating, any time and context."""
@@ -412,14 +409,13 @@ class Ratings(splits.RatingArrays):
 class ShardedRatings(Ratings):
     """What `Ratings.from_dask` returns. Asking for an array of all the ratings is an error.
 
-    ``sample`` is a few thousand of them with all the ids, and ``runs`` has each shard's users.
+    ``sample`` has the fields of a few thousand of them, with all the ids. ``facts`` are those that
+    other ratings work out from their arrays.
     """
 
-    _reshard: Callable[[Any], tuple[dict[str, Any], dict[str, Any]]]
-
-    def __init__(self, sample: Ratings, parts: list[Any], runs: list[slice], **facts: Any) -> None:
-        vars(self).update(vars(sample), **{f"_{name}": fact for name, fact in facts.items()})
-        self._sample, self._parts, self.runs = sample, parts, runs
+    def __init__(self, sample: dict[str, Any], parts: Parts, facts: dict[str, Any]) -> None:
+        self._sample, self.parts = Ratings(**sample), parts
+        vars(self).update(vars(self._sample), **{f"_{name}": x for name, x in facts.items()})
 
     def _elsewhere(self) -> NoReturn:
         refuse(
@@ -440,44 +436,17 @@ class ShardedRatings(Ratings):
     def _local(self) -> Ratings:
         return self._sample
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_parts": [], "_reshard": None}  # they belong to one client
-
-    @property
-    def is_reachable(self) -> bool:
-        return bool(self._parts) and all(
-            part.client.status == "running" and not part.cancelled() for part in self._parts
-        )
-
-    @property
-    def parts(self) -> list[Any]:
-        """A future of each shard's `Triples`."""
-        if not self.is_reachable:
-            cause = "The Dask client that held these ratings was closed or restarted."
-            if not self._parts:
-                cause = "These ratings were on a cluster, which a pickled copy does not reach."
-            raise DataError(cause, "Call Ratings.from_dask again.")
-        return self._parts
-
-    def request(self, users: np.ndarray) -> list[Any]:
-        """Return futures of the `Triples`s that hold the pairs of the users at these positions."""
-        return [
-            cluster.submit(part.client, partial(of_users, run.start, own), part)
-            for part, run in zip(self.parts, self.runs, strict=True)
-            if len(own := users[(users >= run.start) & (users < run.stop)])
-        ]
-
     def of_some_users(self, pairs: int, rng: np.random.Generator) -> Ratings:
         """Fetch all that random users have, up to about so many pairs. All items stay."""
         order = rng.permutation(len(self.users))
         sizes = (self._counts["user"] + self._withheld_counts["user"])[order]
         users = np.sort(order[sizes.cumsum() - sizes < pairs])
-        part = joined(cluster.gather(self.request(users)))
+        part = joined(cluster.gather(self.parts.request(users)))
         part = part._replace(user_index=users.searchsorted(part.user_index).astype(np.int32))
         return replace(self._sample, users=self.users[users], **fields(*part.apart()))
 
     def describe(self) -> pd.Series:
-        facts = dict(super().describe().drop("distinct_values"), shards=len(self.runs))
+        facts = dict(super().describe().drop("distinct_values"), shards=len(self.parts.runs))
         return pd.Series(facts, dtype=object)
 
     def split(self, *_: Any, **__: Any) -> NoReturn:
@@ -486,9 +455,8 @@ class ShardedRatings(Ratings):
     hold_out = split
 
     def with_withheld(self, pairs: Any) -> Ratings:
-        _ = self.parts  # a closed client is named before any work
-        sample, facts = self._reshard(pairs if is_dask(pairs) else as_pairs(pairs))
-        return ShardedRatings(Ratings(**sample), **facts)
+        reshard = self.parts.reached().reshard
+        return ShardedRatings(*reshard(pairs if is_dask(pairs) else as_pairs(pairs)))
 
     def __len__(self) -> int:
         return int(self._counts["item"].sum())
@@ -497,7 +465,8 @@ class ShardedRatings(Ratings):
         return f"<p>{self._headline()}</p>"
 
     def _headline(self) -> str:
-        return f"{super()._headline()}, in {len(self.runs):,} shard{'s' * (len(self.runs) > 1)}"
+        count = len(self.parts.runs)
+        return f"{super()._headline()}, in {count:,} shard{'s' * (count > 1)}"
 
 
 def as_ratings(data: Any, *, scale: Scale | None = None, context: Collection[str] = ()) -> Ratings:

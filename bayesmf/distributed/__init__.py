@@ -1,14 +1,17 @@
 """All that knows of Dask, which is imported only once a client or a Dask table is given.
 
-This file has the form in which a worker holds or sends ratings.
+This file has the form in which a worker holds or sends ratings, and the client's hold on them.
 """
 
 from bisect import bisect_left
 from collections.abc import Iterable
-from typing import Any, NamedTuple, NoReturn
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, NoReturn, Self
 
 import numpy as np
 
+from bayesmf.distributed import cluster
 from bayesmf.errors import DataError
 
 
@@ -45,14 +48,55 @@ def fields(rated: Triples, withheld: Triples) -> dict[str, Any]:
     return rated._asdict() | pairs
 
 
-def of_users(first: int, users: np.ndarray, part: Triples) -> Triples:
-    return part.take(np.isin(part.user_index, users - first, kind="table"), first)
-
-
 def joined(parts: Iterable[Triples]) -> Triples:
     """Return the ratings of any number of parts as one."""
     none = Triples(np.empty(0, np.int32), np.empty(0, np.int32), np.empty(0))
     return Triples(*map(np.concatenate, zip(none, *parts, strict=True)))
+
+
+@dataclass(frozen=True)
+class Parts:
+    """A future of the `Triples` of each of the ``runs`` of users.
+
+    ``reshard`` makes the shards again, with one more table of withheld pairs.
+    """
+
+    runs: list[slice]
+    futures: list[Any]
+    reshard: Any = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Parts, (self.runs, [])  # the rest belongs to one client
+
+    @property
+    def is_reachable(self) -> bool:
+        return bool(self.futures) and all(
+            x.client.status == "running" and not x.cancelled() for x in self.futures
+        )
+
+    def reached(self) -> Self:
+        """Return the parts, or say why they can no longer be had."""
+        if not self.is_reachable:
+            cause = "The Dask client that held these ratings was closed or restarted."
+            if not self.futures:
+                cause = "These ratings were on a cluster, which a pickled copy does not reach."
+            raise DataError(cause, "Call Ratings.from_dask again.")
+        return self
+
+    def request(self, users: np.ndarray) -> list[Any]:
+        """Start to collect the pairs of the users at these positions.
+
+        `cluster.gather` gives their `Triples`, and a task that is given the request gets them.
+        """
+        return [
+            cluster.submit(part.client, partial(_of_users, run.start, own), part)
+            for part, run in zip(self.reached().futures, self.runs, strict=True)
+            if len(own := users[(users >= run.start) & (users < run.stop)])
+        ]
+
+
+def _of_users(first: int, users: np.ndarray, part: Triples) -> Triples:
+    return part.take(np.isin(part.user_index, users - first, kind="table"), first)
 
 
 def refuse(what: str, cure: str) -> NoReturn:

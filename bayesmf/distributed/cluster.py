@@ -172,6 +172,11 @@ def _with_event(name: str, task: Callable[..., Any], *args: Any) -> Any:
     return task(Event(name), *args)
 
 
+def thread_count(client: Client) -> int:
+    """Return the workers' threads, or 1 for a cluster that has yet to grow."""
+    return max(sum(client.nthreads().values()), 1)
+
+
 def worker_memory(client: Client) -> float:
     """Return the bytes that any worker is allowed."""
     workers = client.scheduler_info(n_workers=-1)["workers"].values()
@@ -189,6 +194,8 @@ def _within[R](budget: int, task: Callable[..., R], *args: Any) -> R:
 
 def gather(futures: Sequence[Future], done: Callable[[], object] = lambda: None) -> list[Any]:
     """Return the results in order, calling ``done`` as each is ready. An error comes at once."""
+    if not futures:
+        return []
     from distributed import as_completed
 
     for future in as_completed(futures, loop=futures[0].client.loop):

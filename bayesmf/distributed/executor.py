@@ -40,7 +40,7 @@ class RemoteShards[T](Shards[T]):
 
 def _on_worker(task: Callable[..., Any], arguments: Any, _: Triples, own: Any, sent: Any) -> Any:
     """Dask cannot weigh ``own``, so its ratings are beside it as ballast."""
-    with threads.alone():
+    with threads.one_blas_thread, threads.limited_to(1):
         return task(own, *usual(arguments), **usual(sent))
 
 
@@ -62,11 +62,11 @@ class RemoteSide(Side):
 
     @cached_property
     def shards(self) -> RemoteShards[Side]:
-        parts, runs = (ratings := cast(ShardedRatings, self.ratings)).parts, ratings.runs
-        whole = cluster.send(parts[0].client, RemoteSide("user", ratings))
-        held: RemoteShards[Triples] = RemoteShards(runs, parts, cluster.sites(parts))
-        sides = [held.start(k, _side, run, whole=whole) for k, run in enumerate(runs)]
-        return RemoteShards(runs, sides, held.sites)
+        parts = cast(ShardedRatings, self.ratings).parts.reached()
+        held = RemoteShards[Triples](parts.runs, parts.futures, cluster.sites(parts.futures))
+        whole = cluster.send(held.client, RemoteSide("user", self.ratings))
+        sides = [held.start(k, _side, run, whole=whole) for k, run in enumerate(held.runs)]
+        return RemoteShards(held.runs, sides, held.sites)
 
 
 def _side(part: Triples, run: slice, whole: Side) -> Side:

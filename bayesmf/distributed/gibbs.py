@@ -7,6 +7,7 @@ draw from sums. The items' rows and the history weights have a second form here.
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
+from operator import call
 from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
@@ -112,7 +113,7 @@ class ShardedState(ChainState):
     def summed(self, axis: Axis, task: Callable[..., Any], *arguments: Any) -> Callable[[Any], Any]:
         if axis is not self.model.user:
             return super().summed(axis, task, *arguments)
-        return partial(self.map(task, *arguments).total, _call)
+        return partial(self.map(task, *arguments).total, call)
 
     def map(self, task: Callable[..., Any], *arguments: Any) -> RemoteShards[Any]:
         """Start a task on each shard. No state changes."""
@@ -185,10 +186,6 @@ def _next_state(at: ChainState, task: Callable[..., None], *arguments: Any) -> C
 
 def _mean_term(at: ChainState, name: str) -> np.ndarray:
     return at.mean_terms[name]
-
-
-def _call(function: Callable[[Any], Any], x: Any) -> Any:
-    return function(x)
 
 
 def for_shards(moves: list[Move]) -> list[Move]:

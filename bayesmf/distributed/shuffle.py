@@ -18,7 +18,7 @@ from bayesmf.data import checks, ids
 from bayesmf.data.checks import Duplicates
 from bayesmf.data.levels import Scale, scale_of
 from bayesmf.data.table import ColumnKey, Table, find, has_ids
-from bayesmf.distributed import Triples, cluster, fields, joined
+from bayesmf.distributed import Parts, Triples, cluster, fields, joined
 from bayesmf.errors import DataError
 from bayesmf.runtime import options
 
@@ -50,11 +50,9 @@ def shard(
     duplicates: Duplicates,
     client: Client | None,
     withheld: Sequence[dd.DataFrame | pd.DataFrame] = (),
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return the fields of a sample of the ratings, and the parts with the facts of them all.
-
-    The fact ``reshard`` does this again, with one more table of ``withheld`` pairs.
-    """
+) -> tuple[dict[str, Any], Parts, dict[str, Any]]:
+    """Return the fields of a sample of the ratings, the parts, and the facts of them all."""
+    cluster.check(client)
     options.choice("duplicates", duplicates, checks.DUPLICATES)
     client = client or _current_client()
     partitions = _partitions(frame, wanted)
@@ -68,19 +66,22 @@ def shard(
         raise DataError(f"{_SOURCE} holds no ratings.")
     scale = scale_of(Table({}, _SOURCE, _place), survey.extremes, scale)
 
-    cuts = _cuts(survey.counts, sum(client.nthreads().values()))
+    cuts = _cuts(survey.counts, cluster.thread_count(client))
     encoded = [delayed(_encode)(part, k, pending) for k, part in partitions]
     meta = pd.DataFrame({name: np.empty(0, dtype) for name, dtype in _ENCODED.items()})
     by_user = dd.from_delayed(encoded, meta).set_index("user", divisions=cuts, shuffle_method="p2p")
-    parts = client.compute(
+    futures = client.compute(
         [
             delayed(_settle)(rows, first, duplicates, pending)
             for rows, first in zip(by_user.to_delayed(), cuts[:-1], strict=True)
         ]
     )
-    sample, facts = _describe(parts, list(map(slice, cuts, cuts[1:])), survey)
-    facts["reshard"] = lambda x: shard(frame, wanted, scale, duplicates, client, [*withheld, x])
-    return dict(sample, users=survey.users, items=survey.items, scale=scale), facts
+    runs = list(map(slice, cuts, cuts[1:]))
+    sample, facts = _describe(futures, runs, survey)
+    parts = Parts(
+        runs, futures, lambda x: shard(frame, wanted, scale, duplicates, client, [*withheld, x])
+    )
+    return dict(sample, users=survey.users, items=survey.items, scale=scale), parts, facts
 
 
 def _partitions_of_pairs(pairs: dd.DataFrame | pd.DataFrame) -> list[tuple[int, Any]]:
@@ -146,7 +147,7 @@ def _merge(*surveys: _Survey) -> _Survey:
 
 def _cuts(counts: np.ndarray, threads: int) -> list[int]:
     """Return each shard's first user and then the number of users. Threads get equal shares."""
-    ends, threads = counts.cumsum(), max(threads, 1)
+    ends = counts.cumsum()
     shards = threads * -(-ends[-1] // (threads * MOST_IN_A_SHARD))
     firsts = ends.searchsorted(np.arange(shards) * (ends[-1] / shards), side="right")
     return [*np.unique(firsts).tolist(), len(counts)]
@@ -214,8 +215,6 @@ def _describe(
         for users, items in zip(np.hstack(by_user), np.sum(by_item, axis=0), strict=True)
     )
     return fields(*joined(of_each(_sample, share, rated["item"] == 0)).apart()), {
-        "parts": parts,
-        "runs": runs,
         "counts": rated,
         "withheld_counts": withheld,
         "mean": float(mean),

@@ -133,7 +133,7 @@ def at_hand(record: Record, users: np.ndarray, *, required: bool = True) -> Reco
 
     Unless they are ``required``, a fit that no longer reaches its cluster comes back as it is.
     """
-    return _with_parts(record, [part.result() for part in _futures(record, users, required)])
+    return _with_parts(record, cluster.gather(_requested(record, users, required)))
 
 
 def map_batches[R](
@@ -147,14 +147,14 @@ def map_batches[R](
 
     Runs are whole blocks of the scores of so many ``items``, so no score depends on their number.
     """
-    tasks = 1 if client is None else 4 * max(sum(client.nthreads().values()), 1)
+    tasks = 1 if client is None else 4 * cluster.thread_count(client)
     size, block = -(-len(users) // tasks), max(row_blocks((len(users), items))[0].stop, 1)
     if record.totals is not None:
         size = min(size, MOST_USERS_A_BATCH)
     batches = blocks(len(users), -(-size // block) * block)
     if client is None:
         return (task(at_hand(record, users[batch]), batch) for batch in batches)
-    pieces = [(batch, _futures(record, users[batch], required=True)) for batch in batches]
+    pieces = [(batch, _requested(record, users[batch], required=True)) for batch in batches]
     # The groups repeat the predictor's arrays, and would each be sent.
     return cluster.run(client, _on_worker, (task, replace(record, groups={}, sharded=None)), pieces)
 
@@ -167,13 +167,13 @@ def is_rated(record: Record, pairs: Pairs) -> np.ndarray:
     return found & ~pairs.cold
 
 
-def _futures(record: Record, users: np.ndarray, required: bool) -> list[Any]:
-    if (futures := record.request(users)) is None and required:
+def _requested(record: Record, users: np.ndarray, required: bool) -> list[Any]:
+    if (request := record.request(users)) is None and required:
         raise DataError(
             "This fit cannot tell what its users rated, since that was on a cluster that it no "
             "longer reaches. Fold in all of a user's ratings first: fit.fold_in(their_ratings)."
         )
-    return futures or []
+    return request or []
 
 
 def _with_parts(record: Record, parts: Sequence[Triples]) -> Record:

@@ -271,12 +271,12 @@ class Record:
         return users[np.isin(users, np.flatnonzero(lacking))]
 
     def request(self, users: np.ndarray) -> list[Any] | None:
-        """Return futures of all the ratings of `absent` users, or None if they cannot be had."""
+        """Return a `Parts.request` of the `absent` users' pairs, or None if they cannot be had."""
         if not len(users := self.absent(users)):
             return []
-        if self.sharded is None or not self.sharded.is_reachable:
+        if self.sharded is None or not self.sharded.parts.is_reachable:
             return None
-        return self.sharded.request(users)
+        return self.sharded.parts.request(users)
 
     @cached_property
     def rated(self) -> sparse.csr_array:

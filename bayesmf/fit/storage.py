@@ -30,8 +30,7 @@ from bayesmf.fit.record import Automatic, ErrorProfile, Recipe, Record
 from bayesmf.model.blocks import SIDES
 from bayesmf.model.likelihoods.location_scale import Link
 from bayesmf.model.likelihoods.own import FUNCTION, GIVEN, Likelihood
-from bayesmf.runtime import memory
-from bayesmf.runtime.atomic import check_target, replacing
+from bayesmf.runtime import check_target, memory, replacing
 from bayesmf.runtime.threads import blocks
 
 FORMAT_VERSION = 3

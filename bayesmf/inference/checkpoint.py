@@ -19,7 +19,7 @@ from bayesmf.fit.fit import Fit
 from bayesmf.fit.record import STATE, Record
 from bayesmf.inference.plan import Plan
 from bayesmf.model.likelihoods.own import Likelihood
-from bayesmf.runtime.atomic import check_target
+from bayesmf.runtime import check_target
 
 SECONDS = 60
 """The least time between two saves."""
@@ -96,7 +96,7 @@ def run_digest(train: Ratings, *options: object) -> str:
     """Return a checksum of all that decides a run's draws."""
     if isinstance(train, ShardedRatings):
         counts = [x[side] for x in (train._counts, train._withheld_counts) for side in x]
-        facts = zlib.crc32(np.concatenate(counts).data), train._mean, train._sd, train.runs
+        facts = zlib.crc32(np.concatenate(counts).data), train._mean, train._sd, train.parts.runs
         return run_digest(train._local, *options, facts)
     given = train.user_features, train.item_features, pd.DataFrame(train.context)
     tables = [table for table in given if table is not None and len(table)]

@@ -200,7 +200,7 @@ def fit_point(
     size = 240 * model.entries + 32 * len(model.ratings._local)
     if isinstance(ratings := model.ratings, ShardedRatings):
         # Each shard is sent every item's rows, and returns their gradient.
-        size += 16 * len(ratings.runs) * len(ratings.items) * model.score.rank
+        size += 16 * len(ratings.parts.runs) * len(ratings.items) * model.score.rank
     memory.room_for(size, f"A fit at rank {model.score.rank}", "Use a lower rank.")
     loss = Loss(model, adapt, rng, factors=settings.factors, warm=warm)
     outcome = follow(

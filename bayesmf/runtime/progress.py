@@ -11,7 +11,7 @@ from typing import Any
 from numba.core import event
 from tqdm import tqdm
 
-from bayesmf.runtime import caches
+from bayesmf.runtime import cache_outlook
 from bayesmf.runtime.threads import Shared, one_blas_thread
 
 _log = logging.getLogger("bayesmf")
@@ -55,7 +55,7 @@ class _CompileNotice(event.Listener):
         lookup = compiling.data["dispatcher"].py_func.__name__.endswith(("_pointer", "_ptr_func"))
         if not _CompileNotice.said and not lookup:
             _CompileNotice.said = True
-            _log.warning(f"bayesmf is compiling code for this model. {caches.outlook()}")
+            _log.warning(f"bayesmf is compiling code for this model. {cache_outlook()}")
 
     def on_end(self, _: Any) -> None:
         pass

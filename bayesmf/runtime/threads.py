@@ -15,7 +15,7 @@ from functools import cache
 from threadpoolctl import ThreadpoolController
 
 from bayesmf.errors import DataError
-from bayesmf.runtime import cgroups
+from bayesmf.runtime.memory import cpu_limit
 
 _worker = threading.local()
 
@@ -27,7 +27,7 @@ def thread_count() -> int:
             raise DataError(f"BAYESMF_THREADS must be a positive whole number, not {setting!r}.")
         return int(setting)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return math.ceil(min(cores or 1, cgroups.cpu_limit()))
+    return math.ceil(min(cores or 1, cpu_limit()))
 
 
 def in_parallel[T, R](
@@ -56,13 +56,6 @@ def limited_to(budget: int) -> Iterator[None]:
         yield
     finally:
         _worker.budget = before
-
-
-@contextmanager
-def alone() -> Iterator[None]:
-    """Keep this thread's work, BLAS's included, to this thread."""
-    with one_blas_thread, limited_to(1):
-        yield
 
 
 def share_out[T, R](task: Callable[[T], R], pieces: Sequence[T]) -> list[R]:

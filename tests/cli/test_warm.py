@@ -6,7 +6,6 @@ import pytest
 
 import bayesmf as bmf
 from bayesmf.cli import main
-from bayesmf.runtime import caches
 
 
 @pytest.mark.slow
@@ -28,6 +27,7 @@ def test_a_fit_of_other_ratings_compiles_nothing_after_warming(tmp_path, flags):
 
 
 def test_warming_is_refused_where_nothing_would_be_kept(monkeypatch, capsys):
-    monkeypatch.setattr(caches, "prepare", lambda: ["NUMBA_CACHE_DIR"])
+    for module in ("runtime", "cli.commands"):
+        monkeypatch.setattr(f"bayesmf.{module}.prepare_caches", lambda: ["NUMBA_CACHE_DIR"])
     assert main(["warm"]) == 1
     assert "set NUMBA_CACHE_DIR=FOLDER" in capsys.readouterr().err

@@ -15,7 +15,7 @@ import pytest
 
 import bayesmf as bmf
 from bayesmf.cli import main
-from bayesmf.runtime import cgroups, memory, threads
+from bayesmf.runtime import memory, threads
 from tests.fit.helpers import random_fit
 
 TRAIN, TEST = bmf.datasets.simulate(users=60, items=40, ratings=900).split()
@@ -46,11 +46,11 @@ def test_control_groups_limit_memory_and_threads(tmp_path, monkeypatch, membersh
     for name, text in (files | {"membership": membership}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(cgroups, "_MOUNT", tmp_path)
-    monkeypatch.setattr(cgroups, "_MEMBERSHIP", tmp_path / "membership")
-    monkeypatch.setattr(cgroups, "cpu_limit", cgroups.cpu_limit.__wrapped__)
+    monkeypatch.setattr(memory, "_MOUNT", tmp_path)
+    monkeypatch.setattr(memory, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(threads, "cpu_limit", memory.cpu_limit.__wrapped__)
     monkeypatch.delenv("BAYESMF_THREADS", raising=False)
-    assert (cgroups.memory_limit(), cgroups.cpu_limit()) == (2e9, 0.5)
+    assert (memory._memory_limit(), threads.cpu_limit()) == (2e9, 0.5)
     assert threads.thread_count() == 1
     with pytest.raises(bmf.DataError, match=r"3\.0 GB"):
         memory.room_for(3e9, "This", "")
