@@ -82,7 +82,7 @@ def from_parts(*parts, **options):
 
 def rows_of(ratings):
     users, items, values = joined(
-        x.result() for x in ratings.request(np.arange(len(ratings.users)))
+        x.result() for x in ratings.parts.request(np.arange(len(ratings.users)))
     )
     return sorted(zip(ratings.users[users], ratings.items[items], values, strict=True))
 
@@ -140,7 +140,7 @@ def test_a_workers_error_comes_back_as_itself(client):
 
 def test_shards_hold_each_rating_once_and_each_user_whole(client, sharded):
     assert rows_of(sharded) == sorted(FRAME.itertuples(index=False, name=None))
-    assert len({worker for held in client.who_has(sharded.parts).values() for worker in held}) == 2
+    assert len(set().union(*client.who_has(sharded.parts.futures).values())) == 2
     facts, expected = sharded.describe(), TRAIN.describe().drop(["distinct_values", "scale"])
     expected = expected[~expected.index.str.endswith("_column")]
     assert sharded.scale == TRAIN.scale
@@ -369,7 +369,7 @@ def test_shared_data_outlives_the_only_worker_that_held_it():
 
 def doomed(client, sharded, monkeypatch, module, name, *, call):
     """Return a worker that holds a shard, and is killed during one call of a function."""
-    (holder, *_), *_ = client.who_has(sharded.parts).values()
+    (holder, *_), *_ = client.who_has(sharded.parts.futures).values()
     pid, function, calls = client.run(os.getpid)[holder], getattr(module, name), itertools.count()
 
     def killing(*args):

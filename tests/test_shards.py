@@ -180,7 +180,9 @@ def test_a_point_fits_objective_counts_withheld_pairs(sharded):
     [bmf.HierarchicalPMF(rank=2), bmf.AdaptivePMF(rank=2, likelihood="poisson")],
     ids=["hierarchical", "poisson"],
 )
-def test_a_point_fit_takes_the_local_ones_steps(sharded, model):
+def test_a_point_fit_takes_the_local_ones_steps(sharded, model, monkeypatch):
+    stated = model._model(sharded)  # some likelihoods take their constants from the client's sample
+    monkeypatch.setattr(type(model), "_model", lambda _, ratings: stated.on(ratings))
     there, here = (model.fit(x, max_iter=12) for x in (sharded, TRAIN))
     xr.testing.assert_allclose(
         *(x.idata["posterior"].to_dataset() for x in (there, here)), 1e-3, 1e-4
@@ -190,7 +192,7 @@ def test_a_point_fit_takes_the_local_ones_steps(sharded, model):
 def test_a_shard_may_have_withheld_pairs_alone(client):
     strangers = [(1000 + user, item) for user in range(30) for item in range(20)]
     ratings = bmf.Ratings.from_dask(dd.from_pandas(FRAME[:200], 1)).with_withheld(strangers)
-    assert not ratings._counts["user"][ratings.runs[-1]].any()
+    assert not ratings._counts["user"][ratings.parts.runs[-1]].any()
     fit = bmf.HierarchicalPMF(rank=2, likelihood="ordinal").sample(ratings, **SHORT)
     assert fit.predict([(1029, 30)])["mean"].between(1, 5).all()
 

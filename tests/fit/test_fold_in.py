@@ -9,9 +9,9 @@ from scipy import optimize, special, stats
 
 import bayesmf as bmf
 from bayesmf.kernels.groups import group
-from bayesmf.kernels.rows import Evidence, Priors, draw_rows
+from bayesmf.kernels.rows import RowPriors, Targets, draw_rows
 from bayesmf.kernels.simd import aligned
-from bayesmf.model.conditionals import RowSystem
+from bayesmf.model.conditionals import Expansion, RowSystem
 from bayesmf.model.priors.base import NewRowPrior
 from tests.fit.helpers import all_pairs, by_hand, random_fit
 
@@ -232,7 +232,7 @@ def test_the_compiled_row_system_is_the_one_that_a_fold_in_solves():
     )
     mean, precision = rng.normal(size=3), np.diag([1.0, 2.0, 3.0])
     halves = (
-        RowSystem.of_ratings(design[x], weights[x], targets[x])
+        RowSystem.of_ratings(design[x], targets[x], Expansion(0.0, 0.0, weights[x]))
         for x in (slice(70), slice(70, None))
     )
     system = sum(halves, RowSystem.of_prior(np.ones(1), mean, precision))
@@ -242,11 +242,11 @@ def test_the_compiled_row_system_is_the_one_that_a_fold_in_solves():
         np.ones(200, single),
         np.zeros((1, 3), single),
     )
-    evidence = Evidence(
+    evidence = Targets(
         padded, 0 * ones, ones, ones, targets.astype(single), ones[:0], weights.astype(single)
     )
     square = np.pad(precision, (0, 13))[None].astype(single)
-    priors = Priors(square, np.zeros(1, np.intp), ones, 0 * ones, mean[None].astype(single))
+    priors = RowPriors(square, np.zeros(1, np.intp), ones, 0 * ones, mean[None].astype(single))
     draw_rows(
         0,
         group(np.zeros(200, np.int32), np.arange(200, dtype=np.int32), 1),

@@ -10,9 +10,8 @@ import pytest
 import xarray as xr
 
 import bayesmf as bmf
-from bayesmf.inference import checkpoint
+from bayesmf.inference import checkpoint, driver
 from bayesmf.inference.gibbs.chain import Chain
-from bayesmf.presets import base
 from tests import tiny
 
 pytestmark = pytest.mark.slow
@@ -93,7 +92,7 @@ def test_ctrl_c_can_be_taken_back(ctrl_c, monkeypatch):
 
 def test_a_default_run_still_doubles_after_a_stop(ctrl_c, monkeypatch):
     model = bmf.PMF(**tiny.PENALTIES)
-    monkeypatch.setattr(base, "needs_more", lambda x: x.groups["sample_stats"].sweeps < 300)
+    monkeypatch.setattr(driver, "needs_more", lambda x: x.groups["sample_stats"].sweeps < 300)
     expected = model.sample(tiny.RATINGS, tune=4, chains=1)
     assert expected.idata["sampler_state"].attrs["sweeps"] == 504
     for call, status in ((100, "interrupted"), (254, "completed"), (300, "interrupted")):

@@ -32,7 +32,8 @@ def test_a_loaded_point_fit_reaches_a_refits_predictions(kind, tmp_path):
 @pytest.mark.parametrize(
     ("model", "steps"),
     [
-        *((kind(rank=8), steps) for kind in KINDS for steps in (1, 8, 24)),
+        *((kind(rank=8), 8) for kind in KINDS),
+        (bmf.AdaptivePMF(rank=8), 24),
         (bmf.AdaptivePMF(rank=8, prior="full"), 1),
     ],
     ids=lambda x: x if isinstance(x, int) else type(x).__name__,

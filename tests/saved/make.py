@@ -117,6 +117,7 @@ def _makers():
     }
     sizes, informed = bmf.Priors(noise_sd=0.5), _informed(frame)
     ordinal = bmf.HierarchicalPMF(rank=2, likelihood="ordinal")
+    counts = bmf.AdaptivePMF(rank=2, likelihood="negative_binomial")
     return {name: lambda x=x: x.fit(train) for name, x in points.items()} | {
         "bayesian": lambda: bmf.AdaptivePMF(rank=2, prior="full").sample(train, **short),
         "nuts": lambda: bmf.PMF(rank=2).sample(train, sampler="nuts", **short),
@@ -129,6 +130,7 @@ def _makers():
         "censored": lambda: bmf.PMF(rank=2, likelihood="censored").sample(train, **short),
         "lognormal": lambda: bmf.PMF(rank=2, likelihood="lognormal").sample(train, **short),
         "lognormal-point": lambda: bmf.AdaptivePMF(rank=2, likelihood="lognormal").fit(train),
+        "negative-binomial": lambda: counts.sample(train, **short),
         "auto": lambda: bmf.HierarchicalPMF(rank=2, likelihood="auto").sample(train, **short),
         "shared-noise": lambda: bmf.HierarchicalPMF(rank=2, noise="shared").fit(train),
         "ordinal-point": lambda: ordinal.fit(train),

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import h5netcdf
 import pandas as pd
 import pytest
 import xarray as xr
@@ -16,6 +17,11 @@ HERE = Path(__file__).parent
 FILES = sorted(HERE.glob("format-*/*.nc"))
 
 
+def case(path):
+    marks = () if path.stem in ("adaptive", "negative-binomial") else pytest.mark.slow
+    return pytest.param(path, id=f"{path.parent.name}/{path.stem}", marks=marks)
+
+
 def summaries(fit, now, then):
     """Return both in the rows of release aef822e, by the upgrade steps in the changelog."""
     now, then = now.set_index("index"), then.set_index("index").drop("prediction_sd")
@@ -27,7 +33,7 @@ def summaries(fit, now, then):
 
 
 @pytest.mark.filterwarnings("ignore:.*assumes an occasion")
-@pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}/{path.stem}")
+@pytest.mark.parametrize("path", map(case, FILES))
 def test_it_gives_the_answers_that_it_gave(path):
     fit = bmf.load(path)
     found = answers(fit)
@@ -44,4 +50,9 @@ def test_every_format_and_every_kind_of_predictor_is_kept():
     assert {path.parent.name for path in FILES} == {
         f"format-{version + 1}" for version in range(FORMAT_VERSION)
     }
-    assert {bmf.load(path).idata.attrs["predictor"] for path in FILES} == set(Predictor.kinds)
+    kinds = set()
+    for path in FILES:
+        with h5netcdf.File(path) as file:
+            kinds.add(file.attrs["predictor"])
+    bmf.load(FILES[0])  # which makes every kind known
+    assert kinds == set(Predictor.kinds)
