@@ -15,17 +15,18 @@ from unittest import mock
 
 import numpy as np
 import pandas as pd
-from bayesmf.inference.audit import Audit
 from splits import markdown, split
 
 import bayesmf as bmf
 from bayesmf.completion import models as completion
 from bayesmf.evaluation import inside
+from bayesmf.inference import driver
 
 FIELD = ["amazon-music", "book-crossing", "ccle", "filmtrust", "insteval", "jester", "steam"]
 FIELD += ["verbal-aggression"]
 SETS = ["u1", "1M", "MT", *FIELD, "90% fives", "95% fives"]
 MODELS = ["PMF", "ConstrainedPMF", "AdaptivePMF", "HierarchicalPMF", "WSNM"]
+CHECKS = [(driver, "_checked_point"), (driver, "_checked_posterior"), (completion, "_audited")]
 
 
 def mostly_fives(share: float) -> bmf.Ratings:
@@ -55,7 +56,7 @@ def timed(method: Callable, train: bmf.Ratings) -> tuple[bmf.Fit, dict[str, str]
         return run
 
     with ExitStack() as stack:
-        for owner, name in ((Audit, "point"), (Audit, "posterior"), (completion, "_audited")):
+        for owner, name in CHECKS:
             stack.enter_context(mock.patch.object(owner, name, clocked(getattr(owner, name))))
         began = time.process_time()
         fit = method(train)

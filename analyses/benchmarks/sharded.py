@@ -90,9 +90,7 @@ def costs(work: str, workers: int, folder: Path) -> dict[str, Any]:
             seconds, sent = cost(model, ratings)
             row[f"`{type(model).__name__}` {work}"] = f"{seconds:.1f} s, {sent / 1e6:.0f} MB"
         peaks = sorted(client.run(peak_memory).values())
-        sizes = {
-            part.key: size for part, size in zip(ratings.parts.futures, shard_sizes(ratings), strict=True)
-        }
+        sizes = dict(zip((x.key for x in ratings.parts.futures), shard_sizes(ratings), strict=True))
         held = [sum(sizes.get(key, 0) for key in keys) for keys in client.has_what().values()]
     print(f"{ratings}; a worker without ratings peaks at {idle:.2f} GB; with, {peaks}")
     return row | {

@@ -6,6 +6,7 @@ import pytest
 from scipy.stats import norm
 
 import bayesmf as bmf
+from bayesmf.data.pairs import Pairs
 from tests.fit.helpers import by_hand, random_fit
 
 TRAIN, TEST = bmf.datasets.simulate(users=40, items=25, ratings=400, seed=1).split()
@@ -77,4 +78,4 @@ def test_a_posterior_keeps_its_precision_far_from_zero():
     expected = usual.predict(TEST)[columns]
     np.testing.assert_allclose(distant.predict(TEST)[columns] - far, expected, atol=1e-4)
     np.testing.assert_allclose(distant.to_dense() - far, usual.to_dense(), atol=1e-4)
-    assert usual._record.predictor.link(np.ones(1, np.float32)).dtype == np.float32
+    assert usual._record.predictor.predictive(Pairs.of(TRAIN)).expected.dtype == np.float32
