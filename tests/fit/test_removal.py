@@ -159,7 +159,7 @@ def test_a_file_of_an_earlier_release_forgets_or_names_the_cure(path, tmp_path):
 
 def test_a_posterior_from_nuts_is_sampled_by_nuts_again(monkeypatch):
     fit, calls = bmf.load(SAVED[0].with_name("nuts.nc")), []
-    monkeypatch.setattr(type(fit.model), "sample", lambda *_, **how: calls.append(how) or fit)
+    monkeypatch.setattr("bayesmf.fit.updating.warm", lambda *_, **how: calls.append(how) or fit)
     fit.without(users="u7")
     sizes = fit.idata["posterior"].sizes
     assert calls == [{"sampler": "nuts", "chains": sizes["chain"], "draws": sizes["draw"]}]
