@@ -177,8 +177,11 @@ class Ranker:
 
     def _allowed(self, grid: Grid, scores: np.ndarray) -> np.ndarray:
         """Set the scores of the pairs that are left out to minus infinity."""
-        for pairs in (x for x in self.barred if x.nnz):
-            scores[pairs[grid.users][:, grid.items].nonzero()] = -np.inf
+        column_of = np.full(len(self.record.train.items), -1)  # quicker than SciPy's indexing
+        column_of[grid.items] = np.arange(len(grid.items))
+        for own in (pairs[grid.users] for pairs in self.barred if pairs.nnz):
+            row, column = np.arange(len(scores)).repeat(np.diff(own.indptr)), column_of[own.indices]
+            scores[row[column >= 0], column[column >= 0]] = -np.inf
         if grid.offers is not None:
             scores[~grid.offers.toarray()] = -np.inf
         return scores
