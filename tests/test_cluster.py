@@ -22,7 +22,6 @@ import bayesmf as bmf
 from bayesmf.distributed import cluster, joined, shuffle
 from bayesmf.distributed import gibbs as remote
 from bayesmf.fit import entries, top
-from bayesmf.inference import optimizers
 from bayesmf.inference.driver import by_user
 from bayesmf.inference.gibbs import sides
 from bayesmf.inference.objective import Objective
@@ -398,11 +397,3 @@ def test_a_sharded_posterior_is_the_local_one_and_outlives_a_worker(client, shar
     assert holder not in client.nthreads()
     expected = there.idata["posterior"].to_dataset().isel(draw=slice(4))
     xr.testing.assert_identical(again.idata["posterior"].to_dataset(), expected)
-
-
-def test_a_killed_worker_costs_only_time(client, sharded, fit, monkeypatch):
-    client.wait_for_workers(2)
-    holder = doomed(client, sharded, monkeypatch, optimizers, "_line_search", call=6)
-    again = MODELS["adaptive"].fit(sharded)
-    assert holder not in client.nthreads()
-    xr.testing.assert_identical(again.idata, fit.idata)

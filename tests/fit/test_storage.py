@@ -1,8 +1,10 @@
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 import unicodedata
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -12,6 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import bayesmf as bmf
+from bayesmf.fit.record import Recipe
 from tests.fit.helpers import all_pairs, random_fit
 
 pytestmark = pytest.mark.slow
@@ -235,9 +238,19 @@ def test_times_survive_a_fold_in_and_a_save(times, tmp_path):
 @pytest.mark.parametrize(
     "text", ["open('ran', 'w')", "load(path='x')", "PMF(rank=__import__('os'))", "a blend of 'a'"]
 )
-def test_a_saved_models_text_can_name_only_models(saved, text):
-    rewrite(saved, lambda tree: tree.attrs.update(model=text))
-    with pytest.raises(bmf.DataError, match="cannot be made again"):
+def test_the_text_of_an_earlier_format_can_name_only_models(text, tmp_path):
+    path = shutil.copy(Path(__file__).parents[1] / "saved/format-2/biases.nc", tmp_path)
+    rewrite(path, lambda tree: tree.attrs.update(model=text))
+    with pytest.raises(bmf.DataError, match="cannot make it again"):
+        _ = bmf.load(path).model
+
+
+@pytest.mark.parametrize(
+    "recipe", [Recipe("load", {"path": "x"}), Recipe("PMF", {"rank": Recipe("open", {})})], ids=repr
+)
+def test_a_saved_recipe_can_name_only_models(saved, recipe):
+    rewrite(saved, lambda tree: tree.attrs.update(recipe=recipe.to_json()))
+    with pytest.raises(bmf.DataError, match=f"^{recipe.name}.* cannot make it again"):
         _ = bmf.load(saved).model
 
 

@@ -56,3 +56,20 @@ def test_every_format_and_every_kind_of_predictor_is_kept():
             kinds.add(file.attrs["predictor"])
     bmf.load(FILES[0])  # which makes every kind known
     assert kinds == set(Predictor.kinds)
+
+
+def is_resumable(path):
+    with h5netcdf.File(path) as file:
+        return "sampler_state" in file.groups and "sharded" not in path.stem
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", [case(x) for x in FILES if is_resumable(x)])
+def test_a_saved_run_goes_on(path):
+    fit = bmf.load(path)
+    before, after = (x.idata["posterior"].to_dataset() for x in (fit, fit.resume(2)))
+    made = before.sizes["draw"]
+    assert after.sizes["draw"] == made + 2
+    sampled = ["user_factors", "item_factors"]
+    xr.testing.assert_equal(after[sampled].isel(draw=slice(made)), before[sampled])
+    assert (after["user_factors"][:, -1] != before["user_factors"][:, -1]).mean() > 0.9
