@@ -1,11 +1,12 @@
+import os
 import re
 from pathlib import Path
 
 import nbformat
 import pytest
+from jupyter_client import AsyncKernelManager
 from nbclient import NotebookClient
-
-pytestmark = pytest.mark.slow
+from nbclient.util import run_sync
 
 NOTEBOOKS = sorted(Path(__file__).parents[1].glob("analyses/*.ipynb"))
 
@@ -23,11 +24,23 @@ def figures(notebook):
     return sum("image/png" in x.get("data", {}) for cell in code(notebook) for x in cell.outputs)
 
 
-def test_it_runs_on_simulated_ratings(notebook, tmp_path, monkeypatch):
-    monkeypatch.setenv("BAYESMF_QUICK", "1")
-    monkeypatch.delenv("MPLBACKEND", raising=False)
-    stored = figures(notebook)
-    NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
+@pytest.fixture(scope="module")
+def kernel(tmp_path_factory):
+    """The notebooks share one process, and so its imports and compiled code, but no names."""
+    env = {name: x for name, x in os.environ.items() if name != "MPLBACKEND"}
+    manager = AsyncKernelManager()
+    folder = str(tmp_path_factory.mktemp("notebooks"))
+    run_sync(manager.start_kernel)(cwd=folder, env=env | {"BAYESMF_QUICK": "1"})
+    yield manager
+    run_sync(manager.shutdown_kernel)()
+
+
+@pytest.mark.slow
+def test_it_runs_on_simulated_ratings(notebook, kernel):
+    stored, client = figures(notebook), NotebookClient(notebook, km=kernel)
+    notebook.cells.insert(0, nbformat.v4.new_code_cell("%reset -f"))
+    client.execute()
+    client.kc.stop_channels()
     assert figures(notebook) == stored > 0
 
 
