@@ -82,7 +82,7 @@ def error_by_activity(fits: Fit | Fits, test: Any, *, ax: Axes | None = None) ->
     curves = {}
     for name, record in records.items():
         means = estimates.means(record, scoring.locate_unseen(record, test, repr(name)))
-        squares = scoring.clipped_error(means, test.values, record.train.scale) ** 2
+        squares = scoring.clipped_error(means, test.values, record.bounds) ** 2
         parts = (group == k for k in range(len(used)))
         mse, se = np.transpose([mean_and_se(squares[at], test.user_index[at]) for at in parts])
         curves[name] = np.arange(len(used)), np.sqrt(mse), se / 2 / np.sqrt(np.maximum(mse, 1e-30))

@@ -14,15 +14,12 @@ import warnings
 from unittest.mock import patch
 
 import pandas as pd
-from bayesmf.inference.audit import Audit
-from honesty import FIELD, ratings_of
-from splits import markdown
+from splits import FIELD, markdown, ratings_of
 
 import bayesmf as bmf
-from bayesmf.evaluation import inside
 
 
-def measured(case: str, validation: bool) -> dict[str, object]:
+def prepared(case: str, validation: bool) -> tuple[bmf.AdaptivePMF, bmf.Ratings, bmf.Ratings]:
     name, _, likelihood = case.partition(":")
     if name == "small":
         model = bmf.AdaptivePMF()
@@ -35,27 +32,47 @@ def measured(case: str, validation: bool) -> dict[str, object]:
     train, test = train.split(seed=1) if validation else (train, test)
     few = bmf.datasets.simulate(users=30, items=20, ratings=150)
     type(model)().sample(few, tune=60, draws=8, progress=False).diagnose()  # compiles, and imports
-    check, began = Audit.posterior, []
+    return model, train, test
+
+
+def facts(fit: bmf.Fit, test: bmf.Ratings, seconds: float) -> dict[str, object]:
+    return {
+        "Sweeps": f"{fit.idata['sampler_state'].attrs['sweeps']:,}",
+        "Test RMSE": f"{fit.score(test)['rmse']:#.5g}",
+        "Seconds": round(seconds, 1),
+    }
+
+
+def timed(case: str, validation: bool) -> dict[str, object]:
+    """Use only the public API, which another version has too."""
+    (model, train, test), start = prepared(case, validation), time.perf_counter()
+    return facts(model.sample(train, progress=False), test, time.perf_counter() - start)
+
+
+def measured(case: str, validation: bool) -> dict[str, object]:
+    from bayesmf.evaluation import inside
+    from bayesmf.inference import driver
+
+    model, train, test = prepared(case, validation)
+    check, began = driver._checked_posterior, []
 
     def clocked(*arguments: object) -> object:
         began.append(time.perf_counter())
         return check(*arguments)
 
     start = time.perf_counter()
-    with patch.object(Audit, "posterior", clocked):
+    with patch.object(driver, "_checked_posterior", clocked):
         fit = model.sample(train, progress=False)
     end, table = time.perf_counter(), fit.diagnose().table
     r_hat, ess = table["r_hat"], table["ess_bulk"]
     return {
-        "Set": name,
+        "Set": case,
         "Likelihood": fit.model.likelihood + ", shared noise" * ("'shared'" in repr(fit.model)),
-        "Sweeps": f"{fit.idata['sampler_state'].attrs['sweeps']:,}",
+        **facts(fit, test, end - start),
         "Worst R-hat": f"{r_hat.max():.3f}",
         "Least ESS": f"{ess.min():.0f}, `{ess.idxmin()}`",
         "`diagnose()`": "OK" if fit.diagnose().ok else "Not OK",
-        "Test RMSE": f"{fit.score(test)['rmse']:#.5g}",
         "Inside 89%": f"{inside(fit._record, test, [0.89]).mean():.1%}",
-        "Seconds": round(end - start, 1),
         "Of which the check": f"{(end - began[0]) / (end - start):.0%}",
     }
 
@@ -74,7 +91,7 @@ def main() -> None:
     args = parser.parse_intermixed_args()
     warnings.simplefilter("ignore", bmf.FitWarning)
     for k, case in enumerate(args.sets):
-        row = measured(case, args.validation)
+        row = (timed if args.json else measured)(case, args.validation)
         if args.beside:
             other = by_other(args.beside, case)
             row |= {f"The other's {x}": other[x] for x in ("Sweeps", "Test RMSE", "Seconds")}

@@ -11,8 +11,8 @@ import time
 import numpy as np
 import pandas as pd
 from contenders import myfm_implicit
-from honesty import FIELD, SETS, ratings_of
-from splits import markdown
+from honesty import SETS
+from splits import FIELD, markdown, ratings_of
 
 import bayesmf as bmf
 from bayesmf.evaluation import inside

@@ -5,42 +5,23 @@ in for the test ratings. The checks' time is that of the expected error and of a
 """
 
 import argparse
-import os
 import time
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
-from pathlib import Path
 from unittest import mock
 
-import numpy as np
 import pandas as pd
-from splits import markdown, split
+from splits import FIELD, markdown, ratings_of
 
 import bayesmf as bmf
 from bayesmf.completion import models as completion
 from bayesmf.evaluation import inside
 from bayesmf.inference import driver
 
-FIELD = ["amazon-music", "book-crossing", "ccle", "filmtrust", "insteval", "jester", "steam"]
-FIELD += ["verbal-aggression"]
 SETS = ["u1", "1M", "MT", *FIELD, "90% fives", "95% fives"]
 MODELS = ["PMF", "ConstrainedPMF", "AdaptivePMF", "HierarchicalPMF", "WSNM"]
 CHECKS = [(driver, "_checked_point"), (driver, "_checked_posterior"), (completion, "_audited")]
-
-
-def mostly_fives(share: float) -> bmf.Ratings:
-    """Simulate ratings, and cut them again so that this share is five stars."""
-    frame = bmf.datasets.simulate(users=1000, items=500, ratings=20_000).to_frame()
-    place = (frame["rating"] + np.random.default_rng(0).normal(0, 0.7, len(frame))).rank(pct=True)
-    stars = np.minimum(1 + np.floor(4 * place / (1 - share)), 5)
-    return bmf.Ratings.from_frame(frame.assign(rating=stars))
-
-
-def ratings_of(name: str) -> tuple[bmf.Ratings, bmf.Ratings]:
-    if name in FIELD:
-        return bmf.read_ratings(Path(os.environ["BAYESMF_DATA"], "field", f"{name}.csv")).split()
-    return mostly_fives(int(name[:2]) / 100).split() if "%" in name else split(name)
 
 
 def timed(method: Callable, train: bmf.Ratings) -> tuple[bmf.Fit, dict[str, str]]:

@@ -3,8 +3,8 @@
 import warnings
 
 import pandas as pd
-from honesty import MODELS, ratings_of
-from splits import markdown
+from honesty import MODELS
+from splits import markdown, ratings_of
 
 import bayesmf as bmf
 

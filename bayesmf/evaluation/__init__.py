@@ -64,7 +64,7 @@ def score_ratings(record: Record, pairs: Pairs, values: np.ndarray, levels: Leve
         return {"log": predictive.log_score(values[at], levels), "mean": predictive.mean()}
 
     columns = estimates.over_predictive(record, pairs, judge)
-    error = scoring.clipped_error(columns["mean"], values, record.train.scale)
+    error = scoring.clipped_error(columns["mean"], values, record.bounds)
     return RatingScores(columns["log"].astype(float), error, int(pairs.cold.sum()))
 
 
@@ -73,7 +73,7 @@ def inside(
 ) -> np.ndarray:
     """Return how much of each rating is in each central interval, with shape (interval, rating).
 
-    A level, or an end of the scale, stands for a whole stretch of the predictive distribution, and
+    A level, a count or an end of the scale stands for a stretch of the predictive distribution, and
     counts by the share of it that the interval covers. This is the non-randomised PIT (Czado,
     Gneiting and Held, Biometrics 2009), by which a right forecast has just the coverage it claims.
     """
@@ -86,7 +86,9 @@ def inside(
             each, own = predictive.level_probabilities(levels), nearest(levels, values)
             high, mass = (x[np.arange(len(at)), own] for x in (each.cumsum(1), each))
             return {"low": high - mass, "high": high}
-        bottom, top = levels or Ends(*record.train.scale)
+        if (model := record.predictor.model) and model.likelihood.is_discrete:
+            return {"low": predictive.cdf(values - 0.5), "high": predictive.cdf(values + 0.5)}
+        bottom, top = levels or Ends(*record.bounds)
         below = predictive.cdf(values.clip(bottom, top))
         low, high = np.where(values <= bottom, 0, below), np.where(values >= top, 1, below)
         return {"low": low, "high": high}

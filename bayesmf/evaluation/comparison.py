@@ -213,7 +213,7 @@ def _psis(name: Any, record: Record, rows: np.ndarray, levels: Levels) -> Rating
 
     columns = estimates.over_predictive(record, pairs, judge)
     alone = np.minimum(*record.counts_of(pairs)) == 1
-    error = scoring.clipped_error(columns["mean"], values, train.scale)
+    error = scoring.clipped_error(columns["mean"], values, record.bounds)
     good_k = min(1 - 1 / np.log10(draws), 0.7)
     if high := np.sum(columns["k"] > good_k):
         warn(

@@ -62,8 +62,10 @@ class Entries(NamedTuple):
         """Return only these entries, as ratings like ``train``, whose ``users`` may be more."""
         rated = ~np.isnan(self.values)
         context = {name: x[rated] for name, x in self.columns.items()}
+        ends = np.r_[train.scale, self.values[rated]]  # a count may set a record
         return replace(
             train,
+            scale=(float(ends.min()), float(ends.max())),
             users=train.users if users is None else users,
             user_index=self.users[rated],
             item_index=self.items[rated],

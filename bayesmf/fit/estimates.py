@@ -35,7 +35,7 @@ def predict(record: Record, asked: Any, ci_prob: float | None, include_noise: bo
 
 def estimates(record: Record, pairs: Pairs, ci_prob: float | None, include_noise: bool) -> Columns:
     """Return ``mean`` and, for a posterior, ``sd``, ``lower`` and ``upper``, within the scale."""
-    scale = record.train.scale
+    scale = record.bounds
     if not record.is_posterior:
         return {"mean": np.clip(means(record, pairs), *scale)}
     tails = tails_of(ci_prob)

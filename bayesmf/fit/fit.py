@@ -77,7 +77,10 @@ class Fit:
 
     @property
     def scale(self) -> tuple[float, float]:
-        """The lowest and the highest possible rating. Predictions are clipped to them."""
+        """The lowest and the highest rating, to which predictions are clipped.
+
+        A likelihood for counts, or one of your own, has only the bounds of its distribution.
+        """
         return self._record.train.scale
 
     @property

@@ -280,7 +280,7 @@ def _context(train: Ratings, given: Any) -> dict[str, np.ndarray]:
 
 
 def _check_values(record: Record, values: np.ndarray) -> None:
-    low, high = record.train.scale
+    low, high = record.bounds
     if len(outside := values[(values < low) | (values > high)]):
         raise DataError(
             f"The rating {outside[0]:.15g} is outside the model's scale, "

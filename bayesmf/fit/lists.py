@@ -74,7 +74,7 @@ class Rule:
         """Return what a list says of its pairs, which were ranked by ``score``."""
         columns = {} if record.choices is None else {"score": score.astype(float)}
         if record.choices is None and not record.is_posterior:
-            columns["mean"] = np.clip(score.astype(float), *record.train.scale)
+            columns["mean"] = np.clip(score.astype(float), *record.bounds)
         elif has_values(record.train):
             columns |= estimates.estimates(record, pairs, self.ci_prob, self.include_noise)
         return columns
@@ -306,7 +306,7 @@ def to_dense(record: Record) -> xr.DataArray:
 
     def fill(rows: slice) -> None:
         dense[rows] = record.predictor.matrix(users[rows], items)
-        dense[rows].clip(*train.scale, out=dense[rows])
+        dense[rows].clip(*record.bounds, out=dense[rows])
 
     share_out(fill, row_blocks(shape))
     return xr.DataArray(dense, {"user": train.users, "item": train.items}, ("user", "item"), "mean")

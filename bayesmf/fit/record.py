@@ -13,7 +13,7 @@ from scipy import sparse
 
 from bayesmf.choice import Choices, Interactions, shape_of
 from bayesmf.data import Ratings, ShardedRatings
-from bayesmf.data.levels import rating_levels
+from bayesmf.data.levels import Scale, rating_levels
 from bayesmf.data.pairs import Pairs
 from bayesmf.errors import DataError
 from bayesmf.fit.factors import FactorPredictor
@@ -220,6 +220,12 @@ class Record:
     def hyperparameters(self) -> str | None:
         """What a Gibbs run says that it did with the priors' parameters, such as ``"tuned"``."""
         return self.groups.get("sample_stats", xr.Dataset()).attrs.get("hyperparameters")
+
+    @cached_property
+    def bounds(self) -> Scale:
+        """What predictions are clipped to. The largest count so far is no such bound."""
+        model = self.predictor.model
+        return model.likelihood.bounds(self.train.scale) if model else self.train.scale
 
     @property
     def ok(self) -> bool:

@@ -28,7 +28,7 @@ def score(record: Record, test: Any, ci_prob: float | None) -> pd.Series:
     if not has_values(record.train):
         NoRatings.refuse()
     estimates.warn_if_no_interval(record, ci_prob)
-    test, scale = ratings_for([record], test), record.train.scale
+    test, scale = ratings_for([record], test), record.bounds
     pairs = locate_unseen(record, test)
     more = {}
     if record.is_posterior:
@@ -75,7 +75,7 @@ def ratings_for(records: Collection[Record], ratings: Any) -> Ratings:
     values = ratings.values
     for model in filter(None, (record.predictor.model for record in records)):
         model.likelihood.check(ratings)
-    for low, high in dict.fromkeys(record.train.scale for record in records):
+    for low, high in dict.fromkeys(record.bounds for record in records):
         if len(outside := values[(values < low) | (values > high)]):
             warn(
                 f"{len(outside):,} of the {len(values):,} ratings, such as {outside[0]:.15g}, are "

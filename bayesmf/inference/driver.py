@@ -214,9 +214,7 @@ def _checked_point(
     assert record.factor_model is not None
     ratings, sample = left_out.model.ratings, left_out.sample(record.factor_model)
     residuals = Residuals.of(ratings, sample.pairs, [sample.errors], less=1)
-    if isinstance(ratings, ShardedRatings) and not getattr(
-        left_out.model.likelihood, "is_bounded", False
-    ):
+    if isinstance(ratings, ShardedRatings) and not left_out.model.likelihood.is_bounded:
         # The training error of all shards shows how typical the client's sample of them is.
         own = ratings._local.values[sample.rows] - record.predictor.mean(sample.pairs)
         correction = record.history["train_rmse"].iloc[-1] / np.sqrt(np.mean(own**2))

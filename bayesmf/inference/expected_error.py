@@ -19,7 +19,7 @@ from bayesmf.model.model import Model
 from bayesmf.model.parts import State
 
 _FEEDBACK = 1.4
-"""A factor moves this much further than it would alone, since the factors other it follow.
+"""A factor moves this much further than it would alone, since those of the other side follow.
 Validation slices of real ratings ask for 1.2 to 1.6."""
 
 _MOST_RATINGS = 20_000
@@ -67,11 +67,8 @@ def _as_newcomers(record: Record, size: int) -> list[Residuals]:
             unknown = {f"{hidden}s": np.full_like(pairs.users[at], -1)}
             means = estimates.means(record, replace(pairs[at], **unknown))  # type: ignore[arg-type]
             seen = {f"{hidden}_counts": 0 * at, f"{known}_counts": counts[known][at]}
-            parts.append(
-                Residuals(
-                    errors := clipped_error(means, values[at], train.scale), errors**2, **seen
-                )
-            )
+            errors = clipped_error(means, values[at], train.scale)
+            parts.append(Residuals(errors, errors**2, **seen))
     return parts
 
 

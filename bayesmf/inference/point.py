@@ -245,7 +245,7 @@ def _iterates(
 
 def _predict(model: Model, state: State, pairs: Pairs) -> np.ndarray:
     """Predict with the compiled kernel, after giving unknown ids a last row: the prior's mean."""
-    if model.effects or getattr(model.likelihood, "is_bounded", False):
+    if model.effects or model.likelihood.is_bounded:
         return _predictor(model, state).mean(pairs)
     halves, positions = [], []
     for side, index in zip(model.sides, (pairs.users, pairs.items), strict=True):

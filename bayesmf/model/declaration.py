@@ -88,7 +88,7 @@ def _declare(model: Model, data: Data, extra: Extra) -> pm.Model:
         ratings = declared["rating_data"]
         if extra is not None:
             pm.Deterministic("extra_score", extra() + pt.zeros_like(ratings), dims="obs")
-        model.likelihood.declare(declared, scores(model, declared), observed=ratings, dims="obs")
+        model.likelihood.declare(declared, scores(model, declared), observed=ratings, dims=("obs",))
     return declared
 
 

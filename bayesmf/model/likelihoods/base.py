@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 
 from bayesmf.data import Ratings
+from bayesmf.data.levels import Scale
 from bayesmf.model.conditionals import Expansion
 from bayesmf.model.likelihoods.noise import Noise
 from bayesmf.model.likelihoods.predictive import Ends, Predictive
@@ -54,6 +55,9 @@ class Family(Part, ABC):
 
     has_latents: ClassVar[bool] = False
     """Whether `working` depends on the scores."""
+
+    is_bounded: ClassVar[bool] = False
+    """Whether the expected rating is held within the scale, so that `fitted` is only near it."""
 
     is_discrete: ClassVar[bool] = False
     """Whether PyMC takes its ratings as integers."""
@@ -106,6 +110,10 @@ class Family(Part, ABC):
     def log_density(self, state: State, ratings: np.ndarray, scores: Any, weight: Any) -> float:
         """Return that of all these ratings, under one draw."""
         return self.predictive(state, scores, weight).log_likelihood(ratings, None).sum(dtype=float)
+
+    def bounds(self, scale: Scale) -> Scale:
+        """Return the lowest and the highest possible rating, given the training ratings' scale."""
+        return scale
 
     def check(self, ratings: Ratings) -> None:
         """Refuse, by its row, a rating that cannot arise."""

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
 from scipy.special import expit, logit, ndtr, ndtri
@@ -82,9 +82,6 @@ class LocationScale(Family):
     jitter: float = 0.0
 
     has_latents = True
-
-    is_bounded: ClassVar[bool] = False
-    """Whether the expected rating stays within the scale, and so is not the location itself."""
 
     @abstractmethod
     def observe(self, model: Any, location: Any, sd: Any, **observed: Any) -> None:
