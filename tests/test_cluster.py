@@ -158,9 +158,8 @@ def test_the_objective_and_its_gradient_equal_the_local_ones(sharded, model):
         np.testing.assert_allclose(there, here, rtol=1e-11, atol=1e-9)
 
 
-@pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
-def test_the_fit_equals_the_local_one(sharded, model):
-    there, here = model.fit(sharded), model.fit(TRAIN)
+def test_the_fit_equals_the_local_one(fit, local):
+    there, here = fit, local
     assert there.status == here.status == "converged"
     assert there.score(TEST)["rmse"] == pytest.approx(here.score(TEST)["rmse"], abs=1e-4)
     pd.testing.assert_frame_equal(there.summary()[2:], here.summary()[2:], atol=1e-3)

@@ -30,34 +30,33 @@ def assert_same(found, expected):
         xr.testing.assert_equal(found.idata[group].to_dataset(), expected.idata[group].to_dataset())
 
 
-@pytest.fixture
-def killed(monkeypatch):
-    """Run a function that saves after so many of its chains' sweeps, and then dies."""
-    monkeypatch.setattr(checkpoint, "SECONDS", 0)
-    monkeypatch.setattr(checkpoint, "SHARE", np.inf)
+def always_due():
+    return patch.multiple(checkpoint, SECONDS=0, SHARE=np.inf)
 
-    def run(function, sweeps):
-        calls, save = itertools.count(1), checkpoint.Checkpoint.save_if_due
 
-        def dying(*args):
-            if next(calls) * RUN["chains"] >= sweeps:
-                save(*args)
-                raise Killed
+def killed(function, sweeps):
+    """Run a function that saves after so many sweeps, and then dies."""
+    calls, save = itertools.count(1), checkpoint.Checkpoint.save_if_due
 
-        with patch.object(checkpoint.Checkpoint, "save_if_due", dying), pytest.raises(Killed):
-            function()
+    def dying(*args):
+        if next(calls) >= sweeps:
+            save(*args)
+            raise Killed
 
-    return run
+    dies = patch.object(checkpoint.Checkpoint, "save_if_due", dying)
+    with always_due(), dies, pytest.raises(Killed):
+        function()
 
 
 @pytest.mark.parametrize("name", tiny.BUILT_IN)
 def test_more_draws_after_loading_are_those_of_a_longer_run(name, tmp_path):
-    model = tiny.MODELS[name]
-    short = model.sample(tiny.RATINGS, draws=9, tune=8, thin=2)
+    model, train = tiny.MODELS[name], tiny.ratings_of(name)
+    own = None if isinstance(model.likelihood, str) else model.likelihood
+    short = model.sample(train, draws=9, tune=8, thin=2)
     short.save(tmp_path / "model.nc")
-    again = bmf.load(tmp_path / "model.nc")._record
+    again = bmf.load(tmp_path / "model.nc", likelihood=own)._record
     found = model._resume(again, 6, None, None)  # some of these models are the tests' own
-    assert_same(found, model.sample(tiny.RATINGS, draws=15, tune=8, thin=2))
+    assert_same(found, model.sample(train, draws=15, tune=8, thin=2))
 
 
 def test_resuming_leaves_the_first_fit_as_it_was():
@@ -67,18 +66,25 @@ def test_resuming_leaves_the_first_fit_as_it_was():
 
 
 @pytest.mark.parametrize("sweeps", [3, 7, 8, 15])
-def test_a_killed_run_goes_on_by_the_same_call_or_from_its_file(sweeps, killed, tmp_path):
+def test_a_killed_run_goes_on_by_the_same_call_or_from_its_file(sweeps, tmp_path):
     def sample():
         return MODEL.sample(TRAIN, **RUN, checkpoint=tmp_path / "run.nc")
 
-    killed(sample, 2 * sweeps)
+    killed(sample, sweeps)
     left, expected = bmf.load(tmp_path / "run.nc"), MODEL.sample(TRAIN, **RUN)
     assert (left.status, left.idata["sampler_state"].attrs["sweeps"]) == ("interrupted", sweeps)
     assert_same(left.resume(), expected)
-    killed(sample, 2)  # it goes on, and does not start again
+    killed(sample, 1)  # it goes on, and does not start again
     assert bmf.load(tmp_path / "run.nc").idata["sampler_state"].attrs["sweeps"] == sweeps + 1
     assert_same(sample(), expected)
     assert_same(bmf.load(tmp_path / "run.nc"), expected)
+
+
+def test_saving_after_every_sweep_changes_no_draw(tmp_path):
+    model, run = bmf.AdaptivePMF(rank=2), {"draws": 2, "tune": 3}
+    with always_due():
+        found = model.sample(TRAIN, **run, checkpoint=tmp_path / "run.nc")
+    assert_same(found, model.sample(TRAIN, **run))
 
 
 def test_ctrl_c_can_be_taken_back(ctrl_c, monkeypatch):
@@ -111,9 +117,9 @@ def test_items_that_only_have_features_are_added_again():
     assert_same(found, MODEL.sample(train, **RUN | {"draws": 16}))
 
 
-def test_a_recommender_keeps_its_choices(killed, tmp_path):
+def test_a_recommender_keeps_its_choices(tmp_path):
     model = bmf.Recommender(rating_model=MODEL)
-    killed(lambda: model.sample(TRAIN, **RUN, checkpoint=tmp_path / "run.nc"), 24)
+    killed(lambda: model.sample(TRAIN, **RUN, checkpoint=tmp_path / "run.nc"), 12)
     found, expected = bmf.load(tmp_path / "run.nc").resume(), model.sample(TRAIN, **RUN)
     assert_same(found, expected)
     pd.testing.assert_frame_equal(found.recommend(n=3), expected.recommend(n=3))

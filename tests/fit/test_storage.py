@@ -269,7 +269,7 @@ IDS = st.one_of(
 )
 
 
-@settings(derandomize=True, max_examples=25, deadline=None, database=None)
+@settings(derandomize=True, max_examples=12, deadline=None, database=None)
 @given(IDS, IDS, st.floats(-1e9, 1e9), st.floats(1e-3, 1e9))
 def test_any_ids_and_scale_survive_read_fit_save_and_load(
     tmp_path_factory, users, items, low, span

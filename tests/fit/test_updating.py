@@ -32,8 +32,7 @@ def test_a_loaded_point_fit_reaches_a_refits_predictions(kind, tmp_path):
 @pytest.mark.parametrize(
     ("model", "steps"),
     [
-        *((kind(rank=8), 8) for kind in KINDS),
-        (bmf.AdaptivePMF(rank=8), 24),
+        *((kind(rank=8), 24 if kind is bmf.AdaptivePMF else 8) for kind in KINDS),
         (bmf.AdaptivePMF(rank=8, prior="full"), 1),
     ],
     ids=lambda x: x if isinstance(x, int) else type(x).__name__,
