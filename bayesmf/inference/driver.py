@@ -44,6 +44,9 @@ MANY = 400_000
 
 _SELECTING = Plan(draws=30, tune=30, chains=1, thin=1, progress=None)
 _CHECKING = Plan(draws=24, tune=16, chains=1, thin=1, progress=None, tuning=0)
+_METROPOLIS_THIN = 4
+"""Rows move slowly by Metropolis steps. Unthinned, a check's two halves would share their error."""
+
 _SELECTION_SWEEPS = 180
 """With one check, these are a third of the shortest default run's, and so a quarter of them all."""
 
@@ -355,6 +358,8 @@ def _checked_posterior(
     )
     last = last[[name for name, x in last.items() if name in model.hyperparameters or x.ndim == 1]]
     short = replace(_CHECKING, progress=plan.progress, client=plan.client)
+    if not model.likelihood.is_conjugate:
+        short = replace(short, draws=short.draws * _METROPOLIS_THIN, thin=_METROPOLIS_THIN)
     trial = partial(_chain_trial, selected.preset, short, last, rng, f"Checking {label}")
     plan = Plan.of(record, None) if STATE in record.groups else plan
     made = plan.chains * plan.sweeps - (plan.chains - 1) * (plan.tuning or 0)
