@@ -22,7 +22,7 @@ def gathered(fused: pm.Model) -> pm.Model:
         tau = pm.Gamma("noise_precision", 2, 2 * data["noise_spread"] ** 2)
 
         def block(name: str, dims: tuple[str, ...]) -> object:
-            ratio = pm.Data(f"{name}_ratio", data[f"{name}_precision_ratio"])
+            ratio = pm.Data(f"{name}_ratio", data[f"{name}_penalty"] * data[f"{name}_count_scale"])
             return pm.Normal(
                 name, 0, tau=tau * (ratio[:, None] if len(dims) == 2 else ratio), dims=dims
             )
