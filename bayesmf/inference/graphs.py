@@ -1,7 +1,6 @@
 """The PyTensor graphs of a PyMC model: their signatures, transforms and compiled densities."""
 
 import pickle
-import threading
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from functools import cache, cached_property, partial
 from hashlib import sha256
@@ -20,6 +19,7 @@ from pytensor.graph.traversal import toposort
 from bayesmf.kernels.linker import LoopLinker
 from bayesmf.kernels.simd import frozen
 from bayesmf.model.parts import State
+from bayesmf.runtime.threads import compiling
 
 # These graphs are tiny: interpreting them is far quicker than compiling them.
 INTERPRETED = Mode(linker="py", optimizer="minimum_compile")
@@ -55,7 +55,8 @@ class Transforms:
 
 
 def _interpret(value: Any, direction: Callable[..., Any], rv: Any) -> Callable[..., Any]:
-    return pytensor.function([value], direction(value, *rv.owner.inputs), mode=INTERPRETED)
+    with compiling:
+        return pytensor.function([value], direction(value, *rv.owner.inputs), mode=INTERPRETED)
 
 
 def signature(graphs: Sequence[Any], leaves: Collection[Any], *, typed: bool = False) -> str:
@@ -124,7 +125,7 @@ def _compile(inputs: list[Any], outputs: list[Any]) -> Function:
 
 
 def _call_pickled(graph: bytes, values: State) -> tuple[np.ndarray, ...]:
-    with _compiling:
+    with compiling:
         function = _unpickle(graph)
     return function(values)
 
@@ -135,13 +136,12 @@ def _unpickle(graph: bytes) -> Function:
 
 
 _densities: dict[Hashable, Density] = {}
-_compiling = threading.Lock()
 
 
 def cached(graphs: Sequence[Any], blockers: Sequence[Any], make: Callable[[], Density]) -> Density:
     """Return the density made for graphs that are like these down to ``blockers``, or make it."""
     key = signature(graphs, set(blockers), typed=True)
-    with _compiling:
+    with compiling:
         if key not in _densities:
             _densities[key] = make()
         return _densities[key]

@@ -19,6 +19,10 @@ from bayesmf.runtime.memory import cpu_limit
 
 _worker = threading.local()
 
+compiling = threading.RLock()
+"""Hold this to compile a graph. PyTensor changes the process's mode meanwhile, and two threads that
+overlapped would leave it changed."""
+
 
 def thread_count() -> int:
     """Return ``$BAYESMF_THREADS``, or else the number of cores that this process may use."""

@@ -102,6 +102,23 @@ def test_single_precision_in_pytensors_settings_changes_nothing():
         np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
+def test_chains_on_threads_share_a_likelihoods_compiled_prior_safely(monkeypatch):
+    def draws(count):
+        monkeypatch.setenv("BAYESMF_THREADS", str(count))
+        fit = bmf.PMF(rank=2, likelihood="negative_binomial").sample(TRAIN, draws=6, tune=4)
+        return fit.idata["posterior"]["alpha"]
+
+    monkeypatch.setattr("bayesmf.inference.gibbs.chains._WORTH_THREADS", 0)
+    mode, expected, interval = pytensor.config.mode, draws(1), sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        found = draws(2)
+    finally:
+        sys.setswitchinterval(interval)
+    assert pytensor.config.mode == mode
+    np.testing.assert_array_equal(found, expected)
+
+
 def test_an_upgrade_of_the_vector_code_alone_leaves_no_stale_kernel(tmp_path):
     skipped = shutil.ignore_patterns("__pycache__")
     shutil.copytree(Path(bmf.__file__).parent, tmp_path / "bayesmf", ignore=skipped)

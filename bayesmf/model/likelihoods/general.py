@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from importlib import import_module
+from threading import Lock
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -21,6 +22,7 @@ from bayesmf.model.conditionals import Expansion, update_scalar
 from bayesmf.model.likelihoods.base import Family, LogLikelihood, Working
 from bayesmf.model.likelihoods.predictive import Levels, Predictive
 from bayesmf.model.parts import State, pm
+from bayesmf.runtime.threads import compiling
 
 _KNOTS = 256
 """The most ratings that stand for them all, where a likelihood is sized."""
@@ -288,7 +290,16 @@ class _Unconstrained:
 
 
 def _interpreted(inputs: list[Any], outputs: list[Any]) -> Callable[..., Any]:
-    return pm.pytensorf.compile(inputs, outputs, mode="FAST_COMPILE", on_unused_input="ignore")
+    """Return a function that chains can share. PyTensor's own keeps its arguments in itself."""
+    options, lock = {"mode": "FAST_COMPILE", "on_unused_input": "ignore"}, Lock()
+    with compiling:
+        function = pm.pytensorf.compile(inputs, outputs, **options)
+
+    def call(*arguments: Any) -> Any:
+        with lock:
+            return function(*arguments)
+
+    return call
 
 
 @dataclass(frozen=True)

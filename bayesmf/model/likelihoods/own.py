@@ -14,6 +14,7 @@ from bayesmf.errors import DataError
 from bayesmf.model.conditionals import Expansion
 from bayesmf.model.likelihoods.general import General, symbolic_mean
 from bayesmf.model.parts import KINDS, pm, pt
+from bayesmf.runtime.threads import compiling
 
 GIVEN: ContextVar["Likelihood | None"] = ContextVar("likelihood", default=None)
 """The one that `load` was given, while it reads a file."""
@@ -76,7 +77,8 @@ class Likelihood:
                 "score, from its dist, such as pm.Poisson.dist(pm.math.exp(score))."
             )
         self._is_discrete = not rating.dtype.startswith("float")
-        self._check_link()
+        with compiling:
+            self._check_link()
 
     def _check_link(self) -> None:
         score, parameters, rating = self._graph
@@ -134,7 +136,7 @@ class Likelihood:
             return None, Lock()
         inputs = [value, score, *parameters.values()]
         # PyMC's checks would make every rating impossible as soon as one score overflowed.
-        with pm.Model(check_bounds=False, model=None):
+        with compiling, pm.Model(check_bounds=False, model=None):
             return pm.pytensorf.compile(inputs, outputs, on_unused_input="ignore"), Lock()
 
     def _call(
