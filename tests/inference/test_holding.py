@@ -51,8 +51,8 @@ def test_a_held_value_is_the_average_of_its_last_draws():
     last = model.sample(TRAIN, tune=110, draws=10, chains=1, hyperparameters="sampled")
     last = last.idata["posterior"].isel(chain=0)
     np.testing.assert_allclose(held["user_bias_power"], last["user_bias_power"].mean(), atol=1e-6)
-    logs = np.log(last["item_factors_precision"]).mean("draw")
-    np.testing.assert_allclose(held["item_factors_precision"], np.exp(logs), rtol=1e-5)
+    variances = (1 / last["item_factors_precision"]).mean("draw")
+    np.testing.assert_allclose(held["item_factors_precision"], 1 / variances, rtol=1e-5)
 
 
 def test_a_run_with_nothing_to_tune_or_no_warm_up_does_not_claim_to_hold():

@@ -66,7 +66,7 @@ class Chain:
             count = min(AVERAGED, 1 + plan.tuning // 10)
             for name in model.hyperparameters if 0 <= plan.tuning - self.sweeps < count else ():
                 value = self.at.values[name]
-                value = np.log(value) if _is_scale(model, name) else value
+                value = 1 / value if _is_precision(model, name) else value
                 self.averages[name] = self.averages.get(name, 0) + value / count
         if self.sweeps > plan.tune and (self.sweeps - plan.tune) % plan.thin == 0:
             self.keep(store)
@@ -74,7 +74,7 @@ class Chain:
     def forked(self, plan: Plan) -> list["Chain"]:
         """Return the plan's chains, which start from this one's tuned values."""
         whole, model = self.at.whole(), self.at.model
-        held = {x: np.exp(y) if _is_scale(model, x) else y for x, y in self.averages.items()}
+        held = {x: 1 / y if _is_precision(model, x) else y for x, y in self.averages.items()}
         values, chains = whole.values | held, []
         scatter = plan.chains > 1 and plan.tune - self.sweeps >= _RECOVERY
         for rng in map(np.random.default_rng, self.rng.integers(2**63, size=plan.chains)):
@@ -99,11 +99,13 @@ class Chain:
             array[draw] = array[2 * draw + 1]
 
 
-def _is_scale(model: Model, name: str) -> bool:
-    """Return whether each entry is a positive size, which is averaged in logs."""
-    return name.endswith(("_precision", "_shape")) and "other_factor" not in model.dims.get(
-        name, ()
-    )
+def _is_precision(model: Model, name: str) -> bool:
+    """Return whether each entry is one over a variance.
+
+    It is the variances that are averaged. Any other mean is lower, and makes intervals too narrow.
+    """
+    is_matrix = "other_factor" in model.dims.get(name, ())
+    return name.endswith(("_precision", "_shape")) and not is_matrix
 
 
 def group_of(model: Model, plan: Plan, chains: list[Chain]) -> xr.Dataset | None:
