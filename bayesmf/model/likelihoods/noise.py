@@ -67,7 +67,7 @@ class Noise(Part):
     def start(self, user: Side) -> State:
         state = {"noise_precision": np.array(self.hyperprior.sd**-2)}
         for side in self.sides:
-            state[self.shape(side)] = np.array(10.0)
+            state[self.shape(side)] = np.array(max(10.0, 1.2 * self.least_shape))
             state[self.weight(side)] = np.ones(user.named(side).size)
         return state
 

@@ -55,7 +55,7 @@ class Student(LocationScale):
         pm.CustomDist("rating", *parameters, **student, **observed)
 
     def start(self) -> State:
-        return {"nu": np.array(10.0)}
+        return {"nu": np.array(max(10.0, 1.2 * self.least_nu))}
 
     def augment(
         self, state: State, ratings: np.ndarray, location: Any, sd: Any, rng: Any
