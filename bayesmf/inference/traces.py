@@ -118,7 +118,7 @@ def draws_in(model: Model, trace: xr.DataTree) -> Draws:
     if abs(predicted - ratings.values[rows].mean()) > ratings._sd / 2:
         raise DataError(
             f"These draws predict a mean of {predicted:.3g} for ratings whose mean is "
-            f"{ratings._mean:.3g}. Their chains have not exact, or had another likelihood. "
+            f"{ratings._mean:.3g}. Their chains have not settled, or had another likelihood. "
             f"{_SWAPPED}"
         )
     return draws

@@ -1,7 +1,4 @@
-"""The Ops of `graph` as gathers and scatters, for JAX, whose compiler fuses those itself.
-
-This is a rewrite that only PyTensor's JAX mode applies, so it does not import JAX.
-"""
+"""The kernels of `products` as PyTensor Ops, with their gradients."""
 
 import inspect
 import zlib
@@ -19,6 +16,11 @@ from bayesmf.kernels import products, simd
 
 
 def register(sampled_dot: Any, sparse_dot: Any, pair_sum: Any) -> None:
+    """Give JAX the Ops as gathers and scatters, which its compiler fuses itself.
+
+    This is a rewrite that only PyTensor's JAX mode applies, so it does not import JAX.
+    """
+
     @node_rewriter([sampled_dot, sparse_dot, pair_sum])
     def gathered(_: Any, node: Any) -> list[Any]:
         if node.op == sampled_dot:

@@ -22,6 +22,7 @@ from bayesmf.model.parts import Data, Part, State
 class Design:
     """A sparse matrix, with a row for each member of a side and a column for each of ``axis``.
 
+    Its entries are ``matrix[rows, columns] = values``. Row ``i`` is that of ``side.ids[i]``.
     Products take a ``power`` of its entries: their squares carry variances and curvatures.
     """
 
@@ -77,6 +78,10 @@ class MeanFunction(Part, ABC):
 
     `Model.with_mean` gives it the ``side`` whose rows it shifts, and the ``prior`` of its weights:
     one Gaussian at zero, with independent entries.
+
+    A subclass needs a ``kind`` and `design_of`, whose ``axis`` is an ``Axis(name, size)`` of the
+    weights. A preset takes it in its ``_model(train)``, as
+    ``super()._model(train).with_mean("user", Yours(), Diagonal)``.
     """
 
     side: Any = field(default=None, kw_only=True)

@@ -56,7 +56,9 @@ class Effect(Term, ABC):
     """``coefficients[group] * value``: a grouped effect, a covariate, or a slope for each group.
 
     The coefficients are the variable ``name``, and share a learned variance. A subclass needs a
-    ``kind``, its ``columns`` and `design`. A preset takes it by `Model.with_effect`.
+    ``kind``, its ``columns`` and `design`. ``pairs.columns`` then has an array for each of those:
+    ``"user"`` or ``"item"`` for the ids, ``"time"``, or a column of the context. A preset takes it
+    in its ``_model(train)``, as ``super()._model(train).with_effect(Yours(name, groups), sd)``.
     """
 
     name: str

@@ -37,6 +37,9 @@ _ANY_SCORE = np.sinh(np.linspace(-20, 20, 81))
 class General(Family):
     """``rating ~ distribution(score, **parameters)``, where each parameter is a number.
 
+    A subclass needs a ``kind``, `distribution`, `frozen` and `derivatives`, and ``is_discrete`` for
+    whole numbers. Any ``parameters`` also need `parameter_priors`.
+
     Attributes
     ----------
     knots, knot_scores
@@ -64,7 +67,11 @@ class General(Family):
 
     @abstractmethod
     def derivatives(self, ratings: np.ndarray, score: np.ndarray, **parameters: Any) -> Expansion:
-        """Return the `Expansion`, whose value may leave out terms that have no score in them."""
+        """Return each log-likelihood, its derivative in the score, and minus its second.
+
+        The first may leave out terms that have no score in them. The last only shapes proposals, so
+        anything positive and near it will do.
+        """
 
     def parameter_priors(self) -> dict[str, Any]:
         """Return the PyMC distribution of each of its ``parameters``."""

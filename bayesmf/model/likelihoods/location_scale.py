@@ -83,19 +83,28 @@ class LocationScale(Family):
 
     has_latents = True
 
+    def __init_subclass__(cls) -> None:
+        """Each engine reads another of these, so one alone would give them different models."""
+        if "observe" in vars(cls) and not {"augment", "around"} <= vars(cls).keys():
+            raise TypeError(f"{cls.__name__} must define augment and around to match observe.")
+        super().__init_subclass__()
+
     @abstractmethod
     def observe(self, model: Any, location: Any, sd: Any, **observed: Any) -> None:
-        """Like `declare`."""
+        """Add any variables of its own to the PyMC model, and then ``"rating"``, as observed."""
 
     @abstractmethod
     def augment(
         self, state: State, ratings: np.ndarray, location: Any, sd: Any, rng: Any
     ) -> Working:
-        """Like `working`, in rating units: ``target ~ Normal(location, sd**2 / weight)``."""
+        """Return ``Working(target, weight)``, where ``target ~ Normal(location, sd**2 / weight)``.
+
+        Draw the latent variables behind those or, if ``rng`` is None, take their expectations.
+        """
 
     @abstractmethod
     def around(self, state: State, location: np.ndarray, sd: np.ndarray) -> Predictive:
-        """Like `predictive`."""
+        """Return the distribution of new ratings, which may subclass `NormalPredictive`."""
 
     def warped(self, ratings: Any) -> Any:
         """Return the locations that these ratings stand for."""

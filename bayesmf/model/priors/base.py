@@ -122,7 +122,9 @@ class Prior(Part):
     """How a block's rows lie around the sum of their mean functions.
 
     A subclass needs a ``kind``, `declare` and `new_row`. If it has variables of its own, it also
-    needs `start`, `statistics`, `update` and any `dims`. A preset lists it in `Model.of`.
+    needs `start`, `statistics`, `update` and any `dims`. Name those by `key`. The size to expect
+    of an entry is ``block.hyperprior.sd``, which `declare` reads as ``model[self.key("spread")]``.
+    A subclass of `AdaptivePMF` takes it by returning it from ``_prior(block)``.
 
     This class itself stands for a prior of which a file in format 1 or 2 kept only the means.
     """
