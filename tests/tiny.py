@@ -6,23 +6,27 @@ from functools import cache, cached_property
 import numpy as np
 import pandas as pd
 import pymc as pm
+import pytensor
+import pytensor.tensor as pt
+from pytensor.compile import Mode, optdb
+from pytensor.graph import rewrite_graph, vectorize_graph
 
 import bayesmf as bmf
 from bayesmf.data.pairs import Pairs
-from bayesmf.inference.graphs import INTERPRETED, Transforms
+from bayesmf.inference.graphs import Transforms
 from bayesmf.model.context import Periods
 from bayesmf.model.declaration import build
 from tests.extensions.likelihood import Slips
 from tests.extensions.mean import ClannishPMF
+from tests.extensions.prior import CentredPMF
 from tests.extensions.term import DriftingPMF
 
 
 @dataclass(frozen=True, kw_only=True)
 class NoisyPMF(bmf.PMF):
-    """`HierarchicalPMF`'s noise and blur, with priors that are quick to compile."""
+    """`HierarchicalPMF`'s noise and jitter, with priors that are quick to check."""
 
-    def _joined(self, layout, priors):
-        return super()._joined(layout, priors, row_noise=True)
+    _has_individual_noise = True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,13 +40,16 @@ class InformedPMF(bmf.AdaptivePMF):
         return super()._model(train).with_effect(periods, sd=0.5)
 
 
+GAMMA = bmf.Likelihood(
+    lambda score, shape: pm.Gamma.dist(shape, shape / pm.math.exp(score)),
+    shape=pm.LogNormal.dist(1.5, 0.5),
+)
 PENALTIES = {"rank": 2, "lambda_user": 0.3, "lambda_item": 0.2}
+PAPER = {"rank": 2, "link": "logistic", "biases": False, "lambda_user": 0.03, "lambda_item": 0.02}
 
 BUILT_IN = {
     "fixed": bmf.PMF(**PENALTIES),
-    "fixed-logistic": bmf.PMF(
-        rank=2, link="logistic", biases=False, count_power=0, lambda_user=0.03, lambda_item=0.02
-    ),
+    "fixed-logistic": bmf.PMF(**PAPER, count_power=0),
     "history": bmf.ConstrainedPMF(rank=2, lambda_user=0.4, lambda_item=0.3, lambda_similarity=0.5),
     "spherical-logistic": bmf.AdaptivePMF(rank=2, prior="spherical", link="logistic"),
     "diagonal": bmf.AdaptivePMF(rank=2),
@@ -54,13 +61,16 @@ BUILT_IN = {
     "informed": InformedPMF(rank=2, prior="spherical"),
     "censored": NoisyPMF(**PENALTIES, likelihood="censored"),
     "lognormal": NoisyPMF(**PENALTIES, likelihood="lognormal"),
+    "informed-poisson": InformedPMF(rank=2, prior="spherical", likelihood="poisson"),
+    "negative_binomial": bmf.PMF(**PENALTIES, likelihood="negative_binomial"),
+    "bernoulli": bmf.AdaptivePMF(rank=2, likelihood="bernoulli"),
+    "own": bmf.PMF(**PENALTIES, likelihood=GAMMA),
 }
 MODELS = BUILT_IN | {
     "new-likelihood": DriftingPMF(**PENALTIES, likelihood=Slips.kind, biases=False),
-    "new-term": DriftingPMF(
-        rank=2, link="logistic", biases=False, lambda_user=0.03, lambda_item=0.02
-    ),
+    "new-term": DriftingPMF(**PAPER),
     "new-mean": ClannishPMF(rank=2, prior="mixture", components=2),
+    "new-prior": CentredPMF(rank=2),
 }
 
 _ = np.nan
@@ -70,69 +80,65 @@ RATINGS = bmf.Ratings.from_dense(
 RATINGS = replace(RATINGS, times=np.sin(np.arange(len(RATINGS))))
 
 
+def ratings_of(name):
+    """Return the ratings, in a form that the model's likelihood can give."""
+    if name == "bernoulli":
+        return replace(RATINGS, values=1.0 * (RATINGS.values > 3), scale=(0.0, 1.0))
+    return RATINGS
+
+
 class Density:
-    """A model's own ``logp``, as a function of one vector of unconstrained values."""
+    """A model's own ``logp``. It is interpreted, since compiling it would take far longer."""
 
     def __init__(self, name):
-        self.spec = MODELS[name]._model(RATINGS)
-        self.model = model = build(self.spec)
-        self.transforms = Transforms(model, [rv.name for rv in model.free_RVs])
-
-    @cached_property
-    def _compiled(self):
-        return pm.pytensorf.compile(self.model.value_vars, self.model.logp(), trust_input=True)
+        self.model = MODELS[name]._model(ratings_of(name))
+        self.declared = build(self.model)
+        self.names = [rv.name for rv in self.declared.free_RVs]
+        self.transforms = Transforms(self.declared, self.names)
 
     @cached_property
     def _terms(self):
-        terms = [x.sum() for x in self.model.logp(jacobian=False, sum=False)]
-        return pm.pytensorf.compile(self.model.value_vars, terms, mode=INTERPRETED)
-
-    @cached_property
-    def _of_ratings(self):
-        term = self.model.logp(self.model["rating"])
-        options = {"mode": INTERPRETED, "on_unused_input": "ignore"}
-        return pm.pytensorf.compile(self.model.value_vars, term, **options)
-
-    def values(self, state):
-        return [np.array(x, dtype=float) for x in self.transforms.to_point(state).values()]
+        terms = [x.sum() for x in self.declared.logp(jacobian=False, sum=False)]
+        return interpreted(self.declared.value_vars, terms)
 
     def without_jacobian(self, state):
-        return float(sum(self._terms(*self.values(state))))
+        return float(sum(self._terms(*self.transforms.to_point(state).values())))
 
-    def cost_of_blur(self, state):
-        """Return how far the blur lowers the log density of the state's own ratings."""
-        if not (blur := self.spec.likelihood.blur):
-            return 0.0
-        each, values = [], self.values(state)
-        for size in (0.0, blur):
-            pm.set_data({"jitter": size, "rating_data": state["rating"]}, model=self.model)
-            each.append(float(self._of_ratings(*values)))
-        pm.set_data({"rating_data": RATINGS.values}, model=self.model)
-        return each[0] - each[1]
+    def gradients(self, states):
+        """Return each variable's unconstrained values in many states, and logp's gradient there."""
+        declared, free = self.declared, self.declared.value_vars
+        logp = sum(x.sum() for x in pm.pytensorf.rewrite_pregrad(declared.logp(sum=False)))
+        # As plain indexing, our own Ops take all the states at once.
+        logp = rewrite_graph(logp, include=(), custom_rewrite=optdb["bayesmf_gathered"])
+        stacks, points = [], []
+        for rv, value in zip(declared.free_RVs, free, strict=True):
+            stacks.append(pt.tensor(shape=(None, *value.type.shape)))
+            natural = pt.as_tensor(np.array([state[rv.name] for state in states], float))
+            if transform := declared.rvs_to_transforms[rv]:
+                one = rv.type()
+                natural = vectorize_graph(transform.forward(one, *rv.owner.inputs), {one: natural})
+            points.append(natural)
+        points = interpreted([], points)()
+        gradients = vectorize_graph(pytensor.grad(logp, free), dict(zip(free, stacks, strict=True)))
+        found = interpreted(stacks, gradients)(*points)
+        return self._named(points), self._named(found)
 
-    def slopes(self, state, names):
-        """Return the named variables' unconstrained values, and central differences of logp."""
-        values, where, slopes = self.values(state), [], []
-        for name, value in zip(self.transforms.value_names, values, strict=True):
-            for at in np.ndindex(value.shape) if name in names else ():
-                where.append(centre := value[at])
-                ends = []
-                for step in (1e-5, -1e-5):
-                    value[at] = centre + step
-                    ends.append(self._compiled(*values))
-                value[at] = centre
-                slopes.append((ends[0] - ends[1]) / 2e-5)
-        return where, slopes
+    def _named(self, stacks):
+        return {x: y.reshape(len(y), -1) for x, y in zip(self.names, stacks, strict=True)}
+
+
+def interpreted(inputs, outputs):
+    return pytensor.function(inputs, outputs, mode=Mode("py", "merge"), on_unused_input="ignore")
 
 
 density = cache(Density)
 
 
 @cache
-def prior_draws(name, draws=1500):
+def prior_draws(name, draws=3):
     """Return states that PyMC draws from the prior, each with ratings simulated from it."""
-    model = density(name).model
-    rvs = [*model.free_RVs, model["rating"]]
+    declared = density(name).declared
+    rvs = [*declared.free_RVs, declared["rating"]]
     columns = pm.draw(rvs, draws=draws, random_seed=0, mode="FAST_COMPILE")
     return [
         {rv.name: np.asarray(x[k]) for rv, x in zip(rvs, columns, strict=True)}

@@ -1,13 +1,16 @@
-"""A whole new likelihood: one rating in ten has three times the noise."""
+"""Two new likelihoods: one that latent variables make Gaussian, and one that has only a logp."""
 
 from dataclasses import dataclass
 
 import numpy as np
 import pymc as pm
-from bayesmf.model.description import PARTS
+from scipy import stats
 from scipy.special import expit, log_ndtr
 
-from bayesmf.model.likelihoods.base import Likelihood, Working
+from bayesmf.model.conditionals import Expansion
+from bayesmf.model.likelihoods.base import Working
+from bayesmf.model.likelihoods.general import General
+from bayesmf.model.likelihoods.location_scale import LocationScale
 from bayesmf.model.likelihoods.predictive import NormalPredictive
 
 SHARE, WIDER = 0.1, 3.0
@@ -45,21 +48,37 @@ class SlipPredictive(NormalPredictive):
         return NormalPredictive(self.expected, self.noise * scale).sample(rng)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Slips(Likelihood):
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Slips(LocationScale):
+    """One rating in ten has three times the noise."""
+
     kind = "slips"
 
-    def declare(self, model, location, sd, **observed):
+    def observe(self, model, location, sd, **observed):
         pm.CustomDist("rating", location, sd, dist=simulate, logp=logp, **observed)
 
-    def working(self, state, ratings, location, sd, rng=None):
+    def augment(self, state, ratings, location, sd, rng):
         squares = ((ratings - location) / sd) ** 2
         slip = expit(np.log(SHARE / (1 - SHARE) / WIDER) + squares * (1 - WIDER**-2) / 2)
         slip = slip if rng is None else rng.random(slip.shape) < slip
         return Working(ratings, 1 - slip * (1 - WIDER**-2))
 
-    def predictive(self, state, location, sd):
+    def around(self, state, location, sd):
         return SlipPredictive(location, sd)
 
 
-PARTS.append(Slips)
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Waits(General):
+    """``rating ~ Exponential(mean=exp(score))``."""
+
+    kind = "waits"
+
+    def distribution(self, score):
+        return pm.Exponential.dist(scale=pm.math.exp(score))
+
+    def frozen(self, score):
+        return stats.expon(scale=np.exp(score))
+
+    def derivatives(self, ratings, score):
+        ratio = ratings * np.exp(-score)
+        return Expansion(-score - ratio, ratio - 1, ratio)

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import numpy as np
-from bayesmf.model.description import PARTS
 
 import bayesmf as bmf
 from bayesmf.model.terms import Effect
@@ -16,9 +15,6 @@ class Drift(Effect):
 
     def design(self, pairs):
         return (pairs.columns["item"] % 2).astype(np.int32), pairs.columns["time"].astype(float)
-
-
-PARTS.append(Drift)
 
 
 @dataclass(frozen=True, kw_only=True)

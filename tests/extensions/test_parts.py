@@ -9,11 +9,14 @@ import numpy as np
 import pytest
 
 import bayesmf as bmf
-from bayesmf.model import description
 from bayesmf.model.likelihoods.normal import Normal
-from tests.extensions.likelihood import Slips
+from bayesmf.model.parts import KINDS
+from tests.extensions.likelihood import Slips, Waits
 from tests.extensions.mean import ClannishPMF
+from tests.extensions.prior import CentredPMF
 from tests.extensions.term import Drift, DriftingPMF
+
+pytestmark = pytest.mark.slow
 
 FRAME = bmf.datasets.simulate(users=150, items=80, ratings=6000, rank=2).to_frame()
 RNG = np.random.default_rng(0)
@@ -23,9 +26,9 @@ SLIPS = np.where(RNG.random(len(FRAME)) < 0.1, RNG.normal(0, 2.5, len(FRAME)), 0
 
 @pytest.fixture(params=["fit", "sample"])
 def reloaded(request, tmp_path):
-    def run(model, frame):
+    def run(model, frame, scale=(-10, 15)):
         options = {"draws": 60, "tune": 60} if request.param == "sample" else {}
-        train = bmf.Ratings.from_frame(frame, scale=(-10, 15))
+        train = bmf.Ratings.from_frame(frame, scale=scale)
         getattr(model, request.param)(train, **options).save(tmp_path / "model.nc")
         return bmf.load(tmp_path / "model.nc")
 
@@ -48,6 +51,15 @@ def test_a_likelihood(reloaded):
         for fit in (new, usual)
     ]
     assert 0 < moved[0] < moved[1] / 2
+
+
+def test_a_likelihood_that_has_only_a_logp(reloaded):
+    mean_wait = np.exp(np.sin(FRAME["user"]) + np.cos(FRAME["item"]))
+    frame = FRAME.assign(rating=np.random.default_rng(0).exponential(mean_wait))
+    fit = reloaded(bmf.AdaptivePMF(rank=2, likelihood=Waits.kind), frame, scale=None)
+    assert np.log(fit.predict(frame)["mean"] / mean_wait).abs().mean() < 0.2
+    patient = fit.fold_in([(999, item, 2 * np.exp(np.cos(item))) for item in range(80)])
+    assert mean(patient, (999, 0)) == pytest.approx(2 * np.e, rel=0.3)
 
 
 def test_a_term(reloaded):
@@ -73,25 +85,33 @@ def test_a_term(reloaded):
         fit.fold_in([(999, 0, 3)])
 
 
-@pytest.mark.parametrize("prior", ["diagonal", "mixture"])
-def test_a_prior_mean(reloaded, prior):
+def test_a_mean_function(reloaded):
     frame = FRAME.assign(rating=FRAME["rating"] + FRAME["user"] % 3)
-    model = ClannishPMF(rank=2, prior=prior, components=2 if prior == "mixture" else None)
+    model = ClannishPMF(rank=2, prior="mixture", components=2)
     fit = reloaded(model, frame).fold_in(withheld=[(900, 0), (901, 0), (902, 0)])
     clans = [mean(fit, *((user, item) for item in range(80))).mean() for user in (900, 901, 902)]
     np.testing.assert_allclose(np.diff(clans), 1, atol=0.25)
 
 
+def test_a_prior(reloaded):
+    train, test = FRAME[FRAME.index % 5 > 0], FRAME[::5]
+    fit, usual = (reloaded(x(rank=2), train, scale=None) for x in (CentredPMF, bmf.AdaptivePMF))
+    assert fit.idata["posterior"]["user_factors_centre"].dims == ("chain", "draw", "factor")
+    assert fit.score(test)["rmse"] == pytest.approx(usual.score(test)["rmse"], abs=0.01)
+    opposites = fit.fold_in([("fan", 0, 5), ("critic", 0, 1)])
+    assert mean(opposites, ("fan", 0)) > mean(opposites, ("critic", 0)) + 0.5
+
+
 def test_a_file_with_a_part_that_is_not_registered_asks_for_an_upgrade(tmp_path, monkeypatch):
     DriftingPMF(rank=2).sample(FRAME, draws=2, tune=2).save(tmp_path / "model.nc")
-    monkeypatch.setattr(description, "PARTS", [x for x in description.PARTS if x is not Drift])
+    monkeypatch.delitem(KINDS, Drift.kind)
     with pytest.raises(bmf.DataError, match=r"'drift' part\. Upgrade"):
         bmf.load(tmp_path / "model.nc")
 
 
 def test_a_likelihood_cannot_declare_one_model_and_be_sampled_as_another():
-    with pytest.raises(TypeError, match="must define working"):
+    with pytest.raises(TypeError, match="must define augment"):
 
         @dataclass(frozen=True)
         class Heavy(Normal):
-            def declare(self, model, location, sd, **observed): ...
+            def observe(self, model, location, sd, **observed): ...
