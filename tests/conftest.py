@@ -8,10 +8,6 @@ import matplotlib as mpl
 import pytest
 
 
-def pytest_addoption(parser):
-    parser.addoption("--exhaustive", action="store_true", help="also run the tests so marked")
-
-
 def pytest_configure(config):
     gc.set_threshold(50_000)  # as the command line does
     if hasattr(config, "workerinput"):  # the workers already take every core
@@ -20,9 +16,7 @@ def pytest_configure(config):
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
-def pytest_collection_modifyitems(config, items):
-    if not config.getoption("exhaustive"):
-        items[:] = [x for x in items if not x.get_closest_marker("exhaustive")]
+def pytest_collection_modifyitems(items):
     # Slow files start first, so that the workers finish together.
     slow = {x.path for x in items if x.get_closest_marker("slow")}
     items.sort(key=lambda x: x.path not in slow)

@@ -1,25 +1,51 @@
-"""The sampler's moves keep the distribution that the PyMC model declares."""
+"""Every move of every model keeps the distribution that the PyMC model declares."""
 
+import numpy as np
 import pytest
 
-from tests.inference.exactness import LIMIT, against_logp, geweke, models
+from bayesmf.inference.gibbs import draws, sides, translation
+from bayesmf.model.conditionals import metropolis
+from tests.inference.exactness import against_logp
 from tests.tiny import MODELS
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(autouse=True)
-def every_move(monkeypatch):
+def _every_shift(monkeypatch):
     """So few ratings would otherwise not be worth all the moves."""
-    monkeypatch.setattr("bayesmf.inference.gibbs.trades.WELL_RATED", 0)
-
-
-@pytest.mark.parametrize("name", models("fixed", "hierarchical"))
-def test_each_conditional_agrees_with_the_models_logp(name):
-    worst = against_logp(name)
-    assert max(worst.values()) < LIMIT, worst
+    monkeypatch.setattr(translation, "WELL_RATED", 0)
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_sweeps_preserve_the_joint_distribution(name):
-    assert geweke(name) < LIMIT
+def test_each_move_agrees_with_the_models_logp(name):
+    assert against_logp(name) == {}
+
+
+def uncorrected(rows, approximate, rng, exact):
+    """Take every proposal, as if the likelihood were conjugate."""
+    return approximate(rows).step(rows, None, np.zeros(len(rows)))[0], np.ones(len(rows), bool)
+
+
+def overconfident(rows, approximate, rng, exact):
+    """Count the ratings twice in the test."""
+
+    def doubled(at):
+        found = approximate(at)
+        found.log_likelihood *= 2
+        return found
+
+    return metropolis(rows, doubled, rng, exact)
+
+
+@pytest.mark.parametrize(
+    ("module", "broken", "name", "move"),
+    [
+        (sides, uncorrected, "negative_binomial", "draw_side"),
+        (draws, overconfident, "new-term", "draw_effect"),
+    ],
+    ids=["rows", "an effect"],
+)
+def test_a_broken_metropolis_step_is_noticed(module, broken, name, move, monkeypatch):
+    monkeypatch.setattr(module, "metropolis", broken)
+    assert move in {move for _, move, _ in against_logp(name)}
