@@ -10,7 +10,7 @@ import bayesmf as bmf
 from bayesmf.baselines import RBM, Biases, GlobalMean, ItemMean, MaxMargin, Popular
 from bayesmf.data.pairs import Pairs
 from bayesmf.fit.record import ErrorProfile
-from bayesmf.inference import audit
+from bayesmf.inference import driver
 from bayesmf.inference.baseline import FittedBiases
 from bayesmf.inference.expected_error import _profile
 from bayesmf.inference.holdout import Residuals
@@ -53,15 +53,16 @@ def test_the_means_expect_their_exact_leave_one_out_error():
         assert expected_rmse(model.fit(SMALL)) == pytest.approx(exact, rel=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::bayesmf.FitWarning")
 def test_leaving_out_of_factors_moves_predictions_as_refitting_does(monkeypatch):
     samples = []
 
-    def note(self, record, left_out, *_):
+    def note(record, left_out, *_):
         samples.append(left_out.sample(record.factor_model))
         return record
 
-    monkeypatch.setattr(audit.Audit, "point", note)
+    monkeypatch.setattr(driver, "_checked_point", note)
     model, rows = bmf.PMF(rank=2, lambda_user=0.3, lambda_item=0.3), np.arange(0, 500, 10)
     model.fit(SMALL)
     fitted = samples[0].fitted[rows]
@@ -70,6 +71,7 @@ def test_leaving_out_of_factors_moves_predictions_as_refitting_does(monkeypatch)
     assert guessed @ exact / (guessed @ guessed) == pytest.approx(1, abs=0.25)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model",
     [Biases(), bmf.PMF(), bmf.ConstrainedPMF(), bmf.AdaptivePMF(), bmf.HierarchicalPMF()],
@@ -83,6 +85,7 @@ def test_it_is_right_on_average(model, users):
     assert expected_rmse(fit) == pytest.approx(fit.score(test)["rmse"], rel=0.06)
 
 
+@pytest.mark.slow
 def test_a_fit_that_all_but_interpolates_does_not_expect_to():
     with pytest.warns(bmf.FitWarning, match="worse than"):
         fit = bmf.PMF(lambda_user=0.002, lambda_item=0.002).fit(TRAIN, tol=0.1)
@@ -94,24 +97,26 @@ def test_a_planted_profile_is_recovered():
     rng, planted = np.random.default_rng(0), ErrorProfile(0.6, 1.5, 3.0, 0.8, 10.0)
     users, items = (2 ** rng.uniform(0, 9, (2, 200_000))).astype(int) - 1
     variance = 0.6 + 1.5 * 3 / (3 + users) + 0.8 * 10 / (10 + items)
-    misses = Residuals(rng.normal(0, np.sqrt(variance)), users, items)
-    found = _profile(misses).at(users, items) * misses.rmse**2
+    errors = rng.normal(0, np.sqrt(variance))
+    residuals = Residuals(errors, errors**2, users, items)
+    found = _profile(residuals).at(users, items) * residuals.rmse**2
     np.testing.assert_allclose(found, variance, rtol=0.03)
     np.testing.assert_allclose(planted.at(users, items), variance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model",
     [Biases(), bmf.AdaptivePMF(rank=5), bmf.WSNM(rank=8), RBM(hidden=10), MaxMargin(rank=5)],
     ids=lambda model: type(model).__name__,
 )
-@pytest.mark.parametrize("side", ["user", "item"])
-def test_a_newcomer_gets_the_larger_error_that_it_has(model, side):
-    frame, new = TRAIN.to_frame(), TEST.to_frame().assign(**{side: -1 - np.arange(len(TEST))})
-    fit = model.fit(frame)
-    errors = fit.predict(new)["mean"] - new["rating"]
-    assert np.mean(sds(fit, new) ** 2) == pytest.approx(np.mean(errors**2), rel=0.2)
-    assert np.all(sds(fit, new) > sds(fit, TEST.to_frame()))
+def test_a_newcomer_gets_the_larger_error_that_it_has(model):
+    fit = model.fit(TRAIN.to_frame())
+    for side in ("user", "item"):
+        new = TEST.to_frame().assign(**{side: -1 - np.arange(len(TEST))})
+        errors = fit.predict(new)["mean"] - new["rating"]
+        assert np.mean(sds(fit, new) ** 2) == pytest.approx(np.mean(errors**2), rel=0.2)
+        assert np.all(sds(fit, new) > sds(fit, TEST.to_frame()))
 
 
 def test_a_baseline_for_lists_expects_more_error_on_a_new_item():
@@ -137,6 +142,7 @@ def test_compare_scores_each_rating_with_its_own_error():
     assert row["n_cold"] == np.sum(~(predicted["known_user"] & predicted["known_item"])) > 0
 
 
+@pytest.mark.slow
 def test_among_newcomers_the_more_accurate_fit_ranks_first():
     frame = bmf.datasets.simulate(ratings=30_000).to_frame()
     later = (frame["user"] % 3 == 0) | (frame.index % 20 == 0)

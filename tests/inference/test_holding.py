@@ -24,6 +24,7 @@ def constants(fit):
     return {name for name, x in posterior.items() if np.all(x == x[0, 0].data)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "train", "some"),
     [
@@ -45,6 +46,7 @@ def test_every_model_that_learns_priors_holds_them_and_nothing_else(model, train
     assert "held" not in repr(sampled) + sampled.diagnose().message
 
 
+@pytest.mark.slow
 def test_a_held_value_is_the_average_of_its_last_draws():
     model = bmf.HierarchicalPMF(rank=2)
     held = model.sample(TRAIN, tune=150, draws=1).idata["posterior"].isel(chain=0, draw=0)
@@ -103,8 +105,9 @@ def test_the_sizes_of_yes_or_no_answers_are_in_their_units_and_not_the_latent_on
     assert np.linalg.norm(sizes) == pytest.approx(chances.std(), rel=0.15)
 
 
+@pytest.mark.slow
 def test_a_default_run_that_release_aef822e_left_goes_on_by_the_same_call(tmp_path, monkeypatch):
-    monkeypatch.setattr("bayesmf.presets.base.needs_more", lambda _: False)
+    monkeypatch.setattr("bayesmf.inference.driver.needs_more", lambda _: False)
     path = shutil.copy(Path(__file__).parents[1] / "saved/checkpoints/format-2.nc", tmp_path)
     old = bmf.load(path)
     train = bmf.Ratings.from_dense([[5, 4, 1, 2], [4, 5, 2, 1], [1, 2, 5, 4], [3, 3, 4, 5]])

@@ -41,13 +41,14 @@ for kind, options in [
 """)
 
 
-@pytest.mark.parametrize("sampler", ["numpyro", "blackjax"])
-def test_its_posterior_is_that_of_gibbs(sampler):
-    run(f"""
+def test_the_posteriors_of_its_samplers_are_that_of_gibbs():
+    run("""
 model = bmf.ConstrainedPMF(rank=1, lambda_user=0.5, lambda_item=0.5)
-with model.build(train):
-    trace = pm.sample(500, tune=300, chains=2, nuts_sampler="{sampler}", random_seed=0,
-                      progressbar=False, compute_convergence_checks=False)
-fits = model.from_trace(train, trace), model.sample(train, draws=400)
-np.testing.assert_allclose(*(fit.predict(train)["mean"] for fit in fits), atol=0.15)
+gibbs = model.sample(train, draws=400).predict(train)["mean"]
+for sampler in ("numpyro", "blackjax"):
+    with model.build(train):
+        trace = pm.sample(1000, tune=300, chains=1, nuts_sampler=sampler, random_seed=0,
+                          progressbar=False, compute_convergence_checks=False)
+    found = model.from_trace(train, trace).predict(train)["mean"]
+    np.testing.assert_allclose(found, gibbs, atol=0.15, err_msg=sampler)
 """)

@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numba
 import numpy as np
 import pytest
-from bayesmf.inference.optimize import compiled, objective
 from numba.core import event
 
 import bayesmf as bmf
-from bayesmf.inference.point import Problem
+from bayesmf.inference import graphs, objective
+from bayesmf.inference.point import Loss
 from bayesmf.runtime import progress
 
 TRAIN, TEST = bmf.datasets.simulate(seed=0).split()
@@ -26,6 +26,7 @@ def planted(rank=2, noise=0.1):
     return users, items, bmf.Ratings.from_dense(seen, scale=(-20, 20))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model",
     [
@@ -47,6 +48,7 @@ def test_planted_factors_are_recovered(model):
     assert np.std(users - design @ np.linalg.lstsq(design, users)[0]) < 0.05
 
 
+@pytest.mark.slow
 def test_adaptation_learns_the_noise_and_drops_unused_factors():
     fit = bmf.AdaptivePMF(rank=8).fit(planted(noise=0.3)[2])
     posterior = fit.idata["posterior"].to_dataset().squeeze()
@@ -55,6 +57,7 @@ def test_adaptation_learns_the_noise_and_drops_unused_factors():
     assert np.sum(sizes > 0.02 * sizes.max()) == 2
 
 
+@pytest.mark.slow
 def test_the_fit_is_the_optimum_of_the_papers_objective():
     model = bmf.PMF(
         rank=3, link="logistic", biases=False, count_power=0, lambda_user=0.3, lambda_item=0.2
@@ -69,6 +72,7 @@ def test_the_fit_is_the_optimum_of_the_papers_objective():
     np.testing.assert_allclose(pull.T @ u, 0.2 * v, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [bmf.PMF(rank=4), bmf.ConstrainedPMF(rank=4)], ids=type)
 def test_sgd_finds_what_lbfgs_finds(model):
     slow, quick = model.fit(TRAIN, optimizer="sgd", batch_size=2000), model.fit(TRAIN)
@@ -77,6 +81,7 @@ def test_sgd_finds_what_lbfgs_finds(model):
     assert quick.history["objective"].is_monotonic_decreasing
 
 
+@pytest.mark.slow
 def test_sgd_trains_the_history_weights_under_the_papers_weak_penalties():
     paper = {"rank": 4, "link": "logistic", "biases": False, "count_power": 0}
     weak = dict.fromkeys(("lambda_user", "lambda_item", "lambda_similarity"), 0.002)
@@ -87,6 +92,7 @@ def test_sgd_trains_the_history_weights_under_the_papers_weak_penalties():
     assert fit.idata["posterior"]["user_factors_history"].std() > 0.01
 
 
+@pytest.mark.slow
 def test_factors_that_only_fit_outliers_are_dropped():
     pairs, rng = (
         bmf.datasets.simulate(users=3000, items=1500, ratings=15_000).to_frame(),
@@ -108,12 +114,14 @@ def test_the_zero_saddle_is_left():
     np.testing.assert_allclose(fit.to_dense(), [[5, 1], [1, 5]], atol=0.1)
 
 
+@pytest.mark.slow
 def test_a_gap_is_not_fitted_as_zero():
     ratings = bmf.Ratings.from_dense([[2, 4], [4, np.nan]], scale=(0, 10))
     model = bmf.PMF(rank=1, biases=False, link="identity", lambda_user=1e-6, lambda_item=1e-6)
     assert model.fit(ratings).predict([(1, 1)])["mean"].item() == pytest.approx(8, abs=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["lbfgs", "sgd"])
 def test_validation_stops_the_fit_at_its_best(optimizer):
     model = bmf.PMF(rank=20, lambda_user=1e-3, lambda_item=1e-3)
@@ -135,6 +143,7 @@ def test_a_penalty_that_leaves_no_factors_is_reported():
         assert bmf.PMF(rank=3, lambda_user=100, lambda_item=100).fit(TRAIN).status == "collapsed"
 
 
+@pytest.mark.slow
 def test_joint_adaptation_collapses_unless_it_is_stopped():
     model = bmf.AdaptivePMF(rank=4, adapt="joint")
     assert model.fit(TRAIN).status == "early_stopped"
@@ -154,7 +163,7 @@ def test_an_objective_that_is_not_finite_raises(monkeypatch):
 
 @pytest.mark.parametrize("presses", [1, 2])
 def test_ctrl_c_returns_the_fit_so_far(monkeypatch, presses, ctrl_c):
-    monkeypatch.setattr(Problem, "refresh", ctrl_c(Problem.refresh, call=3, presses=presses))
+    monkeypatch.setattr(Loss, "refresh", ctrl_c(Loss.refresh, call=3, presses=presses))
     with pytest.warns(bmf.FitWarning, match="unfinished"):
         fit = bmf.PMF(rank=3).fit(TRAIN, tol=0)
     assert (fit.status, len(fit.history)) == ("interrupted", 11 - presses)
@@ -169,19 +178,21 @@ def test_the_bar_is_shown_only_on_request(capsys):
     assert "PMF" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_new_data_and_options_compile_nothing():
     bmf.ConstrainedPMF(rank=3).fit(TRAIN)
     known, other = (
-        len(compiled._densities),
+        len(graphs._densities),
         bmf.datasets.simulate(users=70, items=90, ratings=3000, seed=5),
     )
     with event.install_recorder("numba:compile") as recorded:
         bmf.ConstrainedPMF(rank=7, lambda_user=0.2, history_power=1).fit(
             other.with_withheld([(-1, -1)])
         )
-    assert (len(compiled._densities), recorded.buffer) == (known, [])
+    assert (len(graphs._densities), recorded.buffer) == (known, [])
 
 
+@pytest.mark.slow
 def test_no_array_of_ratings_x_rank_or_users_x_items_is_made():
     ratings, model = (
         bmf.datasets.simulate(users=3000, items=3000, ratings=600_000),
@@ -196,6 +207,7 @@ def test_no_array_of_ratings_x_rank_or_users_x_items_is_made():
     assert peak < 8 * len(ratings) * 64 / 2
 
 
+@pytest.mark.slow
 def test_fits_in_threads_do_not_disturb_each_other():
     def fit(seed):
         return bmf.AdaptivePMF(rank=3).fit(TRAIN, seed=seed).score(TEST)["rmse"]
@@ -204,6 +216,7 @@ def test_fits_in_threads_do_not_disturb_each_other():
         assert list(pool.map(fit, range(3))) == [fit(seed) for seed in range(3)]
 
 
+@pytest.mark.slow
 def test_another_process_gets_the_same_fit_from_text_ids_and_compiles_nothing():
     code = """
 import bayesmf as bmf

@@ -7,6 +7,8 @@ import pytest
 
 import bayesmf as bmf
 
+pytestmark = pytest.mark.slow
+
 TRAIN = bmf.datasets.simulate(users=8, items=6, ratings=40)
 
 

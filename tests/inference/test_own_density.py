@@ -1,14 +1,15 @@
 """Compiled code is shared only between models whose densities are the same."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 import pymc as pm
 import pytest
-from bayesmf.model.description import PARTS
 
 import bayesmf as bmf
 from bayesmf.model.likelihoods.normal import Normal
+from bayesmf.model.parts import KINDS
+
+pytestmark = pytest.mark.slow
 
 TRAIN = bmf.datasets.simulate(users=30, items=20, ratings=300)
 
@@ -17,19 +18,17 @@ def simulate(location, sd, size):
     return pm.Normal.dist(location, sd, size=size)
 
 
-def shifted(by, **how):
-    @dataclass(frozen=True, kw_only=True)
+def define_shifted(by, **how):
+    @dataclass(frozen=True, eq=False, kw_only=True)
     class Shifted(Normal):
-        kind: ClassVar[str] = "shifted"
-        working, predictive = Normal.working, Normal.predictive
+        kind = "shifted"
+        augment, around = Normal.augment, Normal.around
 
-        def declare(self, model, location, sd, **observed):
+        def observe(self, model, location, sd, **observed):
             def logp(value, location, sd):
                 return pm.logp(pm.Normal.dist(location + by, sd), value)
 
             pm.CustomDist("rating", location, sd, logp=logp, **how, **observed)
-
-    return Shifted
 
 
 @pytest.mark.filterwarnings("ignore::bayesmf.FitWarning")
@@ -37,10 +36,10 @@ def shifted(by, **how):
 def test_each_logp_is_compiled_for_itself(how):
     means = []
     for by in (0.25, 0.75):
-        PARTS.append(shifted(by, **how))
+        define_shifted(by, **how)
         try:
             fit = bmf.PMF(rank=1, likelihood="shifted").fit(TRAIN)
             means.append(fit.predict(TRAIN)["mean"].mean())
         finally:
-            PARTS.pop()
+            del KINDS["shifted"]
     assert means[0] - means[1] == pytest.approx(0.5, abs=0.05)

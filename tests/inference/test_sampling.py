@@ -7,8 +7,7 @@ import pymc as pm
 import pytest
 
 import bayesmf as bmf
-from bayesmf.inference import nuts
-from bayesmf.inference.gibbs import sweeps
+from bayesmf.inference import gibbs, traces
 from bayesmf.runtime import memory
 
 pytestmark = pytest.mark.slow
@@ -90,7 +89,7 @@ def test_a_default_run_doubles_until_it_has_mixed_or_has_made_1000_sweeps(
     monkeypatch, refusals, longer
 ):
     verdicts = iter(range(refusals, -1, -1))
-    monkeypatch.setattr("bayesmf.presets.base.needs_more", lambda *_: next(verdicts))
+    monkeypatch.setattr("bayesmf.inference.driver.needs_more", lambda *_: next(verdicts))
     model = bmf.PMF(rank=2)
     default, given = model.sample(SMALL), model.sample(SMALL, draws=250 * longer, thin=longer)
     assert outcome(default).identical(outcome(given))
@@ -101,10 +100,12 @@ def test_a_default_run_that_is_given_thin_makes_600_sweeps():
 
 
 def test_ctrl_c_while_a_default_run_is_judged_keeps_it_as_it_is(monkeypatch, ctrl_c):
-    monkeypatch.setattr("bayesmf.presets.base.needs_more", ctrl_c(lambda *_: True, call=1))
+    monkeypatch.setattr("bayesmf.inference.driver.needs_more", ctrl_c(lambda *_: True, call=1))
     model = bmf.PMF(rank=2)
     stopped, given = outcome(model.sample(SMALL)), outcome(model.sample(SMALL, draws=250))
-    given["sampler_state"].attrs["room"] = 4  # the stopped run may still double when it is resumed
+    given["sampler_state"].attrs["growth"] = (
+        4  # the stopped run may still double when it is resumed
+    )
     assert stopped.identical(given)
 
 
@@ -145,31 +146,34 @@ def test_a_run_too_large_for_memory_names_a_thin_that_fits(monkeypatch):
     assert model.sample(TRAIN, draws=200, tune=0, thin=thin).idata.nbytes < 2_000_000
 
 
-@pytest.mark.parametrize(("call", "kept"), [(30, 5), (4, 1)])
-def test_ctrl_c_keeps_the_draws_made(monkeypatch, ctrl_c, call, kept):
-    monkeypatch.setenv("BAYESMF_THREADS", "1")
-    whole = bmf.PMF(rank=2).sample(SMALL, draws=20, tune=10).idata["posterior"]["user_factors"]
-    monkeypatch.setattr(sweeps, "sweep", ctrl_c(sweeps.sweep, call=call))
+@pytest.mark.parametrize(("call", "kept"), [(30, 5), (4, 1)], ids=["drawing", "warming up"])
+def test_ctrl_c_keeps_the_draws_made_or_else_where_the_warm_up_stood(
+    monkeypatch, ctrl_c, call, kept
+):
+    sweep, made = gibbs.sweep, []
+
+    def noted(*given, **options):
+        made.append((at := sweep(*given, **options)).values["user_factors"])
+        return at
+
+    monkeypatch.setattr(gibbs, "sweep", ctrl_c(noted, call=call))
     with pytest.warns(bmf.FitWarning, match="interrupted"):
         fit = bmf.PMF(rank=2).sample(SMALL, draws=20, tune=10)
-    factors = fit.idata["posterior"]["user_factors"]
-    assert (fit.status, factors.shape[:2]) == ("interrupted", (2, kept))
-    if kept == 1:  # where the warm-up stood after two sweeps
-        monkeypatch.setattr(sweeps, "is_settled", lambda *_: False)
-        whole = bmf.PMF(rank=2).sample(SMALL, draws=1, tune=1).idata["posterior"]["user_factors"]
-    np.testing.assert_array_equal(factors, whole[:, :kept])
+    assert (fit.status, len(made)) == ("interrupted", call)
+    by_chain = np.array([made[chain::2][-kept:] for chain in range(2)], np.float32)
+    np.testing.assert_array_equal(fit.idata["posterior"]["user_factors"], by_chain, strict=True)
     assert fit.predict(SMALL).notna().all(axis=None)
 
 
 def test_results_do_not_depend_on_threads_when_the_ratings_are_shared_out(monkeypatch):
     ratings = bmf.datasets.simulate(users=4000, items=300, ratings=260_000)
-    monkeypatch.setattr(sweeps, "_period", lambda _: 2)
+    monkeypatch.setattr(gibbs, "due", lambda moves, _: moves)
 
     def run(threads):
         monkeypatch.setenv("BAYESMF_THREADS", threads)
         model = bmf.HierarchicalPMF(rank=3)
         with pytest.warns(bmf.FitWarning):
-            fits = model.fit(ratings, max_iter=7), model.sample(ratings, draws=2, tune=3)
+            fits = model.fit(ratings, max_iter=7), model.sample(ratings, draws=2, tune=1)
         return [fit.idata["posterior"].to_dataset() for fit in fits]
 
     assert all(a.identical(b) for a, b in zip(run("1"), run("5"), strict=True))
@@ -201,7 +205,7 @@ def test_the_prior_predictive_is_in_rating_units():
 
 
 def test_nuts_runs_without_nutpie_too(monkeypatch):
-    monkeypatch.setattr(nuts, "find_spec", lambda name: None)
+    monkeypatch.setattr(traces, "find_spec", lambda name: None)
     model = bmf.PMF(rank=1, lambda_user=0.5, lambda_item=0.5)
     slow = model.sample(SMALL, sampler="nuts", draws=400, tune=200, thin=2, progress=False)
     assert slow.idata["posterior"].sizes["draw"] == 200

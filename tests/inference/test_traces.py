@@ -5,9 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 import pymc as pm
+import pytensor
 import pytest
 
 import bayesmf as bmf
+
+pytestmark = pytest.mark.slow
 
 TRAIN, TEST = bmf.datasets.simulate(users=60, items=40, ratings=1500, rank=2, seed=0).split()
 MODEL = bmf.AdaptivePMF(rank=2)
@@ -57,7 +60,12 @@ def test_an_added_term_is_used_where_it_is_known(extended, tmp_path):
         found = fit.to_arviz(size=None)["log_likelihood"]["rating"]
     assert days[1] - days[0] == pytest.approx(0.5, abs=0.1)
     with MODEL.build(LIFTED, extra_score=lambda: pm.Normal("lift", 0, 0.5) * WEEKEND):
-        exact = pm.compute_log_likelihood(extended, extend_inferencedata=False, progressbar=False)
+        exact = pm.compute_log_likelihood(
+            extended,
+            extend_inferencedata=False,
+            progressbar=False,
+            compile_kwargs={"mode": "FAST_COMPILE"},
+        )
     np.testing.assert_allclose(found, exact["rating"], atol=1e-3)
 
 
@@ -105,13 +113,13 @@ def test_a_trace_of_something_else_is_refused(trace):
 )
 def test_a_trace_under_a_swapped_likelihood_is_refused(name, dist, message):
     model = bmf.PMF(rank=2)
-    with model.build(TRAIN) as built:
+    with model.build(TRAIN) as built, pytensor.config.change_flags(mode="FAST_COMPILE"):
         old = built.named_vars.pop("rating")
         built.observed_RVs.remove(old)
         del built.rvs_to_values[old], built.named_vars_to_dims["rating"]
         mean = pm.math.exp(1 + built["offset"] + np.zeros(len(TRAIN)))
         built.register_rv(dist(mean), name, observed=TRAIN.values, dims="obs")
-        step = pm.Metropolis(compile_kwargs={"mode": "FAST_COMPILE"}, blocked=True)
+        step = pm.Metropolis(blocked=True)
         trace = pm.sample(5, tune=0, chains=1, step=step, initvals={"offset": 0.2}, **QUIET)
     with pytest.raises(bmf.DataError, match=message):
         model.from_trace(TRAIN, trace)

@@ -7,6 +7,8 @@ from scipy.special import digamma, gammaln
 
 import bayesmf as bmf
 
+pytestmark = pytest.mark.slow
+
 TRAIN = bmf.datasets.simulate(users=40, items=30, ratings=900, rank=2, seed=3)
 AT, Y = (TRAIN.user_index, TRAIN.item_index), (TRAIN.values - 1) / 4
 RATED = np.zeros((40, 30))

@@ -19,6 +19,7 @@ def posterior():
     return bmf.AdaptivePMF(rank=2).sample(TRAIN, tune=50, draws=250)
 
 
+@pytest.mark.slow
 def test_planted_effects_are_recovered_in_rating_units():
     for fit in (posterior(), bmf.PMF(rank=2).fit(TRAIN)):
         found = fit.summary()["mean"]
@@ -33,6 +34,7 @@ def test_a_covariate_that_is_constant_for_an_item_mixes_like_any_other():
     assert min(sizes["price_slope"], sizes["wait_slope"]) > 250
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::bayesmf.DataWarning")
 def test_a_table_of_test_ratings_keeps_its_context():
     fit, model = posterior(), bmf.PMF(rank=2)

@@ -53,6 +53,7 @@ def test_a_long_tail_and_a_rare_flag_are_not_wild():
     MODEL.sample(BY_FEATURES.with_features(items=films), tune=1, draws=2, chains=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("units", [lambda x: x, lambda x: pd.to_datetime(x, unit="s")])
 def test_times_with_gaps_are_learned_saved_and_folded_in(tmp_path, units):
     frame = BY_TIME.to_frame()
@@ -69,6 +70,7 @@ def test_times_with_gaps_are_learned_saved_and_folded_in(tmp_path, units):
         pd.testing.assert_frame_equal(loaded.predict(asked), fit.predict(asked))
 
 
+@pytest.mark.slow
 def test_a_recommender_reads_gaps_among_dates_as_it_does_among_numbers(tmp_path):
     clicks = bmf.datasets.simulate(users=80, items=40, ratings=1200).to_frame()[["user", "item"]]
     days = pd.Series(np.random.default_rng(0).integers(300, size=len(clicks)))

@@ -31,12 +31,14 @@ def test_the_planted_visits_are_recovered():
     assert sds.filter(regex="item|shared").max() < 0.1
 
 
+@pytest.mark.slow
 def test_a_point_fit_learns_them_too():
     fit = bmf.PMF(rank=2, time=True).fit(TRAIN)
     assert fit.status == "converged"
     assert fit.score(TEST)["rmse"] < 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("units", [lambda x: x / 4 + 1e6, lambda x: x.astype("datetime64[s]")])
 def test_units_do_not_matter(units):
     train, test = (replace(x, times=units(x.times)) for x in (TRAIN, TEST))

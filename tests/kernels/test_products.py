@@ -63,7 +63,8 @@ def test_first_and_second_derivatives_match_finite_differences():
         (lambda b: graph.pair_sum(b, rows, columns, 5), [right]),
         (gradient, [left, right]),
     ]:
-        verify_grad(function, point, rng=np.random.default_rng(0), mode="FAST_COMPILE")
+        with pytensor.config.change_flags(mode="FAST_COMPILE"):
+            verify_grad(function, point, rng=np.random.default_rng(0), mode="FAST_COMPILE")
 
 
 def test_pieces_cover_every_row_once():

@@ -7,14 +7,12 @@ from functools import partial
 import numpy as np
 import pandas as pd
 import pytest
-from bayesmf.inference.trials import corner
 
 import bayesmf as bmf
 from bayesmf.cli import main
 from bayesmf.data import splits
-from bayesmf.inference import contest
-from bayesmf.inference.gibbs import sweeps
-from bayesmf.inference.selection import shortlist
+from bayesmf.inference import driver, gibbs
+from bayesmf.inference.selection import corner, select, shortlist
 from tests.models.planted import amounts, ratings
 
 pytestmark = pytest.mark.slow
@@ -71,46 +69,38 @@ def test_shared_noise_is_one_level_and_a_given_noise_is_kept():
 
 
 def scripted(*sds):
-    """Run a contest among forms whose errors have these sds. Return it, and each one's trials."""
-    train = ratings(lambda score, noise: noise, shape=(100, 100))
-    train, calls = replace(train, scale=(-99, 99)), []
-    known = np.zeros((100, 100))
-    known[train.user_index, train.item_index] = train.values
-    specs = {}
+    """Select among forms whose errors have these sds, or that predict zero if one is None.
 
-    def form(k, kept):
-        specs[spec := bmf.PMF(rank=1)._model(kept)] = k
-        return spec
+    Return the winner's number, what is said of it, and how many trials each form had.
+    """
+    train = replace(ratings(lambda score, noise: noise, shape=(100, 100)), scale=(-99, 99))
+    known, calls = np.zeros((100, 100)), []
+    known[train.users[train.user_index], train.items[train.item_index]] = train.values
 
-    def engine(spec, pairs, rng):
-        calls.append(k := specs[spec])
-        return [known[pairs.users, pairs.items] + rng.normal(0, sds[k], len(pairs))]
+    def trial(form, rng, kept, pairs):
+        calls.append(k := form["likelihood"])
+        truth = known[kept.users[pairs.users], kept.items[pairs.items]]
+        return [0 * truth if sds[k] is None else rng.normal(truth, sds[k])]
 
-    verdict = contest.contest(train, [partial(form, k) for k in range(len(sds))], engine)
-    return verdict, np.bincount(calls).tolist()
+    forms = [{"likelihood": k} for k in range(len(sds))]
+    form, said = select(train, forms, lambda *given: partial(trial, *given), np.inf)
+    return form["likelihood"], said, np.bincount(calls).tolist()
 
 
 def test_a_clear_loser_leaves_early_and_its_excess_is_reported():
-    verdict, trials = scripted(2, 1, 1)
-    assert (verdict.winner, trials) == (1, [1, 4, 4])
-    np.testing.assert_allclose(verdict.excess, [1, 0, 0], atol=0.15)
-    assert scripted(1, 2)[1] == [1, 1]
+    winner, said, trials = scripted(2, 1, 1)
+    assert (winner, trials) == (1, [1, 4, 4])
+    np.testing.assert_allclose(np.array(re.findall(r"(\S+)%", said), float), [100, 0], atol=15)
+    assert scripted(1, 2)[2] == [1, 1]
 
 
 def test_forms_that_predict_alike_need_one_trial_each():
-    train, calls = KINDS["normal"], []
-
-    def engine(spec, pairs, rng):
-        calls.append(spec)
-        return [np.zeros(len(pairs))]
-
-    assert contest.contest(train, [bmf.PMF(rank=1)._spec] * 2, engine).winner == 0
-    assert len(calls) == 2
+    assert scripted(None, None)[::2] == (0, [1, 1])
 
 
 def test_the_earlier_form_wins_unless_it_is_clearly_worse():
-    assert scripted(1.002, 1, 1)[0].winner == 0
-    assert scripted(1.1, 1)[0].winner == 1
+    assert scripted(1.002, 1, 1)[0] == 0
+    assert scripted(1.1, 1)[0] == 1
 
 
 @pytest.mark.parametrize("method", ["fit", "sample"])
@@ -136,15 +126,15 @@ def test_without_trials_the_first_form_is_taken_and_the_fit_says_why(monkeypatch
     assert few.model == replace(AUTO, likelihood="ordinal", noise="individual")
     assert "too few for trials" in repr(few)
 
-    def diverge(*_):
+    def diverge(*_, **__):
         raise bmf.FitError("It diverged.")
 
-    monkeypatch.setattr(contest, "run_gibbs", diverge)
+    monkeypatch.setattr(driver, "run_gibbs", diverge)
     assert "trials of other forms failed. It diverged." in repr(AUTO.sample(STARS, **SHORT))
 
 
 def test_ctrl_c_in_a_trial_stops_the_fit(ctrl_c, monkeypatch):
-    monkeypatch.setattr(sweeps, "sweep", ctrl_c(sweeps.sweep, call=3))
+    monkeypatch.setattr(gibbs, "sweep", ctrl_c(gibbs.sweep, call=3))
     with pytest.raises(KeyboardInterrupt):
         AUTO.sample(STARS, **SHORT)
 

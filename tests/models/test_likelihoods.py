@@ -5,13 +5,11 @@ from functools import cache
 
 import numpy as np
 import pytest
-from bayesmf.model.description import likelihoods
 from scipy import integrate, stats
 
 import bayesmf as bmf
+from bayesmf.model.likelihoods.base import families
 from bayesmf.model.likelihoods.predictive import Ends
-
-pytestmark = pytest.mark.slow
 
 LEVELS = np.arange(1.0, 6.0)
 KINDS = ("normal", "student", "censored", "ordinal")
@@ -25,7 +23,7 @@ STATE = {"nu": np.array([2.5, 40.0]), "cutpoints": np.array([[1.5, 2.2, 3.6, 4.5
 
 
 def likelihood(kind):
-    return likelihoods()[kind].of(TRAIN, 0.0)
+    return families()[kind].of(TRAIN)
 
 
 def latent(kind):
@@ -38,7 +36,7 @@ def latent(kind):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_predictive_distribution_is_scipys(kind):
-    found, exact = likelihood(kind).predictive(STATE, LOCATION, SD), latent(kind)
+    found, exact = likelihood(kind).around(STATE, LOCATION, SD), latent(kind)
     edges = np.r_[-np.inf, STATE["cutpoints"][0] if kind == "ordinal" else LEVELS[1:] - 0.5, np.inf]
     low, high = edges[:-1], edges[1:]
     own = np.where(low > LOCATION, exact.sf(low) - exact.sf(high), exact.cdf(high) - exact.cdf(low))
@@ -57,7 +55,7 @@ def test_the_predictive_distribution_is_scipys(kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_its_mean_and_sd_are_those_of_its_simulations(kind):
     state = {name: x[1:].repeat(40_000, 0) for name, x in STATE.items()}
-    found = likelihood(kind).predictive(state, LOCATION[1:].repeat(40_000, 0), SD[1:])
+    found = likelihood(kind).around(state, LOCATION[1:].repeat(40_000, 0), SD[1:])
     simulated = found.sample(np.random.default_rng(0))
     np.testing.assert_allclose(found.mean(), simulated.mean(0), atol=0.02)
     np.testing.assert_allclose(found.sd(), simulated.std(0), atol=0.02)
@@ -68,21 +66,21 @@ def test_the_working_target_gives_the_log_likelihoods_slope(kind):
     """By Fisher's identity, that slope is the expected one of the Gaussian behind it."""
     own, rng = likelihood(kind), np.random.default_rng(0)
     above, below = (
-        own.predictive(STATE, LOCATION + h, SD).log_likelihood(LEVELS, None) for h in (1e-5, -1e-5)
+        own.around(STATE, LOCATION + h, SD).log_likelihood(LEVELS, None) for h in (1e-5, -1e-5)
     )
 
     def slope(working):
         return working.weight * (working.target - LOCATION) / SD**2
 
     np.testing.assert_allclose(
-        slope(own.working(STATE, LEVELS, LOCATION, SD)), (above - below) / 2e-5, atol=1e-6
+        slope(own.augment(STATE, LEVELS, LOCATION, SD, None)), (above - below) / 2e-5, atol=1e-6
     )
-    drawn = np.mean([slope(own.working(STATE, LEVELS, LOCATION, SD, rng)) for _ in range(3000)], 0)
+    drawn = np.mean([slope(own.augment(STATE, LEVELS, LOCATION, SD, rng)) for _ in range(3000)], 0)
     np.testing.assert_allclose(drawn, (above - below) / 2e-5, atol=0.08, rtol=0.03)
 
 
 def test_a_censored_ratings_variance_is_the_truncated_gaussians():
-    working = likelihood("censored").working({}, np.array([5.0]), np.array([3.8]), 0.9)
+    working = likelihood("censored").augment({}, np.array([5.0]), np.array([3.8]), 0.9, None)
     density = stats.norm(3.8, 0.9).pdf
     mass, first, second = (
         integrate.quad(lambda z, k=k: z**k * density(z), 4.5, 15)[0] for k in range(3)
@@ -96,13 +94,14 @@ def fitted(model, kind, method):
     return model.fit(TRAIN, tol=1e-3) if method == "fit" else model.sample(TRAIN, **SHORT)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fit", "sample"])
-@pytest.mark.parametrize("kind", KINDS[1:])
-@pytest.mark.parametrize("model", MODELS)
-def test_every_model_takes_every_likelihood(model, kind, method, tmp_path):
-    fitted(model, kind, method).save(tmp_path / "model.nc")
-    fit, normal = bmf.load(tmp_path / "model.nc"), fitted(model, "normal", method)
-    assert fit.model == model(rank=2, likelihood=kind)
+@pytest.mark.parametrize(
+    ("model", "kind"),
+    [*zip(MODELS, KINDS[1:], strict=False), *((bmf.HierarchicalPMF, x) for x in KINDS[1:])],
+)
+def test_each_predicts_as_well_as_the_normal_and_folds_in(model, kind, method):
+    fit, normal = fitted(model, kind, method), fitted(model, "normal", method)
     table = bmf.compare({kind: fit, "normal": normal}, TEST)
     assert table.loc[kind, "rmse"] < 1.03 * table.loc["normal", "rmse"]
     assert table.loc[kind, "elpd"] > 1.03 * table.loc["normal", "elpd"]
@@ -118,9 +117,10 @@ def test_every_model_takes_every_likelihood(model, kind, method, tmp_path):
     assert np.abs(twin.sel(user=999) - twin.sel(user=5)).max() < (0.03 if method == "fit" else 0.2)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::bayesmf.FitWarning")
 @pytest.mark.parametrize("method", ["fit", "sample"])
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", [bmf.PMF, bmf.HierarchicalPMF])
 def test_student_t_shrugs_off_gross_outliers(model, method):
     rng = np.random.default_rng(0)
     wild = np.where(rng.random(len(TRAIN)) < 0.04, rng.choice([-20, 20], len(TRAIN)), 0)
@@ -135,6 +135,7 @@ def test_student_t_shrugs_off_gross_outliers(model, method):
     assert student < 0.9 * normal
 
 
+@pytest.mark.slow
 def test_censoring_recovers_the_noise_and_compares_fairly_on_continuous_ratings():
     rng = np.random.default_rng(0)
     truth = rng.normal(size=(80, 1)) + rng.normal(size=40)

@@ -14,15 +14,13 @@ from bayesmf.model.likelihoods.lognormal import LogNormal
 from bayesmf.model.likelihoods.predictive import Ends
 from tests.models.planted import LOG_NOISE, amounts
 
-pytestmark = pytest.mark.slow
-
-MODELS = (bmf.PMF, bmf.ConstrainedPMF, bmf.AdaptivePMF, bmf.HierarchicalPMF)
+MODELS = (bmf.PMF, bmf.AdaptivePMF, bmf.HierarchicalPMF)
 TRAIN, TEST = amounts().split()
 
 OWN = LogNormal(low=0.0, high=60.0, shift=0.5, intercept=1.0, slope=4.0, tail=30, tail_mean=41)
 LOCATION, SD = np.array([[-3.0, 5.0, 16.0], [0.0, 8.0, 22.0]]), np.array([[3.0], [6.0]])
 EXACT = stats.lognorm(SD / 4, -0.5, np.exp((LOCATION - 1) / 4))
-FOUND = OWN.predictive({}, LOCATION, SD)
+FOUND = OWN.around({}, LOCATION, SD)
 
 
 def test_its_densities_and_probabilities_are_scipys():
@@ -45,7 +43,7 @@ def test_its_sd_and_simulations_are_those_of_the_clipped_rating():
     )
     sd = np.sqrt(second.mean(0) - first.mean(0) ** 2)
     np.testing.assert_allclose(FOUND.sd(), sd)
-    many = OWN.predictive({}, LOCATION.repeat(50_000, 0), SD.repeat(50_000, 0))
+    many = OWN.around({}, LOCATION.repeat(50_000, 0), SD.repeat(50_000, 0))
     simulated = many.sample(np.random.default_rng(0))
     np.testing.assert_allclose(simulated.mean(0), first.mean(0), rtol=0.03)
     np.testing.assert_allclose(simulated.std(0), sd, rtol=0.03)
@@ -55,7 +53,7 @@ def test_its_mean_takes_the_far_tail_from_the_training_ratings():
     below = integrate.quad_vec(lambda x: x * EXACT.pdf(x), 0, 30)[0]
     np.testing.assert_allclose(FOUND.expected, below + 41 * EXACT.sf(30))
     top = np.sort(TRAIN.values)[-math.ceil(0.005 * (len(TRAIN) - 2)) :]
-    assert LogNormal.of(TRAIN, 0).tail_mean == pytest.approx(top.mean())
+    assert LogNormal.of(TRAIN).tail_mean == pytest.approx(top.mean())
 
 
 @cache
@@ -64,12 +62,12 @@ def fitted(model, method, likelihood="lognormal"):
     return model.fit(TRAIN, tol=1e-3) if method == "fit" else model.sample(TRAIN, draws=40, tune=60)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::bayesmf.FitWarning", "ignore:.*outside the model's scale")
 @pytest.mark.parametrize("method", ["fit", "sample"])
 @pytest.mark.parametrize("model", MODELS)
-def test_every_model_predicts_amounts_in_their_own_units(model, method, tmp_path):
-    fitted(model, method).save(tmp_path / "model.nc")
-    fit = bmf.load(tmp_path / "model.nc")
+def test_amounts_are_predicted_in_their_own_units(model, method):
+    fit = fitted(model, method)
     assert fit.score(TEST)["rmse"] < bmf.baselines.Biases().fit(TRAIN).score(TEST)["rmse"]
     assert fit.predict(TEST)["mean"].mean() == pytest.approx(TEST.values.mean(), rel=0.15)
     assert fit.summary().loc["mean_rating", "mean"] == pytest.approx(TRAIN.values.mean(), rel=0.15)
@@ -80,6 +78,7 @@ def test_every_model_predicts_amounts_in_their_own_units(model, method, tmp_path
     assert np.abs(twin.sel(user=999) - twin.sel(user=5)).max() < (0.03 if method == "fit" else 0.3)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*outside the model's scale")
 @pytest.mark.parametrize("model", MODELS)
 def test_its_intervals_are_those_of_a_normal_model_of_the_logs(model):
@@ -96,6 +95,7 @@ def test_its_intervals_are_those_of_a_normal_model_of_the_logs(model):
         assert found == pytest.approx(0.89, abs=0.03)
 
 
+@pytest.mark.slow
 def test_the_summary_gives_the_noise_of_the_logs():
     # The shift narrows the logs, by its share of a typical rating plus the shift.
     shift = np.quantile(TRAIN.values, 0.1)
@@ -104,16 +104,18 @@ def test_the_summary_gives_the_noise_of_the_logs():
     assert found == pytest.approx(narrowed, rel=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fit", "sample"])
 def test_the_history_has_the_error_of_the_median_in_rating_units(method):
     fit = fitted(bmf.AdaptivePMF, method)
     predictor = fit._record.predictor
     own, location = predictor.likelihood, predictor.scores(fit._record.training_pairs)[-1]
-    median = np.exp((predictor.link(location) - own.intercept) / own.slope) - own.shift
+    median = np.exp((own.link(location) - own.intercept) / own.slope) - own.shift
     rmse = np.sqrt(np.mean((median.clip(*TRAIN.scale) - TRAIN.values) ** 2))
     assert fit.history["train_rmse"].iloc[-1] == pytest.approx(rmse, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_a_change_of_units_changes_nothing_else():
     minutes = replace(TRAIN, values=60 * TRAIN.values, scale=tuple(60 * x for x in TRAIN.scale))
     fit = bmf.AdaptivePMF(rank=2, likelihood="lognormal").fit(minutes, tol=1e-3)

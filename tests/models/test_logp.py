@@ -6,8 +6,9 @@ from scipy import stats
 from scipy.special import expit, logit, logsumexp
 
 import bayesmf as bmf
+from bayesmf.inference import em
 from bayesmf.inference.objective import Objective
-from tests.tiny import BUILT_IN, MODELS, RATINGS, density, prior_draws
+from tests.tiny import BUILT_IN, MODELS, RATINGS, density, prior_draws, ratings_of
 
 pytestmark = pytest.mark.slow
 
@@ -29,14 +30,17 @@ def gamma(x, shape, rate):
     return stats.gamma.logpdf(x, shape, scale=1 / rate).sum()
 
 
-def row_prior(model, s, name, spread, rated, seen):
+def row_prior(model, s, name, spread, rated, seen, slope):
     """The log density of one block of rows, and of its prior's own variables."""
     x, own = s[name], {key.removeprefix(f"{name}_"): value for key, value in s.items()}
     column = (lambda values: values[:, None]) if x.ndim == 2 else (lambda values: values)
     counts, kind = np.maximum(rated.sum(1), 1), type(model).__name__
     shift = seen @ own["history"] / column(np.sqrt(seen.sum(1))) if "history" in own else 0
     if isinstance(model, bmf.PMF):
-        unit = 16 * s["noise_precision"]  # the noise precision of ratings mapped to 0..1
+        if "noise_precision" in s:
+            unit = 16 * s["noise_precision"]  # the noise precision of ratings mapped to 0..1
+        else:  # that of the usual noise, in units of the score
+            unit = (slope / (0.8 * RATINGS.values.std())) ** 2
         if x.ndim == 1:
             penalty, similarity = 2.5, 25
         else:
@@ -73,40 +77,61 @@ def row_prior(model, s, name, spread, rated, seen):
     return normal(x, mean, tau) + hyper
 
 
-def formula(model, s):
+def without_noise(kind, ratings, score, s):
+    """The log-likelihood, and the log prior of any parameter of its own."""
+    if kind == "poisson":
+        return stats.poisson.logpmf(ratings, np.exp(score)).sum()
+    if kind == "bernoulli":
+        return stats.bernoulli.logpmf(ratings, expit(score)).sum()
+    if kind == "negative_binomial":
+        each = stats.nbinom.logpmf(ratings, s["alpha"], s["alpha"] / (s["alpha"] + np.exp(score)))
+        return each.sum() + stats.lognorm.logpdf(s["alpha"], 2, scale=np.e)
+    prior = stats.lognorm.logpdf(s["shape"], 0.5, scale=np.exp(1.5))
+    return gamma(ratings, s["shape"], s["shape"] / np.exp(score)) + prior
+
+
+def formula(case, s):
+    model, ratings = MODELS[case], ratings_of(case).values
     logistic = getattr(model, "link", "") == "logistic"
-    spread = Y.std() / (Y.mean() * (1 - Y.mean()) if logistic else 1)
-    total = gamma(s["noise_precision"], 2, 2 * (0.8 * RATINGS.values.std()) ** 2)
-    score, precision = (
-        s["user_factors"] @ s["item_factors"].T,
-        s["noise_precision"] * np.ones_like(RATED),
-    )
+    if "noise_precision" in s:
+        slope = 4 * (Y.mean() * (1 - Y.mean()) if logistic else 1)
+        centre = logit(Y.mean()) if logistic else Y.mean()
+        total = gamma(s["noise_precision"], 2, 2 * (0.8 * ratings.std()) ** 2)
+    else:  # these are found by a search, which a test below holds to closed forms
+        family, total = density(case).model.likelihood, 0
+        slope, centre = family.unit, family.centre
+    spread, score = ratings.std() / slope, s["user_factors"] @ s["item_factors"].T
     if "offset" in s:
         score += s["offset"] + s["user_bias"][:, None] + s["item_bias"]
-        total += normal(s["offset"], logit(Y.mean()) if logistic else Y.mean(), spread**-2)
+        total += normal(s["offset"], centre, spread**-2)
     if "periods" in s:
-        price, period = stats.zscore(AT[1] ** 0.5), density("informed").spec.effects["periods"][0]
+        price, period = stats.zscore(AT[1] ** 0.5), density("informed").model.effects["periods"][0]
         score[AT] += s["context_0"] * price + s["periods"][period]
-        for name, sd in (("context_0", 0.08 * spread), ("periods", 0.5 / 4)):
+        for name, sd in (("context_0", 0.08 * spread), ("periods", 0.5 / slope)):
             tau = s[f"{name}_precision"]
             total += normal(s[name], 0, tau) + gamma(tau, 2, 2 * sd**2)
     for side, rated, seen in (("user", RATED, SEEN), ("item", RATED.T, SEEN.T)):
-        total += row_prior(model, s, f"{side}_factors", (0.1 * spread**2) ** 0.25, rated, seen)
+        total += row_prior(
+            model, s, f"{side}_factors", (0.1 * spread**2) ** 0.25, rated, seen, slope
+        )
         if "offset" in s:
-            total += row_prior(model, s, f"{side}_bias", 0.4 * spread, rated, seen)
+            total += row_prior(model, s, f"{side}_bias", 0.4 * spread, rated, seen, slope)
         if (shape := s.get(f"{side}_noise_shape")) is not None:
             total += stats.pareto.logpdf(shape, 1, scale=1.5) + gamma(
                 s[f"{side}_noise_weight"], shape, shape
             )
+    if "noise_precision" not in s:
+        return total + without_noise(model.likelihood, ratings, score[AT], s)
+    precision = s["noise_precision"] * np.ones_like(RATED)
     if "user_noise_weight" in s:
         precision *= np.outer(s["user_noise_weight"], s["item_noise_weight"])
     mean = 1 + 4 * (expit(score) if logistic else score)[AT]
-    ratings, sd = RATINGS.values, precision[AT] ** -0.5
+    sd = precision[AT] ** -0.5
     if "nu" in s:
-        blurred = np.hypot(ratings - mean, 0.15)
+        jittered = np.hypot(ratings - mean, 0.15)
         return (
             total
-            + stats.t.logpdf(blurred, s["nu"], 0, sd).sum()
+            + stats.t.logpdf(jittered, s["nu"], 0, sd).sum()
             + stats.pareto.logpdf(s["nu"], 1, scale=2)
         )
     if model.likelihood == "censored":
@@ -126,8 +151,8 @@ def formula(model, s):
         each = stats.lognorm.logpdf(ratings, sd / slope, -shift, median)
         return total + np.sum(each - (0.15 / sd) ** 2 / 2)
     if "level_widths" not in s:
-        blur = 0.15**2 * precision[AT].sum() / 2 if "user_noise_weight" in s else 0
-        return total + normal(RATINGS.values, mean, precision[AT]) - blur
+        jitter = 0.15**2 * precision[AT].sum() / 2 if "user_noise_weight" in s else 0
+        return total + normal(RATINGS.values, mean, precision[AT]) - jitter
     edges, level = (
         np.r_[-np.inf, 1.5, 1.5 + 3 * np.cumsum(s["level_widths"]), np.inf],
         RATINGS.values.astype(int),
@@ -142,13 +167,23 @@ def formula(model, s):
 
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_logp_is_the_formula(name):
-    for state in prior_draws(name)[:3]:
-        assert density(name).without_jacobian(state) == pytest.approx(formula(MODELS[name], state))
+    for state in prior_draws(name):
+        assert density(name).without_jacobian(state) == pytest.approx(formula(name, state))
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    ("name", "link"), [("informed-poisson", np.log), ("bernoulli", logit), ("own", np.log)]
+)
+def test_priors_are_sized_by_the_link_of_each_rating_and_the_mean(name, link):
+    family, ratings = density(name).model.likelihood, ratings_of(name).values
+    assert family.centre == pytest.approx(link(ratings.mean()), abs=1e-3)
+    halfway = link((ratings + ratings.mean()) / 2)
+    assert family.score_sd == pytest.approx(2 * halfway.std(), rel=0.02)
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
 def test_map_descends_that_logp_and_its_gradient_matches_differences(name):
-    objective, state = Objective(density(name).spec), prior_draws(name)[0]
+    objective, state = Objective(density(name).model), prior_draws(name)[0]
     objective.hold(state)
     vector = objective.flatten(state)
     evaluation = objective(vector)
@@ -166,12 +201,10 @@ def test_map_descends_that_logp_and_its_gradient_matches_differences(name):
 
 @pytest.mark.parametrize("name", ["spherical-logistic", "diagonal", "full", "mixture"])
 def test_repeated_updates_reach_a_mode_of_that_logp(name):
-    spec, state = density(name).spec, dict(prior_draws(name)[0])
-    certain = {block.name: np.zeros((block.axis.size, block.width)) for block in spec.blocks}
-    for prior in spec.priors * 300:
-        state |= prior.update(state, certain)
-    errors = RATINGS.values - spec.layout.link(spec.products(state) + spec.by_pair(state))
-    state |= spec.noise.update(state, errors**2)
+    model, state = density(name).model, dict(prior_draws(name)[0])
+    for _ in range(300):
+        state |= em.update_priors(model, state, em.flat(model))
+    state |= em.update_likelihood(model, state, em.flat(model))
     best = density(name).without_jacobian(state)
     for key in [key for key in state if key.endswith(("mean", "precision"))]:
         for factor in (0.99, 1.01):

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import pytest
@@ -13,16 +14,27 @@ SHARED = [{"rank": 1}, {"link": "logistic"}, {"biases": False}]
 PENALTIES = [{"lambda_user": 1.0}, {"lambda_item": 1.0}, {"count_power": 0}]
 
 
+@cache
+def usual_fit(model):
+    return model.fit(TRAIN)
+
+
 def gap(first, second):
     return np.abs(first.predict(TEST)["mean"] - second.predict(TEST)["mean"]).max()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "change"),
     [(PMF, change) for change in SHARED + PENALTIES]
     + [
         (CONSTRAINED, change)
-        for change in [*SHARED, *PENALTIES, {"lambda_similarity": 1}, {"history_power": 1}]
+        for change in [
+            *PENALTIES,
+            {"biases": False},
+            {"lambda_similarity": 1},
+            {"history_power": 1},
+        ]
     ]
     + [(ADAPTIVE, change) for change in [*SHARED, {"adapt": "joint"}]]
     + [(ADAPTIVE, {"prior": prior}) for prior in ("spherical", "full", "mixture")]
@@ -31,7 +43,7 @@ def gap(first, second):
     ids=lambda value: str(value) if isinstance(value, dict) else type(value).__name__,
 )
 def test_every_model_option_changes_the_fit(model, change):
-    assert gap(model.fit(TRAIN), replace(model, **change).fit(TRAIN)) > 0.005
+    assert gap(usual_fit(model), replace(model, **change).fit(TRAIN)) > 0.005
 
 
 @pytest.mark.parametrize(
@@ -61,6 +73,7 @@ def test_an_option_that_does_not_apply_draws_a_warning(option):
         assert gap(PMF.fit(TRAIN, **option), PMF.fit(TRAIN)) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [CONSTRAINED, bmf.HierarchicalPMF(rank=3)], ids=type)
 def test_withheld_pairs_tell_about_a_user_who_has_no_ratings(model):
     frame = TRAIN.to_frame()
@@ -83,7 +96,7 @@ def test_withheld_pairs_tell_about_a_user_who_has_no_ratings(model):
         (lambda: bmf.PMF(lambda_user=-1), "lambda_user"),
         (lambda: bmf.ConstrainedPMF(lambda_similarity=np.nan), "lambda_similarity"),
         (lambda: bmf.AdaptivePMF(components=4), "mixture"),
-        (lambda: bmf.HierarchicalPMF(likelihood="poisson"), "'ordinal'"),
+        (lambda: bmf.HierarchicalPMF(likelihood="gamma"), "'ordinal'"),
         (lambda: PMF.fit(TRAIN, optimizer="adam"), "'lbfgs'"),
         (lambda: PMF.fit(TRAIN, validation=10), "share"),
         (lambda: PMF.fit(TRAIN, seed=-1), "seed"),

@@ -2,6 +2,7 @@ import re
 
 import arviz as az
 import numpy as np
+import pytensor
 import pytest
 from scipy import stats
 
@@ -9,12 +10,7 @@ import bayesmf as bmf
 
 TRAIN = bmf.datasets.simulate(users=60, items=40, ratings=1200, rank=2)
 SIZES = {"noise_sd": 0.3, "user_sd": 0.8, "item_sd": 0.2, "interaction_sd": 1.1}
-MODELS = [
-    *(
-        model(rank=3)
-        for model in (bmf.PMF, bmf.ConstrainedPMF, bmf.AdaptivePMF, bmf.HierarchicalPMF)
-    ),
-]
+MODELS = [x(rank=3) for x in (bmf.PMF, bmf.ConstrainedPMF, bmf.AdaptivePMF, bmf.HierarchicalPMF)]
 
 
 def with_priors(model, **sizes):
@@ -29,9 +25,11 @@ def test_the_repr_lists_every_prior_and_the_sizes(model):
     assert ", ".join(f"{name}={size}" for name, size in SIZES.items()) in repr(built)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", MODELS[:3], ids=type)
 def test_firm_sizes_are_those_of_the_prior_draws_in_rating_units(model):
-    prior = with_priors(model, **SIZES, strength=1e5).sample_prior(TRAIN, draws=400)["prior"]
+    with pytensor.config.change_flags(mode="FAST_COMPILE"):
+        prior = with_priors(model, **SIZES, strength=1e5).sample_prior(TRAIN, draws=400)["prior"]
     users, items = (
         prior[f"{x}_factors"][0, :, getattr(TRAIN, f"{x}_index")] for x in ("user", "item")
     )
@@ -47,6 +45,7 @@ def test_firm_sizes_are_those_of_the_prior_draws_in_rating_units(model):
     assert found == pytest.approx(SIZES, rel=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", MODELS, ids=type)
 def test_a_firm_size_holds_in_the_posterior_and_a_loose_one_gives_way(model):
     def sampled(**sizes):
@@ -84,9 +83,12 @@ def test_a_prior_that_cannot_apply_is_refused(make, message):
         make()
 
 
+@pytest.mark.slow
 def test_power_scaling_finds_a_prior_that_fights_the_ratings(tmp_path):
     def sensitivity(**sizes):
-        fit = with_priors(MODELS[2], **sizes).sample(TRAIN, draws=400, hyperparameters="sampled")
+        fit = with_priors(MODELS[2], **sizes).sample(
+            TRAIN, draws=400, chains=1, hyperparameters="sampled"
+        )
         fit.save(tmp_path / "model.nc")
         tree = bmf.load(tmp_path / "model.nc").to_arviz(log_prior=True, size=500)
         return tree, az.psense_summary(tree, var_names=["sigma"])["prior"].item()

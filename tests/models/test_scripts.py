@@ -10,6 +10,7 @@ import bayesmf as bmf
 SCRIPTS = sorted((Path(__file__).parents[2] / "models").glob("*.py"))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::bayesmf.FitWarning")
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.stem)
 def test_a_script_beats_the_mean_on_a_ratings_file(script, tmp_path, monkeypatch, capsys):

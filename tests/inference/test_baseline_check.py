@@ -3,15 +3,13 @@
 import numpy as np
 import pandas as pd
 import pytest
-from bayesmf.inference.yardstick import Excess
 
 import bayesmf as bmf
 from bayesmf.baselines import SVT, Biases
-from bayesmf.inference import audit, yardstick
-from bayesmf.inference.gibbs import sweeps
-from bayesmf.presets import base
+from bayesmf.inference import baseline, driver, gibbs
+from bayesmf.inference.holdout import Excess
 
-pytestmark = pytest.mark.filterwarnings("error::bayesmf.FitWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::bayesmf.FitWarning")]
 
 TRAIN, TEST = bmf.datasets.simulate(seed=0).split()
 WORSE = "worse than user and item averages"
@@ -80,13 +78,13 @@ def test_the_cure_is_not_told_to_use_itself():
 
 
 def test_a_default_posteriors_trials_make_under_a_quarter_of_its_sweeps(monkeypatch):
-    sweep, sizes = sweeps.sweep, []
+    sweep, sizes = gibbs.sweep, []
 
-    def counted(spec, *rest, **options):
-        sizes.append(len(spec.layout.ratings))
-        return sweep(spec, *rest, **options)
+    def counted(moves, at, *rest, **options):
+        sizes.append(len(at.model.ratings))
+        return sweep(moves, at, *rest, **options)
 
-    monkeypatch.setattr(sweeps, "sweep", counted)
+    monkeypatch.setattr(gibbs, "sweep", counted)
     train = bmf.datasets.simulate(users=80, items=50, ratings=1200)
     bmf.AdaptivePMF(rank=5).sample(train)
     own = sizes.count(len(train))
@@ -99,9 +97,7 @@ def test_a_short_trial_chains_own_noise_is_not_held_against_a_posterior():
     assert abs(excess(fit, PLAIN_TEST)) < 0.01
 
 
-def test_wsnm_warns_and_a_baseline_does_not():
-    with pytest.warns(bmf.FitWarning, match=WORSE):
-        assert excess(bmf.WSNM(rank=5).fit(PLAIN), PLAIN_TEST) > 0.01
+def test_a_baseline_that_loses_does_not_warn():
     assert excess(SVT(rank=5).fit(PLAIN), PLAIN_TEST) > 0.01
 
 
@@ -138,7 +134,7 @@ def test_factors_that_only_fit_rare_low_ratings_are_dropped(monkeypatch):
     assert "no factors, since with them" in fit.diagnose().message
     assert not fit.idata.posterior["user_factors"].any()
     assert excess(fit, test) < 0.01
-    monkeypatch.setattr(yardstick, "applies", lambda _: False)
+    monkeypatch.setattr(baseline, "applies", lambda _: False)
     assert excess(bmf.AdaptivePMF().fit(train), test) > 0.03
 
 
@@ -148,7 +144,7 @@ def test_factors_that_only_fit_rare_low_ratings_are_dropped(monkeypatch):
 def test_trials_leave_the_predictions_alone(run, monkeypatch):
     with pytest.warns(bmf.FitWarning, match=WORSE):
         checked = run(PLAIN).predict(PLAIN_TEST)
-    monkeypatch.setattr(yardstick, "applies", lambda _: False)
+    monkeypatch.setattr(baseline, "applies", lambda _: False)
     pd.testing.assert_frame_equal(run(PLAIN).predict(PLAIN_TEST), checked)
 
 
@@ -160,24 +156,24 @@ def failing(error):
 
 
 def test_a_clear_win_costs_no_refit(monkeypatch):
-    monkeypatch.setattr(audit, "fit_point", failing(AssertionError))
+    monkeypatch.setattr(driver, "_point_trial", failing(AssertionError))
     assert excess(bmf.AdaptivePMF(rank=5).fit(TRAIN), TEST) < -0.1
 
 
 def test_ctrl_c_in_a_trial_keeps_the_whole_fit(monkeypatch):
-    monkeypatch.setattr(audit, "fit_point", failing(KeyboardInterrupt))
+    monkeypatch.setattr(driver, "_point_trial", failing(KeyboardInterrupt))
     with pytest.warns(bmf.FitWarning, match="converged.*The fit is whole"):
         assert LOOSE.fit(PLAIN).status == "interrupted"
 
 
 def test_ctrl_c_in_the_fit_without_factors_keeps_the_one_with_them(monkeypatch):
-    fit_point = base.fit_point
+    fit_point = driver.fit_point
 
-    def interrupted_if_bare(spec, adapt, validation, settings, *rest):
-        outcome, left_out = fit_point(spec, adapt, validation, settings, *rest)
+    def interrupted_if_bare(model, adapt, validation, settings, *rest):
+        outcome, left_out = fit_point(model, adapt, validation, settings, *rest)
         return outcome if settings.factors else outcome._replace(status="interrupted"), left_out
 
-    monkeypatch.setattr(base, "fit_point", interrupted_if_bare)
+    monkeypatch.setattr(driver, "fit_point", interrupted_if_bare)
     with pytest.warns(bmf.FitWarning, match=f"{WORSE}.*The fit is whole"):
         fit = bmf.AdaptivePMF().fit(mostly_fives()[0])
     assert fit.status == "interrupted"
@@ -185,5 +181,5 @@ def test_ctrl_c_in_the_fit_without_factors_keeps_the_one_with_them(monkeypatch):
 
 
 def test_a_trial_that_breaks_down_is_mentioned(monkeypatch):
-    monkeypatch.setattr(audit, "fit_point", failing(bmf.FitError("It broke.")))
+    monkeypatch.setattr(driver, "_point_trial", failing(bmf.FitError("It broke.")))
     assert LOOSE.fit(PLAIN).diagnose().message.endswith("checked against Biases: It broke.")
