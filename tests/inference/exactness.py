@@ -34,12 +34,12 @@ def every_move(model):
 
 
 def against_logp(name, sweeps=600):
-    """Hold what each move has just drawn to the gradient of the PyMC model's ``logp``.
+    """Return the moves whose fresh draws disagree with the gradient of the PyMC model's ``logp``.
 
     Under any density p, the gradient g of log p in x has E[g] = 0 and E[g (x - c)] = -1 (Stein).
     That is asked of each entry, and of a variable's entries together.
     """
-    target, rng, worst = density(name), np.random.default_rng(0), {}
+    target, rng, faults = density(name), np.random.default_rng(0), {}
     moves, seen = every_move(target.model), []
     assert set().union(*(move.names for move in moves)) == set(target.names)
     note = gibbs.Move(set(), lambda at, *_: seen.append(dict(at.values)))
@@ -54,9 +54,10 @@ def against_logp(name, sweeps=600):
             x, gradient = (each[variable][k :: len(moves)] for each in (points, gradients))
             second = gradient * (x - x.mean(0)) + 1
             mean, error = mean_and_error(np.c_[gradient, second, second.mean(1)][None])
-            worst[k, move.draw.func.__name__, variable] = np.abs(mean / error).max()
-    assert np.isfinite(list(worst.values())).all(), worst
-    return {move: float(z) for move, z in worst.items() if z >= LIMIT}
+            # A chain that is stuck or has run away could hide behind its own Monte Carlo error.
+            if not ((z := np.abs(mean / error).max()) < LIMIT and error[-1] < 1):
+                faults[k, move.draw.func.__name__, variable] = {"z": z, "error": error[-1]}
+    return faults
 
 
 def geweke(name):

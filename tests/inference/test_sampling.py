@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pymc as pm
+import pytensor
 import pytest
 
 import bayesmf as bmf
@@ -185,7 +186,8 @@ def test_pymcs_predictive_functions_take_a_loaded_posterior(likelihood, tmp_path
     model = bmf.HierarchicalPMF(rank=2, likelihood=likelihood)
     model.sample(train, draws=400).save(tmp_path / "model.nc")
     fit = bmf.load(tmp_path / "model.nc")
-    with model.build(train), warnings.catch_warnings():
+    interpreted = pytensor.config.change_flags(mode="FAST_COMPILE")
+    with model.build(train), interpreted, warnings.catch_warnings():
         warnings.filterwarnings("error", message="The following trace variables")
         simulated = pm.sample_posterior_predictive(fit.idata, random_seed=0, progressbar=False)
         pm.set_data({"user_index": [0, 3], "item_index": [2, 1], "rating_data": [1.0, 1.0]})

@@ -126,10 +126,10 @@ def test_without_trials_the_first_form_is_taken_and_the_fit_says_why(monkeypatch
     assert few.model == replace(AUTO, likelihood="ordinal", noise="individual")
     assert "too few for trials" in repr(few)
 
-    def diverge(*_, **__):
+    def diverge(*_):
         raise bmf.FitError("It diverged.")
 
-    monkeypatch.setattr(driver, "run_gibbs", diverge)
+    monkeypatch.setattr(driver, "_chain_trial", diverge)
     assert "trials of other forms failed. It diverged." in repr(AUTO.sample(STARS, **SHORT))
 
 

@@ -23,7 +23,7 @@ STATE = {"nu": np.array([2.5, 40.0]), "cutpoints": np.array([[1.5, 2.2, 3.6, 4.5
 
 
 def likelihood(kind):
-    return families()[kind].of(TRAIN)
+    return families()[kind].of(TRAIN).with_link("identity", TRAIN)
 
 
 def latent(kind):
