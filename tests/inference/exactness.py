@@ -33,31 +33,45 @@ def every_move(model):
     return [*held, *map(gibbs.shift_move, offset_shifts(model)), *moves]
 
 
-def against_logp(name, sweeps=600):
+def against_logp(name):
     """Return the moves whose fresh draws disagree with the gradient of the PyMC model's ``logp``.
 
-    Under any density p, the gradient g of log p in x has E[g] = 0 and E[g (x - c)] = -1 (Stein).
-    That is asked of each entry, and of a variable's entries together.
+    Each move runs in whole sweeps. One that draws from a conditional also runs alone, where a fault
+    shows far more clearly. Among thousands of z-scores a short chain can give a large one by
+    chance, so such a chain is run four times as long, which doubles that of a true fault.
     """
-    target, rng, faults = density(name), np.random.default_rng(0), {}
-    moves, seen = every_move(target.model), []
+    target, rng = density(name), np.random.default_rng(0)
+    moves, at = every_move(target.model), ChainState(target.model, target.model.start())
     assert set().union(*(move.names for move in moves)) == set(target.names)
-    note = gibbs.Move(set(), lambda at, *_: seen.append(dict(at.values)))
-    at = ChainState(target.model, target.model.start())
     for _ in range(50):
         at = gibbs.sweep(moves, at, rng)
-    for _ in range(sweeps):
-        at = gibbs.sweep([x for move in moves for x in (move, note)], at, rng)
-    points, gradients = target.gradients(seen)
-    for k, move in enumerate(moves):
+    chains = dict(enumerate([moves, *([x] for x in moves if not x.is_extra)]))
+    suspects = {k: chains[k] for k, _, _ in faults(target, chains, at.values, 500, rng)}
+    return suspects and faults(target, suspects, at.values, 2000, rng)
+
+
+def faults(target, chains, start, sweeps, rng):
+    """Under any density p, the gradient g of log p in x has E[g] = 0 and E[g (x - c)] = -1.
+
+    Those are Stein's identities. They are asked of each entry, and of a variable's together.
+    """
+    runs, states, found = [], [], {}
+    note = gibbs.Move(set(), lambda at, *_: states.append(dict(at.values)))
+    for k, moves in chains.items():
+        at, first = ChainState(target.model, start), len(states)
+        for _ in range(sweeps):
+            at = gibbs.sweep([x for move in moves for x in (move, note)], at, rng)
+        runs += [(k, x, slice(first + n, len(states), len(moves))) for n, x in enumerate(moves)]
+    points, gradients = target.gradients(states)
+    for k, move, own in runs:
         for variable in sorted(move.names):
-            x, gradient = (each[variable][k :: len(moves)] for each in (points, gradients))
+            x, gradient = points[variable][own], gradients[variable][own]
             second = gradient * (x - x.mean(0)) + 1
             mean, error = mean_and_error(np.c_[gradient, second, second.mean(1)][None])
             # A chain that is stuck or has run away could hide behind its own Monte Carlo error.
             if not ((z := np.abs(mean / error).max()) < LIMIT and error[-1] < 1):
-                faults[k, move.draw.func.__name__, variable] = {"z": z, "error": error[-1]}
-    return faults
+                found[k, move.draw.func.__name__, variable] = {"z": z, "error": error[-1]}
+    return found
 
 
 def geweke(name):
