@@ -1,7 +1,7 @@
 from . import baselines as baselines
 from . import datasets as datasets
 from . import plots as plots
-from .completion.models import WSNM as WSNM
+from .completion import WSNM as WSNM
 from .data import Ratings as Ratings
 from .data import read_features as read_features
 from .data import read_pairs as read_pairs
@@ -17,9 +17,9 @@ from .fit.fit import Fit as Fit
 from .fit.fit import load as load
 from .inference.gibbs.step import Gibbs as Gibbs
 from .model.likelihoods.own import Likelihood as Likelihood
-from .model.sizes import Priors as Priors
 from .presets.adaptive import AdaptivePMF as AdaptivePMF
 from .presets.adaptive import HierarchicalPMF as HierarchicalPMF
+from .presets.base import Priors as Priors
 from .presets.pmf import PMF as PMF
 from .presets.pmf import ConstrainedPMF as ConstrainedPMF
 from .presets.recommender import Recommender as Recommender

@@ -13,7 +13,7 @@ from pytensor.graph import rewrite_graph, vectorize_graph
 
 import bayesmf as bmf
 from bayesmf.data.pairs import Pairs
-from bayesmf.inference.graphs import Transforms
+from bayesmf.inference.objective import Transforms
 from bayesmf.model.context import Periods
 from bayesmf.model.declaration import build
 from tests.extensions.likelihood import Slips

@@ -15,7 +15,7 @@ import pandas as pd
 from splits import FIELD, markdown, ratings_of
 
 import bayesmf as bmf
-from bayesmf.completion import models as completion
+from bayesmf import completion
 from bayesmf.evaluation import inside
 from bayesmf.inference import driver
 

@@ -18,7 +18,7 @@ from peers import process
 from splits import markdown, peak_memory
 
 import bayesmf as bmf
-from bayesmf.inference.gibbs.chain import Chain
+from bayesmf.inference.gibbs.chains import Chain
 
 # Ratings per user stay as at Netflix, and the catalogue grows more slowly than the audience.
 SIZES = {1: (4_802, 3_700), 10: (48_019, 10_000), 100: (480_189, 17_770)}

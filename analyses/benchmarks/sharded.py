@@ -21,7 +21,7 @@ from peers import process
 from splits import markdown, peak_memory, split
 
 import bayesmf as bmf
-from bayesmf.inference.gibbs.chain import Chain
+from bayesmf.inference.gibbs.chains import Chain
 
 FEW, MANY = 5, 25
 

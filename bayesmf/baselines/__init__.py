@@ -13,14 +13,14 @@ if TYPE_CHECKING:
     from bayesmf.baselines.simple import Popular as Popular
     from bayesmf.baselines.text import MFMSR as MFMSR
     from bayesmf.baselines.text import ConvMF as ConvMF
-    from bayesmf.completion.models import SVT as SVT
-    from bayesmf.completion.models import WNNM as WNNM
+    from bayesmf.completion import SVT as SVT
+    from bayesmf.completion import WNNM as WNNM
     from bayesmf.presets.pmf import SVD as SVD
 
 # Each loads on first use, since some import PyMC, which takes longer than most of these fits.
 _HOMES = {
     **dict.fromkeys(["GlobalMean", "ItemMean", "Biases", "Popular", "EASE"], "baselines.simple"),
-    **dict.fromkeys(["SVT", "WNNM"], "completion.models"),
+    **dict.fromkeys(["SVT", "WNNM"], "completion"),
     **dict.fromkeys(["ConvMF", "MFMSR"], "baselines.text"),
     "MaxMargin": "baselines.margin",
     "RBM": "baselines.rbm",

@@ -13,10 +13,9 @@ from bayesmf.data.levels import levels_or_quantiles, nearest
 from bayesmf.data.pairs import Pairs
 from bayesmf.fit.fit import Fit
 from bayesmf.fit.predictors import ThresholdPredictor
-from bayesmf.inference.iterations import Iterate
 from bayesmf.inference.objective import Evaluation
 from bayesmf.inference.optimizers import lbfgs
-from bayesmf.inference.training import Trainer, one_draw, stop_early
+from bayesmf.inference.training import Iterate, Trainer, one_draw, stop_early
 from bayesmf.kernels.products import pair_sum, sampled_dot, sparse_dot
 from bayesmf.kernels.simd import kernel
 from bayesmf.model.blocks import Side

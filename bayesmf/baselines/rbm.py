@@ -14,8 +14,7 @@ from bayesmf.data.pairs import Pairs
 from bayesmf.errors import FitError
 from bayesmf.fit.fit import Fit
 from bayesmf.fit.predictors import RBMPredictor
-from bayesmf.inference.iterations import Iterate
-from bayesmf.inference.training import Trainer, one_draw, stop_early
+from bayesmf.inference.training import Iterate, Trainer, one_draw, stop_early
 from bayesmf.kernels.groups import Groups, group
 from bayesmf.kernels.simd import kernel
 from bayesmf.runtime import memory, options

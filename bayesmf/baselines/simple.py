@@ -20,8 +20,7 @@ from bayesmf.fit.record import Recipe, Record
 from bayesmf.inference.baseline import PENALTY, FittedBiases, alternate
 from bayesmf.inference.expected_error import with_expected_error
 from bayesmf.inference.holdout import Residuals, some_rows
-from bayesmf.inference.iterations import Iterate
-from bayesmf.inference.training import Trainer, factor_predictor, one_draw
+from bayesmf.inference.training import Iterate, Trainer, factor_predictor, one_draw
 from bayesmf.model.blocks import Side
 from bayesmf.runtime import options
 from bayesmf.runtime.progress import progress_bar

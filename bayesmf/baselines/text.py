@@ -14,8 +14,7 @@ from bayesmf.data.pairs import Pairs
 from bayesmf.errors import DataError, DataWarning, FitError, warn
 from bayesmf.fit.factors import FactorPredictor
 from bayesmf.fit.fit import Fit
-from bayesmf.inference.iterations import Iterate
-from bayesmf.inference.training import Trainer, factor_predictor, stop_early
+from bayesmf.inference.training import Iterate, Trainer, factor_predictor, stop_early
 from bayesmf.kernels import rows as row_kernels
 from bayesmf.kernels.products import sampled_dot
 from bayesmf.kernels.simd import aligned_zeros

@@ -11,7 +11,7 @@ from bayesmf.choice import Interactions
 from bayesmf.choice.ease import ease_weights, most_chosen
 from bayesmf.data import Ratings
 from bayesmf.data.feedback import has_values
-from bayesmf.kernels.subspace import leading_directions
+from bayesmf.kernels import leading_directions
 from bayesmf.runtime import memory
 from bayesmf.runtime.threads import call_all
 

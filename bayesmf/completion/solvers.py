@@ -16,8 +16,7 @@ from scipy.linalg import qr, svd
 from bayesmf.data import Ratings
 from bayesmf.data.pairs import Pairs
 from bayesmf.fit.factors import FactorPredictor
-from bayesmf.inference.iterations import Iterate
-from bayesmf.inference.training import Run, factor_predictor
+from bayesmf.inference.training import Iterate, Run, factor_predictor
 from bayesmf.kernels import graph
 from bayesmf.kernels.products import sampled_dot, sparse_dot
 from bayesmf.model.blocks import SIDES
@@ -185,7 +184,7 @@ class Solver(ABC):
     ) -> tuple[np.ndarray, ...]:
         """Return the SVD of a point plus ``sparse`` at the rated pairs, from a guess of its right.
 
-        It is one pass of subspace iteration. That of `kernels.subspace` would drop the values that
+        It is one pass of subspace iteration. `leading_directions` would drop the values that
         the mean dwarfs, which on very sparse ratings are all the others.
         """
         (left, right), users, items = point, self.ratings.user_index, self.ratings.item_index

@@ -18,8 +18,8 @@ from bayesmf.errors import DataError, FitWarning, warn
 from bayesmf.evaluation import Fits, RatingScores, Records
 from bayesmf.fit import estimates, scoring
 from bayesmf.fit.effects import escaped
-from bayesmf.fit.export import subsample
 from bayesmf.fit.record import Record
+from bayesmf.fit.report import subsample
 from bayesmf.model.likelihoods.predictive import Levels, Predictive
 
 _FEWEST_DRAWS = 50

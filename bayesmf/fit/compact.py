@@ -18,7 +18,7 @@ from bayesmf.fit.predictors import BLOCK_ENTRIES, CompactPredictor
 from bayesmf.fit.record import Record
 from bayesmf.fit.report import diagnose
 from bayesmf.fit.similarity import directions_of, of_the_mean
-from bayesmf.kernels.subspace import leading_directions
+from bayesmf.kernels import leading_directions
 from bayesmf.model.blocks import OTHER, SIDES
 from bayesmf.model.model import Model
 from bayesmf.runtime.threads import blocks, one_blas_thread

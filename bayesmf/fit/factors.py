@@ -395,10 +395,8 @@ class FactorPredictor(Predictor):
 
     def cold_variance(self, pairs: Pairs) -> np.ndarray:
         """Return ``design' covariance design`` for each unknown id, under each draw."""
-        variance, index = (
-            np.zeros((self.draws, len(pairs))),
-            {"user": pairs.users, "item": pairs.items},
-        )
+        variance = np.zeros((self.draws, len(pairs)))
+        index = {"user": pairs.users, "item": pairs.items}
         for side in SIDES:
             cold = index[side] < 0
             design = np.empty((self.draws, cold.sum(), self.score.width(side)))

@@ -18,7 +18,6 @@ from bayesmf.fit import (
     compact,
     effects,
     estimates,
-    export,
     lists,
     report,
     scoring,
@@ -27,10 +26,10 @@ from bayesmf.fit import (
     updating,
 )
 from bayesmf.fit.fold_in import fold_in
+from bayesmf.fit.lists import Candidates
 from bayesmf.fit.newcomers import add_unrated
 from bayesmf.fit.record import Record, Status
 from bayesmf.fit.report import Diagnosis
-from bayesmf.fit.top import Candidates
 from bayesmf.model.blocks import SIDES
 from bayesmf.model.likelihoods.own import Likelihood
 from bayesmf.runtime import options
@@ -148,8 +147,8 @@ class Fit:
         DataError
             If the result would not fit in memory.
         """
-        found = export.to_arviz(self._record.whole("to_arviz"), prior, size, seed, log_prior)
-        return export.only_sizes(self._record, found) if sizes_only else found
+        found = report.to_arviz(self._record.whole("to_arviz"), prior, size, seed, log_prior)
+        return report.only_sizes(self._record, found) if sizes_only else found
 
     def predict(
         self, pairs: Any, *, ci_prob: float | None = None, include_noise: bool = True

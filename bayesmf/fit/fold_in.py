@@ -182,10 +182,8 @@ def new_entries(
             model.likelihood.check(ratings)
         _check_values(record, ratings.values)
         _check_numbering(train, ratings)
-        users, items = (
-            ratings.users[np.r_[ratings.user_index, ratings.withheld_user_index]],
-            ratings.items[np.r_[ratings.item_index, ratings.withheld_item_index]],
-        )
+        users = ratings.users[np.r_[ratings.user_index, ratings.withheld_user_index]]
+        items = ratings.items[np.r_[ratings.item_index, ratings.withheld_item_index]]
         values = np.r_[ratings.values, np.full(len(users) - len(ratings), np.nan)]
         parts.append(pd.DataFrame({"user": users, "item": items, "rating": values}))
         columns = _context(train, given) | _times(record, ratings)

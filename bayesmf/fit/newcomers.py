@@ -20,8 +20,7 @@ from bayesmf.fit.factors import FactorPredictor, widened
 from bayesmf.fit.predictors import IMPERSONAL, ItemMeans
 from bayesmf.fit.record import Record
 from bayesmf.model.blocks import OTHER, SIDES, Side
-from bayesmf.model.encodings import Labels
-from bayesmf.model.means import Features
+from bayesmf.model.means import Features, Labels
 from bayesmf.model.parts import State
 from bayesmf.runtime import memory
 from bayesmf.runtime.threads import blocks

@@ -106,10 +106,8 @@ def _optimum(histories: Histories, index: int, before: Histories | None) -> Stat
     """
     row, start, weight = _Row(histories, index, slice(None)), None, np.ones((1, 1, 1))
     if before is not None:
-        old, (start, weight) = (
-            _Row(before, index, slice(None)),
-            _fitted(histories, index, slice(None)),
-        )
+        old = _Row(before, index, slice(None))
+        (start, weight) = _fitted(histories, index, slice(None))
         system = old.prior + old.expanded(start, weight, old.working(start, weight))
         row.residual = RowSystem(linear=system.gradient(start))
     return row.optimum(start, weight)
@@ -303,10 +301,8 @@ class _Row:
         return rows, system
 
     def _new_weight(self, row: np.ndarray, working: Working, rng: Any, variance: Any = 0.0) -> Any:
-        noise, squares = (
-            self.likelihood.noise,
-            self.likelihood.squares(working, self.scores(row), variance),
-        )
+        noise = self.likelihood.noise
+        squares = self.likelihood.squares(working, self.scores(row), variance)
         total = np.sum(noise.precision(self.state) * self.other_weight * squares, -1, keepdims=True)
         return noise.update_weights(self.state, self.side, len(self.ratings), total, rng)
 

@@ -13,9 +13,9 @@ from bayesmf.data.feedback import check_varied, has_values
 from bayesmf.errors import DataError
 from bayesmf.fit.entries import with_entries
 from bayesmf.fit.fold_in import new_entries
+from bayesmf.fit.lists import look_up_known
 from bayesmf.fit.predictors import BlendPredictor
 from bayesmf.fit.record import STATE, Record
-from bayesmf.fit.top import look_up_known
 from bayesmf.model.blocks import SIDES, Side
 
 TUNE = {0.05: 10, 0.5: 150}

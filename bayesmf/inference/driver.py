@@ -21,15 +21,14 @@ from bayesmf.fit.record import STATE, Automatic, Recipe, Record, Status
 from bayesmf.fit.report import how_sampled, needs_more
 from bayesmf.inference import baseline, selection, traces
 from bayesmf.inference.baseline import FittedBiases
-from bayesmf.inference.checkpoint import Checkpoint, run_digest
 from bayesmf.inference.em import Adapt
 from bayesmf.inference.expected_error import LeftOut, with_expected_error
 from bayesmf.inference.gibbs.chains import run_gibbs
 from bayesmf.inference.holdout import FEWEST_RATINGS, MARGIN, Excess, Residuals, Trial, set_aside
-from bayesmf.inference.iterations import Outcome, explain
-from bayesmf.inference.plan import Draws, Plan
+from bayesmf.inference.plan import Checkpoint, Draws, Plan, run_digest
 from bayesmf.inference.point import Settings, fit_point, lacks_factors
 from bayesmf.inference.start import resumed
+from bayesmf.inference.training import Outcome, explain
 from bayesmf.kernels.groups import group
 from bayesmf.model.model import Model
 from bayesmf.runtime import options
@@ -352,10 +351,8 @@ def _checked_posterior(
     if not baseline.applies(record) or plan.chains * plan.kept < _FEWEST_DRAWS:
         return record
     assert record.factor_model is not None
-    last, label = (
-        record.factor_model.posterior.isel(draw=-1, drop=True),
-        type(selected.preset).__name__,
-    )
+    last = record.factor_model.posterior.isel(draw=-1, drop=True)
+    label = type(selected.preset).__name__
     last = last[[name for name, x in last.items() if name in model.hyperparameters or x.ndim == 1]]
     short = replace(_CHECKING, progress=plan.progress, client=plan.client)
     if not model.likelihood.is_conjugate:

@@ -111,10 +111,8 @@ def update_priors(model: Model, state: State, geometry: Geometry) -> State:
     """Return the most probable values of the priors' own variables."""
     new: State = {}
     for prior in (x for x in model.prior_of.values() if x.variables):
-        rows, variances = (
-            prior.rows(state) - prior.mean_term(state),
-            prior.variances(geometry.variances),
-        )
+        rows = prior.rows(state) - prior.mean_term(state)
+        variances = prior.variances(geometry.variances)
         new |= prior.update(state, prior.statistics(state, rows, variances, None), None)
     return new
 

@@ -13,12 +13,12 @@ from bayesmf.inference import em
 from bayesmf.inference.em import Adapt
 from bayesmf.inference.expected_error import LeftOut
 from bayesmf.inference.holdout import Validation
-from bayesmf.inference.iterations import Iterate, Outcome, follow
 from bayesmf.inference.objective import Evaluation, Objective
 from bayesmf.inference.optimizers import lbfgs, sgd
 from bayesmf.inference.start import NEGLIGIBLE, product_sums, revived, start
+from bayesmf.inference.training import Iterate, Outcome, follow
+from bayesmf.kernels import leading_directions
 from bayesmf.kernels.products import sampled_dot
-from bayesmf.kernels.subspace import leading_directions
 from bayesmf.model.means import Design
 from bayesmf.model.model import Model
 from bayesmf.model.parts import State

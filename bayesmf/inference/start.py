@@ -7,7 +7,7 @@ import pandas as pd
 import xarray as xr
 
 from bayesmf.data import ids
-from bayesmf.kernels.subspace import leading_directions
+from bayesmf.kernels import leading_directions
 from bayesmf.model.blocks import SIDES, Side
 from bayesmf.model.model import Model
 from bayesmf.model.parts import State

@@ -13,8 +13,8 @@ import xarray as xr
 from bayesmf.data.pairs import Pairs
 from bayesmf.errors import DataError, DataWarning, FitError, warn
 from bayesmf.fit.factors import FactorPredictor
-from bayesmf.inference.graphs import INTERPRETED, Transforms
 from bayesmf.inference.holdout import some_rows
+from bayesmf.inference.objective import INTERPRETED, Transforms
 from bayesmf.inference.plan import Draws, Plan
 from bayesmf.inference.start import dispersed, start
 from bayesmf.model.blocks import SIDES

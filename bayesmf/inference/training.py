@@ -1,12 +1,13 @@
-"""Fit a model that brings its own algorithm, such as WSNM or a baseline.
+"""Follow any iterative fit to its end, and so fit a model that brings its own algorithm.
 
-The model only yields its iterates. A `Trainer` holds ratings out, scores and stops the iterates on
-them, repeats the run on all the ratings, and records the result.
+Such a model, like WSNM or a baseline, only yields its iterates. A `Trainer` holds ratings out,
+scores and stops the iterates on them, repeats the run on all the ratings, and records it.
 """
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from itertools import chain
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import pandas as pd
@@ -20,7 +21,6 @@ from bayesmf.fit.predictors import Predictor
 from bayesmf.fit.record import Recipe, Record, Status
 from bayesmf.inference.expected_error import with_expected_error
 from bayesmf.inference.holdout import Residuals, set_aside
-from bayesmf.inference.iterations import Iterate, explain, follow
 from bayesmf.model.blocks import SIDES
 from bayesmf.model.likelihoods.location_scale import Link
 from bayesmf.model.likelihoods.normal import Normal
@@ -28,7 +28,81 @@ from bayesmf.model.model import Model
 from bayesmf.model.parts import State
 from bayesmf.model.terms import Bias, Interaction, Offset, Term
 from bayesmf.runtime import options
-from bayesmf.runtime.progress import fitting
+from bayesmf.runtime.progress import deferred_interrupt, fitting, progress_bar
+
+
+class Iterate[T](NamedTuple):
+    """A snapshot that later iterations leave alone, its row of history, and any verdict."""
+
+    value: T
+    row: dict[str, float]
+    status: Status | None = None
+
+
+class Outcome[T](NamedTuple):
+    """The chosen iteration, which is the last or else the best on the validation ratings."""
+
+    value: T
+    iteration: int
+    history: pd.DataFrame
+    status: Status
+
+
+def follow[T](
+    iterates: Iterator[Iterate[T]],
+    *,
+    label: str,
+    max_iter: int,
+    patience: int | None = None,
+    progress: bool | None = None,
+) -> Outcome[T]:
+    """Consume iterates until one has a status, ``max_iter`` is reached or Ctrl-C is pressed.
+
+    If rows hold ``validation_rmse``, the best is chosen, and ``patience`` iterations without a
+    better one end the run.
+    """
+    rows: list[dict[str, float]] = []
+    best, chosen = np.inf, 0
+    first = next(iterates)  # until there is one, Ctrl-C has nothing to save
+    status: Status | None = None
+    with progress_bar(label, None, progress) as bar, deferred_interrupt() as interrupt:
+        try:
+            for iterate in chain([first], iterates):
+                rows.append({"iteration": len(rows) + 1, **iterate.row})
+                error = iterate.row.get("validation_rmse")
+                if error is None or error < best:
+                    value, chosen, best = iterate.value, len(rows), error or 0.0
+                shown = {name: f"{x:.4f}" for name, x in iterate.row.items() if "rmse" in name}
+                bar.set_postfix(shown, refresh=False)
+                bar.update()
+                status = iterate.status
+                if interrupt.is_set():
+                    status = "interrupted"
+                elif not status and patience is not None and len(rows) - chosen >= patience:
+                    status = "early_stopped"
+                if status or len(rows) >= max_iter:
+                    break
+        except KeyboardInterrupt:
+            status = "interrupted"
+    return Outcome(value, chosen, pd.DataFrame(rows), status or "max_iter")
+
+
+def explain(outcome: Outcome[Any]) -> str:
+    """Say why a fit stopped, and what to do if that is a problem."""
+    ran, chosen = len(outcome.history), outcome.iteration
+    steps = f"{ran} iteration{'s' * (ran != 1)}"
+    reason = {
+        "converged": f"converged after {steps}.",
+        "completed": f"ran all {steps}.",
+        "early_stopped": f"the validation error stopped improving, after {steps}.",
+        "max_iter": f"not converged after {steps}. Raise max_iter.",
+        "interrupted": f"interrupted after {steps}, so the fit is unfinished.",
+        "collapsed": f"the factors collapsed within {steps}.",
+    }[outcome.status]
+    if chosen < ran:
+        reason += f" Iteration {chosen} did best on the validation ratings, and is the one kept."
+    return reason
+
 
 _FEWEST_TO_TUNE = 100
 _TUNING_SHARE = 0.1

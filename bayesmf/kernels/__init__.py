@@ -3,6 +3,36 @@
 ``kernels.products`` and the like load on first use, so that a saved fit needs no compiler.
 """
 
+from collections.abc import Callable
+
 import lazy_loader
+import numpy as np
 
 __getattr__, __dir__, __all__ = lazy_loader.attach(__name__, ["graph", "groups", "products"])
+
+
+def leading_directions(
+    times: Callable[[np.ndarray], np.ndarray],
+    transpose_times: Callable[[np.ndarray], np.ndarray],
+    shape: tuple[int, int],
+    rank: int,
+    rng: np.random.Generator,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return a rough truncated SVD of a matrix that is known only through its products.
+
+    It is left vectors, singular values and right vectors, found by subspace iteration.
+    There are at most ``rank`` of each, largest first. Those too small to resolve are left out.
+    """
+    right = rng.standard_normal((shape[1], min(rank, *shape)))
+    for _ in range(3):
+        left, _, _ = _thin_svd(times(right))
+        right, singular, rotation = _thin_svd(transpose_times(left))
+    return left @ rotation, singular, right
+
+
+def _thin_svd(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Decompose a tall matrix through its Gram matrix, which is many times quicker."""
+    energy, rotation = np.linalg.eigh(matrix.T @ matrix)
+    kept = np.flatnonzero(energy > 1e-10 * energy.max(initial=0))[::-1]
+    singular, rotation = np.sqrt(energy[kept]), rotation[:, kept]
+    return matrix @ (rotation / singular), singular, rotation

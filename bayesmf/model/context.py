@@ -10,7 +10,7 @@ import pandas as pd
 from bayesmf.data import Ratings, features, ids
 from bayesmf.data.pairs import Pairs
 from bayesmf.errors import DataError, DataWarning, show, warn
-from bayesmf.model.encodings import WILD, ordinary, tamed
+from bayesmf.model.means import WILD, ordinary, tamed
 from bayesmf.model.terms import Effect, GroupedEffect
 
 

@@ -10,11 +10,9 @@ from bayesmf.model.likelihoods.location_scale import LINKS
 from bayesmf.model.means import History
 from bayesmf.model.priors.activity import Activity
 from bayesmf.model.priors.base import Prior
-from bayesmf.model.priors.full import Full
 from bayesmf.model.priors.independent import Diagonal
-from bayesmf.model.priors.mixture import Mixture
-from bayesmf.model.sizes import Sizes
-from bayesmf.presets.base import BayesianModel
+from bayesmf.model.priors.multivariate import Full, Mixture
+from bayesmf.presets.base import BayesianModel, Sizes
 from bayesmf.runtime import options
 
 _NOISES = ("individual", "shared")

@@ -14,8 +14,8 @@ from bayesmf.model.means import History
 from bayesmf.model.model import Model
 from bayesmf.model.priors.base import Prior
 from bayesmf.model.priors.independent import Fixed
-from bayesmf.model.sizes import Sizes
-from bayesmf.presets.base import BayesianModel, FactorModel
+from bayesmf.presets import FactorModel
+from bayesmf.presets.base import BayesianModel, Sizes
 from bayesmf.runtime import options
 
 # Defaults, in units that follow the ratings' spread and the link. docs/models.md has the formulas.
@@ -173,10 +173,8 @@ class ConstrainedPMF(PMF):
             return super()._of_side(side, sizes)
         priors, power = super()._of_side(side, sizes, share / 2), 1 - 2 * self.history_power
         # This keeps the prior's sd of a typical user's mean the same at any power.
-        unit, similarity = (
-            _slope(sizes) ** 2 * _typical_count(side) ** power,
-            self.lambda_similarity,
-        )
+        unit = _slope(sizes) ** 2 * _typical_count(side) ** power
+        similarity = self.lambda_similarity
         if similarity is None:
             similarity = SIMILARITY_PENALTY * sizes.likelihood.score_sd * unit
         for k, usual in enumerate((similarity, BIAS_SIMILARITY_PENALTY * unit)[: len(priors)]):

@@ -22,7 +22,7 @@ from bayesmf.fit.fit import Fit
 from bayesmf.fit.predictors import NoRatings
 from bayesmf.fit.record import Recipe, Record
 from bayesmf.fit.updating import warm
-from bayesmf.inference.checkpoint import Checkpoint
+from bayesmf.inference.plan import Checkpoint
 from bayesmf.runtime import options
 
 MOST_PAIRS = 10_000_000

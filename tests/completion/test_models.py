@@ -10,7 +10,7 @@ import pytest
 
 import bayesmf as bmf
 from bayesmf.baselines import SVT, WNNM, Biases
-from bayesmf.completion.models import USUAL_PENALTY, _next_penalty
+from bayesmf.completion import USUAL_PENALTY, _next_penalty
 from bayesmf.completion.solvers import Palm
 
 MODELS = [bmf.WSNM(rank=10), bmf.WSNM(rank=10, p=2 / 3), WNNM(rank=10), SVT(rank=10)]

@@ -10,8 +10,8 @@ import pytest
 import xarray as xr
 
 import bayesmf as bmf
-from bayesmf.inference import checkpoint, driver
-from bayesmf.inference.gibbs.chain import Chain
+from bayesmf.inference import driver, plan
+from bayesmf.inference.gibbs.chains import Chain
 from tests import tiny
 
 pytestmark = pytest.mark.slow
@@ -31,19 +31,19 @@ def assert_same(found, expected):
 
 
 def always_due():
-    return patch.multiple(checkpoint, SECONDS=0, SHARE=np.inf)
+    return patch.multiple(plan, SECONDS=0, SHARE=np.inf)
 
 
 def killed(function, sweeps):
     """Run a function that saves after so many sweeps, and then dies."""
-    calls, save = itertools.count(1), checkpoint.Checkpoint.save_if_due
+    calls, save = itertools.count(1), plan.Checkpoint.save_if_due
 
     def dying(*args):
         if next(calls) >= sweeps:
             save(*args)
             raise Killed
 
-    dies = patch.object(checkpoint.Checkpoint, "save_if_due", dying)
+    dies = patch.object(plan.Checkpoint, "save_if_due", dying)
     with always_due(), dies, pytest.raises(Killed):
         function()
 

@@ -11,7 +11,7 @@ import pytest
 from scipy.stats import norm
 
 import bayesmf as bmf
-from bayesmf.inference.gibbs.chain import Chain
+from bayesmf.inference.gibbs.chains import Chain
 
 TRAIN = bmf.datasets.simulate(users=60, items=30, ratings=700, rank=2)
 RUN = {"tune": 100, "draws": 20}

@@ -11,7 +11,7 @@ import pytest
 from numba.core import event
 
 import bayesmf as bmf
-from bayesmf.inference import graphs, objective
+from bayesmf.inference import objective
 from bayesmf.inference.point import Loss
 from bayesmf.runtime import progress
 
@@ -182,14 +182,14 @@ def test_the_bar_is_shown_only_on_request(capsys):
 def test_new_data_and_options_compile_nothing():
     bmf.ConstrainedPMF(rank=3).fit(TRAIN)
     known, other = (
-        len(graphs._densities),
+        len(objective._densities),
         bmf.datasets.simulate(users=70, items=90, ratings=3000, seed=5),
     )
     with event.install_recorder("numba:compile") as recorded:
         bmf.ConstrainedPMF(rank=7, lambda_user=0.2, history_power=1).fit(
             other.with_withheld([(-1, -1)])
         )
-    assert (len(graphs._densities), recorded.buffer) == (known, [])
+    assert (len(objective._densities), recorded.buffer) == (known, [])
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ from scipy.sparse import csr_array
 import bayesmf as bmf
 from bayesmf.fit.newcomers import Audience, Ridge
 from bayesmf.model.blocks import Side
-from bayesmf.model.encodings import encoding_of
+from bayesmf.model.means import encoding_of
 from tests.informed.planted import BY_FEATURES, FILMS, PEOPLE, SHORT, new_films
 
 pytestmark = pytest.mark.slow

@@ -6,9 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pytensor.gradient import verify_grad
 
-from bayesmf.kernels import graph, products
+from bayesmf.kernels import graph, leading_directions, products
 from bayesmf.kernels.groups import group
-from bayesmf.kernels.subspace import leading_directions
 
 
 def problem(width=3, pairs=20, dtype=float, seed=0):

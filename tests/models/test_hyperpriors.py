@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 
 import bayesmf as bmf
-from bayesmf.inference.graphs import Transforms
+from bayesmf.inference.objective import Transforms
 from bayesmf.model.declaration import build
 from tests import tiny
 

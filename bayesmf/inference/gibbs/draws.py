@@ -36,10 +36,8 @@ def draw_weights(prior: Prior, mean: MeanFunction, at: ChainState, rng: Any, exa
     rows, weights = at.row_prior(prior, rng), mean.weights(at.values)
     residuals = (prior.rows(at.values) - rows.mean).astype(SINGLE)
     of_row, of_column = mean.prior.precisions(at.values)
-    noise, single = (
-        standard_normals(rng, weights.shape),
-        partial(np.asarray, dtype=SINGLE, order="C"),
-    )
+    noise = standard_normals(rng, weights.shape)
+    single = partial(np.asarray, dtype=SINGLE, order="C")
 
     def regress(scale: Any, unit: Any, residuals: Any, own: slice) -> tuple[Any, Any]:
         ratio = np.outer(single(of_row), single(of_column[own] / unit))

@@ -14,7 +14,7 @@ from bayesmf.errors import DataError
 from bayesmf.inference import gibbs
 from bayesmf.inference.gibbs.state import ChainState
 from bayesmf.inference.gibbs.translation import offset_shifts
-from bayesmf.inference.graphs import Transforms, signature
+from bayesmf.inference.objective import Transforms, signature
 from bayesmf.inference.plan import TUNE
 from bayesmf.inference.start import dispersed, start
 from bayesmf.model.declaration import model_of, outline

@@ -140,10 +140,8 @@ def _sums(at: ChainState, move: Translation, name: str, rng: Any) -> tuple[np.nd
         curvature, gradient = at.row_sums
         scale = scale * curvature / (curvature + rows.diagonal()[:, 0])
         apart = apart + (gradient / np.maximum(curvature, 1e-30))[:, None]
-    own, size = (
-        np.concatenate([move.places[x] for x in designs]),
-        sum(map(len, move.places.values())),
-    )
+    own = np.concatenate([move.places[x] for x in designs])
+    size = sum(map(len, move.places.values()))
     gram, linear = np.zeros((size, size)), np.zeros(size)
     for k, precision in enumerate(rows.precision):
         weighted = design.T * (scale * (rows.component == k))

@@ -45,10 +45,8 @@ class Fixed(Prior):
         return pm.Normal(self.block.name, mean_term, sigma, dims=self.block.dims)
 
     def new_row(self, state: State) -> NewRowPrior:
-        precision, width = (
-            self.penalty * (state["noise_precision"] if self.tied else 1),
-            self.block.width,
-        )
+        precision = self.penalty * (state["noise_precision"] if self.tied else 1)
+        width = self.block.width
         return NewRowPrior.gaussian(np.zeros(width), precision * np.eye(width), self.count_power)
 
     def noise_statistics(self, rows: np.ndarray) -> np.ndarray:
