@@ -17,9 +17,9 @@ from .fit.fit import Fit as Fit
 from .fit.fit import load as load
 from .inference.gibbs.step import Gibbs as Gibbs
 from .model.likelihoods.own import Likelihood as Likelihood
-from .presets.adaptive import AdaptivePMF as AdaptivePMF
-from .presets.adaptive import HierarchicalPMF as HierarchicalPMF
 from .presets.base import Priors as Priors
 from .presets.pmf import PMF as PMF
+from .presets.pmf import AdaptivePMF as AdaptivePMF
 from .presets.pmf import ConstrainedPMF as ConstrainedPMF
+from .presets.pmf import HierarchicalPMF as HierarchicalPMF
 from .presets.recommender import Recommender as Recommender

@@ -21,7 +21,7 @@ from distributed import Client, Event, LocalCluster
 import bayesmf as bmf
 from bayesmf.distributed import cluster, joined, shuffle
 from bayesmf.distributed import gibbs as remote
-from bayesmf.fit import entries, lists
+from bayesmf.fit import entries, top
 from bayesmf.inference.driver import by_user
 from bayesmf.inference.gibbs import sides
 from bayesmf.inference.objective import Objective
@@ -109,7 +109,7 @@ def test_a_default_run_that_goes_on_equals_the_local_one(client, monkeypatch):
 
 @pytest.mark.parametrize("rank_by", ["mean", "lower", "thompson"])
 def test_lists_equal_the_local_ones(client, posterior, rank_by, monkeypatch):
-    monkeypatch.setattr(lists, "BLOCK_SCORES", 40 * 20)  # so that the users make several tasks
+    monkeypatch.setattr(top, "BLOCK_SCORES", 40 * 20)  # so that the users make several tasks
     ask = partial(posterior.recommend, n=4, candidates=range(20), rank_by=rank_by)
     pd.testing.assert_frame_equal(ask(client=client), ask())
 
@@ -179,7 +179,7 @@ def test_the_client_keeps_only_a_sample(fit):
 
 
 def test_it_serves_like_a_local_fit(client, fit, local, monkeypatch):
-    monkeypatch.setattr(lists, "BLOCK_SCORES", 120 * 20)
+    monkeypatch.setattr(top, "BLOCK_SCORES", 120 * 20)
     monkeypatch.setattr(entries, "MOST_USERS_A_BATCH", 100)
     new = [(7, 3, 1), (7, TRAIN.to_frame().query("user == 7")["item"].iloc[0], 5), (999, 3, 5)]
     for ask in (

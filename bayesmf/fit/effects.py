@@ -16,10 +16,10 @@ from bayesmf.errors import DataError
 from bayesmf.fit import estimates, rows
 from bayesmf.fit.entries import Entries, at_hand
 from bayesmf.fit.factors import FactorPredictor
-from bayesmf.fit.lists import look_up_known
 from bayesmf.fit.predictors import BLOCK_ENTRIES
 from bayesmf.fit.record import Record
 from bayesmf.fit.rows import Histories
+from bayesmf.fit.top import look_up_known
 from bayesmf.model.blocks import OTHER, SIDES
 from bayesmf.runtime import memory, options
 from bayesmf.runtime.threads import blocks, share_out

@@ -12,8 +12,8 @@ from bayesmf.data.ids import pair_keys
 from bayesmf.data.pairs import Pairs
 from bayesmf.distributed import Triples, cluster, joined
 from bayesmf.errors import DataError
-from bayesmf.fit.lists import row_blocks
 from bayesmf.fit.record import Record
+from bayesmf.fit.top import row_blocks
 from bayesmf.runtime.threads import blocks
 
 MOST_USERS_A_BATCH = 20_000

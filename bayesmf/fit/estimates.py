@@ -12,6 +12,7 @@ from bayesmf.errors import DataError, DataWarning, show, warn
 from bayesmf.fit.predictors import BLOCK_ENTRIES
 from bayesmf.fit.record import Record
 from bayesmf.model.context import Category
+from bayesmf.model.likelihoods.general import General
 from bayesmf.model.likelihoods.predictive import NormalPredictive, Predictive
 from bayesmf.runtime import options
 from bayesmf.runtime.threads import blocks, in_parallel
@@ -23,6 +24,9 @@ _BAND_ENTRIES = 1 << 25
 
 _PIECE_ENTRIES = 1 << 19
 """How many of those are summarised at once, which is few enough to stay in the cache."""
+
+_USUAL_PAIRS = 5000
+_MOST_COUNTS = 1000
 
 
 def predict(record: Record, asked: Any, ci_prob: float | None, include_noise: bool) -> pd.DataFrame:
@@ -53,7 +57,14 @@ def estimates(record: Record, pairs: Pairs, ci_prob: float | None, include_noise
 
 
 def predict_proba(record: Record, pairs: Any) -> pd.DataFrame:
-    if (levels := record.levels) is None:
+    levels = record.levels
+    if (model := record.predictor.model) and model.likelihood.is_discrete:
+        both = zip(record.train.scale, record.bounds, strict=True)
+        low, high = (seen if abs(bound - seen) > _MOST_COUNTS else bound for seen, bound in both)
+        if high - low > _MOST_COUNTS:
+            raise DataError(f"There are over {_MOST_COUNTS:,} counts to list. Use predict().")
+        levels = np.arange(low, high + 1)
+    if levels is None:
         raise DataError("These ratings are continuous, so they have no levels. Use predict().")
     frame = pair_table(pairs, record.predictor.columns)
     table = over_predictive(
@@ -95,15 +106,8 @@ def means(record: Record, pairs: Pairs) -> np.ndarray:
 def over_predictive(
     record: Record, pairs: Pairs, summarise: Callable[[Predictive, np.ndarray], Columns]
 ) -> Columns:
-    """Call ``summarise`` with each block's distribution and positions, and join the columns.
-
-    A point fit's distribution is Gaussian, with the error that the fit expects on each pair.
-    """
+    """Call ``summarise`` with each block's distribution and positions, and join the columns."""
     predictor = record.predictor
-
-    def one_block(at: np.ndarray) -> Columns:
-        mean, sd = predictor.mean(pairs[at]), record.error_sds(pairs[at])
-        return summarise(NormalPredictive(mean[None], sd[None]), at)
 
     def one_band(band: np.ndarray) -> list[Columns]:
         predictive = predictor.predictives(pairs[band])
@@ -111,10 +115,24 @@ def over_predictive(
         return in_parallel(lambda at: summarise(predictive(at), band[at]), pieces)
 
     if not record.is_posterior:
-        return _in_blocks(record, pairs.users, one_block)
+        around = _around_point(record)
+        return _in_blocks(record, pairs.users, lambda at: summarise(around(pairs[at]), at))
     order = np.argsort(pairs.users, kind="stable")
     bands = blocks(len(order), _BAND_ENTRIES // predictor.draws)
     return _in_first_order([part for at in bands for part in one_band(order[at])], order)
+
+
+def _around_point(record: Record) -> Callable[[Pairs], Predictive]:
+    """Return a point fit's distribution, which has the error that the fit expects on each pair.
+
+    It is Gaussian, unless the likelihood has no noise that could be widened.
+    """
+    fit, sds = record.factor_model, record.error_sds
+    if fit is None or not isinstance(family := fit.likelihood, General):
+        return lambda x: NormalPredictive(record.predictor.mean(x)[None], sds(x)[None])
+    usual = fit.scores(record.training_pairs[:: 1 + len(record.train) // _USUAL_PAIRS])
+    variance = family.score_variance(fit.values, usual.astype(float))
+    return lambda x: family.around(fit.values, fit.scores(x).astype(float), variance(sds(x)))
 
 
 def _in_blocks(record: Record, users: np.ndarray, task: Callable[[np.ndarray], Columns]) -> Columns:

@@ -26,10 +26,10 @@ from bayesmf.fit import (
     updating,
 )
 from bayesmf.fit.fold_in import fold_in
-from bayesmf.fit.lists import Candidates
 from bayesmf.fit.newcomers import add_unrated
 from bayesmf.fit.record import Record, Status
 from bayesmf.fit.report import Diagnosis
+from bayesmf.fit.top import Candidates
 from bayesmf.model.blocks import SIDES
 from bayesmf.model.likelihoods.own import Likelihood
 from bayesmf.runtime import options
@@ -76,9 +76,9 @@ class Fit:
 
     @property
     def scale(self) -> tuple[float, float]:
-        """The lowest and the highest rating, to which predictions are clipped.
+        """The lowest and the highest rating. Predictions are clipped to them.
 
-        A likelihood for counts, or one of your own, has only the bounds of its distribution.
+        Under a likelihood for counts, or one of your own, they may lie beyond.
         """
         return self._record.train.scale
 
@@ -177,8 +177,8 @@ class Fit:
     def predict_proba(self, pairs: Any) -> pd.DataFrame:
         """Return the probability of each rating level.
 
-        The ordinal likelihood models these directly. Any other fit gives a level the share of
-        its Gaussian predictive distribution that is nearest to that level.
+        A level gets the share of the predictive distribution that is nearest to it. So under a
+        likelihood for counts, the last column is the largest count seen, or more.
 
         Parameters
         ----------

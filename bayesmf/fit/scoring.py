@@ -16,9 +16,10 @@ from bayesmf.data.pairs import Pairs, count_seen, resembles, sketch
 from bayesmf.errors import DataError, DataWarning, warn
 from bayesmf.fit import estimates
 from bayesmf.fit.entries import is_rated, map_batches
-from bayesmf.fit.lists import Candidates, Grid, Ranker, Rule, Top, choice_scores, look_up
+from bayesmf.fit.lists import Grid, Ranker, Rule, choice_scores
 from bayesmf.fit.predictors import NoRatings
 from bayesmf.fit.record import Record
+from bayesmf.fit.top import Candidates, Top, look_up
 from bayesmf.model.likelihoods.predictive import Levels, Predictive
 from bayesmf.runtime import options
 

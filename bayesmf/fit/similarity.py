@@ -9,9 +9,9 @@ import pandas as pd
 from bayesmf.errors import DataError, DataWarning, warn
 from bayesmf.fit.effects import terms_of
 from bayesmf.fit.factors import FactorPredictor
-from bayesmf.fit.lists import look_up_known, top
 from bayesmf.fit.predictors import BLOCK_ENTRIES
 from bayesmf.fit.record import Record
+from bayesmf.fit.top import look_up_known, top
 from bayesmf.kernels import leading_directions
 from bayesmf.model.blocks import OTHER, SIDES
 from bayesmf.runtime import memory, options

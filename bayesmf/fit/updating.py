@@ -13,9 +13,9 @@ from bayesmf.data.feedback import check_varied, has_values
 from bayesmf.errors import DataError
 from bayesmf.fit.entries import with_entries
 from bayesmf.fit.fold_in import new_entries
-from bayesmf.fit.lists import look_up_known
 from bayesmf.fit.predictors import BlendPredictor
 from bayesmf.fit.record import STATE, Record
+from bayesmf.fit.top import look_up_known
 from bayesmf.model.blocks import SIDES, Side
 
 TUNE = {0.05: 10, 0.5: 150}
@@ -68,6 +68,8 @@ def update(record: Record, ratings: Any, withheld: Any, options: Options) -> Rec
     if (automatic := record.automatic) and len(train) >= automatic.until:
         model, automatic, tol = automatic.recipe.make(), None, min(tol, AFTER_A_CHOICE)
     last = None if predictor is None else predictor.posterior.isel(draw=-1, drop=True)
+    if predictor is not None and not predictor.likelihood.is_conjugate:
+        tune *= 2  # Metropolis steps are short, and a new row may have far to go
     usual: Options = {"tune": round(tune)} if record.is_posterior else {}
     if record.method in ("map", "variational EM") and hasattr(model, "_warm"):
         usual = {"tol": tol}

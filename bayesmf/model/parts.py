@@ -101,7 +101,8 @@ class Part:
                 return group[given["name"]].to_numpy()
             if kind not in KINDS:
                 raise DataError(
-                    f"This bayesmf cannot use a model with a {kind!r} part. Upgrade bayesmf."
+                    f"This bayesmf cannot use a model with a {kind!r} part. Upgrade bayesmf, or "
+                    "import the module of your own that defines it."
                 )
             return KINDS[kind](**{x: tuple(y) if type(y) is list else y for x, y in given.items()})
 

@@ -107,7 +107,8 @@ class BayesianModel(FactorModel):
     def __post_init__(self) -> None:
         super().__post_init__()
         if not isinstance(self.likelihood, Likelihood):
-            options.choice("likelihood", self.likelihood, [*sorted(families()), "auto"])
+            names = [*sorted(families()), "auto"]
+            options.choice("likelihood, unless it is a bmf.Likelihood,", self.likelihood, names)
         options.choice("time", self.time, (True, False))
         if self.priors is not None and not isinstance(self.priors, Priors):
             raise DataError(f"priors must be like bmf.Priors(noise_sd=0.5), not {self.priors!r}.")
@@ -117,7 +118,7 @@ class BayesianModel(FactorModel):
         # The logistic link would keep a lognormal's logs within the scale of the ratings.
         named = f"The likelihood {self.likelihood!r}"
         if self._link != "identity" and (self.likelihood == "lognormal" or not self._has_noise):
-            raise DataError(f"{named} has a link of its own, so it needs link='identity'.")
+            raise DataError(f"{named} has a link of its own. Leave out link.")
         if not self._has_noise and (self._is_given("noise_sd") or getattr(self, "noise", None)):
             raise DataError(f"{named} has no noise to set. Leave out noise and noise_sd.")
 

@@ -164,7 +164,7 @@ class Recommender:
     @property
     def _of_ratings(self) -> Any:
         # Here, so that pairs alone do not wait for PyMC to load.
-        from bayesmf.presets.adaptive import HierarchicalPMF
+        from bayesmf.presets.pmf import HierarchicalPMF
 
         return self.rating_model or HierarchicalPMF(likelihood="auto")
 

@@ -6,6 +6,7 @@ import pytest
 
 import bayesmf as bmf
 from bayesmf.data.pairs import Pairs
+from bayesmf.fit import top
 from tests.fit.helpers import all_pairs, by_hand, random_fit
 
 TRAIN = bmf.datasets.simulate(users=40, items=25, ratings=300, seed=1)
@@ -23,9 +24,7 @@ def with_scores(*draws):
 
 
 def test_lists_are_the_best_unrated_predictions(fit, monkeypatch):
-    monkeypatch.setattr(
-        "bayesmf.fit.lists.BLOCK_SCORES", 25 * 30
-    )  # a block of many users, and one of few
+    monkeypatch.setattr(top, "BLOCK_SCORES", 25 * 30)  # a block of many users, and one of few
     users = [*TRAIN.users, 999]
     everything = fit.predict(all_pairs(users, TRAIN.items)).merge(TRAIN.to_frame(), how="left")
     unrated = everything[everything["rating"].isna()]

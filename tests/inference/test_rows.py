@@ -90,7 +90,7 @@ def test_the_kernels_metropolis_proposal_is_numpys(preset, monkeypatch):
     noise, inertia = rng.standard_normal(rows.shape, np.float32), rng.uniform(0, 0.99, len(rows))
     monkeypatch.setattr(sides, "standard_normals", lambda *_: noise)
     single = sides.whole_rows(at, users)
-    kernel = sides._Approximation(at, users, sides.row_priors(at, users, rng), rng, single)
+    kernel = sides._Approximation(at, users, sides.row_priors(at, users, rng), rng, True, single)
     ends, forth = kernel.step(single, None, inertia)
     back = kernel.step(ends, single, inertia)[1]
     expansion = np.broadcast_arrays(*at.model.expansion(at.values))

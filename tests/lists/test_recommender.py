@@ -65,7 +65,7 @@ def test_a_short_list_is_the_top_of_the_whole_ranking(kind):
 
 
 def test_a_few_candidates_do_not_make_it_score_all_catalogues_at_once(monkeypatch):
-    monkeypatch.setattr("bayesmf.fit.lists.BLOCK_SCORES", 150 * 10)
+    monkeypatch.setattr("bayesmf.fit.top.BLOCK_SCORES", 150 * 10)
     fit = fitted("pairs")
     fit.recommend(7)  # fills its caches
     tracemalloc.start()

@@ -1,6 +1,7 @@
 """Counts, zeros and ones, and a likelihood of the user's own, from a fit to its file."""
 
 import pickle
+import warnings
 from functools import cache
 
 import arviz as az
@@ -101,6 +102,41 @@ def test_a_point_fit_is_nearly_as_good(kind):
     fit = model(kind).fit(train)
     assert fit.status == "converged"
     assert error(fit, *test) < min(0.75, 1.25 * error(posterior(kind), *test))
+    table = bmf.compare({"point": fit, "posterior": posterior(kind)}, test[0])
+    assert table.elpd["point"] == pytest.approx(table.elpd["posterior"], rel=0.03)
+    assert table.rmse["point"] == pytest.approx(fit.score(test[0])["rmse"], rel=1e-5)
+    if kind == "bernoulli":
+        chance = fit.predict_proba(test[0])[1]
+        np.testing.assert_allclose(chance, fit.predict(test[0])["mean"], atol=1e-4)
+
+
+def test_counts_have_probabilities_however_many_there_are():
+    fit, test = posterior("poisson"), planted("poisson")[1][:20]
+    table = fit.predict_proba(test)
+    assert table.columns.tolist() == list(range(int(fit.scale[1]) + 1))
+    np.testing.assert_allclose(table @ table.columns, fit.predict(test)["mean"], rtol=0.01)
+
+
+@pytest.mark.parametrize("count", [500, 10_000])
+def test_an_update_reaches_a_user_with_far_larger_counts(count):
+    fit = model("poisson", 2).sample(planted("poisson", 60, 40, 1500)[0], draws=40, tune=40)
+    pairs = [(1000, item) for item in range(10)]
+    found = fit.update([(*pair, count) for pair in pairs]).predict(pairs)["mean"]
+    np.testing.assert_allclose(found, count, rtol=0.2)
+
+
+def test_a_score_inside_a_gamma_function_is_compiled():
+    def beta(score):
+        return pm.Beta.dist(9 * pm.math.sigmoid(score), 9 * pm.math.sigmoid(-score))
+
+    scores, step = np.linspace(-2, 2, 9), 1e-4
+    with warnings.catch_warnings(action="error"):
+        curvature = bmf.Likelihood(beta)._call("expansion", 0.4, scores, {})[2]
+    logp = [
+        stats.beta(9 * expit(x), 9 * expit(-x)).logpdf(0.4)
+        for x in scores + np.c_[[-step, 0, step]]
+    ]
+    np.testing.assert_allclose(curvature, -np.diff(logp, 2, 0)[0] / step**2, atol=0.02)
 
 
 @pytest.mark.parametrize(
@@ -162,8 +198,9 @@ def test_a_file_holds_no_code_and_asks_for_the_same_function(tmp_path):
     with pytest.raises(bmf.DataError, match=r"load\(path, likelihood=own\)"):
         bmf.load(path)
     other = bmf.Likelihood(lambda score, shape: gamma(2 * score, shape), **OWN.priors)
-    with pytest.raises(bmf.DataError, match="not the one"):
-        bmf.load(path, likelihood=other)
+    for wrong in other, bmf.Likelihood(gamma, shape=pm.HalfNormal.dist(1)):
+        with pytest.raises(bmf.DataError, match="not the one"):
+            bmf.load(path, likelihood=wrong)
     again = pickle.loads(pickle.dumps(OWN))
     assert len(bmf.load(path, likelihood=again).resume(5).predict([(0, 0)])) == 1
 
@@ -176,7 +213,9 @@ def test_an_impossible_value_is_refused_by_its_row(kind, value):
     table = planted(kind)[0].to_frame().astype({"rating": float})
     table.loc[7, "rating"] = value
     user, item = table.user[7], table.item[7]
-    with pytest.raises(bmf.DataError, match=rf"row 7, .* user {user} .* item {item} {value}\."):
+    with pytest.raises(
+        bmf.DataError, match=rf"row 7, .* user {user} .* item {item} the rating {value}\."
+    ):
         model(kind).fit(bmf.Ratings.from_frame(table))
     for call in posterior(kind).fold_in, posterior(kind).score:
         with pytest.raises(bmf.DataError, match=str(value)):
@@ -225,6 +264,8 @@ def test_a_distribution_without_a_formula_for_its_mean_is_simulated():
     [
         (lambda score: pm.Poisson.dist(score), {}, "Give the score a link"),
         (lambda score: score, {}, "must return the distribution"),
+        (lambda score: pm.Binomial.dist(np.arange(9), logit_p=score), {}, "cannot hold an array"),
+        (lambda score: pm.Poisson.dist(np.ones(9) * np.e**score), {}, "cannot hold an array"),
         (gamma, {}, "a function of the score"),
         (gamma, {"shape": 2.0}, "needs the prior of one continuous number"),
         (gamma, {"shape": pm.HalfNormal.dist(1, shape=3)}, "one continuous number"),

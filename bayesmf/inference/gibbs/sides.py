@@ -22,6 +22,9 @@ from bayesmf.runtime.threads import in_parallel
 RELAXATION = 0.6
 """How far over-relaxed draws land beyond their conditional mean. See `kernels.rows.draw_rows`."""
 
+_REACH = 3.0
+"""How far one rating may move its score in a sweep that is not exact, in sds of the scores."""
+
 
 def draw_side(name: str, at: ChainState, rng: Any, exact: bool) -> None:
     side = at.model.user.named(name)
@@ -29,7 +32,8 @@ def draw_side(name: str, at: ChainState, rng: Any, exact: bool) -> None:
     if at.model.likelihood.is_conjugate:
         _draw_exactly(side, targets_of(at, side), priors, rows, rng, RELAXATION * exact)
     else:
-        rows, moved = metropolis(rows, partial(_Approximation, at, side, priors, rng), rng, exact)
+        approximate = partial(_Approximation, at, side, priors, rng, exact)
+        rows, moved = metropolis(rows, approximate, rng, exact)
     set_rows(at, side, rows)
     at.accepted += moved.mean() / 2
 
@@ -81,10 +85,12 @@ def _in_pieces(side: Side, task: Callable[[slice, np.ndarray], None], width: int
 class _Approximation:
     """The `conditionals.Approximation` of a side, in kernels."""
 
-    def __init__(self, at: ChainState, side: Side, priors: RowPriors, rng: Any, rows: Any) -> None:
+    def __init__(
+        self, at: ChainState, side: Side, priors: RowPriors, rng: Any, exact: bool, rows: Any
+    ) -> None:
         model, self.side, self.priors, self.rng = at.model, side, priors, rng
         values = model.by_user(at.values | _named(model, side, rows))
-        found = model.shards.total(_expanded, values, at.working, at.others, side.name)
+        found = model.shards.total(_expanded, values, at.working, at.others, side.name, exact)
         self.log_likelihood, target, weight = found
         own, other = (np.ones(x.size, SINGLE) for x in (side, side.other))
         self.targets = targets_of(at, side)._replace(
@@ -102,7 +108,9 @@ class _Approximation:
         return ends, densities
 
 
-def _expanded(shard: Model, values: State, working: Working, others: Any, name: str) -> Any:
+def _expanded(
+    shard: Model, values: State, working: Working, others: Any, name: str, exact: bool
+) -> Any:
     """Return each row's log-likelihood, and each rating's working response and weight."""
     *own, others = (x[shard.user.positions] if np.ndim(x) else x for x in (*working, others))
     side, scores = shard.user.named(name), shard.products(values, SINGLE) + others
@@ -110,7 +118,13 @@ def _expanded(shard: Model, values: State, working: Working, others: Any, name: 
         expansion = shard.likelihood.expansion(
             values, Working(*own), scores, shard.noise_weight(values)
         )
-        weight = np.maximum(expansion.curvature, 1e-20, dtype=SINGLE)
+        # Far below a large count, Newton's step is so long that every proposal is refused.
+        least = (
+            1e-20
+            if exact
+            else np.abs(expansion.gradient) / _REACH / shard.likelihood.score_sd + 1e-20
+        )
+        weight = np.maximum(expansion.curvature, least, dtype=SINGLE)
         target = np.divide(expansion.gradient, weight, dtype=SINGLE)
         target += scores
     return (

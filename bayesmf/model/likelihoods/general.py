@@ -14,6 +14,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 from scipy.optimize import elementwise, minimize
+from scipy.special import ndtri
 
 from bayesmf.data import Ratings
 from bayesmf.data.levels import ANY_SCALE, Scale, boundaries, nearest
@@ -29,6 +30,9 @@ _KNOTS = 256
 
 _NODES = 50
 """So many draws, evenly spaced in their scores, stand for them all in an interval."""
+
+_POINTS = 16
+"""So many quantiles of a point fit's score stand for its doubt."""
 
 _ANY_SCORE = np.sinh(np.linspace(-20, 20, 81))
 
@@ -157,7 +161,8 @@ class General(Family):
                 user, item = own.users[own.user_index[row]], own.items[own.item_index[row]]
                 where = f"In row {row}, counting from 0, the" if own is ratings else "The"
                 place = (
-                    f"{where} user {show(user)} gives the item {show(item)} {own.values[row]:.15g}"
+                    f"{where} user {show(user)} gives the item {show(item)} "
+                    f"the rating {own.values[row]:.15g}"
                 )
             cure = "Correct it, or choose another {likelihood}."
             raise DataError(f"{place}. {self._title} cannot give that value.", cure)
@@ -183,6 +188,31 @@ class General(Family):
 
     def predictive(self, state: State, scores: np.ndarray, weight: Any) -> Predictive:
         return GeneralPredictive(self, np.asarray(scores, float), self._parameters(state))
+
+    def score_variance(self, state: State, usual: np.ndarray) -> Callable[[Any], np.ndarray]:
+        """Return the doubt of a score that gives an error sd, on pairs with ``usual`` scores.
+
+        To first order, ``error**2 = Var(rating | score) + slope**2 * Var(score)``.
+        """
+        parameters = self._parameters(state)
+        noise = self.frozen(usual, **parameters).var().mean()
+        squares = np.mean(self._slope(usual, parameters) ** 2)
+        return lambda error: np.clip((error**2 - noise) / squares, 0, self.score_sd**2)
+
+    def around(self, state: State, scores: np.ndarray, variance: Any) -> Predictive:
+        """Return a point fit's predictive. Its scores have a ``variance``, and its mean is kept."""
+        parameters = self._parameters(state)
+        nodes = scores + np.sqrt(variance) * ndtri((np.arange(_POINTS)[:, None] + 0.5) / _POINTS)
+        for _ in range(4):  # Newton's method
+            excess = self.mean(nodes, **parameters).mean(0) - self.mean(scores, **parameters)
+            slope = self._slope(nodes, parameters).mean(0)
+            nodes -= excess * slope / (slope**2 + 1e-200)
+        return GeneralPredictive(self, nodes, parameters)
+
+    def _slope(self, scores: np.ndarray, parameters: State) -> np.ndarray:
+        step = 1e-3 * self.score_sd
+        above, below = (self.mean(scores + x, **parameters) for x in (step, -step))
+        return (above - below) / (2 * step)
 
     def rough_scores(self, ratings: np.ndarray) -> np.ndarray:
         return np.interp(ratings, self.knots, self.knot_scores)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
+from importlib import import_module
 from threading import Lock
 from typing import Any
 
@@ -93,8 +94,13 @@ class Likelihood:
             logp.eval(given, mode="FAST_COMPILE", on_unused_input="ignore")
         except pm.logprob.utils.ParameterValueError as error:
             raise DataError(
-                f"A score can be any real number, and {self} needs {error}. Give the score a "
-                "link, such as pm.math.exp(score)."
+                f"{self} needs {error}. Give the score a link, such as pm.math.exp(score), and "
+                "each parameter a prior that keeps it valid."
+            ) from error
+        except (AssertionError, TypeError, ValueError) as error:
+            raise DataError(
+                "The likelihood's function must suit any number of scores, so it cannot hold an "
+                "array, such as one of exposures. Give those as context."
             ) from error
         except NotImplementedError as error:
             raise DataError(f"PyMC has no logp for {self}.") from error
@@ -121,7 +127,7 @@ class Likelihood:
                 logp = pm.pytensorf.rewrite_pregrad(pm.logp(rating, value.astype(rating.dtype)))
                 flat = {"disconnected_inputs": "ignore"}
                 gradient = pt.grad(logp.sum(), score, **flat)
-                outputs = [logp, gradient, -pt.grad(gradient.sum(), score, **flat)]
+                outputs = [logp, gradient, _compilable(-pt.grad(gradient.sum(), score, **flat))]
             elif what == "cdf":
                 outputs = [pt.exp(pm.logcdf(rating, value.astype(rating.dtype)))]
             elif what == "mean":
@@ -155,6 +161,20 @@ class Likelihood:
         return [x.reshape(arrays[0].shape) for x in found]
 
 
+def _compilable(curvature: Any) -> Any:
+    """numba leaves the trigamma function to Python, and a curvature can do with its series."""
+    rewriting = import_module("pytensor.graph.rewriting.basic")
+
+    @rewriting.node_rewriter([pt.tri_gamma])
+    def series(_: Any, node: Any) -> list[Any]:
+        x = node.inputs[0]
+        y = 1 / (x + np.float64(1))
+        return [(1 / x**2 + y + y**2 / 2 + y**3 / 6).astype(node.out.dtype)]
+
+    rewrite = import_module("pytensor.graph").rewrite_graph
+    return rewrite(curvature, include=(), custom_rewrite=rewriting.dfs_rewriter(series))
+
+
 def _is_distribution(value: Any) -> bool:
     op = getattr(getattr(value, "owner", None), "op", None)
     return isinstance(op, pm.logprob.abstract.MeasurableOp) and value.name is None
@@ -181,7 +201,7 @@ KINDS[FUNCTION] = given_again
 class Own(General):
     """The family of a `Likelihood`. PyTensor differentiates it, and PyMC predicts from it.
 
-    ``fingerprint`` is its log density at some knots, by which another function is noticed.
+    ``fingerprint`` is its log density and its priors' at some points, by which another is noticed.
     """
 
     kind, _title = "own", "Your likelihood"
@@ -195,6 +215,9 @@ class Own(General):
         some = slice(None, None, 1 + len(self.knots) // 5)
         scores = self.centre + self.knot_scores[some] / 2
         found = self.derivatives(self.knots[some], scores, **self.start()).value
+        found = np.r_[
+            found, [self._prior.at(np.full(len(self.initial), x))[0] for x in (-1.0, 1.0)]
+        ]
         if self.fingerprint and not np.allclose(found, self.fingerprint, rtol=1e-6):
             raise DataError("This likelihood is not the one that the model was fitted with.")
         vars(self)["fingerprint"] = tuple(found.tolist())
