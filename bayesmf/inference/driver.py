@@ -47,7 +47,7 @@ _METROPOLIS_THIN = 4
 """Rows move slowly by Metropolis steps. Unthinned, a check's two halves would share their error."""
 
 _SELECTION_SWEEPS = 180
-"""With one check, these are a third of the shortest default run's, and so a quarter of them all."""
+"""The least that the trials of ``"auto"`` usually cost, which the check then has less to spend."""
 
 _CAUTION = {False: 0.1, True: 0.25}
 """How much of what leaving out adds to the training error may have been missed, given factors.
@@ -91,8 +91,7 @@ def select(
         return partial(_point_trial, small, preset._adapt and "marginal", rough, rng, label)
 
     with fitting:
-        most = np.inf if settings else _SELECTION_SWEEPS / _SELECTING.sweeps
-        form, trials = selection.select(train, forms, trial_of, most)
+        form, trials = selection.select(train, forms, trial_of)
     # A win over the usual form on so small a part may be luck, so it must be won each time.
     until = 0 if form != forms[0] and len(train) >= MANY else int(GROWTH * len(train))
     choice = f"It chose {selection.named(form)}: {fact}. {trials}".strip()

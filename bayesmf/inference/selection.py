@@ -43,12 +43,6 @@ _SURE = 3.0
 _SLIGHT = 0.01
 """The trials end once no form can have an RMSE this far below the winner's, as a share of it."""
 
-_FIXED_COST = 20_000
-"""What Python adds to a sweep, in ratings."""
-
-_RANK_COST = 0.6
-"""A rating's cost in a trial, as a share of that in the run itself."""
-
 type Form = dict[str, Any]
 """Values for some of a model's options."""
 
@@ -94,11 +88,9 @@ def select(
     train: Ratings,
     forms: list[Form],
     trial_of: Callable[[Form, np.random.Generator], Trial],
-    most: float,
 ) -> tuple[Form, str]:
     """Return the first form whose held-out RMSE is not clearly above the lowest, and what to say.
 
-    The trials cost at most what ``most`` of them would on all the ratings, but each form gets one.
     The seed is fixed, so that the same ratings always get the same model.
     """
     if len(forms) == 1:
@@ -109,18 +101,17 @@ def select(
         return forms[0], "There are too few for trials of other forms."
     rng = np.random.default_rng(0)
     some = corner(train, max(_RATINGS, int(_SHARE * len(train))), rng)
-    cost = (_FIXED_COST + _RANK_COST * len(some) * (1 - 1 / _FOLDS)) / (_FIXED_COST + len(train))
     trials = {k: trial_of(form, rng) for k, form in enumerate(forms)}
     try:
         for found in hold_out(some, trials, train._columns, _FOLDS, _JUDGED, rng):
-            squares, most = {k: found[k].squares for k in trials}, most - cost * len(trials)
+            squares = {k: found[k].squares for k in trials}
             best = min(squares.values(), key=np.mean)
             gaps = {k: Excess.of(x, best) for k, x in squares.items()}
             winner = next(k for k, gap in gaps.items() if gap.share <= _CLEAR * gap.se)
             for k in [k for k, gap in gaps.items() if gap.share > _SURE * gap.se]:
                 del trials[k]
             regrets = (Excess.of(squares[winner], squares[k]) for k in trials)
-            if most < cost * len(trials) or all(x.share + _SURE * x.se < _SLIGHT for x in regrets):
+            if all(x.share + _SURE * x.se < _SLIGHT for x in regrets):
                 break
     except (DataError, FitError) as error:  # a slice may fail where the whole does not
         return forms[0], f"Its trials of other forms failed. {error}"

@@ -110,7 +110,9 @@ def test(name):
     return in_units(name, TEST)
 
 
-def is_on_the_scale(predicted, train):
+def is_on_the_scale(name, predicted, train):
+    if name.endswith(("poisson", "negative_binomial", "own")):  # which have no largest value
+        return predicted["mean"].between(0, np.inf, inclusive="neither").all()
     return predicted["mean"].between(train["rating"].min(), train["rating"].max()).all()
 
 
@@ -124,7 +126,7 @@ def test_predictions_come_back_in_order_and_on_the_scale(name, train, test):
     interval = {"sd", "lower", "upper"} if name.startswith("sampled") else set()
     assert set(predicted) == {"user", "item", "mean", "known_user", "known_item"} | interval
     pd.testing.assert_frame_equal(predicted[["user", "item"]], test[["user", "item"]][::-1])
-    assert is_on_the_scale(predicted, train)
+    assert is_on_the_scale(name, predicted, train)
     np.testing.assert_allclose(
         predicted["mean"][::-1], fitted(name).predict(test)["mean"], rtol=1e-6
     )
@@ -145,7 +147,7 @@ def test_unknown_ids_are_flagged_and_finite(name, train):
     predicted = fitted(name).predict([(user, item), ("new", item), (user, -1), ("new", -1)])
     assert predicted["known_user"].tolist() == [True, False, True, False]
     assert predicted["known_item"].tolist() == [True, True, False, False]
-    assert is_on_the_scale(predicted, train)
+    assert is_on_the_scale(name, predicted, train)
 
 
 def test_a_seed_repeats_the_fit_and_leaves_numpy_alone(name, train, test, monkeypatch):
@@ -230,7 +232,7 @@ def test_results_are_in_the_users_own_units(name):
 def test_tiny_ratings_with_a_withheld_user_fit(name):
     few = in_units(name, bmf.Ratings.from_dense([[5, 1, 2], [1, 5, 4], [3, np.nan, 2]]).to_frame())
     fit = run(name, bmf.Ratings.from_frame(few).with_withheld([(9, 1)]))
-    assert is_on_the_scale(fit.predict([(2, 1), (9, 0)]), few)
+    assert is_on_the_scale(name, fit.predict([(2, 1), (9, 0)]), few)
 
 
 def test_ratings_that_do_not_vary_are_refused(name):

@@ -126,5 +126,5 @@ def test_a_change_of_units_changes_nothing_else():
 def test_what_has_no_logs_is_refused():
     with pytest.raises(bmf.DataError, match="ratings of 0 or more"):
         bmf.PMF(likelihood="lognormal").fit([(0, 0, -1), (0, 1, 2), (1, 0, 3)])
-    with pytest.raises(bmf.DataError, match="link='identity'"):
+    with pytest.raises(bmf.DataError, match="Leave out link"):
         bmf.PMF(likelihood="lognormal", link="logistic")

@@ -33,7 +33,7 @@ def summaries(fit, now, then):
 
 
 @pytest.mark.filterwarnings("ignore:.*assumes an occasion")
-@pytest.mark.parametrize("path", map(case, FILES))
+@pytest.mark.parametrize("path", [case(x) for x in FILES])
 def test_it_gives_the_answers_that_it_gave(path):
     fit = bmf.load(path)
     found = answers(fit)
