@@ -83,7 +83,7 @@ def scripted(*sds):
         return [0 * truth if sds[k] is None else rng.normal(truth, sds[k])]
 
     forms = [{"likelihood": k} for k in range(len(sds))]
-    form, said = select(train, forms, lambda *given: partial(trial, *given), np.inf)
+    form, said = select(train, forms, lambda *given: partial(trial, *given))
     return form["likelihood"], said, np.bincount(calls).tolist()
 
 
