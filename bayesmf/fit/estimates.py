@@ -132,7 +132,7 @@ def _around_point(record: Record) -> Callable[[Pairs], Predictive]:
         return lambda x: NormalPredictive(record.predictor.mean(x)[None], sds(x)[None])
     usual = fit.scores(record.training_pairs[:: 1 + len(record.train) // _USUAL_PAIRS])
     variance = family.score_variance(fit.values, usual.astype(float))
-    return lambda x: family.around(fit.values, fit.scores(x).astype(float), variance(sds(x)))
+    return lambda x: family.of_point_fit(fit.values, fit.scores(x).astype(float), variance(sds(x)))
 
 
 def _in_blocks(record: Record, users: np.ndarray, task: Callable[[np.ndarray], Columns]) -> Columns:

@@ -199,7 +199,7 @@ class General(Family):
         squares = np.mean(self._slope(usual, parameters) ** 2)
         return lambda error: np.clip((error**2 - noise) / squares, 0, self.score_sd**2)
 
-    def around(self, state: State, scores: np.ndarray, variance: Any) -> Predictive:
+    def of_point_fit(self, state: State, scores: np.ndarray, variance: Any) -> Predictive:
         """Return a point fit's predictive. Its scores have a ``variance``, and its mean is kept."""
         parameters = self._parameters(state)
         nodes = scores + np.sqrt(variance) * ndtri((np.arange(_POINTS)[:, None] + 0.5) / _POINTS)
