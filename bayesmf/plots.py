@@ -206,7 +206,8 @@ def recommendations(
     names = {} if titles is None else {str(item): title for item, title in titles.items()}
     labels = [_printable(names.get(str(item), item)) for item in best["item"]]
     ax.set_yticks(best["rank"], labels, parse_math=False)
-    (low, high), margin = fit.scale, 0.03 * np.ptp(fit.scale)
+    ends = np.r_[fit.scale, best.filter(["mean", "lower", "upper"]).to_numpy().ravel()]
+    low, high, margin = ends.min(), ends.max(), 0.03 * np.ptp(ends)
     ax.set(xlim=(low - margin, high + margin), ylim=(len(best) + 0.6, 0.4))
     return ax
 

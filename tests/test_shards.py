@@ -166,7 +166,10 @@ def test_the_shards_hold_each_withheld_pair_once(sharded):
 
 
 def test_a_point_fits_objective_counts_withheld_pairs(sharded):
-    models, found = [bmf.HierarchicalPMF(rank=2)._model(x) for x in (sharded, TRAIN)], []
+    models, found = (
+        [bmf.HierarchicalPMF(rank=2, likelihood="normal")._model(x) for x in (sharded, TRAIN)],
+        [],
+    )
     for objective in map(Objective, models):
         objective.hold(models[1].start(np.random.default_rng(0)))
         found.append(objective(np.random.default_rng(1).normal(0, 0.2, len(objective.flatten({})))))

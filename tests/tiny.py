@@ -55,7 +55,7 @@ BUILT_IN = {
     "diagonal": bmf.AdaptivePMF(rank=2),
     "full": bmf.AdaptivePMF(rank=2, prior="full"),
     "mixture": bmf.AdaptivePMF(rank=2, prior="mixture", components=2),
-    "hierarchical": bmf.HierarchicalPMF(rank=2),
+    "hierarchical": bmf.HierarchicalPMF(rank=2, likelihood="normal"),
     "ordinal": bmf.HierarchicalPMF(rank=2, likelihood="ordinal"),
     "student": NoisyPMF(**PENALTIES, likelihood="student"),
     "informed": InformedPMF(rank=2, prior="spherical"),

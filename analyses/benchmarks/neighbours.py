@@ -3,7 +3,7 @@
 import warnings
 
 import pandas as pd
-from honesty import MODELS
+from defaults import POINTS as MODELS
 from splits import markdown, ratings_of
 
 import bayesmf as bmf

@@ -6,12 +6,25 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from scipy.special import expit
 
 import bayesmf as bmf
 
 RANKS = {"u1": 10, "1M": 30, "1M 90/10": 30, "MT": 10}
 FIELD = ["amazon-music", "book-crossing", "ccle", "filmtrust", "insteval", "jester", "steam"]
 FIELD += ["verbal-aggression"]
+TABLES = ["colleges", "cars", "batters", "biopsies"]
+SIMULATED = {
+    "counts": lambda score, rng: rng.poisson(2 * np.exp(score)),
+    "amounts": lambda score, rng: rng.lognormal(2 + score, 0.7),
+    "zero-inflated": lambda score, rng: (
+        rng.lognormal(2 + score, 0.7) * (rng.random(len(score)) < expit(score))
+    ),
+    "fives": lambda score, rng: np.minimum(
+        1 + np.floor(40 * pd.Series(rng.normal(score, 0.7)).rank(pct=True)), 5
+    ),
+}
+"""How each value arises from its score. Of the last, 90% are five stars."""
 
 
 @cache
@@ -24,18 +37,48 @@ def split(name: str) -> tuple[bmf.Ratings, bmf.Ratings]:
     return ratings.split(test_size=0.1 if name == "1M 90/10" else 0.2, seed=0)
 
 
-def mostly_fives(share: float) -> bmf.Ratings:
-    """Simulate ratings, and cut them again so that this share is five stars."""
-    frame = bmf.datasets.simulate(users=1000, items=500, ratings=20_000).to_frame()
-    place = (frame["rating"] + np.random.default_rng(0).normal(0, 0.7, len(frame))).rank(pct=True)
-    stars = np.minimum(1 + np.floor(4 * place / (1 - share)), 5)
-    return bmf.Ratings.from_frame(frame.assign(rating=stars))
+def planted_scores(pairs: bmf.Ratings, rng: np.random.Generator) -> np.ndarray:
+    """Return a score for each pair, from biases and three factors."""
+    sds = [0.4, 0.55, 0.55, 0.55]
+    users = rng.normal(0, sds, (len(pairs.users), 4))[pairs.user_index]
+    items = rng.normal(0, sds, (len(pairs.items), 4))[pairs.item_index]
+    return users[:, 0] + items[:, 0] + np.vecdot(users[:, 1:], items[:, 1:])
 
 
 def ratings_of(name: str) -> tuple[bmf.Ratings, bmf.Ratings]:
     if name in FIELD:
         return bmf.read_ratings(Path(os.environ["BAYESMF_DATA"], "field", f"{name}.csv")).split()
-    return mostly_fives(int(name[:2]) / 100).split() if "%" in name else split(name)
+    if name not in SIMULATED:
+        return split(name)
+    pairs = bmf.datasets.simulate(users=600, items=300, ratings=20_000)
+    rng = np.random.default_rng(0)
+    values = SIMULATED[name](planted_scores(pairs, rng), rng)
+    return bmf.Ratings.from_frame(pairs.to_frame().assign(rating=values)).split()
+
+
+def table_of(name: str, validation: bool = False) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Return a table with 15% of its cells hidden, and the whole. ``validation`` hides 10% more."""
+    path = Path(os.environ["BAYESMF_DATA"], "tables", f"{name}.csv")
+    whole = pd.read_csv(path, index_col=0).astype(float)
+    seen = whole.mask(np.random.default_rng(0).random(whole.shape) < 0.15)
+    if validation:
+        return seen.mask(np.random.default_rng(1).random(whole.shape) < 0.1), seen
+    return seen, whole
+
+
+def table_error(filled: np.ndarray, seen: pd.DataFrame, whole: pd.DataFrame) -> float:
+    """Return the RMSE over the hidden cells, with each column in its own sds."""
+    errors = ((np.asarray(filled) - whole) / whole.std()).where(seen.isna())
+    return float(np.sqrt(np.nanmean(errors**2)))
+
+
+def iterative_imputer(seen: pd.DataFrame) -> np.ndarray:
+    """Return the table as scikit-learn fills it, in standardised columns."""
+    from sklearn.experimental import enable_iterative_imputer  # noqa: F401
+    from sklearn.impute import IterativeImputer
+
+    mean, sd = seen.mean().to_numpy(), seen.std().to_numpy()
+    return mean + sd * IterativeImputer(random_state=0).fit_transform((seen.to_numpy() - mean) / sd)
 
 
 def markdown(table: pd.DataFrame) -> str:

@@ -110,7 +110,7 @@ class MaxMargin:
         size = 8 * (20 * rows * (self.rank + len(levels)) + 4 * len(train))
         memory.room_for(size, f"A fit of rank {self.rank}", "Lower the rank.")
         trainer = Trainer(self, train, validation, rng, progress, tunes=True)
-        algorithm = partial(MarginProblem, self, levels, rng)
+        algorithm = partial(MarginProblem, self, levels_or_quantiles(trainer.train), rng)
         return stop_early(trainer, algorithm, "L-BFGS", max_iter, patience)
 
 

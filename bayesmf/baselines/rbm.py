@@ -97,7 +97,7 @@ class RBM:
         size = 4 * (self.hidden + 1) * (18 * len(train.items) + 4 * len(train.users))
         memory.room_for(size, f"An RBM with {self.hidden:,} hidden units", "Use fewer.")
         trainer = Trainer(self, train, validation, rng, progress, tunes=True)
-        algorithm = partial(ContrastiveDivergence, self, levels_or_quantiles(train), rng)
+        algorithm = partial(ContrastiveDivergence, self, levels_or_quantiles(trainer.train), rng)
         return stop_early(trainer, algorithm, "contrastive divergence", max_iter, patience)
 
 

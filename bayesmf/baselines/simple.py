@@ -74,7 +74,7 @@ class _Averages(ABC):
         if run.residuals is None:
             rows = some_rows(train, _MOST_RESIDUALS)
             residuals = Residuals.of(
-                train, Pairs.of(train)[rows], [run.value.left_out(rows)], less=1
+                fitted, Pairs.of(fitted)[rows], [run.value.left_out(rows)], less=1
             )
             run = replace(run, residuals=residuals)
         return trainer.finish(run, factor_predictor(train, run.value.state, {}), "least squares")

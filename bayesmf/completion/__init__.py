@@ -9,17 +9,17 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 import pandas as pd
 
-from bayesmf.completion.solvers import Palm, Point, Solver, WholeMatrix
+from bayesmf.completion.solvers import Base, Palm, Point, Solver, WholeMatrix
 from bayesmf.data import Ratings
 from bayesmf.data.feedback import training_ratings, warn_of_unread
 from bayesmf.data.pairs import Pairs
 from bayesmf.errors import DataError
-from bayesmf.fit.fit import Fit, announce
+from bayesmf.fit.fit import Fit
 from bayesmf.fit.record import Record
 from bayesmf.inference import baseline
 from bayesmf.inference.baseline import FittedBiases
 from bayesmf.inference.expected_error import with_expected_error
-from bayesmf.inference.holdout import Excess, Residuals, Trial
+from bayesmf.inference.holdout import MARGIN, Excess, Residuals, Trial
 from bayesmf.inference.training import Run, Trainer
 from bayesmf.runtime import memory, options
 from bayesmf.runtime.progress import fitting
@@ -47,8 +47,8 @@ class Completion(ABC):
             options.number("penalty, unless 'auto',", self.penalty, 0, 10**12)
 
     @abstractmethod
-    def _solver(self, ratings: Ratings, offset: float) -> Solver:
-        """Set the objective up for these ratings, less the offset."""
+    def _solver(self, ratings: Ratings, base: Base) -> Solver:
+        """Set the objective up for these ratings, less the base."""
 
     @property
     def _accelerated(self) -> bool:
@@ -105,16 +105,26 @@ class Completion(ABC):
         trainer = Trainer(self, train, validation, rng, progress, tunes=self.penalty == "auto")
         with fitting:
             record = self._complete(trainer, max_iter, tol, rng)
-        return announce(record)
+        return trainer.fit_of(record)
 
     def _complete(
         self, trainer: Trainer, max_iter: int, tol: float | None, rng: np.random.Generator
     ) -> Record:
         """Run with the given penalty or the best one, and find out how well that predicts."""
         offset, groups, validated = _excess_mean(trainer.train), {}, None
-        solver = self._solver(trainer.fitted, offset)
+        biases = getattr(self, "biases", False)
+
+        def solver_of(ratings: Ratings) -> Solver:
+            return self._solver(ratings, FittedBiases.of(ratings) if biases is True else offset)
+
+        solver = solver_of(trainer.fitted)
         if is_search := self.penalty == "auto" and trainer.held_out is not None:
-            penalty, run, tried = _search(partial(self._run, trainer, solver, max_iter, tol))
+            run = self._run(trainer, solver, max_iter, tol, USUAL_PENALTY)
+            if biases == "auto" and _needs_biases(trainer, run):
+                biases = True
+                solver = solver_of(trainer.fitted)
+                run = self._run(trainer, solver, max_iter, tol, USUAL_PENALTY)
+            penalty, run, tried = _search(run, partial(self._run, trainer, solver, max_iter, tol))
             groups["penalty_search"] = tried.to_xarray()
         else:
             penalty = USUAL_PENALTY if self.penalty == "auto" else float(self.penalty)
@@ -124,14 +134,17 @@ class Completion(ABC):
             validated = excess, run.residuals
         if is_search and trainer.holds_a_share and run.status != "interrupted":
             del solver  # it holds a copy of most of the ratings
-            solver = self._solver(trainer.put_back(), offset)
+            solver = solver_of(trainer.put_back())
             run = trainer.repeat(run, solver.iterates(penalty, self._accelerated))
         predictor, error_sd = solver.predictor(penalty, run)
-        record = trainer.record(_flag_collapse(run, penalty), predictor, solver.method, error_sd)
+        ended = _flag_collapse(run, penalty)
+        if biases is True and is_search:  # then biases alone may be right
+            ended = replace(run, message=f"{run.message} It completes what Biases leaves over.")
+        record = trainer.record(ended, predictor, solver.method, error_sd)
         record = replace(record, groups=record.groups | groups)
 
         def trial(kept: Ratings, pairs: Pairs) -> list[np.ndarray]:
-            solver = self._solver(kept, offset)
+            solver = solver_of(kept)
             again = trainer.repeat(run, solver.iterates(penalty, self._accelerated))
             if again.status == "interrupted":
                 raise KeyboardInterrupt
@@ -160,8 +173,8 @@ class Completion(ABC):
 class WSNM(Completion):
     """Weighted Schatten-p norm minimisation, by proximal alternating linearised minimisation.
 
-    Predicts ``A[user] . B[item]``, with no biases. An unknown id takes the mean row. With ``f``
-    half the squared error on the ratings and ``|A|_w`` a weighted sum of singular values, the
+    Predicts ``A[user] . B[item]``, plus any ``biases``. An unknown id takes the mean row. With
+    ``f`` half the squared error on the ratings and ``|A|_w`` a weighted sum of singular values, the
     objective is ``f + lambda/2 (|A|_w + |B|_w)`` for p = 1/2, and
     ``f + lambda/3 (2 |A|_w + |B|_F^2)`` for p = 2/3. The method is Pan and Hu's WSNM-PALM; these
     equations are reconstructed from its outline.
@@ -178,6 +191,9 @@ class WSNM(Completion):
     accelerate : bool
         Whether to extrapolate and take longer steps, falling back on a plain step whenever the
         objective would rise. False is the paper's algorithm.
+    biases : bool or "auto"
+        Whether to complete only what `baselines.Biases` leaves over, which the paper does not.
+        ``"auto"`` does so if the search for a penalty cannot beat that, as on sparse ratings.
 
     Examples
     --------
@@ -189,20 +205,22 @@ class WSNM(Completion):
 
     p: float = 1 / 2
     accelerate: bool = True
+    biases: bool | Literal["auto"] = "auto"
 
     _is_baseline: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
         options.choice("accelerate", self.accelerate, (True, False))
+        options.choice("biases", self.biases, (True, False, "auto"))
         if self.p not in (1 / 2, 2 / 3):
             raise DataError(
                 f"p must be 1/2 or 2/3, written as that fraction, not {self.p!r}. The factored "
                 "objective is defined for those two. For p = 1 use baselines.WNNM."
             )
 
-    def _solver(self, ratings: Ratings, offset: float) -> Solver:
-        return Palm(ratings, self.rank, self.p, offset)
+    def _solver(self, ratings: Ratings, base: Base) -> Solver:
+        return Palm(ratings, self.rank, self.p, base)
 
     @property
     def _accelerated(self) -> bool:
@@ -223,8 +241,8 @@ class SVT(Completion):
         As in `WSNM`.
     """
 
-    def _solver(self, ratings: Ratings, offset: float) -> Solver:
-        return WholeMatrix(ratings, self.rank, weighted=False, offset=offset)
+    def _solver(self, ratings: Ratings, base: Base) -> Solver:
+        return WholeMatrix(ratings, self.rank, weighted=False, base=base)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -240,8 +258,8 @@ class WNNM(Completion):
         As in `WSNM`.
     """
 
-    def _solver(self, ratings: Ratings, offset: float) -> Solver:
-        return WholeMatrix(ratings, self.rank, weighted=True, offset=offset)
+    def _solver(self, ratings: Ratings, base: Base) -> Solver:
+        return WholeMatrix(ratings, self.rank, weighted=True, base=base)
 
 
 def _excess_mean(ratings: Ratings) -> float:
@@ -253,12 +271,23 @@ def _excess_mean(ratings: Ratings) -> float:
     return float(mean - np.clip(mean, -limit, limit))
 
 
-def _search(run_with: Callable[[float], Run[Point]]) -> tuple[float, Run[Point], pd.DataFrame]:
-    """Return the penalty that predicts best, its run, and a table of all that were tried."""
-    errors, iterations = {}, {}
+def _needs_biases(trainer: Trainer, run: Run[Point]) -> bool:
+    """Return whether a run failed to beat `Biases`, as when rows have few ratings for a factor."""
+    assert trainer.held_out is not None
+    assert run.residuals is not None
+    excess = baseline.excess_on(trainer.held_out, trainer.fitted, run.residuals)
+    return run.status != "interrupted" and excess.share > -MARGIN
+
+
+def _search(
+    run: Run[Point], run_with: Callable[[float], Run[Point]]
+) -> tuple[float, Run[Point], pd.DataFrame]:
+    """Go on from the usual penalty's run. Return the best penalty, its run, and all those tried."""
+    errors: dict[float, float] = {}
+    iterations = {}
     penalty: float | None = USUAL_PENALTY
     while penalty is not None:
-        run = run_with(penalty)
+        run = run_with(penalty) if errors else run
         errors[penalty], iterations[penalty] = run.history["validation_rmse"].min(), run.iteration
         if penalty == min(errors, key=errors.__getitem__):
             chosen, best = penalty, run

@@ -16,6 +16,7 @@ from scipy.linalg import qr, svd
 from bayesmf.data import Ratings
 from bayesmf.data.pairs import Pairs
 from bayesmf.fit.factors import FactorPredictor
+from bayesmf.inference.baseline import PENALTY, FittedBiases
 from bayesmf.inference.training import Iterate, Run, factor_predictor
 from bayesmf.kernels import graph
 from bayesmf.kernels.products import sampled_dot, sparse_dot
@@ -33,6 +34,9 @@ _TINY = 1e-100  # keeps a factor that has shrunk to zero from dividing by zero
 
 _lock = threading.Lock()  # a compiled function keeps its arguments in itself
 
+type Base = float | FittedBiases
+"""What is taken off the ratings before the matrix is completed."""
+
 
 class Point(NamedTuple):
     """The matrix ``left @ right.T``."""
@@ -42,7 +46,7 @@ class Point(NamedTuple):
 
 
 class Solver(ABC):
-    """An objective on the ratings less ``offset``, with a step that lowers it.
+    """An objective on the ratings less a ``base``, with a step that lowers it.
 
     Lambda is ``penalty * unit``, and the singular values' ``weights`` are ``C / (values + eps)``.
     Both are measured against noise, so that a penalty means about the same at any size, density
@@ -51,9 +55,9 @@ class Solver(ABC):
 
     method: str
 
-    def __init__(self, ratings: Ratings, rank: int, p: float, offset: float = 0) -> None:
-        self.ratings, self.p, self.offset = ratings, p, offset
-        self._targets = ratings.values - offset if offset else ratings.values
+    def __init__(self, ratings: Ratings, rank: int, p: float, base: Base = 0) -> None:
+        self.ratings, self.p, self.base = ratings, p, base
+        self._targets = ratings.values - self._base(Pairs.of(ratings)) if base else ratings.values
         self._targets.flags.writeable = False  # like the ratings, or numba would compile again
         self._counts = [ratings._counts[side] for side in SIDES]
         self._rated = [np.sign(counts, dtype=float) for counts in self._counts]
@@ -66,7 +70,7 @@ class Solver(ABC):
         self.start = Point(left * values**p, right * values ** (1 - p))
         density = len(ratings) / (len(left) * len(right))
         # The largest singular value that noise as wide as the ratings would have on as many pairs.
-        noise = ratings.values.std() * np.sqrt(density) * np.sqrt([len(left), len(right)]).sum()
+        noise = self._targets.std() * np.sqrt(density) * np.sqrt([len(left), len(right)]).sum()
         self.unit, self.weights = noise * (noise / density) ** (1 - p), 1 / (values / noise + 1e-8)
 
     @abstractmethod
@@ -117,7 +121,10 @@ class Solver(ABC):
             for factors, rated in zip(point, self._rated, strict=True)
         )
         users, items = self._rows[0].take(pairs.users), self._rows[1].take(pairs.items)
-        return self.offset + sampled_dot(left, right, users, items)
+        return self._base(pairs) + sampled_dot(left, right, users, items)
+
+    def _base(self, pairs: Pairs) -> Any:
+        return self.base.means(pairs) if isinstance(self.base, FittedBiases) else self.base
 
     def predictor(self, penalty: float, run: Run[Point]) -> tuple[FactorPredictor, float]:
         """Return the predictor, and the RMSE to expect of it on new ratings."""
@@ -142,8 +149,13 @@ class Solver(ABC):
         left, right = (np.linalg.qr(factors, mode="r") for factors in point)
         state |= {"singular_values": np.linalg.svdvals(left @ right.T), "weights": self.weights}
         state |= {"penalty": np.array(penalty), "noise_precision": error**-2}
-        link = Link(low=self.offset)
-        return factor_predictor(self.ratings, state, new_rows, link), float(error)
+        if not isinstance(self.base, FittedBiases):
+            return factor_predictor(self.ratings, state, new_rows, Link(low=self.base)), float(
+                error
+            )
+        prior = NewRowPrior.gaussian(np.zeros(1), np.full((1, 1), PENALTY / error**2))
+        new_rows |= {f"{side}_bias": prior for side in SIDES}
+        return factor_predictor(self.ratings, state | self.base.state, new_rows), float(error)
 
     def _fitted_share(self, point: Point, ridges: list[np.ndarray]) -> float:
         """Return the degrees of freedom per rating, as if each row faced typical rows opposite."""
@@ -280,8 +292,8 @@ class WholeMatrix(Solver):
 
     method = "proximal gradient"
 
-    def __init__(self, ratings: Ratings, rank: int, weighted: bool, offset: float = 0) -> None:
-        super().__init__(ratings, rank, 1, offset)
+    def __init__(self, ratings: Ratings, rank: int, weighted: bool, base: Base = 0) -> None:
+        super().__init__(ratings, rank, 1, base)
         if not weighted:
             self.weights = np.ones_like(self.weights)
 

@@ -56,6 +56,7 @@ def check(table: Table, scale: Scale | None, duplicates: Duplicates) -> dict[str
         "item_index": item_index[rows],
         "values": settled,
         "scale": scale,
+        "_bounds": levels.bounds_of(values, scale) if found else None,
         "times": None if when is None or pd.isna(when[rows]).all() else when[rows],
         "context": {name: x[rows] for name, x in context_columns(table).items()},
         "source_columns": {

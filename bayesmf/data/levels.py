@@ -1,4 +1,4 @@
-"""The values that ratings can take: their scale, their levels, and those that lie apart."""
+"""The values that ratings can take: their scale, bounds and levels, and those that lie apart."""
 
 import numpy as np
 
@@ -13,6 +13,15 @@ MAX_LEVELS = 41
 MAX_MAGNITUDE = 1e12
 MIN_SPAN = 1e-12
 ANY_SCALE = (-MAX_MAGNITUDE, MAX_MAGNITUDE)
+FEW_LEVELS = 11
+"""As from 0 to 10. Each cut point costs time in every prediction, and finer ones gain little."""
+
+SKEWED = 1.0
+"""The skewness from which values of 0 or more are taken to be amounts."""
+
+_RARE = 0.005
+"""A largest count that is no commoner than this is only the record so far."""
+
 _SAMPLE = 50_000
 _UNIX_TIMES = (6e8, 3e9), (6e11, 1e12)
 """The years 1989 to 2065 in seconds, and in milliseconds as far as a rating may go."""
@@ -23,7 +32,10 @@ def rating_levels(ratings: RatingArrays) -> np.ndarray | None:
 
     Ratings on an even grid get every step of it, so a half star that nobody gave still counts.
     """
-    seen = np.union1d(ratings._distinct_values, ratings.scale)
+    return _levels(np.union1d(ratings._distinct_values, ratings.scale), len(ratings))
+
+
+def _levels(seen: np.ndarray, count: int) -> np.ndarray | None:
     if len(seen) > MAX_LEVELS:
         return None
     steps = (seen - seen[0]) / np.diff(seen).min()
@@ -31,7 +43,58 @@ def rating_levels(ratings: RatingArrays) -> np.ndarray | None:
         grid = np.linspace(seen[0], seen[-1], round(steps[-1]) + 1)
         grid[steps.round().astype(int)] = seen
         return grid
-    return seen if len(ratings) >= 5 * len(seen) else None
+    return seen if count >= 5 * len(seen) else None
+
+
+def bounds_of(values: np.ndarray, scale: Scale) -> Scale | None:
+    """Return what a rating cannot pass, given only the range seen, or None if that is the range.
+
+    Levels end where they are seen to, and so do values that pile up at an end. Counts, amounts and
+    positive values that crowd up to zero end there. Any other extreme is only the record so far.
+    """
+    values = some(values)
+    seen, counts = np.unique_counts(np.r_[values, scale])
+    is_count = are_counts(values)
+    if _levels(seen, len(values)) is not None and not is_count:
+        return None
+    least = max(3, len(values) / 100)
+    piled = [counts[end] > max(least, 2 * counts[inner]) for end, inner in ((0, 1), (-1, -2))]
+    crowds_zero = np.sum(values < values.std() / 10) > least
+    from_zero = scale[0] >= 0 and (is_count or crowds_zero or is_skewed(values))
+    low = scale[0] if piled[0] and not is_count else 0.0 if from_zero else ANY_SCALE[0]
+    return low, scale[1] if piled[1] else ANY_SCALE[1]
+
+
+def in_words(low: float, high: float) -> str:
+    """Name some bounds, of which one may be open."""
+    if high == ANY_SCALE[1]:
+        return f"{low:.15g} or more"
+    return f"{high:.15g} or less" if low == ANY_SCALE[0] else f"{low:.15g} to {high:.15g}"
+
+
+def are_counts(values: np.ndarray) -> bool:
+    """Return whether these are whole numbers from 0 that thin out, where levels would stop."""
+    low, high = values.min(), values.max()
+    is_whole = low >= 0 and high >= 3 and np.all(values == values.round())
+    is_record = np.sum(values == high) <= max(1, _RARE * len(values))
+    is_wide = (low == 0 and len(values) >= 5 * FEW_LEVELS) or high - low >= FEW_LEVELS
+    return bool(is_whole and is_record and is_wide and values.mean() < (low + high) / 2)
+
+
+def is_skewed(values: np.ndarray) -> bool:
+    """Return whether they have a long upper tail, which is more than a few wild values."""
+    low, middle, high = np.quantile(values, [0.1, 0.5, 0.9])
+    return moment(values, 3) > SKEWED and bool(high - middle >= 1.4 * (middle - low))
+
+
+def some(values: np.ndarray) -> np.ndarray:
+    """Return a sample that is large enough to show the values' shape."""
+    return values[:: len(values) // _SAMPLE + 1]
+
+
+def moment(values: np.ndarray, order: int) -> float:
+    """Return a standardised moment. ``scipy.stats`` would add half a second to every start."""
+    return float(np.mean(((values - values.mean()) / (values.std() or 1)) ** order))
 
 
 def levels_or_quantiles(ratings: RatingArrays) -> np.ndarray:
@@ -95,7 +158,7 @@ def warn_of_outliers(table: Table, values: np.ndarray, ends: Scale) -> None:
         cure = "Pass {rating} if this is the wrong column, or else {scale}." + PAIRS
         warn(cause, DataWarning, cure)
         return
-    sample = np.append(values[:: len(values) // _SAMPLE + 1], ends)  # which clears most ratings
+    sample = np.append(some(values), ends)  # which clears most ratings
     if len(_apart(sample)) and (apart := np.isin(values, _apart(values))).any():
         low, high = values[~apart].min(), values[~apart].max()
         problem = f"the rating {{}} lies apart from the others, {low:g} to {high:g}"
@@ -112,6 +175,8 @@ def _apart(values: np.ndarray) -> np.ndarray:
         return levels[:0]
     gaps = np.diff(levels)
     few, many = sorted(np.split(levels, [gaps.argmax() + 1]), key=len)
+    if levels[0] >= 0 and len(levels) > FEW_LEVELS and is_skewed(values):
+        return few[: len(few) * (gaps.max() >= 100 * np.ptp(many))]  # amounts set records by leaps
     if len(few) <= 10 and gaps.max() >= np.ptp(many) and gaps.max() > 3 * np.diff(many).max():
         return few  # such as 99 beside -10 to 10
     below = np.count_nonzero(levels < 0)

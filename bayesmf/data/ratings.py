@@ -42,7 +42,7 @@ class Ratings(splits.RatingArrays):
     values : ndarray of float64
         The ratings, in your own units.
     scale : tuple of float
-        The lowest and the highest possible rating.
+        The one that was given, or else the lowest and the highest rating.
     times : ndarray or None
         When each rating was given, as numbers or as ``datetime64``. NaN or NaT is a gap.
     withheld_user_index, withheld_item_index : ndarray of int32
@@ -93,7 +93,8 @@ class Ratings(splits.RatingArrays):
             Columns that describe each rating, such as a device or a price. A numeric one is a
             number, and a text or categorical one is a category. Gaps are allowed.
         scale : tuple of float, optional
-            The lowest and highest possible rating; by default, those in the data.
+            The lowest and highest possible rating. By default the data's own extremes are bounds
+            only for levels, or where ratings pile up at them.
         duplicates : {"error", "first", "last", "mean"}
             What to do when a user rates an item twice. First and last go by row order.
         missing : float or str, optional

@@ -31,6 +31,9 @@ class RatingArrays:
     user_features: pd.DataFrame | None = None
     item_features: pd.DataFrame | None = None
     source_columns: dict[str, Hashable] = field(default_factory=dict)
+    _bounds: tuple[float, float] | None = None
+    """The `bounds`, unless they are the scale."""
+
     _numbering: dict[str, int] = field(default_factory=dict)
     """For a side whose ids only count a matrix's rows or columns, a token of that matrix."""
 
@@ -47,6 +50,11 @@ class RatingArrays:
 
     def __len__(self) -> int:
         return len(self.values)
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        """The lowest and the highest possible rating. An open end is at minus or plus 1e12."""
+        return self._bounds or self.scale
 
     @property
     def _columns(self) -> dict[str, np.ndarray]:

@@ -16,7 +16,7 @@ from distributed import Client
 
 from bayesmf.data import checks, ids
 from bayesmf.data.checks import Duplicates
-from bayesmf.data.levels import Scale, scale_of
+from bayesmf.data.levels import Scale, bounds_of, scale_of
 from bayesmf.data.table import ColumnKey, Table, find, has_ids
 from bayesmf.distributed import Parts, Triples, cluster, fields, joined
 from bayesmf.errors import DataError
@@ -64,7 +64,7 @@ def shard(
     pending = client.compute(surveys[0])
     if not len((survey := pending.result()).users):
         raise DataError(f"{_SOURCE} holds no ratings.")
-    scale = scale_of(Table({}, _SOURCE, _place), survey.extremes, scale)
+    ends = scale_of(Table({}, _SOURCE, _place), survey.extremes, scale)
 
     cuts = _cuts(survey.counts, cluster.thread_count(client))
     encoded = [delayed(_encode)(part, k, pending) for k, part in partitions]
@@ -81,7 +81,8 @@ def shard(
     parts = Parts(
         runs, futures, lambda x: shard(frame, wanted, scale, duplicates, client, [*withheld, x])
     )
-    return dict(sample, users=survey.users, items=survey.items, scale=scale), parts, facts
+    sample |= {"scale": ends, "_bounds": None if scale else bounds_of(sample["values"], ends)}
+    return dict(sample, users=survey.users, items=survey.items), parts, facts
 
 
 def _partitions_of_pairs(pairs: dd.DataFrame | pd.DataFrame) -> list[tuple[int, Any]]:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from scipy.optimize import nnls
 
+from bayesmf.data.levels import ANY_SCALE
 from bayesmf.data.pairs import Pairs
 from bayesmf.errors import DataError
 from bayesmf.evaluation import Fits, Records, records_of, same_rows
@@ -70,10 +71,15 @@ def blend(fits: Fits, validation: Any, *, refits: Fits | None = None) -> Fit:
             f"ratings, not {n}."
         )
 
+    units, target, bounds = _first(records).units, validation.values, train.bounds
     predicted = np.column_stack(
         [estimates.means(x, estimates.locate(x, validation)) for x in records.values()]
     )
-    centre, target, sd = predicted.mean(0), validation.values, train.values.std()
+    centre, sd = predicted.mean(0), train.values.std()
+    if units is not None:
+        own = units.at(pairs.items)
+        predicted, target, bounds = own.standard(predicted.T).T, own.standard(target), ANY_SCALE
+        centre, sd = predicted.mean(0), 1.0
     # The small ridge gives no weight to a constant member, and equal weights to equal members.
     ridge = 1e-4 * np.sqrt(n) * np.eye(len(records))
     weights, _ = nnls(
@@ -81,12 +87,13 @@ def blend(fits: Fits, validation: Any, *, refits: Fits | None = None) -> Fit:
         np.r_[(target - target.mean()) / sd, np.zeros(len(records))],
     )
     offset = target.mean() - centre @ weights
-    error = scoring.clipped_error(offset + predicted @ weights, target, train.scale)
+    error = scoring.clipped_error(offset + predicted @ weights, target, bounds)
     posterior = one_draw({"offset": ((), offset), "weight": (("member",), weights)}, member=names)
     record = Record(
         predictor=BlendPredictor(posterior, [members[name].predictor for name in records]),
         train=final.train,
         levels=final.levels,
+        units=final.units,
         totals=final.totals,
         sharded=final.sharded,
         recipe=Recipe(f"a blend of {', '.join(map(repr, names))}"),
@@ -112,5 +119,10 @@ def _first(records: Records) -> Record:
             raise DataError(
                 f"{first!r} and {name!r} were not fitted to the same ratings. Give every model the "
                 f"same ones, {how}."
+            )
+        if (record.units is None) != (records[first].units is None):
+            raise DataError(
+                f"Only one of {first!r} and {name!r} gives each item its own units, so they cannot "
+                "be blended. Fit both with the normal likelihood."
             )
     return records[first]

@@ -12,6 +12,7 @@ from bayesmf.choice import Choices
 from bayesmf.data.feedback import has_values
 from bayesmf.data.ids import locate
 from bayesmf.data.pairs import Pairs, pair_table
+from bayesmf.data.units import standardised
 from bayesmf.errors import DataError
 from bayesmf.fit import estimates, rows
 from bayesmf.fit.entries import Entries, at_hand
@@ -192,6 +193,7 @@ def _by_term(record: Record, pair: Pairs) -> pd.DataFrame:
     if predictor.score.others:
         sums["occasion"] = scores
     totals = {name: predictor.expected(x).mean(dtype=float) for name, x in sums.items()}
+    totals = {name: record.restored(x, pair.items).item() for name, x in totals.items()}
     mean = estimates.estimates(record, pair, None, False)["mean"].item()
     last = next(reversed(totals))
     is_limited = abs(mean - totals[last]) > 1e-5 * np.ptp(record.train.scale)
@@ -225,10 +227,11 @@ def _influences(record: Record, predictor: FactorPredictor, pair: Pairs) -> pd.S
     if not _regresses(predictor):
         raise DataError(f"{record.recipe} has no regression of a user's factors on their ratings.")
     train, user = record.train, int(pair.users[0])
-    histories = Histories(predictor, Entries.of(train, pair.users).ratings(train))
+    theirs = Entries.of(train, pair.users).ratings(train)
+    histories = Histories(predictor, standardised(theirs, record.units))
     scores = predictor.scores(pair, spread=False)
     without = scores - rows.influences(histories, user, pair.items)
-    change = predictor.expected(scores) - predictor.expected(without)
+    change = record.spread(pair.items) * (predictor.expected(scores) - predictor.expected(without))
     return pd.Series(change.mean(0, dtype=float), histories.ratings(user)[0].items)
 
 

@@ -62,7 +62,7 @@ class Entries(NamedTuple):
         """Return only these entries, as ratings like ``train``, whose ``users`` may be more."""
         rated = ~np.isnan(self.values)
         context = {name: x[rated] for name, x in self.columns.items()}
-        ends = np.r_[train.scale, self.values[rated]]  # a count may set a record
+        ends = np.r_[train.scale, self.values[rated]]  # one may set a record
         return replace(
             train,
             scale=(float(ends.min()), float(ends.max())),

@@ -5,17 +5,19 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 
 from bayesmf.data import Ratings
 from bayesmf.data.pairs import Pairs, pair_table
 from bayesmf.errors import DataError, DataWarning, show, warn
 from bayesmf.fit.predictors import BLOCK_ENTRIES
 from bayesmf.fit.record import Record
+from bayesmf.fit.top import row_blocks
 from bayesmf.model.context import Category
 from bayesmf.model.likelihoods.general import General
-from bayesmf.model.likelihoods.predictive import NormalPredictive, Predictive
-from bayesmf.runtime import options
-from bayesmf.runtime.threads import blocks, in_parallel
+from bayesmf.model.likelihoods.predictive import InUnits, NormalPredictive, Predictive
+from bayesmf.runtime import memory, options
+from bayesmf.runtime.threads import blocks, in_parallel, share_out
 
 type Columns = dict[str, np.ndarray]
 
@@ -49,7 +51,7 @@ def estimates(record: Record, pairs: Pairs, ci_prob: float | None, include_noise
             sd, bounds = predictive.sd(), np.array([predictive.quantile(tail) for tail in tails])
         else:
             sd = predictive.expected.std(0, dtype=float)
-            bounds = record.predictor.credible(pairs[at], predictive, tails)
+            bounds = credible(record, pairs[at], predictive, tails)
         mean, (lower, upper) = np.clip(predictive.mean(), *scale), np.clip(bounds, *scale)
         return {"mean": mean, "sd": sd, "lower": lower, "upper": upper}
 
@@ -100,23 +102,49 @@ def locate(record: Record, asked: Ratings | pd.DataFrame) -> Pairs:
 def means(record: Record, pairs: Pairs) -> np.ndarray:
     """Return each pair's expected rating, not clipped."""
     predict = record.predictor.mean
-    return _in_blocks(record, pairs.users, lambda at: {"mean": predict(pairs[at])})["mean"]
+    found = _in_blocks(record, pairs.users, lambda at: {"mean": predict(pairs[at])})
+    return record.restored(found["mean"], pairs.items)
+
+
+def credible(record: Record, pairs: Pairs, predictive: Predictive, tails: Any) -> np.ndarray:
+    """Return quantiles of the pairs' expected ratings, given their distribution."""
+    own = predictive.standard if isinstance(predictive, InUnits) else predictive
+    return record.restored(record.predictor.credible(pairs, own, tails), pairs.items)
+
+
+def to_dense(record: Record) -> xr.DataArray:
+    train = record.train
+    shape = len(train.users), len(train.items)
+    what = f"A matrix of {shape[0]:,} users by {shape[1]:,} items"
+    memory.room_for(8 * shape[0] * shape[1], what, "Use recommend or predict instead.")
+    users, items, dense = np.arange(shape[0]), np.arange(shape[1]), np.empty(shape)
+
+    def fill(rows: slice) -> None:
+        dense[rows] = record.restored(record.predictor.matrix(users[rows], items), items)
+        dense[rows].clip(*record.bounds, out=dense[rows])
+
+    share_out(fill, row_blocks(shape))
+    return xr.DataArray(dense, {"user": train.users, "item": train.items}, ("user", "item"), "mean")
 
 
 def over_predictive(
     record: Record, pairs: Pairs, summarise: Callable[[Predictive, np.ndarray], Columns]
 ) -> Columns:
     """Call ``summarise`` with each block's distribution and positions, and join the columns."""
-    predictor = record.predictor
+    predictor, units = record.predictor, record.units
+
+    def summary(predictive: Predictive, at: np.ndarray) -> Columns:
+        own = predictive if units is None else InUnits(predictive, units.at(pairs.items[at]))
+        return summarise(own, at)
 
     def one_band(band: np.ndarray) -> list[Columns]:
         predictive = predictor.predictives(pairs[band])
         pieces = blocks(len(band), _PIECE_ENTRIES // predictor.draws)
-        return in_parallel(lambda at: summarise(predictive(at), band[at]), pieces)
+        return in_parallel(lambda at: summary(predictive(at), band[at]), pieces)
 
     if not record.is_posterior:
         around = _around_point(record)
-        return _in_blocks(record, pairs.users, lambda at: summarise(around(pairs[at]), at))
+        return _in_blocks(record, pairs.users, lambda at: summary(around(pairs[at]), at))
     order = np.argsort(pairs.users, kind="stable")
     bands = blocks(len(order), _BAND_ENTRIES // predictor.draws)
     return _in_first_order([part for at in bands for part in one_band(order[at])], order)

@@ -76,10 +76,7 @@ class Fit:
 
     @property
     def scale(self) -> tuple[float, float]:
-        """The lowest and the highest rating. Predictions are clipped to them.
-
-        Under a likelihood for counts, or one of your own, they may lie beyond.
-        """
+        """The `Ratings.scale`. Predictions are clipped only at an end that is a true bound."""
         return self._record.train.scale
 
     @property
@@ -531,12 +528,12 @@ class Fit:
         Returns
         -------
         Fit
-            Its scale and its rating levels are those of this one.
+            Its bounds and its rating levels are those of this one.
 
         Raises
         ------
         DataError
-            If a rating is outside the scale, or is not one of an ordinal model's levels.
+            If a rating is out of bounds, or is not one of an ordinal model's levels.
 
         Warns
         -----
@@ -582,7 +579,7 @@ class Fit:
         Raises
         ------
         DataError
-            If a rating is outside the scale, or the fit is a blend, is sharded or is from a trace.
+            If a rating is out of bounds, or the fit is a blend, is sharded or is from a trace.
         """
         return Fit(updating.update(self._record.whole("update"), ratings, withheld, options))
 
@@ -673,7 +670,7 @@ class Fit:
         DataError
             If the matrix would not fit in memory.
         """
-        return lists.to_dense(self._record)
+        return estimates.to_dense(self._record)
 
     def summary(self) -> pd.DataFrame:
         """Return a short table of what the ratings identify, in their units.

@@ -9,7 +9,9 @@ import pandas as pd
 from bayesmf.data import Ratings, as_new_ratings, as_pairs, features, ids
 from bayesmf.data.feedback import as_new_pairs, has_values
 from bayesmf.data.ids import pair_keys
+from bayesmf.data.levels import in_words
 from bayesmf.data.pairs import Pairs, pair_table
+from bayesmf.data.units import standardised
 from bayesmf.errors import DataError, DataWarning, FitWarning, show, warn
 from bayesmf.fit.entries import Entries, at_hand, merged, with_entries
 from bayesmf.fit.estimates import over_predictive
@@ -19,6 +21,7 @@ from bayesmf.fit.predictors import IMPERSONAL
 from bayesmf.fit.record import Record
 from bayesmf.fit.rows import Histories, solved
 from bayesmf.model.context import numbers
+from bayesmf.model.model import Model
 from bayesmf.runtime import memory
 
 _DIMS_OF_THE_RATINGS = {"user", "obs", "pair", "withheld"}
@@ -42,6 +45,9 @@ def fold_in(
         return _with_train(record, with_entries(record.train, users, new))
     if not new_items or not len(rows := _untrained(record, new)):
         return _with_users(record, predictor, users, new, rng)
+    if record.units is not None:
+        units = record.units.learned_from(with_entries(record.train, users, new), rows)
+        record = replace(record, units=units)
     predictor = _with_items(record, predictor, users, new, rows, rng)
     record = _with_users(replace(record, predictor=predictor), predictor, users, new, rng)
     _warn_if_held_back(record, rows)
@@ -78,7 +84,10 @@ def _with_users(
     own = at_hand(record, returning, required=False)
     old = Entries.of(own.train, returning).in_order()
     theirs = new.over(old).ratings(train, users)
-    before, after = Histories(fitted, old.ratings(train, users)), Histories(fitted, theirs)
+    before, after = (
+        Histories(fitted, standardised(x, record.units))
+        for x in (old.ratings(train, users), theirs)
+    )
     if len(lost := own.absent(returning)):
         _check_whole(record, after, returning)
     known = set(returning.tolist()) - set(lost.tolist())
@@ -140,6 +149,7 @@ def _with_items(
         (entries.users < len(train.users)) | np.isin(entries.users, placing.users)
     )
     by_item = entries.take(np.argsort(entries.items, kind="stable")).ratings(train, users)
+    by_item = standardised(by_item, record.units)
     whole = placed.with_posterior(placed.posterior)  # with all users' history weights
     rows = solved(
         Histories(whole, by_item, "item"), positions, rng if record.is_posterior else None
@@ -170,17 +180,18 @@ def _warn_if_held_back(record: Record, positions: np.ndarray) -> None:
 
 
 def new_entries(
-    record: Record, given: Any, withheld: Any, new_items: bool
+    record: Record, given: Any, withheld: Any, new_items: bool, *, may_change: bool = False
 ) -> tuple[pd.Index, pd.Index, Entries]:
-    """Return the fit's users and its items, with any new ones after them, and the entries."""
+    """Return the fit's users and its items, with any new ones after them, and the entries.
+
+    If the likelihood ``may_change``, they need not be values that it can give.
+    """
     train, parts, columns = record.train, [], record.train._columns
     if given is None and withheld is None:
         return train.users, train.items, Entries.of(train, np.array([], int))
     if given is not None:
         ratings = as_new_ratings(given) if has_values(train) else as_new_pairs(given)
-        if model := record.predictor.model:
-            model.likelihood.check(ratings)
-        _check_values(record, ratings.values)
+        _check_values(record, ratings, None if may_change else record.predictor.model)
         _check_numbering(train, ratings)
         users = ratings.users[np.r_[ratings.user_index, ratings.withheld_user_index]]
         items = ratings.items[np.r_[ratings.item_index, ratings.withheld_item_index]]
@@ -277,15 +288,16 @@ def _context(train: Ratings, given: Any) -> dict[str, np.ndarray]:
     }
 
 
-def _check_values(record: Record, values: np.ndarray) -> None:
-    low, high = record.bounds
+def _check_values(record: Record, ratings: Ratings, model: Model | None) -> None:
+    if model:
+        model.likelihood.check(ratings)
+    values, (low, high) = ratings.values, record.bounds if model else record.train.bounds
     if len(outside := values[(values < low) | (values > high)]):
         raise DataError(
-            f"The rating {outside[0]:.15g} is outside the model's scale, "
-            f"{low:.15g} to {high:.15g}.",
+            f"The rating {outside[0]:.15g} is outside the model's scale, {in_words(low, high)}.",
             "Correct it, or refit with {scale:(low, high)} wide enough for it.",
         )
-    levels = None if (model := record.factor_model) is None else model.likelihood.support
+    levels = model.likelihood.support if model else None
     if levels is not None and len(between := values[~np.isin(values, levels)]):
         raise DataError(
             f"The rating {between[0]:g} is not one of this ordinal model's levels: "

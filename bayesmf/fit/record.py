@@ -15,6 +15,7 @@ from bayesmf.choice import Choices, Interactions, shape_of
 from bayesmf.data import Ratings, ShardedRatings
 from bayesmf.data.levels import Scale, rating_levels
 from bayesmf.data.pairs import Pairs
+from bayesmf.data.units import Units
 from bayesmf.errors import DataError
 from bayesmf.fit.factors import FactorPredictor
 from bayesmf.fit.predictors import BLOCK_ENTRIES, CompactPredictor, Predictor
@@ -168,6 +169,9 @@ class Record:
         and this says how many each ``"user"`` and ``"item"`` had when the model was fitted.
     sharded
         The ratings on the cluster, which are not saved.
+    units
+        The items' own, if they have any. The predictor, ``error_sd`` and ``history`` are then of
+        standardised ratings.
     choices
         The model of which items users pick, if lists are ranked by one and not by ratings alone.
     """
@@ -190,6 +194,7 @@ class Record:
     levels: np.ndarray | None = field(default_factory=lambda: _FROM_TRAIN)
     totals: dict[str, np.ndarray] | None = None
     sharded: ShardedRatings | None = None
+    units: Units | None = None
     choices: Choices | None = None
 
     def __post_init__(self) -> None:
@@ -223,9 +228,21 @@ class Record:
 
     @cached_property
     def bounds(self) -> Scale:
-        """What predictions are clipped to. The largest count so far is no such bound."""
+        """What predictions are clipped to."""
         model = self.predictor.model
-        return model.likelihood.bounds(self.train.scale) if model else self.train.scale
+        return model.likelihood.bounds(self.train) if model else self.train.bounds
+
+    def in_units(self, units: Units | None, train: Ratings) -> Self:
+        """Return a fit of `standardised` ratings as one of ``train`` itself."""
+        return self if units is None else replace(self, train=train, units=units, levels=None)
+
+    def restored(self, standard: np.ndarray, items: np.ndarray) -> np.ndarray:
+        """Return in rating units what the predictor says of these items, on the last axis."""
+        return standard if self.units is None else self.units.at(items).restored(standard)
+
+    def spread(self, items: np.ndarray) -> Any:
+        """Return the rating units of these items in one of the predictor's."""
+        return 1.0 if self.units is None else self.units.at(items).spread
 
     @property
     def ok(self) -> bool:
@@ -303,7 +320,8 @@ class Record:
         """Return ``train`` with each rating replaced by its prediction, on an average occasion."""
         pairs = Pairs.of(self.train)
         parts = blocks(len(pairs), BLOCK_ENTRIES // self.predictor.draws)
-        return replace(self.train, values=np.hstack([self.predictor.mean(pairs[x]) for x in parts]))
+        means = np.hstack([self.predictor.mean(pairs[x]) for x in parts])
+        return replace(self.train, values=self.restored(means, pairs.items))
 
     def pairs(self, users: np.ndarray, items: np.ndarray) -> sparse.csr_array:
         """Like `rated`, for any pairs."""

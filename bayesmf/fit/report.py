@@ -50,6 +50,8 @@ def _facts(record: Record) -> dict[str, str]:
     kind = "compact posterior" if record.compact else kind
     who = f"by {len(train.users):,} users of {len(train.items):,} items"
     data = f"{size:,} ratings {who}, on a scale of {train.scale[0]:g} to {train.scale[1]:g}"
+    if record.units is not None:
+        data = f"{size:,} ratings {who}, each item in its own units"
     said = record.message.startswith(record.status)
     return {
         "Method": f"{kind} by {record.method}",

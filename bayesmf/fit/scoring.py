@@ -11,7 +11,7 @@ import xarray as xr
 from bayesmf.data import Ratings, as_new_ratings, ids, splits
 from bayesmf.data.feedback import as_feedback, has_values, liking_threshold, refuse_threshold
 from bayesmf.data.ids import pair_keys
-from bayesmf.data.levels import MAX_LEVELS
+from bayesmf.data.levels import MAX_LEVELS, in_words
 from bayesmf.data.pairs import Pairs, count_seen, resembles, sketch
 from bayesmf.errors import DataError, DataWarning, warn
 from bayesmf.fit import estimates
@@ -79,7 +79,7 @@ def ratings_for(records: Collection[Record], ratings: Any) -> Ratings:
         if len(outside := values[(values < low) | (values > high)]):
             warn(
                 f"{len(outside):,} of the {len(values):,} ratings, such as {outside[0]:.15g}, are "
-                f"outside the model's scale, {low:.15g} to {high:.15g}. They count, but no "
+                f"outside the model's scale, {in_words(low, high)}. They count, but no "
                 "prediction reaches them.",
                 DataWarning,
                 "If they are right, refit with {scale:(low, high)}.",

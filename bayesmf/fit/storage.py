@@ -24,6 +24,7 @@ from bayesmf.choice.logit import LogitChoices
 from bayesmf.data import Ratings, features
 from bayesmf.data.feedback import has_values
 from bayesmf.data.pairs import Pairs
+from bayesmf.data.units import Units
 from bayesmf.errors import DataError
 from bayesmf.fit.predictors import CompactPredictor, Predictor
 from bayesmf.fit.record import Automatic, ErrorProfile, Recipe, Record
@@ -64,6 +65,10 @@ def to_tree(record: Record) -> xr.DataTree:
         pairs["time"] = "obs", plain, {"numpy_type": times.dtype.name}
     if record.totals is not None:
         pairs = pairs.assign({f"{x}_total": (x, record.counts(x)) for x in record.totals})
+    if train.bounds != train.scale:
+        pairs["bounds"] = "bound", np.array(train.bounds, dtype=float)
+    if record.units is not None:
+        pairs = pairs.assign({f"item_{x}": ("unit", y) for x, y in record.units._asdict().items()})
     if record.fitted_item_counts is not None:
         pairs["item_fitted_count"] = "item", record.learned_item_counts()
     groups = record.groups | record.predictor.groups()
@@ -133,6 +138,8 @@ def _from_tree(tree: xr.DataTree) -> Record:
         found["totals"] = {side: constant[f"{side}_total"].to_numpy() for side in SIDES}
     if "item_fitted_count" in constant:
         found["fitted_item_counts"] = constant["item_fitted_count"].to_numpy()
+    if "unit" in constant.dims:
+        found["units"] = Units(*(constant[f"item_{x}"].to_numpy() for x in Units._fields))
     if asked := attrs.get("automatic_recipe"):
         found["automatic"] = Automatic(Recipe.from_json(asked), int(attrs["automatic_until"]))
     if "error_profile" in attrs:
@@ -156,6 +163,8 @@ def _from_tree(tree: xr.DataTree) -> Record:
 def _ratings_in(tree: xr.DataTree) -> Ratings:
     constant = tree["constant_data"].to_dataset()
     found: dict[str, Any] = {"scale": tuple(constant["scale"].to_numpy().reshape(2).tolist())}
+    if "bounds" in constant:
+        found["_bounds"] = tuple(constant["bounds"].to_numpy().reshape(2).tolist())
     for side in SIDES:
         ids = constant[side].to_numpy()
         found[f"{side}s"] = pd.Index(ids, dtype=np.int64 if ids.dtype.kind == "i" else str)

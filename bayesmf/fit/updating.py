@@ -10,6 +10,7 @@ import xarray as xr
 
 from bayesmf.data import Ratings, ids, splits
 from bayesmf.data.feedback import check_varied, has_values
+from bayesmf.data.levels import bounds_of
 from bayesmf.errors import DataError
 from bayesmf.fit.entries import with_entries
 from bayesmf.fit.fold_in import new_entries
@@ -57,15 +58,20 @@ def resume(record: Record, draws: int, checkpoint: Any, progress: bool | None) -
 def update(record: Record, ratings: Any, withheld: Any, options: Options) -> Record:
     model = _model_to_refit(record, "with the new ratings")
     train, predictor = record.train, record.factor_model
+    automatic, is_outgrown = record.automatic, False
     unlearned = len(train) - record.learned_item_counts().sum()  # those that were folded in
     if ratings is not None or withheld is not None:
-        users, items, new = new_entries(record, ratings, withheld, new_items=True)
+        users, items, new = new_entries(record, ratings, withheld, True, may_change=bool(automatic))
         train, unlearned = replace(train, items=items), unlearned + len(new.values)
         train = with_entries(train, users, new)
+        if automatic and predictor is not None:
+            is_outgrown = (
+                len(predictor.likelihood.impossible(new.values[~np.isnan(new.values)])) > 0
+            )
     tol, tune = (
         float(np.interp(unlearned / len(train), [*x], [*x.values()])) for x in (TOLERANCE, TUNE)
     )
-    if (automatic := record.automatic) and len(train) >= automatic.until:
+    if automatic and (is_outgrown or len(train) >= automatic.until):
         model, automatic, tol = automatic.recipe.make(), None, min(tol, AFTER_A_CHOICE)
     last = None if predictor is None else predictor.posterior.isel(draw=-1, drop=True)
     if predictor is not None and not predictor.likelihood.is_conjugate:
@@ -170,7 +176,8 @@ def _rest(train: Ratings, gone: dict[str, np.ndarray]) -> Ratings:
     if has_values(train):
         check_varied(rest.values)
         if tuple(train.scale) == _ends(train):  # as it is when it was inferred
-            changes["scale"] = _ends(rest)
+            ends = _ends(rest)
+            changes |= {"scale": ends, "_bounds": train._bounds and bounds_of(rest.values, ends)}
     numbering: list[Any] = []
     for side in SIDES:
         before, after = Side(side, train), Side(side, rest)

@@ -26,7 +26,7 @@ from bayesmf.model.parts import State
 PENALTY = 3.0
 """The default of `baselines.Biases`, in pseudo-ratings."""
 
-CURE = 'Use HierarchicalPMF(likelihood="auto").sample, or baselines.Biases().'
+CURE = "Use HierarchicalPMF().sample, or baselines.Biases()."
 
 FOLDS = 8
 
@@ -64,7 +64,7 @@ class FittedBiases(NamedTuple):
             weight = np.maximum(others + penalty, 1)
             means += (others > 0) * (biases[side] - residuals / weight)
             drift *= 1 - others / weight  # the bias takes up the rest
-        return clipped_error(means + drift, values, self.ratings.scale)
+        return clipped_error(means + drift, values, self.ratings.bounds)
 
     def rmse_at(self, excess: Excess) -> float:
         """Return the RMSE that an excess over this baseline implies on new ratings like its own.

@@ -7,13 +7,15 @@ import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import xarray as xr
 
 from bayesmf.data import Ratings, ShardedRatings, splits
 from bayesmf.data.pairs import Pairs
+from bayesmf.data.units import Units, standardised
+from bayesmf.distributed import refuse
 from bayesmf.errors import DataError, DataWarning, warn
 from bayesmf.fit import newcomers
 from bayesmf.fit.fit import Fit, announce
@@ -38,16 +40,10 @@ from bayesmf.runtime.threads import blocks
 GROWTH = 1.25
 """An update chooses the likelihood again once there are so many times the ratings."""
 
-MANY = 400_000
-"""Of so many ratings the trials see a tenth at most, which makes them cheap and fallible."""
-
 _SELECTING = Plan(draws=30, tune=30, chains=1, thin=1, progress=None)
 _CHECKING = Plan(draws=24, tune=16, chains=1, thin=1, progress=None, tuning=0)
 _METROPOLIS_THIN = 4
 """Rows move slowly by Metropolis steps. Unthinned, a check's two halves would share their error."""
-
-_SELECTION_SWEEPS = 180
-"""The least that the trials of ``"auto"`` usually cost, which the check then has less to spend."""
 
 _CAUTION = {False: 0.1, True: 0.25}
 """How much of what leaving out adds to the training error may have been missed, given factors.
@@ -62,40 +58,58 @@ _FEWEST_DRAWS = 100
 
 
 class Selected(NamedTuple):
-    """A preset with nothing left to choose, what to say of that, and how to choose again."""
+    """A preset with nothing left to choose, what to say of that, and how to choose again.
+
+    The engines fit ``train``, which is the ``given`` ratings standardised from any ``units``.
+    """
 
     preset: Any
+    given: Ratings
+    train: Ratings
+    units: Units | None
     choice: str = ""
     automatic: Automatic | None = None
 
+    @classmethod
+    def of(cls, preset: Any, given: Ratings, units: Units | None) -> Self:
+        return cls(preset, given, standardised(given, units), units)
+
+    def restored(self, record: Record) -> Record:
+        return record.in_units(self.units, self.given)
+
 
 def select(
-    preset: Any, train: Ratings, settings: Settings | None = None, progress: bool | None = None
+    preset: Any, given: Ratings, settings: Settings | None = None, progress: bool | None = None
 ) -> Selected:
-    """Settle ``likelihood="auto"``, for a point fit with these settings or else for a posterior."""
-    if getattr(preset, "likelihood", None) != "auto":
-        return Selected(preset)
-    names, fact = selection.shortlist(
-        train, posterior=not settings, logs=preset._link == "identity"
-    )
-    forms, label = [form for name in names for form in preset._forms(name)], "Choosing a likelihood"
+    """Settle the units and any ``"auto"``, for a point fit with these settings or a posterior."""
+    likelihood = getattr(preset, "likelihood", "normal")
+    units = Units.of(given) if likelihood in ("auto", "normal", "student") else None
+    if units is not None and isinstance(given, ShardedRatings):
+        refuse("Giving each item its own units", "Standardise each item's values first.")
+    if likelihood != "auto":
+        return Selected.of(preset, given, units)
+    selected, label = Selected.of(preset, given, units), "Choosing a likelihood"
+    train, is_sampled_on_shards = selected.train, not settings and isinstance(given, ShardedRatings)
+    allowed = preset._likelihoods(conjugate=is_sampled_on_shards)
+    names, fact = selection.shortlist(train, allowed, posterior=not settings)
+    forms = [preset._form(x, selection.noise_for(train, x, posterior=not settings)) for x in names]
 
     def trial_of(form: selection.Form, rng: np.random.Generator) -> Trial:
         small = replace(preset, rank=min(preset.rank, selection.RANK), **form)
         if settings is None:
-            return partial(
-                _chain_trial, small, replace(_SELECTING, progress=progress), None, rng, label
-            )
+            plan = replace(_SELECTING, progress=progress)
+            return lambda kept, x: _short_chain(small, plan, None, rng, label, kept).predictive(x)
         # Joint adaptation is no good without validation ratings, and these are for judging.
         rough = replace(settings, optimizer="lbfgs", max_iter=60, tol=0.03)
         return partial(_point_trial, small, preset._adapt and "marginal", rough, rng, label)
 
     with fitting:
         form, trials = selection.select(train, forms, trial_of)
-    # A win over the usual form on so small a part may be luck, so it must be won each time.
-    until = 0 if form != forms[0] and len(train) >= MANY else int(GROWTH * len(train))
-    choice = f"It chose {selection.named(form)}: {fact}. {trials}".strip()
-    return Selected(replace(preset, **form), choice, Automatic(Recipe.of(preset), until))
+    return selected._replace(
+        preset=replace(preset, **form),
+        choice=f"It chose {selection.named(form)}: {fact}{trials}.",
+        automatic=Automatic(Recipe.of(preset), int(GROWTH * len(train))),
+    )
 
 
 def by_user(ratings: Ratings) -> Ratings:
@@ -122,13 +136,16 @@ def _point_trial(
     return [outcome.value.mean(pairs)]
 
 
-def _chain_trial(
-    preset: Any, plan: Plan, last: Any, rng: Any, label: str, kept: Ratings, pairs: Pairs
-) -> list[np.ndarray]:
+def _short_chain(preset: Any, plan: Plan, last: Any, rng: Any, label: str, kept: Ratings) -> Any:
     draws = run_gibbs(_model_of_part(preset, kept), plan, rng, label, last=last)
     if not draws.finished:
         raise KeyboardInterrupt
-    each = (draws.predictor.predictive(pairs[at]).expected for at in blocks(len(pairs), 1 << 14))
+    return draws.predictor
+
+
+def _chain_trial(chain: Callable[[Ratings], Any], kept: Ratings, pairs: Pairs) -> list[np.ndarray]:
+    predictor = chain(kept)
+    each = (predictor.predictive(pairs[at]).expected for at in blocks(len(pairs), 1 << 14))
     return list(
         np.hstack([[half.mean(0, dtype=float) for half in np.array_split(x, 2)] for x in each])
     )
@@ -143,9 +160,10 @@ def fit(
     settings: Settings,
 ) -> Fit:
     """Find a point estimate, starting from any ``last`` values of an earlier fit."""
-    rng, (preset, choice, automatic) = options.generator(seed), select(given, train, settings)
+    rng, selected = options.generator(seed), select(given, train, settings)
+    preset, train = selected.preset, selected.train
     whole, label, adapt = preset._model(train), type(preset).__name__, preset._adapt
-    fitted, held = set_aside(train, validation, rng, whole.score.columns)
+    fitted, held = set_aside(train, validation, rng, selected.units, whole.score.columns)
     model = whole.on(by_user(train)) if fitted is train else _model_of_part(preset, fitted)
     newcomers.check_room(train, preset.rank + 2)
     groups = _constant_groups(whole) | (held.groups if held else {})
@@ -160,10 +178,10 @@ def fit(
             predictor=outcome.value,
             train=train,
             recipe=Recipe.of(preset),
-            automatic=automatic,
+            automatic=selected.automatic,
             method="variational EM" if adapt == "marginal" else "map",
             status=status,
-            message=f"{message} {choice}".strip(),
+            message=f"{message} {selected.choice}".strip(),
             history=outcome.history,
             groups=groups,
         )
@@ -191,7 +209,7 @@ def fit(
                 record = replace(record, status=bare.status, message=f"{record.message} {note}")
             elif (bare.excess_error or 0) < loss:
                 record = bare
-    return _finished(record)
+    return _finished(selected.restored(record))
 
 
 def _ending(
@@ -253,7 +271,7 @@ def sample(
     run = run_digest(train, repr(selected.preset), seed, *call)
     if earlier := file and file.earlier(run, given.likelihood):
         plan = Plan.of(earlier, plan.progress)
-    whole = selected.preset._model(train)
+    whole = selected.preset._model(selected.train)
     return _sampled(selected, whole, plan, rng, sampler, run, file, last=last, earlier=earlier)
 
 
@@ -275,17 +293,10 @@ def resume(
     train = record.sharded or replace(
         train, users=train.users[: facts["users"]], items=train.items[: facts["items"]]
     )
-    selected, rng = Selected(preset, facts["choice"], record.automatic), np.random.default_rng(0)
-    return _sampled(
-        selected,
-        _model_in(record, preset, train),
-        plan,
-        rng,
-        "gibbs",
-        facts["run"],
-        file,
-        earlier=record,
-    )
+    selected = Selected.of(preset, train, record.units)
+    selected = selected._replace(choice=facts["choice"], automatic=record.automatic)
+    model, rng = _model_in(record, preset, selected.train), np.random.default_rng(0)
+    return _sampled(selected, model, plan, rng, "gibbs", facts["run"], file, earlier=record)
 
 
 def _model_in(record: Record, preset: Any, train: Ratings) -> Model:
@@ -320,7 +331,7 @@ def _sampled(
 
     def watch(so_far: Callable[[], Draws]) -> None:
         if file:
-            file.save_if_due(lambda: recorded(so_far()))
+            file.save_if_due(lambda: selected.restored(recorded(so_far())))
 
     with fitting:
         if sampler == "nuts":
@@ -336,7 +347,7 @@ def _sampled(
                 **start,
             )
         record = _checked_posterior(recorded(draws), selected, model, plan, rng)
-    return _finished(record, file)
+    return _finished(selected.restored(record), file)
 
 
 def _checked_posterior(
@@ -351,20 +362,20 @@ def _checked_posterior(
         return record
     assert record.factor_model is not None
     last = record.factor_model.posterior.isel(draw=-1, drop=True)
-    label = type(selected.preset).__name__
+    label = f"Checking {type(selected.preset).__name__}"
     last = last[[name for name, x in last.items() if name in model.hyperparameters or x.ndim == 1]]
     short = replace(_CHECKING, progress=plan.progress, client=plan.client)
     if not model.likelihood.is_conjugate:
         short = replace(short, draws=short.draws * _METROPOLIS_THIN, thin=_METROPOLIS_THIN)
-    trial = partial(_chain_trial, selected.preset, short, last, rng, f"Checking {label}")
+    trial = partial(_chain_trial, partial(_short_chain, selected.preset, short, last, rng, label))
     plan = Plan.of(record, None) if STATE in record.groups else plan
     made = plan.chains * plan.sweeps - (plan.chains - 1) * (plan.tuning or 0)
-    spare = min(made // 5, made // 3 - _SELECTION_SWEEPS * bool(selected.choice))
     most = min(
-        _MOST_FOR_A_POSTERIOR, max(spare // short.sweeps, 1) * (len(record.train) // baseline.FOLDS)
+        _MOST_FOR_A_POSTERIOR,
+        max(made // 5 // short.sweeps, 1) * (len(record.train) // baseline.FOLDS),
     )
     # The cure is never the call that has just been made.
-    is_the_cure = selected.choice and baseline.CURE.startswith(f"Use {label}(")
+    is_the_cure = selected.choice and type(selected.preset).__name__ in baseline.CURE
     return baseline.checked(
         record, trial, rng, "Use baselines.Biases()." if is_the_cure else baseline.CURE, most
     )[0]
@@ -372,11 +383,11 @@ def _checked_posterior(
 
 def from_trace(given: Any, train: Ratings, trace: xr.DataTree) -> Fit:
     selected = select(given, train)._replace(automatic=None)
-    model = traces.as_sampled(selected.preset._model(train), trace)
+    model = traces.as_sampled(selected.preset._model(selected.train), trace)
     with fitting:
         draws = traces.draws_in(model, trace)
     theirs = {x: trace[x].to_dataset().drop_attrs() for x in {"log_prior"} & set(trace.children)}
-    return _finished(_posterior(selected, model, draws, "pm.sample", theirs))
+    return _finished(selected.restored(_posterior(selected, model, draws, "pm.sample", theirs)))
 
 
 def log_prior(preset: Any, record: Record) -> xr.Dataset:
@@ -385,7 +396,7 @@ def log_prior(preset: Any, record: Record) -> xr.Dataset:
     if train.user_features is not None or train.item_features is not None:
         train = splits.take(train, slice(None))  # rows from features alone were not sampled
         posterior = posterior.sel(user=train.users, item=train.items)
-    return traces.log_prior(_model_in(record, preset, train), posterior)
+    return traces.log_prior(_model_in(record, preset, standardised(train, record.units)), posterior)
 
 
 def _posterior(

@@ -19,6 +19,10 @@ from bayesmf.model.shards import ByUser
 
 type Adapt = Literal["marginal", "joint"] | None
 
+LEAST_VARIANCE = 0.5
+"""The share of its expected variance that a factor keeps in a marginal fit. The bound understates
+a weak factor's worth, and a prior that had closed in on one would never let it grow again."""
+
 
 class Geometry(NamedTuple):
     """The surroundings of a point. Each of the first three maps a block's name to a matrix.
@@ -114,6 +118,10 @@ def update_priors(model: Model, state: State, geometry: Geometry) -> State:
         rows = prior.rows(state) - prior.mean_term(state)
         variances = prior.variances(geometry.variances)
         new |= prior.update(state, prior.statistics(state, rows, variances, None), None)
+    for prior in (model.priors_of(side)[0] for side in model.sides if geometry.penalty):
+        if prior.is_scalable:
+            most = 1 / (LEAST_VARIANCE * prior.block.hyperprior.sd**2)
+            new[prior.key("precision")] = np.minimum(new[prior.key("precision")], most)
     return new
 
 

@@ -67,7 +67,7 @@ def _as_newcomers(record: Record, size: int) -> list[Residuals]:
             unknown = {f"{hidden}s": np.full_like(pairs.users[at], -1)}
             means = estimates.means(record, replace(pairs[at], **unknown))  # type: ignore[arg-type]
             seen = {f"{hidden}_counts": 0 * at, f"{known}_counts": counts[known][at]}
-            errors = clipped_error(means, values[at], train.scale)
+            errors = clipped_error(means, values[at], train.bounds)
             parts.append(Residuals(errors, errors**2, **seen))
     return parts
 
@@ -126,7 +126,7 @@ class LeftOut(NamedTuple):
         pairs = Pairs.of(ratings, predictor.columns)[rows]
         fitted, left_out = (
             clipped_error(
-                predictor.predictive(pairs, x).mean(), ratings.values[rows], ratings.scale
+                predictor.predictive(pairs, x).mean(), ratings.values[rows], ratings.bounds
             )
             for x in (0, shift)
         )

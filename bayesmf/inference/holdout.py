@@ -6,11 +6,14 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import xarray as xr
 
-from bayesmf.data import Ratings, as_new_ratings, splits
+from bayesmf.data import Ratings, as_new_ratings, ids, splits
+from bayesmf.data.levels import levels_or_quantiles
 from bayesmf.data.pairs import Pairs
+from bayesmf.data.units import Units, standardised
 from bayesmf.errors import DataError
 from bayesmf.fit.scoring import average_errors, clipped_error, validation_group
 from bayesmf.model.blocks import SIDES
+from bayesmf.model.likelihoods.predictive import Predictive
 from bayesmf.runtime import options
 
 FEWEST_RATINGS = 200
@@ -22,14 +25,18 @@ MARGIN = 0.005
 _SURE = 2.5
 """How many standard errors it takes to be sure, so that the trials can stop early."""
 
-type Trial = Callable[[Ratings, Pairs], Sequence[np.ndarray]]
-"""Fits the ratings and predicts the pairs: once, or from each half of a chain."""
+type Forecast = Sequence[np.ndarray] | Predictive
+"""Means, from one fit or from each half of a chain, or else whole distributions."""
+
+type Trial = Callable[[Ratings, Pairs], Forecast]
+"""Fits the ratings and predicts the pairs."""
 
 
 class Residuals(NamedTuple):
     """Errors on unseen ratings, with how many ratings the fit had of each one's user and item.
 
-    ``squares`` are products of the errors of a chain's halves, free of its Monte Carlo error.
+    ``squares`` are products of the errors of a chain's halves, free of its Monte Carlo error. Of
+    whole distributions they are the CRPS.
     """
 
     errors: np.ndarray
@@ -80,25 +87,28 @@ class Excess(NamedTuple):
 
 
 class Validation(NamedTuple):
-    """Held-out ratings, and the scale that their predictions are clipped to.
+    """Held-out ratings, and the bounds that their predictions are clipped to.
 
     ``groups`` is what a fit keeps of them. It needs nothing of a share of its own ratings.
     """
 
     pairs: Pairs
     values: np.ndarray
-    scale: tuple[float, float]
+    bounds: tuple[float, float]
     groups: dict[str, xr.Dataset]
 
     @classmethod
     def of(cls, train: Ratings, held: Ratings, columns: Collection[str] = ()) -> Self:
-        return cls(Pairs.locate(train, held, columns), held.values, train.scale, {})
+        return cls(Pairs.locate(train, held, columns), held.values, train.bounds, {})
 
     def missed_by(self, predictions: np.ndarray) -> np.ndarray:
-        return clipped_error(predictions, self.values, self.scale)
+        return clipped_error(predictions, self.values, self.bounds)
 
-    def residuals(self, fitted: Ratings, predictions: Sequence[np.ndarray]) -> Residuals:
-        return Residuals.of(fitted, self.pairs, list(map(self.missed_by, predictions)))
+    def residuals(self, fitted: Ratings, forecast: Forecast) -> Residuals:
+        if isinstance(forecast, Predictive):
+            crps = forecast.crps(self.values, levels_or_quantiles(fitted))
+            return self.residuals(fitted, [forecast.mean()])._replace(squares=crps)
+        return Residuals.of(fitted, self.pairs, list(map(self.missed_by, forecast)))
 
     def errors(self, predictions: np.ndarray) -> dict[str, float]:
         """Return the columns that these ratings add to a row of history."""
@@ -113,11 +123,16 @@ def some_rows(ratings: Ratings, most: int) -> np.ndarray:
 
 
 def set_aside(
-    train: Ratings, validation: Any, rng: np.random.Generator, columns: Collection[str] = ()
+    train: Ratings,
+    validation: Any,
+    rng: np.random.Generator,
+    units: Units | None,
+    columns: Collection[str] = (),
 ) -> tuple[Ratings, Validation | None]:
     """Return the ratings to fit, with the ids of ``train``, and those to stop on.
 
-    ``validation`` is None, ratings, or the share of ``train`` to set aside.
+    ``validation`` is None, ratings, or the share of ``train`` to set aside. ``units`` are any that
+    ``train`` has been standardised from.
     """
     if validation is None:
         return train, None
@@ -132,7 +147,9 @@ def set_aside(
             )
         rest, aside = (splits.take(train, np.flatnonzero(x), compact=False) for x in (~held, held))
         return rest, Validation.of(rest, aside, columns)
-    given = Validation.of(train, as_new_ratings(validation, train.context), columns)
+    ratings = as_new_ratings(validation, train.context)
+    ratings = standardised(ratings, units, ids.locate(train.items, ratings.items))
+    given = Validation.of(train, ratings, columns)
     return train, given._replace(groups=validation_group(given.pairs))
 
 
@@ -146,7 +163,7 @@ def hold_out[K](
 ) -> Iterator[dict[K, Residuals]]:
     """Run the trials on one fold after another, and after each yield their residuals so far.
 
-    It ends once ``most`` ratings or all are judged. A trial that the caller deletes runs no more.
+    It ends once ``most`` ratings or all are judged.
     """
     fold, found = rng.permutation(len(train)) % folds, dict[K, Residuals]()
     for k in range(min(-(-most * folds // len(train)), folds, len(train))):

@@ -1,28 +1,25 @@
-"""Settle ``likelihood="auto"``: from simple facts of the ratings, and then by quick trials."""
+"""Settle ``likelihood="auto"``: from the shape of the values or, in doubt, by quick trials."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from bayesmf.data import Ratings, ShardedRatings, splits
-from bayesmf.data.levels import rating_levels
+from bayesmf.data.levels import FEW_LEVELS, SKEWED, are_counts, moment, rating_levels, some
+from bayesmf.data.units import are_amounts
 from bayesmf.errors import DataError, FitError
 from bayesmf.inference.holdout import FEWEST_RATINGS, Excess, Trial, hold_out
 
-FEW_LEVELS = 11
-"""As from 0 to 10. Each cut point costs time in every prediction, and finer ones gain little."""
-
 PILED = 0.05
-"""The share of the ratings at the ends of the scale from which a limit is suspected."""
+"""The share of the ratings at a bound from which that is taken for an instrument's limit."""
 
-SKEWED = 2.0
-"""The skewness of an exponential distribution. Amounts with more have a heavy tail."""
+HEAPED = 0.45
+"""With this share at a bound, many rows have no other value, and so show no noise of their own."""
 
 WILD = 3.0
 """The excess kurtosis of a Laplace distribution. Ratings with more may have outliers."""
-
 
 RANK = 8
 """The most factors in a trial. Further ones cost time, and barely change which form is best."""
@@ -41,47 +38,64 @@ _SURE = 3.0
 """The standard errors from which further slices would not change a verdict."""
 
 _SLIGHT = 0.01
-"""The trials end once no form can have an RMSE this far below the winner's, as a share of it."""
+"""The trials end once no form can be better than the winner by this share."""
 
 type Form = dict[str, Any]
 """Values for some of a model's options."""
 
 
-class Shortlist(NamedTuple):
-    """Likelihoods in order of preference, and the fact about the ratings behind them."""
+def shortlist(train: Ratings, allowed: Container[str], *, posterior: bool) -> tuple[list[str], str]:
+    """Return the ``allowed`` likelihoods that suit the ratings, the likeliest first, and why.
 
-    likelihoods: tuple[str, ...]
-    fact: str
-
-
-def shortlist(train: Ratings, *, posterior: bool, logs: bool = True) -> Shortlist:
-    """Return what to try. ``logs`` is whether the model can take the lognormal likelihood.
-
-    A posterior's intervals come from its likelihood, which must therefore describe the ratings.
-    A point fit has only its means to get right, for which the normal is a sound default.
+    A point fit has only its means to get right, for which the normal does well on levels and piles.
     """
-    values, levels = train._local.values, rating_levels(train)
-    if levels is not None and len(levels) <= FEW_LEVELS:
-        fact = f"the ratings are on {len(levels)} levels"
-        if not posterior:
-            return Shortlist(("normal", "censored"), fact)
+    own, levels = train._local, rating_levels(train)
+    values, is_closed = some(own.values), train.bounds == train.scale
+    is_on_levels = is_closed and levels is not None and len(levels) <= FEW_LEVELS
+    is_amount, at_a_bound = are_amounts(own), np.isin(values, train.bounds).mean()
+    cases: list[tuple[Any, list[str], str]] = []
+    if is_on_levels and levels is not None:
         # An uneven scale may have levels that nobody has used yet, which an ordinal fit refuses.
-        is_even = np.allclose(np.diff(levels), levels[1] - levels[0])
-        return Shortlist(("ordinal" if is_even else "censored",), fact)
-    if logs and train.scale[0] >= 0 and _moment(values, 3) > SKEWED:
-        fact = "the ratings are amounts with a heavy tail"
-        return Shortlist(("lognormal",) if posterior else ("lognormal", "normal"), fact)
-    if (piled := np.isin(values, train.scale).mean()) >= PILED:
-        fact = f"{piled:.0%} of the ratings are at an end of the scale"
-        return Shortlist(("censored", "normal") if posterior else ("normal", "censored"), fact)
-    if _moment(values, 4) - 3 > WILD:
-        return Shortlist(("student", "normal"), "the ratings have heavy tails")
-    return Shortlist(("normal",), "the ratings have neither heavy tails nor a pile at an end")
+        usual = "ordinal" if np.allclose(np.diff(levels), levels[1] - levels[0]) else "censored"
+        cases += [
+            (
+                levels.tolist() == [0, 1] and posterior,
+                ["bernoulli", "ordinal"],
+                "the ratings are 0 or 1",
+            ),
+            (True, [usual if posterior else "normal"], f"the ratings are on {len(levels)} levels"),
+        ]
+    is_count = are_counts(values) and np.all(train._distinct_values % 1 == 0)
+    cases += [
+        (
+            is_count and train.scale[0] == 0,
+            ["poisson", "negative_binomial"],
+            "the ratings are counts",
+        ),
+        (
+            is_amount,
+            ["lognormal", *["normal"] * (moment(values, 3) < 2 * SKEWED)],
+            "the ratings are skewed amounts",
+        ),
+        (
+            at_a_bound >= PILED,
+            ["censored" if posterior else "normal"],
+            f"{at_a_bound:.0%} of the ratings are at a limit",
+        ),
+        (moment(values, 4) - 3 > WILD, ["student", "normal"], "the ratings have heavy tails"),
+        (True, ["normal"], "the ratings have neither heavy tails nor a pile at an end"),
+    ]
+    return next((names, fact) for applies, names, fact in cases if applies and names[0] in allowed)
 
 
-def _moment(values: np.ndarray, order: int) -> float:
-    """Return a standardised moment. ``scipy.stats`` would add half a second to every start."""
-    return float(np.mean(((values - values.mean()) / (values.std() or 1)) ** order))
+def noise_for(train: Ratings, likelihood: str, *, posterior: bool) -> str:
+    """Return whether each user and item can have a noise of their own.
+
+    Under the normal, a point fit would take the rows that it has overfitted for precise ones.
+    """
+    values = some(train._local.values)
+    is_heaped = max(np.mean(values == x) for x in train.scale) >= HEAPED
+    return "shared" if is_heaped or (likelihood == "normal" and not posterior) else "individual"
 
 
 def select(
@@ -89,43 +103,29 @@ def select(
     forms: list[Form],
     trial_of: Callable[[Form, np.random.Generator], Trial],
 ) -> tuple[Form, str]:
-    """Return the first form whose held-out RMSE is not clearly above the lowest, and what to say.
+    """Return the first form, unless a second has a clearly lower held-out loss, and what to say.
 
-    The seed is fixed, so that the same ratings always get the same model.
+    The loss is a posterior's CRPS, or a point fit's squared error. The seed is fixed, so that the
+    same ratings always get the same model.
     """
-    if len(forms) == 1:
+    if len(forms) == 1 or isinstance(train, ShardedRatings) or len(train) < FEWEST_RATINGS:
         return forms[0], ""
-    if isinstance(train, ShardedRatings):
-        return forms[0], "Sharded ratings get no trials of other forms."
-    if len(train) < FEWEST_RATINGS:
-        return forms[0], "There are too few for trials of other forms."
     rng = np.random.default_rng(0)
-    some = corner(train, max(_RATINGS, int(_SHARE * len(train))), rng)
+    part = corner(train, max(_RATINGS, int(_SHARE * len(train))), rng)
     trials = {k: trial_of(form, rng) for k, form in enumerate(forms)}
     try:
-        for found in hold_out(some, trials, train._columns, _FOLDS, _JUDGED, rng):
-            squares = {k: found[k].squares for k in trials}
-            best = min(squares.values(), key=np.mean)
-            gaps = {k: Excess.of(x, best) for k, x in squares.items()}
-            winner = next(k for k, gap in gaps.items() if gap.share <= _CLEAR * gap.se)
-            for k in [k for k, gap in gaps.items() if gap.share > _SURE * gap.se]:
-                del trials[k]
-            regrets = (Excess.of(squares[winner], squares[k]) for k in trials)
-            if all(x.share + _SURE * x.se < _SLIGHT for x in regrets):
+        for found in hold_out(part, trials, train._columns, _FOLDS, _JUDGED, rng):
+            squares = [found[k].squares for k in trials]
+            gap = Excess.of(*squares)
+            winner = int(gap.share > _CLEAR * gap.se)
+            regret = Excess.of(squares[winner], squares[1 - winner])
+            if regret.share + _SURE * regret.se < _SLIGHT:
                 break
     except (DataError, FitError) as error:  # a slice may fail where the whole does not
-        return forms[0], f"Its trials of other forms failed. {error}"
-    own = squares[winner]
-    others = {
-        k: Excess.of(x.squares, own[: len(x.squares)]).share
-        for k, x in found.items()
-        if k != winner
-    }
-    changes = ", ".join(f"{excess:+.1%} with {named(forms[k])}" for k, excess in others.items())
-    tie = "" if min(others.values()) >= 0 else ", and none was clearly better"
-    return forms[
-        winner
-    ], f"In trials on {len(own):,} held-out training ratings, the RMSE changed by {changes}{tie}."
+        return forms[0], f", and a trial of another failed ({error})"
+    other = forms[1 - winner]["likelihood"]
+    how = "did better than" if winner else "was not beaten by"
+    return forms[winner], f", and it {how} the {other} on {len(squares[winner]):,} held-out ones"
 
 
 def named(form: Form) -> str:

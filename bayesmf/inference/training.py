@@ -15,6 +15,7 @@ import xarray as xr
 
 from bayesmf.data import Ratings
 from bayesmf.data.pairs import Pairs
+from bayesmf.data.units import Units, standardised
 from bayesmf.fit.factors import FactorPredictor, NewRows, population_group
 from bayesmf.fit.fit import Fit, announce
 from bayesmf.fit.predictors import Predictor
@@ -123,7 +124,8 @@ class Run[T]:
 class Trainer:
     """One fit of ``model``. Runs learn from ``fitted``, which is ``train`` less any share held out.
 
-    A model that ``tunes`` something on validation ratings gets a share by default.
+    A model that ``tunes`` something on validation ratings gets a share by default. Where items have
+    their own units, all the ratings that it hands out are standardised.
     """
 
     def __init__(
@@ -138,9 +140,11 @@ class Trainer:
     ) -> None:
         if tunes and validation is None and len(train) >= _FEWEST_TO_TUNE:
             validation = _TUNING_SHARE
-        self.model, self.train, self._progress = model, train, progress
-        self.fitted, self.held_out = set_aside(train, validation, rng)
-        self.holds_a_share = self.fitted is not train
+        self.model, self._given, self._progress = model, train, progress
+        self._units = Units.of(train)
+        self.train = standardised(train, self._units)
+        self.fitted, self.held_out = set_aside(self.train, validation, rng, self._units)
+        self.holds_a_share = self.fitted is not self.train
 
     def run[T](
         self,
@@ -206,7 +210,11 @@ class Trainer:
     def finish(self, run: Run[Any], predictor: Predictor, method: str) -> Fit:
         """Return the fit, which expects errors like the run's, and warn if it did not end well."""
         record = self.record(run, predictor, method, self.error_sd(run))
-        return announce(with_expected_error(record, run.residuals) if run.residuals else record)
+        return self.fit_of(with_expected_error(record, run.residuals) if run.residuals else record)
+
+    def fit_of(self, record: Record) -> Fit:
+        """Return a `record` as a fit in the user's units, and warn if it did not end well."""
+        return announce(record.in_units(self._units, self._given))
 
     def error_sd(self, run: Run[Any]) -> float:
         """Return the RMSE to expect. A flexible model's training error says nothing of it."""

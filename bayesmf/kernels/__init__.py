@@ -8,7 +8,9 @@ from collections.abc import Callable
 import lazy_loader
 import numpy as np
 
-__getattr__, __dir__, __all__ = lazy_loader.attach(__name__, ["graph", "groups", "products"])
+__getattr__, __dir__, __all__ = lazy_loader.attach(
+    __name__, ["graph", "groups", "probit", "products", "simd"]
+)
 
 
 def leading_directions(

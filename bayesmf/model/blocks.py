@@ -188,6 +188,11 @@ class Hyperprior(Part):
         sd, strength = (data[x] if x in data else own for x, (_, own) in self.data().items())  # noqa: SIM401
         return replace(self, sd=sd, strength=strength)
 
+    @property
+    def inflation(self) -> float:
+        """The mean of the variance over ``sd**2``, or 2 where that would be more."""
+        return 1 + 1 / max(self.strength, 1)
+
     def declare(self, model: Symbols, dims: tuple[str, ...] = ()) -> Any:
         return pm.Gamma(f"{self.name}_precision", *self.with_data(model).given(), dims=dims or None)
 

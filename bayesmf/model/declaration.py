@@ -106,14 +106,22 @@ def _listing(model: Model, declared: pm.Model) -> str:
 
 
 def expected_sizes(model: Model) -> dict[str, float]:
-    """Return each size of `Priors`, over the training ratings, when every precision is its mean."""
-    state, noise, unit = model.start(), model.likelihood.noise, model.likelihood.unit
+    """Return each size of `Priors`, over the training ratings."""
+    state, noise, stretch = model.start(), model.likelihood.noise, model.likelihood.stretch
+    unit = model.likelihood.unit / stretch
     each = {name: 1 / prior.of_rows(state).diagonal() for name, prior in model.prior_of.items()}
+    for name, prior in model.prior_of.items():
+        if prior.block.column_dims and prior.variables:
+            each[name] *= prior.block.hyperprior.inflation
 
     def variance(prior: Prior) -> np.ndarray:
         return np.average(prior.variances(each), axis=0, weights=prior.block.axis.counts)
 
-    sizes = {"noise_sd": noise.hyperprior.sd} if noise else {}
+    sizes = (
+        {"noise_sd": noise.hyperprior.sd / (1 if model.likelihood.ends else stretch)}
+        if noise
+        else {}
+    )
     users, items = (list(map(variance, model.priors_of(side))) for side in model.sides)
     for name, biases in (("user_sd", users[1:]), ("item_sd", items[1:])):
         if biases:

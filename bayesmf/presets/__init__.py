@@ -59,10 +59,6 @@ class FactorModel(ABC):
     def _is_conjugate(self) -> bool:
         return False
 
-    def _stated(self, train: Any) -> Model:
-        train = training_ratings(train)
-        return driver.select(self, train).preset._model(train)
-
     def _require_prior(self) -> None:
         if not self._has_prior:
             raise DataError(
@@ -83,11 +79,13 @@ class FactorModel(ABC):
         Returns
         -------
         pymc.Model
-            Its repr lists every prior.
+            Its repr lists every prior. Where items have their own units, it observes each item's
+            values standardised.
         """
         if extra_score is not None and not callable(extra_score):
             raise DataError("extra_score must be a function of no arguments: lambda: term.")
-        return declaration.build(self._stated(train), extra_score)
+        selected = driver.select(self, training_ratings(train))
+        return declaration.build(selected.preset._model(selected.train), extra_score)
 
     def fit(
         self,
@@ -334,11 +332,19 @@ class FactorModel(ABC):
         """
         self._require_prior()
         options.whole("draws", draws)
-        model = self._stated(train)
+        selected = driver.select(self, training_ratings(train))
+        model = selected.preset._model(selected.train)
         entries = len(model.ratings) + model.entries
         memory.room_for(16 * draws * entries, f"{draws:,} prior draws", "Ask for fewer draws.")
         with fitting, declaration.build(model):
-            return pm.sample_prior_predictive(draws, random_seed=options.generator(seed))
+            prior = pm.sample_prior_predictive(draws, random_seed=options.generator(seed))
+        if selected.units is not None:
+            new, own = prior["prior_predictive"]["rating"], selected.units.at(model.item.index)
+            new.data, prior["observed_data"]["rating"].data = (
+                own.restored(new.data),
+                selected.given.values,
+            )
+        return prior
 
 
 def _warn_of_unused(settings: Settings, validation: Any) -> None:

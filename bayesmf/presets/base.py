@@ -32,18 +32,19 @@ _SIZES = ("noise_sd", "user_sd", "item_sd", "interaction_sd")
 class Priors:
     """The sizes to expect of each part of a rating, in your rating units, for ``priors=``.
 
-    A size that you leave out follows the spread of the training ratings. `AdaptivePMF` and
+    Each is what `Fit.summary` reports under that name, and ``noise_sd`` is its ``sigma``. A size
+    that you leave out follows the spread of the training ratings. `AdaptivePMF` and
     `HierarchicalPMF` learn every size, starting from these. `PMF` and `ConstrainedPMF` learn only
     the noise, and hold the others in proportion to it. ``repr(model.build(train))`` lists them all.
 
     Parameters
     ----------
     noise_sd : float, optional
-        How far a rating strays from what the model expects. By default 0.8 of the ratings' sd.
+        How far a rating strays from what the model expects.
     user_sd, item_sd : float, optional
-        How much users differ in generosity, and items in quality: the sd of their biases.
+        How much users differ in generosity, and items in quality: the sd of their main effects.
     interaction_sd : float, optional
-        How much one user's taste for one item adds: the sd of the factors' dot product.
+        How much one user's taste for one item adds.
     strength : float
         How firmly the sizes that you give are held, or all of them if you give none. Each unit
         counts for two ratings, users or items, so it takes hundreds to hold against much data.
@@ -76,19 +77,25 @@ class Priors:
 
 
 class Sizes:
-    """The blocks of a model of some ratings, with the sizes that ``priors`` expects of them."""
+    """The blocks of a model of some ratings, with the sizes that a preset expects of them."""
 
-    def __init__(self, priors: Priors | None, likelihood: Family, rank: int) -> None:
-        self.priors, self.likelihood, self.rank = priors or Priors(), likelihood, rank
-        self.sd, self.unit = likelihood.sd, likelihood.unit
+    def __init__(self, preset: "BayesianModel", likelihood: Family) -> None:
+        self.priors, self.likelihood, self.rank = preset.priors or Priors(), likelihood, preset.rank
+        self.are_learned = bool(preset._adapt)
+        self.sd, self.unit = likelihood.sd, likelihood.unit / likelihood.stretch
 
     def noise(self) -> Hyperprior:
-        return Hyperprior("noise", *self.priors._held("noise_sd", NOISE_SHARE * self.sd))
+        # This prior reaches far above its centre and little below. Fixed priors follow it.
+        usual = 0.55 if self.are_learned else NOISE_SHARE
+        size, strength = self.priors._held("noise_sd", usual * self.sd)
+        is_seen = self.likelihood.ends and self.priors.noise_sd  # as censored ratings show it
+        return Hyperprior("noise", size * (1 if is_seen else self.likelihood.stretch), strength)
 
     def factors(self, side: Side) -> Block:
-        # By default the dot product is expected to have a fifth of the ratings' variance.
-        size, strength = self.priors._held("interaction_sd", 0.2**0.5 * self.sd)
+        size, strength = self.priors._held("interaction_sd", 0.55 * self.sd)
         sd = ((size / self.unit) ** 2 / self.rank) ** 0.25
+        if self.are_learned:  # many variances add up to their mean, which is above their median
+            sd /= Hyperprior("", strength=strength).inflation ** 0.5
         return Block(Hyperprior(f"{side.name}_factors", sd, strength), side, self.rank, ("factor",))
 
     def bias(self, side: Side) -> Block:
@@ -144,9 +151,17 @@ class BayesianModel(FactorModel):
     def _is_conjugate(self) -> bool:
         return self._has_noise and self._link == "identity"
 
-    def _forms(self, likelihood: str) -> list[Form]:
-        """Return the sets of options that ``"auto"`` tries with a likelihood, the usual first."""
-        return [{"likelihood": likelihood}]
+    def _likelihoods(self, *, conjugate: bool) -> set[str]:
+        """Return those that ``"auto"`` may choose, given the other options."""
+        noisy = {name for name, x in families().items() if issubclass(x, LocationScale)}
+        if self._link != "identity":
+            return noisy - {"lognormal"}
+        needs_noise = conjugate or self._is_given("noise_sd") or getattr(self, "noise", None)
+        return noisy if needs_noise else set(families())
+
+    def _form(self, likelihood: str, noise: str) -> Form:
+        """Return the options that ``"auto"`` sets, given what suits the ratings."""
+        return {"likelihood": likelihood}
 
     def _is_given(self, size: str) -> bool:
         return getattr(self.priors, size, None) is not None
@@ -158,16 +173,16 @@ class BayesianModel(FactorModel):
             family = families()[self.likelihood].of(train)
         if not isinstance(family, LocationScale):
             return family
-        noise = Sizes(self.priors, family, self.rank).noise()
         family = family.with_link(self._link, train)
+        noise = Sizes(self, family).noise()
         return family.with_noise(noise, train, individual=self._has_individual_noise)
 
     def _model(self, train: Ratings) -> Model:
         user, family = side_of(train), self._family(train)
-        model = Model.of(user, family, self._priors(user, Sizes(self.priors, family, self.rank)))
+        model = Model.of(user, family, self._priors(user, Sizes(self, family)))
         for side in model.sides:
             model = model.with_features(side, FEATURE_SD)
         effects = time_effects(train._local) if self.time else []
         for effect in effects + context_effects(train._local):
-            model = model.with_effect(effect, EFFECT_SD * family.sd)
+            model = model.with_effect(effect, EFFECT_SD * family.sd * family.stretch)
         return model

@@ -9,8 +9,10 @@ import numpy as np
 from bayesmf.data import Ratings
 from bayesmf.errors import DataError
 from bayesmf.inference.em import Adapt
+from bayesmf.inference.selection import Form
 from bayesmf.model.blocks import Block, Side
 from bayesmf.model.likelihoods.location_scale import LINKS, LocationScale
+from bayesmf.model.likelihoods.own import Likelihood
 from bayesmf.model.means import History
 from bayesmf.model.model import Model
 from bayesmf.model.priors.activity import Activity
@@ -39,7 +41,7 @@ def _span(sizes: Sizes) -> float:
 
 
 def _slope(sizes: Sizes) -> float:
-    return sizes.unit / _span(sizes)
+    return sizes.likelihood.unit / _span(sizes)
 
 
 def _typical_count(*sides: Side) -> float:
@@ -66,9 +68,9 @@ class PMF(BayesianModel):
         tails, and suits ratings with wild mistakes. ``"censored"`` takes a rating at an end of the
         scale as "this or beyond", and suits ratings that pile up there. ``"ordinal"`` learns the
         cut points between up to 41 levels. ``"lognormal"`` suits amounts with a heavy tail, such as
-        hours. ``"auto"`` chooses among those five from the training ratings: the fit's repr says
-        what and why, and its ``model`` holds the choice. ``"poisson"`` and ``"negative_binomial"``
-        are for counts, ``"bernoulli"`` is for zeros and ones, and a `Likelihood` is your own.
+        hours. ``"poisson"`` and ``"negative_binomial"`` are for counts, and ``"bernoulli"`` is for
+        zeros and ones. ``"auto"`` chooses among those from the training ratings: the fit's repr
+        says what and why, and its ``model`` holds the choice. A `Likelihood` is your own.
     priors : Priors, optional
         The sizes to expect of the noise, the biases and the factors, in rating units.
     time : bool
@@ -290,23 +292,27 @@ class HierarchicalPMF(BayesianModel):
 
     Parameters
     ----------
-    rank, likelihood, priors, time
+    rank, priors, time
         As in `PMF`.
+    likelihood : str or Likelihood
+        As in `PMF`, but ``"auto"`` by default.
     noise : {"individual", "shared"}, optional
-        A noise level for each user and each item, or one for all ratings. By default it is
-        individual, except that ``likelihood="auto"`` chooses. Counts, zeros and ones and a
-        `Likelihood` of your own have no such noise.
+        A noise level for each user and each item, or one for all ratings. It is individual,
+        except that ``"auto"`` shares it where about half the ratings are at one end, and in a
+        point fit under the normal. Counts, zeros and ones and a `Likelihood` of your own have none.
     """
 
+    likelihood: str | Likelihood = "auto"
     noise: Literal["individual", "shared"] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         options.choice("noise", self.noise, (*_NOISES, None))
 
-    def _forms(self, likelihood: str) -> list[dict[str, str]]:
-        noises = [self.noise] if self.noise else _NOISES
-        return [{"likelihood": likelihood, "noise": noise} for noise in noises]
+    def _form(self, likelihood: str, noise: str) -> Form:
+        if likelihood not in self._likelihoods(conjugate=True):
+            return {"likelihood": likelihood}
+        return {"likelihood": likelihood, "noise": self.noise or noise}
 
     @property
     def _adapt(self) -> Adapt:

@@ -15,7 +15,7 @@ from tests.lists import helpers as lists
 TRAIN, TEST = bmf.datasets.simulate(users=200, items=150, ratings=6000, rank=3).split()
 RUN = {"draws": 200, "tune": 40}
 SAMPLED = {
-    "normal": bmf.HierarchicalPMF(rank=4),
+    "normal": bmf.HierarchicalPMF(rank=4, likelihood="normal"),
     "logistic": bmf.AdaptivePMF(rank=4, link="logistic"),
     **{x: bmf.HierarchicalPMF(rank=4, likelihood=x) for x in ("ordinal", "student", "censored")},
     "lognormal": bmf.PMF(rank=4, likelihood="lognormal"),

@@ -28,7 +28,11 @@ def constants(fit):
 @pytest.mark.parametrize(
     ("model", "train", "some"),
     [
-        (bmf.HierarchicalPMF(rank=2), TRAIN, {"item_bias_power", "user_noise_shape"}),
+        (
+            bmf.HierarchicalPMF(rank=2, likelihood="normal"),
+            TRAIN,
+            {"item_bias_power", "user_noise_shape"},
+        ),
         (bmf.AdaptivePMF(rank=2, prior="full"), TRAIN, {"user_factors_precision"}),
         (bmf.AdaptivePMF(rank=2, prior="mixture"), TRAIN, {"item_factors_share"}),
         (bmf.PMF(rank=2), TRAIN.with_features(items=FILMS), {"item_bias_features_precision"}),
@@ -48,7 +52,7 @@ def test_every_model_that_learns_priors_holds_them_and_nothing_else(model, train
 
 @pytest.mark.slow
 def test_a_held_value_is_the_average_of_its_last_draws():
-    model = bmf.HierarchicalPMF(rank=2)
+    model = bmf.HierarchicalPMF(rank=2, likelihood="normal")
     held = model.sample(TRAIN, tune=150, draws=1).idata["posterior"].isel(chain=0, draw=0)
     last = model.sample(TRAIN, tune=110, draws=10, chains=1, hyperparameters="sampled")
     last = last.idata["posterior"].isel(chain=0)
@@ -82,7 +86,7 @@ def test_the_summary_the_tree_and_the_diagnosis_name_the_same_quantities():
 
 
 def test_the_noise_is_the_root_mean_square_of_each_ratings_sd():
-    fit = bmf.HierarchicalPMF(rank=2).sample(TRAIN, **RUN)
+    fit = bmf.HierarchicalPMF(rank=2, likelihood="normal").sample(TRAIN, **RUN)
     x = fit.idata["posterior"]
     weights = x["user_noise_weight"].data[..., TRAIN.user_index]
     weights = weights * x["item_noise_weight"].data[..., TRAIN.item_index]

@@ -21,7 +21,10 @@ def started(model, rng):
 @pytest.mark.parametrize("ratings", [RATINGS, RATINGS.with_features(items=FILMS)], ids=["", "x"])
 @pytest.mark.parametrize("name", ["draw_scales", "draw_translation"])
 def test_a_move_leaves_true_what_it_keeps_up_to_date(name, ratings):
-    model, rng = bmf.HierarchicalPMF(rank=33)._model(ratings), np.random.default_rng(0)
+    model, rng = (
+        bmf.HierarchicalPMF(rank=33, likelihood="normal")._model(ratings),
+        np.random.default_rng(0),
+    )
     before = gibbs.sweep(moves := gibbs.moves(model), started(model, rng), rng)
     after = gibbs.sweep([x for x in moves if x.draw.func.__name__ == name], before, rng)
     assert not np.allclose(after.values["user_factors"], before.values["user_factors"], atol=0.01)
@@ -41,7 +44,7 @@ def test_a_translation_changes_no_score_unless_the_likelihood_is_conjugate(how):
 
 @pytest.mark.parametrize("held", [False, True])
 def test_every_sweep_draws_all_that_is_not_held_and_each_extra_move_has_its_turn(held):
-    preset = bmf.HierarchicalPMF(rank=2)
+    preset = bmf.HierarchicalPMF(rank=2, likelihood="normal")
     held = set(preset._model(RATINGS).hyperparameters if held else ())
     moves = gibbs.moves(preset._model(RATINGS), held)
     free = {rv.name for rv in preset.build(RATINGS).free_RVs} - held

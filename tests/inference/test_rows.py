@@ -15,7 +15,7 @@ from bayesmf.model.conditionals import Expansion, Regression, RowSystem
 # Most users have a few ratings, some have more than factors, and one has none.
 RATINGS = bmf.datasets.simulate(users=60, items=150, ratings=500).with_withheld([(999, 0)])
 MODELS = {
-    "diagonal": bmf.HierarchicalPMF(rank=20),
+    "diagonal": bmf.HierarchicalPMF(rank=20, likelihood="normal"),
     "full": bmf.AdaptivePMF(rank=20, prior="full"),
     "no biases": bmf.PMF(rank=16, biases=False),
 }

@@ -62,7 +62,7 @@ def test_adaptive_pmf_maximises_the_elbo_in_every_variable():
 
 
 def test_hierarchical_pmfs_noise_maximises_the_elbo():
-    s = point(bmf.HierarchicalPMF(rank=2).fit(TRAIN, tol=1e-5, max_iter=5000))
+    s = point(bmf.HierarchicalPMF(rank=2, likelihood="normal").fit(TRAIN, tol=1e-5, max_iter=5000))
     u, v, u_var, v_var = (
         s[f"{x}_factors{end}"] for end in ("", "_variance") for x in ("user", "item")
     )

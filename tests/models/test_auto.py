@@ -1,24 +1,27 @@
 """``likelihood="auto"`` finds the form that made the ratings, and says what it chose."""
 
-import re
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.special import expit, ndtr
+from scipy.stats import nbinom, norm, poisson
 
 import bayesmf as bmf
 from bayesmf.cli import main
 from bayesmf.data import splits
-from bayesmf.inference import driver, gibbs
+from bayesmf.inference import driver, gibbs, selection
 from bayesmf.inference.selection import corner, select, shortlist
+from bayesmf.model.likelihoods.base import families
+from bayesmf.model.likelihoods.predictive import NormalPredictive
 from tests.models.planted import amounts, ratings
 
 pytestmark = pytest.mark.slow
 
 SHORT = {"draws": 10, "tune": 10}
-AUTO = bmf.HierarchicalPMF(rank=2, likelihood="auto")
+AUTO = bmf.HierarchicalPMF(rank=2)
 
 
 def stars(score, noise):
@@ -37,7 +40,13 @@ KINDS = {
     "censored": ratings(lambda score, noise: np.minimum(score + 0.3 * noise, 0)),
     "student": ratings(lambda score, noise: score + 0.3 * noise + 20 * noise * (abs(noise) > 2.3)),
     "normal": ratings(lambda score, noise: score + noise),
+    "poisson": ratings(lambda score, noise: poisson.ppf(ndtr(noise), np.exp(1 + score / 2))),
+    "negative_binomial": ratings(
+        lambda score, noise: nbinom.ppf(ndtr(noise), 1, 1 / (1 + np.exp(2 + score / 2)))
+    ),
+    "bernoulli": ratings(lambda score, noise: 1.0 * (ndtr(noise) < expit(score))),
 }
+EVERY = set(families())
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -47,12 +56,43 @@ def test_a_posterior_gets_the_likelihood_that_made_the_ratings(kind):
     assert f"It chose the {kind} likelihood: " in repr(fit)
 
 
-def test_a_point_fit_leaves_the_normal_when_its_trials_say_so():
-    train = KINDS["censored"]
-    assert shortlist(train, posterior=False).likelihoods == ("normal", "censored")
-    fit = bmf.AdaptivePMF(rank=2, likelihood="auto").fit(train)
-    assert fit.model.likelihood == "censored"
-    assert re.search(r"RMSE changed by \+\S+% with the normal likelihood\.", repr(fit))
+def test_only_the_hierarchical_model_chooses_by_default_and_it_says_so_in_one_line():
+    assert [x().likelihood for x in (bmf.PMF, bmf.ConstrainedPMF, bmf.AdaptivePMF)] == 3 * [
+        "normal"
+    ]
+    said = "It chose the ordinal likelihood and individual noise: the ratings are on 5 levels."
+    assert any(said in line for line in repr(AUTO.sample(STARS, **SHORT)).splitlines())
+
+
+def test_a_plain_shape_needs_no_trial(monkeypatch):
+    monkeypatch.setattr(selection, "hold_out", None)
+    for kind in ("ordinal", "lognormal", "censored", "normal"):
+        assert driver.select(AUTO, KINDS[kind]).preset.likelihood == kind
+
+
+def test_a_few_wild_values_do_not_make_amounts():
+    wild = ratings(lambda score, noise: 20 + score + 0.3 * noise + 50 * (noise > 2))
+    assert shortlist(wild, EVERY, posterior=True)[0] == ["student", "normal"]
+
+
+def test_ratings_heaped_at_an_end_share_their_noise():
+    fives = ratings(lambda score, noise: stars(score + 2.5, noise))
+    assert driver.select(AUTO, fives).preset == replace(AUTO, likelihood="ordinal", noise="shared")
+
+
+def test_the_score_of_a_trial_is_the_crps():
+    """Gneiting and Raftery's closed form for a Gaussian."""
+    values, z = np.array([0.3, 4.0]), np.array([-0.35, 1.5])
+    found = NormalPredictive(np.ones((1, 2)), np.array(2.0)).crps(
+        values, np.linspace(-15, 15, 3001)
+    )
+    exact = 2 * (z * (2 * norm.cdf(z) - 1) + 2 * norm.pdf(z) - np.pi**-0.5)
+    np.testing.assert_allclose(found, exact, rtol=0.01)
+
+
+def test_an_update_chooses_again_for_a_value_that_the_choice_cannot_give():
+    fit = AUTO.sample(STARS, **SHORT).update([(0, "new", 3.5)], tune=5)
+    assert fit.predict_proba([(0, 0)]).columns.tolist() == np.arange(1, 5.5, 0.5).tolist()
 
 
 def test_noisy_users_get_noise_levels_of_their_own():
@@ -87,11 +127,10 @@ def scripted(*sds):
     return form["likelihood"], said, np.bincount(calls).tolist()
 
 
-def test_a_clear_loser_leaves_early_and_its_excess_is_reported():
-    winner, said, trials = scripted(2, 1, 1)
-    assert (winner, trials) == (1, [1, 4, 4])
-    np.testing.assert_allclose(np.array(re.findall(r"(\S+)%", said), float), [100, 0], atol=15)
-    assert scripted(1, 2)[2] == [1, 1]
+def test_a_clear_verdict_ends_the_trials_and_is_reported():
+    assert scripted(2, 1) == (1, ", and it did better than the 0 on 1,232 held-out ones", [1, 1])
+    assert scripted(1, 2)[::2] == (0, [1, 1])
+    assert scripted(1, 1)[2] == [4, 4]
 
 
 def test_forms_that_predict_alike_need_one_trial_each():
@@ -99,7 +138,7 @@ def test_forms_that_predict_alike_need_one_trial_each():
 
 
 def test_the_earlier_form_wins_unless_it_is_clearly_worse():
-    assert scripted(1.002, 1, 1)[0] == 0
+    assert scripted(1.002, 1)[0] == 0
     assert scripted(1.1, 1)[0] == 1
 
 
@@ -109,7 +148,7 @@ def test_the_choice_is_saved_and_the_chosen_model_gives_the_same_fit(method, tmp
     (fit := getattr(AUTO, method)(STARS, **options)).save(tmp_path / "model.nc")
     loaded = bmf.load(tmp_path / "model.nc")
     assert repr(loaded) == repr(fit)
-    assert "the ratings are on 5 levels. In trials on" in repr(loaded)
+    assert "the ratings are on 5 levels." in repr(loaded)
     again = getattr(loaded.model, method)(STARS, **options)
     assert "It chose" not in repr(again)
     pd.testing.assert_frame_equal(again.predict(STARS), fit.predict(STARS))
@@ -122,37 +161,41 @@ def test_build_makes_the_choice_that_sample_does_whatever_its_seed():
 
 
 def test_without_trials_the_first_form_is_taken_and_the_fit_says_why(monkeypatch):
-    few = AUTO.sample(splits.take(STARS, slice(150)), **SHORT)
-    assert few.model == replace(AUTO, likelihood="ordinal", noise="individual")
-    assert "too few for trials" in repr(few)
+    counts = KINDS["negative_binomial"]
+    assert driver.select(AUTO, splits.take(counts, slice(150))).preset.likelihood == "poisson"
 
     def diverge(*_):
         raise bmf.FitError("It diverged.")
 
-    monkeypatch.setattr(driver, "_chain_trial", diverge)
-    assert "trials of other forms failed. It diverged." in repr(AUTO.sample(STARS, **SHORT))
+    monkeypatch.setattr(driver, "_short_chain", diverge)
+    assert "a trial of another failed (It diverged.)" in repr(AUTO.sample(counts, **SHORT))
 
 
 def test_ctrl_c_in_a_trial_stops_the_fit(ctrl_c, monkeypatch):
     monkeypatch.setattr(gibbs, "sweep", ctrl_c(gibbs.sweep, call=3))
     with pytest.raises(KeyboardInterrupt):
-        AUTO.sample(STARS, **SHORT)
+        AUTO.sample(KINDS["student"], **SHORT)
 
 
 def test_only_what_the_model_and_the_ratings_allow_is_tried():
     logistic = bmf.AdaptivePMF(rank=2, likelihood="auto", link="logistic")
     assert logistic.sample(amounts(), **SHORT).model.likelihood != "lognormal"
     uneven = replace(STARS, values=STARS.values**2.5, scale=(1, 5**2.5))
-    assert shortlist(uneven, posterior=True).likelihoods == ("censored",)
+    assert shortlist(uneven, EVERY, posterior=True)[0] == ["censored"]
+    assert (
+        driver.select(replace(AUTO, noise="shared"), KINDS["bernoulli"]).preset.likelihood
+        == "ordinal"
+    )
 
 
 def test_trials_read_features_times_and_context():
     rng = np.random.default_rng(0)
-    frame = STARS.to_frame().assign(time=rng.integers(99, size=len(STARS)))
+    frame = KINDS["student"].to_frame()
+    frame["time"] = rng.integers(99, size=len(frame))
     frame["device"] = rng.choice(["tv", "phone"], len(frame))
     train = bmf.Ratings.from_frame(frame, context=["device"])
     train = train.with_features(items=pd.DataFrame({"year": rng.random(80)}))
-    assert "In trials on" in repr(replace(AUTO, time=True).sample(train, **SHORT))
+    assert "held-out ones" in repr(replace(AUTO, time=True).sample(train, **SHORT))
 
 
 def test_a_corner_keeps_its_rows_whole_and_evens_out_their_lengths():
@@ -168,6 +211,6 @@ def test_a_corner_keeps_its_rows_whole_and_evens_out_their_lengths():
 def test_the_recommender_and_the_command_line_choose(tmp_path):
     assert "It chose the lognormal likelihood" in repr(bmf.Recommender().sample(amounts(), **SHORT))
     STARS.to_frame().to_csv(path := tmp_path / "train.csv", index=False)
-    flags = "--model hierarchical --rank 2 --set likelihood=auto --set noise=shared"
+    flags = "--model hierarchical --rank 2 --set noise=shared"
     assert main(["fit", str(path), *flags.split(), "--out", str(tmp_path / "model.nc")]) == 0
     assert "and shared noise: the ratings are on 5" in repr(bmf.load(tmp_path / "model.nc"))

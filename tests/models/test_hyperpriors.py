@@ -79,7 +79,7 @@ def near(value, within):
 @pytest.mark.parametrize("sd", [0.25, 0.5])
 @pytest.mark.parametrize(
     ("preset", "train"),
-    [(bmf.HierarchicalPMF(rank=2), TRAIN), (bmf.PMF(rank=2), INFORMED)],
+    [(bmf.HierarchicalPMF(rank=2, likelihood="normal"), TRAIN), (bmf.PMF(rank=2), INFORMED)],
     ids=["hierarchical", "informed"],
 )
 def test_the_sd_and_the_strength_of_every_precision(preset, train, sd):
@@ -95,7 +95,7 @@ def test_the_offset_the_means_the_powers_and_the_shapes_of_the_noise():
     }
     holds = dict.fromkeys(("_mean", "_slope", "_power"), near(0, 1e-4))
     holds |= {"offset": near(0.25, 1e-3), "_shape": lambda x: x >= 2000}
-    check(bmf.HierarchicalPMF(rank=2), changes, holds)
+    check(bmf.HierarchicalPMF(rank=2, likelihood="normal"), changes, holds)
 
 
 def test_a_wisharts_sd_strength_and_mean():

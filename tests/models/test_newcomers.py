@@ -17,7 +17,9 @@ def without(side):
 
 @cache
 def posterior(side):
-    return bmf.HierarchicalPMF(rank=6).sample(without(side)[0], chains=1, tune=40, draws=40)
+    return bmf.HierarchicalPMF(rank=6, likelihood="normal").sample(
+        without(side)[0], chains=1, tune=40, draws=40
+    )
 
 
 @pytest.mark.parametrize("side", ["user", "item"])

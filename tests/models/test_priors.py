@@ -10,7 +10,10 @@ import bayesmf as bmf
 
 TRAIN = bmf.datasets.simulate(users=60, items=40, ratings=1200, rank=2)
 SIZES = {"noise_sd": 0.3, "user_sd": 0.8, "item_sd": 0.2, "interaction_sd": 1.1}
-MODELS = [x(rank=3) for x in (bmf.PMF, bmf.ConstrainedPMF, bmf.AdaptivePMF, bmf.HierarchicalPMF)]
+MODELS = [
+    x(rank=3, likelihood="normal")
+    for x in (bmf.PMF, bmf.ConstrainedPMF, bmf.AdaptivePMF, bmf.HierarchicalPMF)
+]
 
 
 def with_priors(model, **sizes):
@@ -61,6 +64,22 @@ def test_a_firm_size_holds_in_the_posterior_and_a_loose_one_gives_way(model):
         for fit in (sampled(noise_sd=2), sampled())
     )
     assert loose == pytest.approx(usual, abs=0.02)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("likelihood", ["normal", "ordinal"])
+def test_the_sizes_are_those_of_the_summary_and_the_defaults_cover_the_ratings(likelihood):
+    def sizes(model):
+        prior = model.sample_prior(TRAIN)
+        tree = model.sample(TRAIN, draws=20, tune=60, chains=1).to_arviz(prior=prior)
+        return (tree[x].to_dataset().rename(sigma="noise_sd") for x in ("prior", "posterior"))
+
+    model = bmf.HierarchicalPMF(likelihood=likelihood)
+    prior, posterior = sizes(model)
+    given, _ = sizes(with_priors(model, **(asked := dict.fromkeys(SIZES, 0.4))))
+    for name, size in asked.items():
+        assert prior[name].min() < posterior[name].mean() < prior[name].max()
+        assert given[name].median() == pytest.approx(size, rel=0.4)
 
 
 def test_default_priors_change_nothing():

@@ -124,7 +124,7 @@ def group_of(model: Model, plan: Plan, chains: list[Chain]) -> xr.Dataset | None
         arrays |= {f"{k}/values/{name}": x for name, x in at.values.items()}
         arrays |= {f"{k}/shifts/{name}": x for name, x in at.mean_terms.items()}
         arrays |= {f"{k}/averages/{name}": x for name, x in chains[k].averages.items()}
-        arrays |= {f"{k}/sums/{name}": x for name, x in at.sums.items() if name != "weights"}
+        arrays |= {f"{k}/sums/{name}": x for name, x in at.sums.items() if "weight" not in name}
     np.savez(archive := io.BytesIO(), **arrays)
     facts = plan.facts() | {f"{side.name}s": side.size for side in model.sides}
     streams = json.dumps([chain.rng.bit_generator.state for chain in chains])

@@ -145,14 +145,15 @@ def draw_with_biases(
 def draw_working(at: ChainState, rng: Any) -> None:
     model, likelihood = at.model, at.model.likelihood
     if likelihood.has_latents or not len(at.working.target):
-        scores, weight = (
-            (at.scores, model.noise_weight(at.values)) if likelihood.has_latents else (0, 1)
-        )
+        scores, weight = (at.scores, at.noise_weight) if likelihood.has_latents else (0, 1)
         working = likelihood.working(at.values, model.ratings.values, scores, weight, rng)
         at.working = (
-            working._replace(target=working.target.astype(SINGLE)) if likelihood.noise else working
+            working._replace(target=working.target.astype(SINGLE, copy=False))
+            if likelihood.noise
+            else working
         )
-        forget(at, "weights")
+        if np.ndim(working.weight):
+            forget(at, "weights")
 
 
 def draw_noise(noise: Noise, free: set[str], at: ChainState, rng: Any, exact: bool) -> None:
@@ -171,7 +172,7 @@ def draw_noise(noise: Noise, free: set[str], at: ChainState, rng: Any, exact: bo
     for prior in (x for x in at.model.prior_of.values() if x.is_tied):
         sums += at.total(prior.block.axis, _tied, prior.block.name)
     at.values |= noise.update_precision(at.values, sums[0], sums[1], rng, RELAXATION * exact)
-    at.each(users, forget, "weights")
+    at.each(users, forget, "weights", "noise_weight")
 
 
 def _each_square(at: ChainState) -> np.ndarray:
@@ -213,7 +214,7 @@ def draw_likelihood(at: ChainState, rng: Any, exact: bool) -> None:
 
 
 def _log_likelihood(at: ChainState) -> LogLikelihood:
-    given = at.model.ratings.values, at.scores, at.model.noise_weight(at.values)
+    given = at.model.ratings.values, at.scores, at.noise_weight
     return at.model.likelihood.log_likelihood(at.values, *given)
 
 
@@ -226,7 +227,5 @@ def misfit(at: ChainState) -> np.ndarray:
         twice = np.sum(np.log(at.weights) - at.weights * squares, dtype=float)
         twice -= len(ratings) * np.log(2 * np.pi * unit)
         return np.array([twice / 2, unit * squares.sum(dtype=float)])
-    density = likelihood.log_density(
-        at.values, ratings, at.scores, at.model.noise_weight(at.values)
-    )
+    density = likelihood.log_density(at.values, ratings, at.scores, at.noise_weight)
     return np.array([density, np.square(ratings - likelihood.fitted(at.values, at.scores)).sum()])

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from bayesmf.kernels.groups import add_by_group
-from bayesmf.model.blocks import Axis, Side
+from bayesmf.model.blocks import SIDES, Axis, Side
 from bayesmf.model.likelihoods.base import Working
 from bayesmf.model.likelihoods.noise import Noise
 from bayesmf.model.means import MeanFunction
@@ -33,7 +33,8 @@ class ChainState:
     mean_terms
         Each block's `Prior.mean_term`.
     sums
-        Those of `scores`, `weights` and the effects' share of the scores that are worked out.
+        Those of `scores`, `weights`, `noise_weight` and the effects' share of the scores that are
+        worked out.
     working
         The ratings given this sweep's latent variables.
     row_sums
@@ -137,10 +138,18 @@ class ChainState:
         if "weights" not in self.sums:
             overall = self.model.likelihood.precision(self.values) * self.working.weight
             self.sums["weights"] = np.full(len(self.model.ratings), overall, SINGLE)
-            for side in self.model.sides:
-                if (own := self.values.get(Noise.weight(side.name))) is not None:
-                    self.sums["weights"] *= own.astype(SINGLE).take(side.index)
+            self.sums["weights"] *= self.noise_weight
         return self.sums["weights"]
+
+    @property
+    def noise_weight(self) -> Any:
+        """The `Model.noise_weight`, in single precision."""
+        if Noise.weight("user") not in self.values:
+            return 1.0
+        if "noise_weight" not in self.sums:
+            own = {x: self.values[x].astype(SINGLE) for x in map(Noise.weight, SIDES)}
+            self.sums["noise_weight"] = self.model.noise_weight(own)
+        return self.sums["noise_weight"]
 
     def add_to_effect(self, name: str, step: np.ndarray, *, offset: bool = False) -> None:
         """Move an effect's coefficients. If that is ``offset``, another term makes up for it."""
@@ -149,9 +158,10 @@ class ChainState:
             add_by_group(self.sums[total], *self.model.effects[name], step)
 
 
-def forget(at: ChainState, name: str) -> None:
-    """A task for `ChainState.each`, once a move has left one of its ``sums`` out of date."""
-    at.sums.pop(name, None)
+def forget(at: ChainState, *names: str) -> None:
+    """A task for `ChainState.each`, once a move has left some of its ``sums`` out of date."""
+    for name in names:
+        at.sums.pop(name, None)
 
 
 def _mean_term(at: ChainState, name: str) -> np.ndarray:

@@ -46,11 +46,14 @@ class Family(Part, ABC):
     ----------
     sd, centre, unit
         The ratings' spread, the score of an average one, and what a unit of score adds to that.
+    stretch
+        How many times as wide the latent ratings are, where bounds squeeze the seen ones together.
     """
 
     sd: float = 1.0
     centre: float = 0.0
     unit: float = 1.0
+    stretch: float = 1.0
     noise: Noise | None = None
 
     has_latents: ClassVar[bool] = False
@@ -111,16 +114,20 @@ class Family(Part, ABC):
         """Return that of all these ratings, under one draw."""
         return self.predictive(state, scores, weight).log_likelihood(ratings, None).sum(dtype=float)
 
-    def bounds(self, scale: Scale) -> Scale:
-        """Return the lowest and the highest possible rating, given the training ratings' scale."""
-        return scale
+    def bounds(self, train: Ratings) -> Scale:
+        """Return the `Ratings.bounds` of the training ratings, less what it cannot give."""
+        return train.bounds if self.support is None else tuple(self.support[[0, -1]].tolist())
+
+    def impossible(self, values: np.ndarray) -> np.ndarray:
+        """Return those of these values that no score can give."""
+        return values[:0] if self.support is None else np.setdiff1d(values, self.support)
 
     def check(self, ratings: Ratings) -> None:
         """Refuse, by its row, a rating that cannot arise."""
 
     @property
     def score_sd(self) -> float:
-        return self.sd / self.unit
+        return self.stretch * self.sd / self.unit
 
     @property
     def is_conjugate(self) -> bool:

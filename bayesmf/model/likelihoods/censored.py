@@ -8,12 +8,16 @@ import numpy as np
 from scipy.special import ndtr
 
 from bayesmf.data import Ratings
-from bayesmf.data.levels import rating_levels
+from bayesmf.data.levels import boundaries, rating_levels
 from bayesmf.model.likelihoods.base import Working
-from bayesmf.model.likelihoods.location_scale import LocationScale, between
+from bayesmf.model.likelihoods.location_scale import LocationScale, beyond_ends
 from bayesmf.model.likelihoods.normal import jittered_logp
 from bayesmf.model.likelihoods.predictive import Ends, Levels, NormalPredictive, Predictive
 from bayesmf.model.parts import Data, State, Symbols, pm, pt
+
+_ENDS = ("low", "high", "below", "above")
+_NEVER = 1e4
+"""So many spans stand in for infinity, whose gradients would be NaN."""
 
 
 def _logp(value: Any, location: Any, sd: Any, jitter: Any, *bounds: Any) -> Any:
@@ -38,7 +42,7 @@ class Censored(LocationScale):
     """A latent ``Normal(location, sd**2)`` rating is seen as it is from ``below`` to ``above``.
 
     Beyond them it is seen as ``low`` or ``high``. For ratings on levels they lie half a step
-    inside the scale.
+    inside the scale. An end that is no bound lies out of reach.
     """
 
     kind = "censored"
@@ -50,31 +54,31 @@ class Censored(LocationScale):
 
     @classmethod
     def of(cls, ratings: Ratings) -> Self:
-        scale, levels = ratings.scale, rating_levels(ratings)
-        below, above = scale if levels is None else (levels[:2].mean(), levels[-2:].mean())
-        return cls(
-            sd=float(ratings._sd),
-            low=scale[0],
-            high=scale[1],
-            below=float(below),
-            above=float(above),
-        )
+        levels, reach = rating_levels(ratings), _NEVER * np.ptp(ratings.scale)
+        low, high = np.clip(ratings.bounds, ratings._mean - reach, ratings._mean + reach).tolist()
+        below, above = low, high
+        if levels is not None:
+            below = float(levels[:2].mean()) if low == levels[0] else low
+            above = float(levels[-2:].mean()) if high == levels[-1] else high
+        return cls(sd=float(ratings._sd), low=low, high=high, below=below, above=above)
 
     @property
     def ends(self) -> Ends:
         return Ends(self.below, self.above)
+
+    def cuts_seen(self, ratings: np.ndarray) -> np.ndarray:
+        seen = np.unique(np.quantile(ratings, np.linspace(0, 1, 41), method="nearest"))
+        return boundaries(seen)
 
     def for_summary(self, sizes: State, gain: np.ndarray) -> State:
         """The ratings within the scale measure the noise itself."""
         return super().for_summary(sizes, gain) | {"sigma": sizes["sigma"] * self.unit}
 
     def data(self) -> Data:
-        ends = {"censored_below": ((), self.below), "censored_above": ((), self.above)}
-        return super().data() | ends
+        return super().data() | {f"censored_{x}": ((), getattr(self, x)) for x in _ENDS}
 
     def observe(self, model: Symbols, location: Any, sd: Any, **observed: Any) -> None:
-        scale = model["scale_low"], model["scale_low"] + model["scale_span"]
-        bounds = *scale, model["censored_below"], model["censored_above"]
+        bounds = (model[f"censored_{x}"] for x in _ENDS)
         censored = {"dist": _simulate, "logp": _logp, "class_name": "CensoredNormal"}
         jitter = model["jitter"]
         pm.CustomDist("rating", location, sd, jitter, *bounds, **censored, **observed)
@@ -82,12 +86,7 @@ class Censored(LocationScale):
     def augment(
         self, state: State, ratings: np.ndarray, location: Any, sd: Any, rng: Any
     ) -> Working:
-        at_an_end, low, high = self.ends.enclosing(ratings)
-        at, sd = np.flatnonzero(at_an_end), np.broadcast_to(sd, location.shape)
-        latent = between(low[at], high[at], location[..., at], sd[..., at], rng)
-        target, variance = np.full(location.shape, ratings), np.full(location.shape, self.jitter**2)
-        target[..., at], variance[..., at] = latent.target, latent.variance
-        return Working(target, variance=variance)
+        return beyond_ends(self.ends, ratings, location, sd, self.jitter, rng)
 
     def around(self, state: State, location: np.ndarray, sd: np.ndarray) -> Predictive:
         return CensoredPredictive(NormalPredictive(location, sd), self)
@@ -101,23 +100,24 @@ class CensoredPredictive(Predictive):
     censoring: Censored
 
     def _moments(self, square: bool) -> np.ndarray:
-        """Return each draw's first or second moment, measured from the bottom of the scale."""
+        """Return each draw's first or second moment, measured from its latent mean."""
         ends, mean, sd = self.censoring, self.latent.expected, self.latent.noise
         a, b = (ends.below - mean) / sd, (ends.above - mean) / sd
-        top, (at_a, at_b) = ndtr(-b), (np.exp(-(z**2) / 2) / (2 * np.pi) ** 0.5 for z in (a, b))
-        inside, mean, span = 1 - top - ndtr(a), mean - ends.low, ends.high - ends.low
+        at_a, at_b = (np.exp(-(z**2) / 2) / (2 * np.pi) ** 0.5 for z in (a, b))
+        bottom, top, low, high = ndtr(a), ndtr(-b), ends.low - mean, ends.high - mean
         if not square:
-            return span * top + mean * inside + sd * (at_a - at_b)
-        spread = sd**2 * (inside + a * at_a - b * at_b)
-        return span**2 * top + mean**2 * inside + 2 * mean * sd * (at_a - at_b) + spread
+            return low * bottom + high * top + sd * (at_a - at_b)
+        return low**2 * bottom + high**2 * top + sd**2 * (1 - top - bottom + a * at_a - b * at_b)
 
     @cached_property
     def expected(self) -> np.ndarray:  # type: ignore[override]
-        return self.censoring.low + self._moments(square=False)
+        return self.latent.expected + self._moments(square=False)
 
     def sd(self) -> np.ndarray:
-        second = self._moments(square=True).mean(0, dtype=float)
-        return np.sqrt(np.maximum(second - (self.mean() - self.censoring.low) ** 2, 0))
+        within = self._moments(square=True) - (self.expected - self.latent.expected) ** 2
+        return np.sqrt(
+            np.maximum(within.mean(0, dtype=float), 0) + self.expected.var(0, dtype=float)
+        )
 
     def cdf(self, values: np.ndarray) -> np.ndarray:
         return self.latent.cdf(values)

@@ -17,7 +17,7 @@ from scipy.optimize import elementwise, minimize
 from scipy.special import ndtri
 
 from bayesmf.data import Ratings
-from bayesmf.data.levels import ANY_SCALE, Scale, boundaries, nearest
+from bayesmf.data.levels import Scale, boundaries, nearest
 from bayesmf.errors import DataError, show
 from bayesmf.model.conditionals import Expansion, update_scalar
 from bayesmf.model.likelihoods.base import Family, LogLikelihood, Working
@@ -135,8 +135,7 @@ class General(Family):
     def _title(self) -> str:
         return f"The {self.kind} likelihood"
 
-    def _impossible(self, values: np.ndarray) -> np.ndarray:
-        """Return those of these values that no score can give."""
+    def impossible(self, values: np.ndarray) -> np.ndarray:
         fractional = self.is_discrete & (values != values.round())
         odd, parameters = values[~fractional], self._parameters(self.start())
         for score in (self.centre, *_ANY_SCORE):  # its support may move with the score
@@ -144,17 +143,18 @@ class General(Family):
                 odd = odd[~np.isfinite(self._logp(self.frozen(score + 0 * odd, **parameters), odd))]
         return np.r_[odd, values[fractional]]
 
-    def bounds(self, scale: Scale) -> Scale:
-        """An end of the scale is one only if nothing beyond is possible. So may 0 and 1 be."""
-        lows, highs = np.array([scale[0], min(scale[0], 0)]), np.array([scale[1], max(scale[1], 1)])
-        step = 1.0 if self.is_discrete else 1e-6 * (scale[1] - scale[0])
-        beyond = self._impossible(np.r_[lows - step, highs + step])
-        low = next((x for x in lows if x - step in beyond), ANY_SCALE[0])
-        return float(low), float(next((x for x in highs if x + step in beyond), ANY_SCALE[1]))
+    def bounds(self, train: Ratings) -> Scale:
+        """It may end where the ratings do, or at 0 or 1."""
+        low, high = train.scale
+        step = 1.0 if self.is_discrete else 1e-6 * (high - low)
+        lows, highs = np.array([low, min(low, 0)]), np.array([high, max(high, 1)])
+        beyond = self.impossible(np.r_[lows - step, highs + step])
+        low = max([train.bounds[0], *(x for x in lows if x - step in beyond)])
+        return float(low), float(min([train.bounds[1], *(x for x in highs if x + step in beyond)]))
 
     def check(self, ratings: Ratings) -> None:
         own = ratings._local
-        if len(odd := self._impossible(np.unique(np.r_[own.values, ratings._distinct_values]))):
+        if len(odd := self.impossible(np.unique(np.r_[own.values, ratings._distinct_values]))):
             place = f"A rating is {odd[0]:.15g}"
             if len(rows := np.flatnonzero(np.isin(own.values, odd))):
                 row = rows[0]

@@ -8,12 +8,12 @@ import numpy as np
 from scipy.special import expit, logit, ndtr, ndtri
 
 from bayesmf.data import Ratings
-from bayesmf.data.levels import rating_levels
+from bayesmf.data.levels import rating_levels, some
 from bayesmf.model.blocks import SIDES, Hyperprior
 from bayesmf.model.conditionals import Expansion
 from bayesmf.model.likelihoods.base import Family, Working
 from bayesmf.model.likelihoods.noise import Noise, noise_weight
-from bayesmf.model.likelihoods.predictive import NormalPredictive, Predictive, lower_tail
+from bayesmf.model.likelihoods.predictive import Ends, NormalPredictive, Predictive, lower_tail
 from bayesmf.model.parts import Data, Part, State, pt
 
 LINKS = ("logistic", "identity")
@@ -122,8 +122,19 @@ class LocationScale(Family):
         low, high = map(float, ratings.scale)
         link = Link(name, low, high - low)
         mean = float(link.to_unit(ratings._mean))
-        centre = mean if link.is_linear else float(logit(mean))
-        return replace(self, link=link, centre=centre, unit=link.span * link.slope(mean))
+        sized = replace(self, link=link, unit=link.span * link.slope(mean))
+        if not link.is_linear:
+            return replace(sized, centre=float(logit(mean)))
+        cuts = self.cuts_seen(values := np.sort(some(ratings._local.values)))
+        below = values.searchsorted(cuts) / len(values)
+        if len(np.unique(below := below[inner := (below > 0) & (below < 1)])) < 2:
+            return replace(sized, centre=mean)
+        sd, mean = np.polyfit(ndtri(below), cuts[inner], 1)  # the line of a normal Q-Q plot
+        return replace(sized, centre=float(link.to_unit(mean)), stretch=float(sd / self.sd))
+
+    def cuts_seen(self, ratings: np.ndarray) -> np.ndarray:
+        """Return latent values that part the ratings as they do those, if not all are seen."""
+        return np.empty(0)
 
     def with_noise(self, hyperprior: Hyperprior, ratings: Ratings, *, individual: bool) -> Self:
         levels = rating_levels(ratings)
@@ -194,7 +205,13 @@ class LocationScale(Family):
         return super().expected(state, scores, weight) if self.is_bounded else self.link(scores)
 
     def rough_scores(self, ratings: np.ndarray) -> np.ndarray:
-        return (self.warped(ratings) - self.link(np.float64(self.centre))) / self.unit
+        centre, latents = self.link(np.float64(self.centre)), self.warped(ratings)
+        if self.stretch != 1:
+            distinct = np.unique(ratings)
+            given = np.full(len(distinct), centre), self.stretch * self.sd
+            expected = self.augment(self.start(), distinct, *given, None).target
+            latents = expected[distinct.searchsorted(ratings)]
+        return (latents - centre) / self.unit
 
     def fitted(self, state: Any, scores: Any) -> Any:
         model = None if isinstance(state, dict) else state
@@ -223,3 +240,15 @@ def between(low: Any, high: Any, location: Any, sd: Any, rng: Any) -> Working:
     mean = at_a - at_b
     variance = sd**2 * (1 + a * at_a - b * at_b - mean**2)
     return Working(location + sign * sd * mean, variance=variance)
+
+
+def beyond_ends(
+    ends: Ends, ratings: np.ndarray, location: Any, sd: Any, jitter: float, rng: Any
+) -> Working:
+    """Like `between` for the ratings at an end. The others are seen as they are."""
+    at_an_end, low, high = ends.enclosing(ratings)
+    at, sd = np.flatnonzero(at_an_end), np.broadcast_to(sd, location.shape)
+    latent = between(low[at], high[at], location[..., at], sd[..., at], rng)
+    target, variance = np.full(location.shape, ratings), np.full(location.shape, jitter**2)
+    target[..., at], variance[..., at] = latent.target, latent.variance
+    return Working(target, variance=variance)

@@ -5,13 +5,13 @@ from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
-from scipy.special import ndtr
+from scipy.special import ndtr, ndtri
 
 from bayesmf.data import Ratings
-from bayesmf.data.levels import boundaries, nearest
+from bayesmf.data.levels import ANY_SCALE, Scale, boundaries, nearest
 from bayesmf.errors import DataError
 from bayesmf.model.likelihoods.base import Working
-from bayesmf.model.likelihoods.location_scale import LocationScale
+from bayesmf.model.likelihoods.location_scale import LocationScale, beyond_ends
 from bayesmf.model.likelihoods.normal import jittered_logp
 from bayesmf.model.likelihoods.predictive import (
     Ends,
@@ -28,18 +28,21 @@ SHIFT_QUANTILE = 0.1
 TAIL_QUANTILE = 0.995
 """Beyond this quantile of the ratings, too few are seen to tell whether the tail is lognormal."""
 
+_PILED = 0.05
 _DATA = ("log_shift", "log_intercept", "log_slope")
 
 
-def _logp(value: Any, location: Any, sd: Any, jitter: Any, *warp: Any) -> Any:
+def _logp(value: Any, location: Any, sd: Any, jitter: Any, floor: Any, *warp: Any) -> Any:
     shift, intercept, slope = warp
     log = pt.log(value + shift)
-    return jittered_logp(intercept + slope * log, location, sd, jitter) + pt.log(slope) - log
+    density = jittered_logp(warped := intercept + slope * log, location, sd, jitter)
+    beyond = pm.logcdf(pm.Normal.dist(), (warped - location) / sd)
+    return pt.where(value <= floor, beyond, density + pt.log(slope) - log)
 
 
-def _simulate(location: Any, sd: Any, jitter: Any, *warp_and_size: Any) -> Any:
+def _simulate(location: Any, sd: Any, jitter: Any, floor: Any, *warp_and_size: Any) -> Any:
     *warp, size = warp_and_size
-    return _unwarped(pm.Normal.dist(location, sd, size=size), pt, *warp)
+    return pt.maximum(_unwarped(pm.Normal.dist(location, sd, size=size), pt, *warp), floor)
 
 
 def _unwarped(location: Any, xp: Any, *warp: Any) -> Any:
@@ -52,7 +55,8 @@ class LogNormal(LocationScale):
     """``intercept + slope * log(rating + shift) ~ Normal(location, sd**2)``.
 
     The line gives the logs the mean and the sd of the ratings, so priors are sized as for any
-    other likelihood. A new rating is clipped to the scale, ``low`` to ``high``.
+    other likelihood. A new rating is clipped to its bounds, ``low`` and ``high``. If ratings are
+    ``piled`` at the first, as zeros may be, each of those only bounds its latent value.
 
     A lognormal's mean can be ruled by values beyond any that were seen. So in an expected rating,
     all that exceed ``tail`` count as ``tail_mean``, the mean of such training ratings.
@@ -67,10 +71,11 @@ class LogNormal(LocationScale):
     slope: float
     tail: float
     tail_mean: float
+    piled: bool = False
 
     @classmethod
     def of(cls, ratings: Ratings) -> Self:
-        (low, high), values = map(float, ratings.scale), ratings._local.values
+        low, values = ratings.scale[0], ratings._local.values
         if low < 0:
             raise DataError(
                 f"The lognormal likelihood needs ratings of 0 or more, and this scale starts at "
@@ -80,19 +85,30 @@ class LogNormal(LocationScale):
             values = ratings._distinct_values
         shift = float(np.quantile(values[values > 0], SHIFT_QUANTILE))
         logs = np.log(values + shift)
-        slope = float(ratings._sd / logs.std())
-        intercept = float(ratings._mean - slope * logs.mean())
+        mean, sd = logs.mean(), logs.std()
+        if piled := bool(low == ratings.bounds[0] and np.mean(values == low) >= _PILED):
+            shift, mean, sd = _straightest(values, shift * np.geomspace(0.1, 100, 31))
+        slope = float(ratings._sd / sd)
+        intercept = float(ratings._mean - slope * mean)
         tail = float(np.quantile(values[values > low], TAIL_QUANTILE))
         top: dict[str, Any] = {"tail": tail, "tail_mean": float(values[values >= tail].mean())}
         return cls(
             sd=float(ratings._sd),
-            low=low,
-            high=high,
+            low=max(ratings.bounds[0], 0.0),
+            high=ratings.bounds[1],
+            piled=piled,
             shift=shift,
             intercept=intercept,
             slope=slope,
             **top,
         )
+
+    def bounds(self, train: Ratings) -> Scale:
+        return self.low, self.high
+
+    @property
+    def ends(self) -> Ends | None:
+        return Ends(self.low, ANY_SCALE[1]) if self.piled else None
 
     def log(self, ratings: Any) -> Any:
         # A test rating can lie below the scale. It is then very unlikely, and not an error.
@@ -114,28 +130,45 @@ class LogNormal(LocationScale):
         return self.shift, self.intercept, self.slope
 
     def data(self) -> Data:
-        return super().data() | {name: ((), x) for name, x in zip(_DATA, self._warp, strict=True)}
+        floor = {"log_floor": ((), self.low if self.piled else -self.shift)}
+        return super().data() | floor | {x: ((), y) for x, y in zip(_DATA, self._warp, strict=True)}
 
     def observe(self, model: Symbols, location: Any, sd: Any, **observed: Any) -> None:
-        parameters = location, sd, model["jitter"], *(model[name] for name in _DATA)
+        parameters = location, sd, *(model[x] for x in ("jitter", "log_floor", *_DATA))
         shifted = {"dist": _simulate, "logp": _logp, "class_name": "ShiftedLogNormal"}
         pm.CustomDist("rating", *parameters, **shifted, **observed)
 
     def augment(
         self, state: State, ratings: np.ndarray, location: Any, sd: Any, rng: Any
     ) -> Working:
-        return Working(self.warped(ratings), variance=self.jitter**2)
+        if not self.piled:
+            return Working(self.warped(ratings), variance=self.jitter**2)
+        ends = Ends(self.warped(self.low), np.inf)
+        return beyond_ends(ends, self.warped(ratings), location, sd, self.jitter, rng)
 
     def around(self, state: State, location: np.ndarray, sd: np.ndarray) -> Predictive:
         mean = (np.asarray(location, float) - self.intercept) / self.slope
         return LogNormalPredictive(NormalPredictive(mean, np.asarray(sd, float) / self.slope), self)
 
 
+def _straightest(values: np.ndarray, shifts: np.ndarray) -> tuple[float, float, float]:
+    """Return the shift whose normal Q-Q plot is straightest above the pile, and its mean and sd."""
+    pile = np.mean(values == values.min())
+    shares = pile + (1 - pile) * (np.arange(200) + 0.5) / 200
+    logs, scores = np.log(np.quantile(values, shares) + shifts[:, None]), ndtri(shares)
+    if not np.ptp(logs[0]):  # all the others are equal
+        logs = np.log(values + shifts[0])
+        return float(shifts[0]), float(logs.mean()), float(logs.std())
+    best = np.argmax(np.corrcoef(scores, logs)[0, 1:])
+    sd, mean = np.polyfit(scores, logs[best], 1)
+    return float(shifts[best]), float(mean), float(sd)
+
+
 @dataclass(frozen=True)
 class LogNormalPredictive(Predictive):
     """``logs`` is the distribution of ``log(rating + shift)``.
 
-    `sd` and `sample` are those of the rating clipped to the scale.
+    `sd` and `sample` are those of the rating clipped to its bounds.
     """
 
     logs: NormalPredictive
@@ -172,7 +205,7 @@ class LogNormalPredictive(Predictive):
         if isinstance(levels, np.ndarray):
             cuts = log(boundaries(levels))
             return self.logs.log_between(*enclosing(cuts, nearest(levels, values)))
-        logs = log(values)
+        logs, levels = log(values), levels or self.likelihood.ends
         if levels is None:
             return self.logs.log_likelihood(logs, None) - logs
         jacobian = np.where(levels.enclosing(values)[0], 0, -logs)  # a probability has none

@@ -39,8 +39,8 @@ class Noise(Part):
     kind = "noise"
     hyperprior: Hyperprior = Hyperprior("noise")  # noqa: RUF009
     sides: tuple[str, ...] = ()
-    least_shape: float = 1.5
-    """A shape is Pareto above this. At 1 or less, a new row's variance would have no mean."""
+    least_shape: float = 3.0
+    """A shape is Pareto above this. Lower ones give a new row wild ratings, and fit none better."""
 
     @staticmethod
     def weight(side: str) -> str:

@@ -5,19 +5,19 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from scipy.special import ndtr
 
+from bayesmf import kernels
 from bayesmf.data import Ratings
 from bayesmf.data.levels import MAX_LEVELS, boundaries, nearest, rating_levels
 from bayesmf.errors import DataError
 from bayesmf.model.likelihoods.base import LogLikelihood, Working
-from bayesmf.model.likelihoods.location_scale import FAR, LocationScale, between
+from bayesmf.model.likelihoods.location_scale import FAR, Link, LocationScale, between
 from bayesmf.model.likelihoods.predictive import (
     Levels,
     NormalPredictive,
     Predictive,
     enclosing,
-    lower_tail,
+    quick_ndtr,
 )
 from bayesmf.model.parts import Data, Dims, State, Symbols, pm, pt
 
@@ -78,6 +78,10 @@ class Ordinal(LocationScale):
     def support(self) -> np.ndarray:
         return np.array(self.levels)
 
+    def cuts_seen(self, ratings: np.ndarray) -> np.ndarray:
+        """Only the outer cut points are known."""
+        return boundaries(np.unique(self.support.clip(ratings[0], ratings[-1])))[[0, -1]]
+
     def data(self) -> Data:
         return super().data() | {"levels": (("level",), self.support)}
 
@@ -124,8 +128,25 @@ class Ordinal(LocationScale):
     def log_likelihood(
         self, state: State, ratings: np.ndarray, scores: Any, weight: Any, variance: Any = 0.0
     ) -> LogLikelihood:
-        level = nearest(self.support, ratings)
-        return partial(_expansion, level, *self.location_and_sd(state, scores, weight))
+        return partial(_expansion, self.link, self._for_kernels(state, ratings, scores, weight))
+
+    def log_density(self, state: State, ratings: np.ndarray, scores: Any, weight: Any) -> float:
+        return self.log_likelihood(state, ratings, scores, weight)(self._cuts(state))[0].sum()
+
+    def working(
+        self, state: State, ratings: np.ndarray, scores: Any, weight: Any, rng: Any = None
+    ) -> Working:
+        if rng is None or scores.ndim > 1:  # a fold-in has many draws, and no compiler
+            return super().working(state, ratings, scores, weight, rng)
+        given, cuts = self._for_kernels(state, ratings, scores, weight), self._cuts(state)
+        latents = rng.random(len(ratings), np.float32)
+        kernels.probit.draw_latents(*given, np.float32(self.link.to_unit(cuts)), latents)
+        return Working(latents)
+
+    def _for_kernels(self, state: State, ratings: np.ndarray, scores: Any, weight: Any) -> Any:
+        precisions = np.multiply(self.precision(state), weight, out=np.empty(len(ratings), "f"))
+        means = np.asarray(self.link.unit(scores), np.float32)
+        return kernels.simd.frozen(ratings), boundaries(self.support), means, precisions
 
     def update(
         self, state: State, log_likelihood: LogLikelihood, count: int, rng: Any, exact: bool
@@ -169,25 +190,12 @@ def _widths(cutpoints: np.ndarray) -> State:
     return {"level_widths": np.diff(cutpoints) / np.ptp(cutpoints)}
 
 
-def _expansion(
-    level: np.ndarray, location: np.ndarray, sd: Any, cutpoints: np.ndarray
-) -> tuple[np.ndarray, ...]:
+def _expansion(link: Link, given: Any, cutpoints: np.ndarray) -> tuple[np.ndarray, ...]:
     """Return each level's log-likelihood, and its gradient and curvature in each cut point."""
-    low, high = ((edge - location) / sd for edge in enclosing(cutpoints, level))
-    a, b, _ = lower_tail(low, high)
-    probability = np.maximum(ndtr(b) - ndtr(a), 1e-300)
-
-    def by_level(values: np.ndarray) -> np.ndarray:
-        return np.bincount(level, values, len(cutpoints) + 1)
-
-    gradient, curvature = np.zeros(len(cutpoints)), np.zeros(len(cutpoints))
+    sums = kernels.probit.level_sums(*given, np.float32(link.to_unit(cutpoints)))
     # A cut point is the top of the level below it, and the bottom of the one above.
-    for z, way, side in ((high, 1, slice(None, -1)), (low, -1, slice(1, None))):
-        z = np.clip(z, -FAR, FAR)
-        hazard = way * np.exp(-(z**2) / 2) / np.sqrt(2 * np.pi) / probability
-        gradient += by_level(hazard / sd)[side]
-        curvature += by_level(np.maximum(hazard * (hazard + z), 0) / sd**2)[side]
-    return by_level(np.log(probability)), gradient, curvature
+    gradient, curvature = (sums[1:, 1:3] + sums[:-1, 3:]).T
+    return sums[:, 0], gradient / link.span, curvature / link.span**2
 
 
 def _surface(log_likelihood: LogLikelihood, extra: float, cutpoints: np.ndarray) -> _Surface:
@@ -216,7 +224,7 @@ class OrdinalPredictive(Predictive):
     def _moments(self) -> tuple[np.ndarray, np.ndarray]:
         expected, below = np.full_like(self.latent.expected, self.levels[-1]), []
         for cut, gap in zip(self.cutpoints.T, np.diff(self.levels).tolist(), strict=True):
-            probability = ndtr((cut[:, None] - self.latent.expected) / self.latent.noise)
+            probability = quick_ndtr((cut[:, None] - self.latent.expected) / self.latent.noise)
             expected -= gap * probability
             below.append(probability.mean(0, dtype=float))
         return expected, np.column_stack(below)

@@ -11,14 +11,15 @@ from numpy.polynomial import Chebyshev, Polynomial
 from scipy.special import erfcx, log_ndtr, ndtr, ndtri
 
 from bayesmf.data.levels import boundaries, nearest
+from bayesmf.data.units import Units
 from bayesmf.runtime.threads import blocks
 
 
 class Ends(NamedTuple):
     """Continuous ratings, except that one at or beyond an end stands for all that lie beyond it."""
 
-    low: float
-    high: float
+    low: Any
+    high: Any
 
     def enclosing(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return whether each value is at an end and, if it is, its bounds."""
@@ -64,6 +65,11 @@ class Predictive(ABC):
         """Return the probability of each level, with shape (pair, level)."""
         below = np.column_stack([self.cdf(edge) for edge in boundaries(levels)])
         return np.diff(below, prepend=0, append=1)
+
+    def crps(self, values: np.ndarray, levels: np.ndarray) -> np.ndarray:
+        """Return ``integral (cdf(x) - [value <= x])^2 dx``, with values rounded to the levels."""
+        below = self.level_probabilities(levels).cumsum(1)[:, :-1]
+        return (below - (values[:, None] <= boundaries(levels))) ** 2 @ np.diff(levels)
 
     def log_score(self, values: np.ndarray, levels: Levels) -> np.ndarray:
         """Return the log of `log_likelihood`'s mean over draws."""
@@ -153,6 +159,37 @@ class NormalPredictive(Predictive):
         return self.expected + self.noise * rng.standard_normal(self.expected.shape)
 
 
+@dataclass(frozen=True)
+class InUnits(Predictive):
+    """The distribution of standardised ratings, in each pair's own ``units``."""
+
+    standard: Predictive
+    units: Units
+
+    @cached_property
+    def expected(self) -> np.ndarray:  # type: ignore[override]
+        return self.units.restored(self.standard.expected)
+
+    def sd(self) -> np.ndarray:
+        return self.units.spread * self.standard.sd()
+
+    def cdf(self, values: np.ndarray) -> np.ndarray:
+        return self.standard.cdf(self.units.standard(values))
+
+    def quantile(self, probability: float) -> np.ndarray:
+        return self.units.restored(self.standard.quantile(probability))
+
+    def log_likelihood(self, values: np.ndarray, levels: Levels) -> np.ndarray:
+        jacobian, ends = -np.log(self.units.spread), None
+        if isinstance(levels, Ends):  # a probability has none
+            jacobian = np.where(levels.enclosing(values)[0], 0, jacobian)
+            ends = Ends(*map(self.units.standard, levels))
+        return self.standard.log_likelihood(self.units.standard(values), ends) + jacobian
+
+    def sample(self, rng: np.random.Generator) -> np.ndarray:
+        return self.units.restored(self.standard.sample(rng))
+
+
 def enclosing(cuts: np.ndarray, level: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the cut points below and above each level. The end levels are open."""
     end = np.full((*cuts.shape[:-1], 1), np.inf)
@@ -184,30 +221,43 @@ def _tail_series() -> list[float]:
 _SERIES = _tail_series()
 
 
+def quick_ndtr(z: np.ndarray) -> np.ndarray:
+    """Return the standard normal cdf, using ``z`` up. In single precision it has five digits."""
+    if z.dtype != np.float32:
+        return ndtr(z)
+    flat = z.ravel()
+    for at in blocks(len(flat), _CACHE_ENTRIES):
+        flat[at] = _cdf_and_bell(flat[at])[0]
+    return flat.reshape(z.shape)
+
+
+def _cdf_and_bell(z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Work in place, since fresh memory is much of the cost. The lower tail keeps its digits."""
+    above, x = z > 0, np.abs(z, out=z)
+    t = np.add(x, _KNEE)
+    np.divide(1, t, out=t)
+    tail = _SERIES[0] * t
+    for coefficient in _SERIES[1:]:
+        tail += coefficient
+        tail *= t
+    x *= x
+    x *= -0.5
+    bell = np.exp(x, out=x)
+    tail *= bell
+    tail -= above
+    return np.abs(tail, out=tail), bell
+
+
 def cdf_and_density(
     values: np.ndarray, means: np.ndarray, sds: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return both at each value, for an even mixture of the Gaussians in its column.
-
-    The cdf is good to five digits, far into the lower tail too.
-    """
+    """Return both at each value, for an even mixture of the Gaussians in its column."""
     sums = np.zeros((2, len(values)))
     for some in blocks(len(means), _CACHE_ENTRIES // max(len(values), 1)):
         z = values - means[some]
         z /= sds[some]
-        above, x = z > 0, np.abs(z, out=z)
-        t = np.add(x, _KNEE)
-        np.divide(1, t, out=t)
-        tail = _SERIES[0] * t
-        for coefficient in _SERIES[1:]:
-            tail += coefficient
-            tail *= t
-        x *= x
-        x *= -0.5
-        bell = np.exp(x, out=x)
-        tail *= bell
-        tail -= above
-        sums[0] += np.abs(tail, out=tail).sum(0)
+        below, bell = _cdf_and_bell(z)
+        sums[0] += below.sum(0)
         bell /= sds[some]
         sums[1] += bell.sum(0)
     return sums[0] / len(means), sums[1] / (len(means) * np.sqrt(2 * np.pi))

@@ -132,7 +132,7 @@ class Prior(Part):
     kind = "unstated"
     block: Block
     means: tuple[MeanFunction, ...] = field(default=(), kw_only=True)
-    mean_weight: float = field(default=2.0, kw_only=True)
+    mean_weight: float = field(default=20.0, kw_only=True)
     """How many rows' worth of evidence says that a learned mean is zero."""
 
     is_scalable: ClassVar[bool] = False
