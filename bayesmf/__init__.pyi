@@ -15,6 +15,7 @@ from .evaluation.comparison import compare as compare
 from .evaluation.cross_validation import cross_validate as cross_validate
 from .fit.fit import Fit as Fit
 from .fit.fit import load as load
+from .imputation import Imputer as Imputer
 from .inference.gibbs.step import Gibbs as Gibbs
 from .model.likelihoods.own import Likelihood as Likelihood
 from .presets.base import Priors as Priors

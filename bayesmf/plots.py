@@ -6,7 +6,7 @@ follow the style in force, such as ``az.style.use("arviz-variat")``.
 
 from collections.abc import Hashable, Mapping
 from itertools import cycle, pairwise
-from typing import Any
+from typing import Any, Literal
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -20,10 +20,18 @@ from bayesmf.fit import estimates, scoring
 from bayesmf.fit.fit import Fit
 from bayesmf.runtime import options
 
-__all__ = ["calibration", "error_by_activity", "learning_curves", "recommendations", "spectrum"]
+__all__ = [
+    "calibration",
+    "error_by_activity",
+    "learning_curves",
+    "loadings",
+    "recommendations",
+    "spectrum",
+]
 
 _LONGEST_LABEL = 36
 _MOST_RECOMMENDATIONS = 100
+_MOST_LOADINGS = 60
 _MOST_UPRIGHT = 8
 _SPECTRUM_DRAWS = 20
 
@@ -160,6 +168,61 @@ def spectrum(fits: Fit | Fits, *, ax: Axes | None = None) -> Axes:
     return _lines(ax, curves)
 
 
+def loadings(
+    fit: Fit,
+    side: Literal["user", "item"] = "item",
+    *,
+    factors: int | None = None,
+    titles: Any = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw `Fit.loadings` as a heat map, with the rows grouped by their strongest factor.
+
+    A dot marks a posterior's loading whose interval leaves out zero. Of over 60 rows, those that
+    load most clearly on each factor are shown.
+
+    Parameters
+    ----------
+    fit : Fit
+    side, factors
+        As in `Fit.loadings`.
+    titles : Series or dict, optional
+        Text to show in place of the ids.
+    ax : matplotlib.axes.Axes, optional
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+    """
+    (record,) = records_of({"fit": fit}).values()
+    found = fit.loadings(side, factors=factors)
+    draws = found.to_numpy().reshape(-1, *found.shape[2:])
+    mean, (lower, upper) = draws.mean(0), np.quantile(draws, estimates.tails_of(None), axis=0)
+    clear = np.maximum(lower, -upper)  # how far the interval is from zero
+    rows = np.arange(len(mean))
+    if len(mean) > _MOST_LOADINGS:
+        rows = np.unique(np.argsort(-clear, axis=0)[: max(_MOST_LOADINGS // mean.shape[1], 1)])
+    strongest = np.abs(mean[rows]).argmax(1)
+    rows = rows[np.lexsort((-mean[rows, strongest], strongest))]
+    ax = _axes(ax, "Factor, and its share of the variance", side.title(), 1.6 + 0.22 * len(rows))
+    limit = np.abs(mean[rows]).max()
+    image = ax.imshow(mean[rows], "RdBu_r", vmin=-limit, vmax=limit, aspect="auto")
+    ax.figure.colorbar(image, ax=ax, label="Loading", aspect=40)
+    if record.is_posterior:
+        ax.plot(*np.nonzero(clear[rows] > 0)[::-1], ".", color="0.15", markersize=4)
+    ax.set_xticks(found["factor"], [f"{k}\n{x:.0%}" for k, x in enumerate(found["share"].values)])
+    ax.set_yticks(
+        range(len(rows)), _labels(found[side].values[rows], titles), parse_math=False, fontsize=9
+    )
+    ax.grid(False)
+    return ax
+
+
+def _labels(ids: Any, titles: Any) -> list[str]:
+    names = {} if titles is None else {str(x): title for x, title in titles.items()}
+    return [_printable(names.get(str(x), x)) for x in ids]
+
+
 def recommendations(
     fit: Fit,
     user: Any,
@@ -203,9 +266,7 @@ def recommendations(
             ax.hlines(best["rank"], ends["lower"], ends["upper"], "C0", lw=width, label=label)
         ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, fontsize="medium")
     ax.plot(best["mean"], best["rank"], "o", color="0.15")
-    names = {} if titles is None else {str(item): title for item, title in titles.items()}
-    labels = [_printable(names.get(str(item), item)) for item in best["item"]]
-    ax.set_yticks(best["rank"], labels, parse_math=False)
+    ax.set_yticks(best["rank"], _labels(best["item"], titles), parse_math=False)
     ends = np.r_[fit.scale, best.filter(["mean", "lower", "upper"]).to_numpy().ravel()]
     low, high, margin = ends.min(), ends.max(), 0.03 * np.ptp(ends)
     ax.set(xlim=(low - margin, high + margin), ylim=(len(best) + 0.6, 0.4))

@@ -67,6 +67,8 @@ BUILT_IN = {
     "own": bmf.PMF(**PENALTIES, likelihood=GAMMA),
 }
 MODELS = BUILT_IN | {
+    "weighted": NoisyPMF(**PENALTIES),
+    "weighted-counts": bmf.PMF(**PENALTIES, likelihood="negative_binomial"),
     "new-likelihood": DriftingPMF(**PENALTIES, likelihood=Slips.kind, biases=False),
     "new-term": DriftingPMF(**PAPER),
     "new-mean": ClannishPMF(rank=2, prior="mixture", components=2),
@@ -84,6 +86,8 @@ def ratings_of(name):
     """Return the ratings, in a form that the model's likelihood can give."""
     if name == "bernoulli":
         return replace(RATINGS, values=1.0 * (RATINGS.values > 3), scale=(0.0, 1.0))
+    if name.startswith("weighted"):
+        return replace(RATINGS, weights=np.resize([0.3, 1, 4.0], len(RATINGS)))
     return RATINGS
 
 

@@ -91,6 +91,7 @@ def tables(name: str, args: argparse.Namespace) -> dict[str, str]:
         "`IterativeImputer`": splits.iterative_imputer(seen),
         **{f"`{x}`": getattr(bmf, x)().fit(ratings, progress=False).to_dense() for x in POINTS},
         "The posterior": bmf.HierarchicalPMF().sample(ratings, progress=False).to_dense(),
+        "`Imputer`": bmf.Imputer(progress=False).fit_transform(seen),
     }
     return {how: f"{splits.table_error(x, seen, whole):.3f}" for how, x in filled.items()}
 

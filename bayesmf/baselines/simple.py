@@ -66,7 +66,7 @@ class _Averages(ABC):
         penalties = {Side(name, fitted): penalty for name, penalty in self._penalties().items()}
 
         def sweeps() -> Iterator[Iterate[FittedBiases]]:
-            for state, rmse, converged in alternate(fitted.values, penalties):
+            for state, rmse, converged in alternate(fitted, penalties):
                 biases = FittedBiases(fitted, penalties, state)
                 yield Iterate(biases, {"train_rmse": rmse}, "converged" if converged else None)
 

@@ -337,6 +337,19 @@ def effects(args: Namespace) -> None:
     emit(table.sort_values("mean", ascending=False, kind="stable").reset_index(), args)
 
 
+@command(SAVED, flags.CI_PROB, OUTPUT)
+def components(args: Namespace) -> None:
+    """List each factor's share of the variance, and whether the ratings support it."""
+    emit(bmf.load(args.model).components(**given(args, "ci_prob")).reset_index(), args)
+
+
+@command(SAVED, flags.SIDE, number("--factors", "how many (default: those supported)"), OUTPUT)
+def loadings(args: Namespace) -> None:
+    """List each item's or user's mean loadings on the rotated factors."""
+    found = bmf.load(args.model).loadings(args.side, **given(args, "factors"))
+    emit(found.mean(("chain", "draw")).to_pandas().add_prefix("factor_").reset_index(), args)
+
+
 @command(SAVED, flags.SIDE, OUTPUT)
 def factors(args: Namespace) -> None:
     """Export vectors whose dot products are the scores."""
@@ -403,6 +416,36 @@ def remove(args: Namespace) -> None:
 def compact(args: Namespace) -> None:
     """Write a small form of a saved posterior, for serving."""
     save(bmf.load(args.model).compact(), args)
+
+
+@command(
+    flags.source("table", "a file with a row for each case, and gaps", metavar="TABLE"),
+    flags.columns("--keep", "columns to copy, or none (default: a first one that labels the rows)"),
+    number("-n", "write so many completed tables, for multiple imputation, one below another"),
+    flags.SEED,
+    flags.PROGRESS,
+    flags.READING_TABLES,
+    OUTPUT,
+)
+def impute(args: Namespace) -> None:
+    """Fill the gaps in a table of numbers."""
+    import pandas as pd
+
+    frame, numeric = files.table(args)
+    frame.columns = frame.columns.astype(str)
+    if len(twice := frame.columns[frame.columns.duplicated()]) or (
+        args.n and "imputation" in frame
+    ):
+        raise DataError(f"Two columns would be named {[*twice, 'imputation'][0]!r}. Rename one.")
+    gaps = frame.iloc[:, numeric]
+    imputer = bmf.Imputer(**given(args, "seed", "progress")).fit(gaps)
+    if args.n is None:
+        emit(frame.assign(**imputer.transform(gaps)), args)
+    else:
+        tables = enumerate(imputer.sample(gaps, **given(args, "n", "seed")), 1)
+        emit(pd.concat(frame.assign(**x, imputation=k) for k, x in tables), args)
+    kept = ", ".join(map(repr, frame.columns.difference(gaps.columns, sort=False)))
+    say(f"filled {gaps.isna().sum().sum():,} gaps" + f", and copied {kept} as it is" * bool(kept))
 
 
 @command(

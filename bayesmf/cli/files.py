@@ -44,6 +44,8 @@ def more(path: str | None, args: Namespace, train: bmf.Ratings, **options: Any) 
     if getattr(args, "pairs", False) or not feedback.has_values(train):
         return _choices(path, args)
     context = {} if args.layout == "wide" else _context_of(train)
+    if args.weight is not None:
+        context["context"] = [name for name in context.get("context", ()) if name != "weight"]
     options = {"scale": levels.ANY_SCALE} | given(args, flags.READING) | context | options
     return bmf.read_ratings(path, **options)
 
@@ -55,6 +57,14 @@ def with_validation(options: dict[str, Any], args: Namespace, train: bmf.Ratings
     if isinstance(share := flags.parse_value(text), int | float):
         return options | {"validation": share}
     return options | {"validation": more(text, args, train, scale=train.scale)}
+
+
+def table(args: Namespace) -> tuple[pd.DataFrame, list[int]]:
+    from bayesmf.data.read import Options, table_in
+
+    options = Options({"user": None}, **given(args, flags.CELLS, "decimal"), layout="wide")
+    keep = args.keep and [flags.parse_column(x) for x in args.keep if x != "none"]
+    return table_in(args.table, options, keep, args.missing)
 
 
 def withheld(args: Namespace) -> pd.DataFrame | None:
@@ -114,8 +124,8 @@ def _context_of(train: bmf.Ratings) -> dict[str, Any]:
     """Return the options that read as much of the training ratings' context as a file has."""
     from bayesmf.data.table import IfPresent
 
-    context = list(map(IfPresent, train.context))
-    coded = [name for name in context if train.context[name].dtype == object]
+    context = [IfPresent(name) for name in train._columns if name != "time"]
+    coded = [name for name in context if train._columns[name].dtype == object]
     return {"context": context, "categories": coded}
 
 
@@ -123,7 +133,7 @@ def _choices(path: str, args: Namespace) -> bmf.Ratings:
     """Read pairs alone, such as clicks."""
     from bayesmf.data.feedback import as_feedback
 
-    for option in given(args, "rating", flags.VALUES, "decimal", "context"):
+    for option in given(args, "rating", "weight", flags.VALUES, "decimal", "context"):
         raise DataError(f"{flags.spell(option)} does not apply to a file of pairs alone.")
     return as_feedback(_pairs(path, args, timed=True, chosen=True))
 
@@ -208,15 +218,19 @@ def _number(value: float) -> str:
     return f"{value:.4f}" if value == 0 or 0.01 <= abs(value) < 1e12 else f"{value:.3g}"
 
 
+def _inert(column: pd.Series, name: str) -> pd.Series:
+    formula = column.str.match(_FORMULA) & ~column.str.fullmatch(_NUMBER)
+    if formula.any():
+        say(
+            f"a spreadsheet would run the {name} {column[formula].iloc[0]!r} as a formula, so "
+            "the CSV has ' before such ids. JSON and Parquet keep them as they are."
+        )
+    return column.mask(formula, "'" + column)
+
+
 def _csv(frame: pd.DataFrame) -> bytes:
-    for name, column in _text_columns(frame).items():
-        formula = column.str.match(_FORMULA) & ~column.str.fullmatch(_NUMBER)
-        if formula.any():
-            frame = frame.assign(**{name: column.mask(formula, "'" + column)})
-            say(
-                f"a spreadsheet would run the {name} {column[formula].iloc[0]!r} as a formula, so "
-                "the CSV has ' before such ids. JSON and Parquet keep them as they are."
-            )
+    frame = frame.assign(**{x: _inert(y, x) for x, y in _text_columns(frame).items()})
+    frame = frame.set_axis(list(_inert(frame.columns.astype(str).to_series(), "column")), axis=1)
     # With this line ending, an id that holds either character is quoted.
     return frame.to_csv(index=False, lineterminator="\r\n").encode()
 

@@ -25,7 +25,7 @@ MODELS = {
     "recommender": "Recommender",
 } | {name.lower(): f"baselines.{name}" for name in _BASELINES.split()}
 FOR_LISTS = ("recommender", "ease", "popular")
-_SPELLINGS = {role: f"{role}-column" for role in ("user", "item", "rating", "time")} | {
+_SPELLINGS = {role: f"{role}-column" for role in ("user", "item", "rating", "time", "weight")} | {
     "id": "feature-id",
     "columns": "feature-columns",
     "names": "user-feature-names or --item-feature-names",
@@ -222,10 +222,11 @@ CELLS = Group(
     Flag("--encoding", "the encoding of a text file (default: utf-8)"),
     Flag("--sheet", "the sheet of a workbook"),
 )
+MISSING = Flag("--missing", "what stands for a gap", type=_marker, metavar="MARKER")
 VALUES = Group(
     Flag("--scale", "the possible ratings", type=float, nargs=2, metavar=("LOW", "HIGH")),
     Flag("--duplicates", "for repeated pairs", choices=("error", "first", "last", "mean")),
-    Flag("--missing", "what stands for 'not rated'", type=_marker, metavar="MARKER"),
+    MISSING,
     Flag("--unrated", "what stands for 'seen, not rated'", type=_marker, metavar="MARKER"),
     Flag("--as-user", "whose ratings these are, if no column says", metavar="ID"),
     Flag("--bad-rows", "for damaged rows (default: error)", choices=("error", "skip")),
@@ -237,12 +238,14 @@ READING = Group(
     _column("user"),
     _column("item", "; in a wide file, repeat it to list the items", action=_OneOrMore),
     _column("rating"),
+    _column("weight", "; a rating counts so many times"),
     _TIME,
     CELLS,
     VALUES,
     _DECIMAL,
     title="reading files",
 )
+READING_TABLES = Group(CELLS, MISSING, _DECIMAL, title="reading files")
 READING_PAIRS = Group(
     _column("user"), _column("item"), _TIME, CELLS, _DECIMAL, title="reading files"
 )
@@ -280,9 +283,7 @@ def prepare(name: str, options: dict[str, Any], *, sample: bool = False) -> Call
     if name == "recommender":
         inner = _kind(_rating_model(options))
         if (theirs := _popped(rest, inner)) or "rating_model" in own:
-            # An option such as --rank changes the default rating model in that alone.
-            default = {} if own.get("rating_model") else {"likelihood": "auto"}
-            own["rating_model"] = inner(**default | theirs)
+            own["rating_model"] = inner(**theirs)
     return partial(getattr(kind(**own), method), **rest)
 
 

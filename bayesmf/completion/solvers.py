@@ -59,6 +59,7 @@ class Solver(ABC):
         self.ratings, self.p, self.base = ratings, p, base
         self._targets = ratings.values - self._base(Pairs.of(ratings)) if base else ratings.values
         self._targets.flags.writeable = False  # like the ratings, or numba would compile again
+        self._counted = np.full(len(ratings), ratings._relative_weights)
         self._counts = [ratings._counts[side] for side in SIDES]
         self._rated = [np.sign(counts, dtype=float) for counts in self._counts]
         # The row of each id, and of the unknown id's -1, if the mean row is put last.
@@ -80,7 +81,7 @@ class Solver(ABC):
         """Step from ``point + momentum * (point - last)``.
 
         The users' and the items' step constants are multiplied by ``shares``. With no momentum
-        and shares of 1, the objective cannot rise.
+        and shares of the largest weight, the objective cannot rise.
         """
 
     @abstractmethod
@@ -94,10 +95,14 @@ class Solver(ABC):
         self, penalty: float, accelerate: bool, tol: float | None = None
     ) -> Iterator[Iterate[Point]]:
         """Yield points whose objective never rises."""
-        shares = safe = np.ones(2)
+        shares = safe = np.full(2, self._counted.max())
         if accelerate:
             # The safe step constants assume a full matrix. The fullest row has this share of them.
-            users, items = self._counts
+            indexes = self.ratings.user_index, self.ratings.item_index
+            users, items = (
+                np.bincount(x, self._counted, len(n))
+                for x, n in zip(indexes, self._counts, strict=True)
+            )
             shares = np.array([users.max() / len(items), items.max() / len(users)])
         point = last = self.start
         streak, objectives = 0, deque([np.inf], maxlen=_WINDOW + 1)
@@ -107,7 +112,7 @@ class Solver(ABC):
             streak += 1
             if accelerate and not new.row["objective"] <= objectives[-1]:
                 # Either the momentum or the longer steps overshot: drop the one, shorten the other.
-                streak, shares = 0, np.minimum(1.5 * shares, 1)
+                streak, shares = 0, np.minimum(1.5 * shares, safe)
                 new = self.step(penalty, point, last, 0.0, safe)
             last, point = point, new.value
             objectives.append(objective := new.row["objective"])
@@ -224,7 +229,7 @@ class Palm(Solver):
     def step(
         self, penalty: float, point: Point, last: Point, momentum: float, shares: np.ndarray
     ) -> Iterate[Point]:
-        data = self.ratings.user_index, self.ratings.item_index, self._targets
+        data = self.ratings.user_index, self.ratings.item_index, self._targets, self._counted
         ahead = [new + momentum * (new - old) for new, old in zip(point, last, strict=True)]
         thresholds, ridges = self._penalties(penalty)
         with _lock:
@@ -256,13 +261,13 @@ class Palm(Solver):
 @cache
 def _palm_step() -> Callable[..., list[np.ndarray]]:
     """Compile one step for both values of p, which differ only in thresholds and ridges."""
-    users, items, targets = pt.ivector(), pt.ivector(), pt.dvector()
+    users, items, targets, weights = pt.ivector(), pt.ivector(), pt.dvector(), pt.dvector()
     left_from, right_from, right = pt.dmatrix(), pt.dmatrix(), pt.dmatrix()
     thresholds, ridges, shares = pt.dmatrix(), pt.dvector(), pt.dvector()
 
     def update(side: int, own: Any, other: Any, *pairs: Any) -> tuple[Any, ...]:
         lipschitz = pt.maximum(shares[side] * pt.linalg.eigh(other.T @ other)[0][-1], _TINY)
-        residuals = graph.sampled_dot(own, other, *pairs) - targets
+        residuals = weights * (graph.sampled_dot(own, other, *pairs) - targets)
         moved = own - graph.sparse_dot(residuals, other, *pairs, own.shape[0]) / lipschitz
         return *shrink(moved, thresholds[side] / lipschitz, ridges[side] / lipschitz), lipschitz
 
@@ -270,8 +275,9 @@ def _palm_step() -> Callable[..., list[np.ndarray]]:
     b, *of_b = update(1, right_from, a, items, users)
     values, lipschitz = map(pt.stack, zip(of_a, of_b, strict=True))
     residuals = graph.sampled_dot(a, b, users, items) - targets
-    errors = pt.stack([(residuals**2).sum(), abs(residuals).sum()])
-    inputs = [users, items, targets, left_from, right_from, right, thresholds, ridges, shares]
+    errors = pt.stack([(weights * residuals**2).sum(), (weights * abs(residuals)).sum()])
+    inputs = [users, items, targets, weights, left_from, right_from, right]
+    inputs += [thresholds, ridges, shares]
     outputs = [a, b, values, lipschitz, errors]
     return pytensor.function(inputs, outputs, mode="NUMBA", trust_input=True)
 
@@ -304,13 +310,15 @@ class WholeMatrix(Solver):
         left = np.hstack([(1 + momentum) * point.left, -momentum * last.left])
         ahead = Point(left, np.hstack([point.right, last.right]))
         downhill = self._residuals(*ahead)
+        downhill *= self._counted
         downhill /= -lipschitz
         # The last singular vectors are so close that one pass is enough.
         left, values, right = self._refine(ahead, downhill, point.right)
         values = np.maximum(values - thresholds / lipschitz, 0)
         new, rank = Point(left * values, right), int(np.count_nonzero(values))
         residuals = self._residuals(*new)
-        errors = residuals @ residuals, np.abs(residuals, out=residuals).sum()
+        weighted = self._counted * residuals
+        errors = weighted @ residuals, np.abs(weighted, out=weighted).sum()
         return Iterate(new, self._row(errors, thresholds @ values, [lipschitz] * 2, momentum, rank))
 
     def _residuals(self, left: np.ndarray, right: np.ndarray) -> np.ndarray:

@@ -13,7 +13,7 @@ import pandas as pd
 
 from bayesmf.data import ids, levels
 from bayesmf.data.levels import MAX_MAGNITUDE, Scale
-from bayesmf.data.table import GAPS, DecimalMark, Table, as_text, native
+from bayesmf.data.table import GAPS, DecimalMark, Table, as_text, is_gap, native
 from bayesmf.errors import DataError, DataWarning, show, warn
 from bayesmf.runtime import options, threads
 
@@ -47,6 +47,13 @@ def check(table: Table, scale: Scale | None, duplicates: Duplicates) -> dict[str
         keys = ids.pair_keys(user_index, item_index)
         when = pd.Series(when).groupby(keys).transform("max").to_numpy()
     rows, settled = settle(table, user_index, item_index, values, duplicates, repeated=repeated)
+    weights = (
+        weight_column(table) if "weight" in table.columns.keys() - table.context.keys() else None
+    )
+    if weights is not None and repeated and duplicates == "mean":
+        keys = ids.pair_keys(user_index, item_index)
+        sums = pd.DataFrame({0: weights, 1: weights * values}).groupby(keys).transform("sum")
+        weights, settled = sums[0].to_numpy(), (sums[1] / sums[0]).to_numpy()[rows].clip(*scale)
     if found:
         levels.warn_of_outliers(table, values, scale)
     return {
@@ -58,6 +65,7 @@ def check(table: Table, scale: Scale | None, duplicates: Duplicates) -> dict[str
         "scale": scale,
         "_bounds": levels.bounds_of(values, scale) if found else None,
         "times": None if when is None or pd.isna(when[rows]).all() else when[rows],
+        "weights": None if weights is None else weights[rows],
         "context": {name: x[rows] for name, x in context_columns(table).items()},
         "source_columns": {
             role: column.name
@@ -157,6 +165,23 @@ def rating_column(table: Table) -> np.ndarray:
             problem = f"is past the limit of {MAX_MAGNITUDE:g}"
         cure = f"Correct it, {table.wrong_column}, or {{missing}} if it is a gap."
         table.refuse("rating", bad, "the rating {} " + problem, cure)
+    return values
+
+
+def weight_column(table: Table) -> np.ndarray:
+    """Return the ratings' weights, all of which must be positive."""
+    weights = _numbers(table, "weight")
+    if (bad := ~((weights >= 1 / MAX_MAGNITUDE) & (weights <= MAX_MAGNITUDE))).any():
+        problem = f"the weight {{}} is not a number from {1 / MAX_MAGNITUDE:g} to {MAX_MAGNITUDE:g}"
+        table.refuse("weight", bad, problem, "Correct it, or remove a row that is not to count.")
+    return weights
+
+
+def numbers_or_gaps(table: Table, role: str, cure: str) -> np.ndarray:
+    """Return a column as floats, with NaN for a gap. Any other text is refused."""
+    values = _numbers(table, role)
+    if (word := np.isnan(values) & ~as_text(table.columns[role]).map(is_gap).to_numpy(bool)).any():
+        table.refuse(role, word, "{} is not a number", cure)
     return values
 
 

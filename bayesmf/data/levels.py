@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from bayesmf.data.shapes import FEW_LEVELS, are_counts, is_skewed, some
 from bayesmf.data.splits import RatingArrays
 from bayesmf.data.table import PAIRS, Table
 from bayesmf.errors import DataError, DataWarning, warn
@@ -13,16 +14,7 @@ MAX_LEVELS = 41
 MAX_MAGNITUDE = 1e12
 MIN_SPAN = 1e-12
 ANY_SCALE = (-MAX_MAGNITUDE, MAX_MAGNITUDE)
-FEW_LEVELS = 11
-"""As from 0 to 10. Each cut point costs time in every prediction, and finer ones gain little."""
 
-SKEWED = 1.0
-"""The skewness from which values of 0 or more are taken to be amounts."""
-
-_RARE = 0.005
-"""A largest count that is no commoner than this is only the record so far."""
-
-_SAMPLE = 50_000
 _UNIX_TIMES = (6e8, 3e9), (6e11, 1e12)
 """The years 1989 to 2065 in seconds, and in milliseconds as far as a rating may go."""
 
@@ -70,31 +62,6 @@ def in_words(low: float, high: float) -> str:
     if high == ANY_SCALE[1]:
         return f"{low:.15g} or more"
     return f"{high:.15g} or less" if low == ANY_SCALE[0] else f"{low:.15g} to {high:.15g}"
-
-
-def are_counts(values: np.ndarray) -> bool:
-    """Return whether these are whole numbers from 0 that thin out, where levels would stop."""
-    low, high = values.min(), values.max()
-    is_whole = low >= 0 and high >= 3 and np.all(values == values.round())
-    is_record = np.sum(values == high) <= max(1, _RARE * len(values))
-    is_wide = (low == 0 and len(values) >= 5 * FEW_LEVELS) or high - low >= FEW_LEVELS
-    return bool(is_whole and is_record and is_wide and values.mean() < (low + high) / 2)
-
-
-def is_skewed(values: np.ndarray) -> bool:
-    """Return whether they have a long upper tail, which is more than a few wild values."""
-    low, middle, high = np.quantile(values, [0.1, 0.5, 0.9])
-    return moment(values, 3) > SKEWED and bool(high - middle >= 1.4 * (middle - low))
-
-
-def some(values: np.ndarray) -> np.ndarray:
-    """Return a sample that is large enough to show the values' shape."""
-    return values[:: len(values) // _SAMPLE + 1]
-
-
-def moment(values: np.ndarray, order: int) -> float:
-    """Return a standardised moment. ``scipy.stats`` would add half a second to every start."""
-    return float(np.mean(((values - values.mean()) / (values.std() or 1)) ** order))
 
 
 def levels_or_quantiles(ratings: RatingArrays) -> np.ndarray:

@@ -9,7 +9,7 @@ import pandas as pd
 
 from bayesmf.data import checks, ids
 from bayesmf.data.ratings import Ratings, as_pairs
-from bayesmf.data.table import select, to_pandas
+from bayesmf.data.table import Table, select, to_pandas
 from bayesmf.runtime.threads import blocks
 
 
@@ -72,6 +72,12 @@ def pair_table(asked: Any, columns: Collection[str]) -> pd.DataFrame:
             cure = "Write times as 2024-01-31 or as numbers."
             found["time"] = checks.time_column(table, cure=cure)
     return frame.assign(**found)
+
+
+def weights_in(columns: Any) -> np.ndarray:
+    """Return a table's column ``"weight"``, checked as that of ratings is."""
+    column = pd.Series(np.asarray(columns["weight"]), name="weight")
+    return checks.weight_column(Table({"weight": column}, "The table", "row {}".format))
 
 
 def count_seen(train: Ratings, users: np.ndarray, items: np.ndarray) -> int:

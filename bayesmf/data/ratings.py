@@ -45,6 +45,8 @@ class Ratings(splits.RatingArrays):
         The one that was given, or else the lowest and the highest rating.
     times : ndarray or None
         When each rating was given, as numbers or as ``datetime64``. NaN or NaT is a gap.
+    weights : ndarray or None
+        How many times each rating counts.
     withheld_user_index, withheld_item_index : ndarray of int32
         Pairs known to be rated, whose values are unknown.
     context : dict of ndarray
@@ -74,6 +76,7 @@ class Ratings(splits.RatingArrays):
         item: ColumnKey = None,
         rating: ColumnKey = None,
         time: ColumnKey = None,
+        weight: ColumnKey = None,
         context: ColumnKeys = (),
         scale: Scale | None = None,
         duplicates: Duplicates = "error",
@@ -89,6 +92,9 @@ class Ratings(splits.RatingArrays):
         user, item, rating, time : str or int, optional
             A column's name, or its position from 0. Usual names are found without these, and
             ``time=False`` leaves the times out.
+        weight : str or int, optional
+            A column of how many times each rating counts: its number of replicates, or one over
+            its squared error. Its noise's variance is divided by that.
         context : list of str or int
             Columns that describe each rating, such as a device or a price. A numeric one is a
             number, and a text or categorical one is a category. Gaps are allowed.
@@ -96,7 +102,8 @@ class Ratings(splits.RatingArrays):
             The lowest and highest possible rating. By default the data's own extremes are bounds
             only for levels, or where ratings pile up at them.
         duplicates : {"error", "first", "last", "mean"}
-            What to do when a user rates an item twice. First and last go by row order.
+            What to do when a user rates an item twice. First and last go by row order. A mean
+            of weighted ratings has the sum of their weights.
         missing : float or str, optional
             A marker for a gap, such as 0, "NA", or "" for empty cells. Such rows are left out.
         unrated : float or str, optional
@@ -113,6 +120,7 @@ class Ratings(splits.RatingArrays):
             repeated pair, or ratings that do not vary when no ``scale`` is given.
         """
         wanted = {"user": user, "item": item, "rating": rating, "time": time}
+        wanted |= {} if weight is None else {"weight": weight}
         table = select(to_pandas(frame, "(user, item, rating)"), wanted, context=context)
         return cls._checked(checks.without(table, missing), scale, duplicates, unrated)
 
@@ -162,6 +170,7 @@ class Ratings(splits.RatingArrays):
         items: Any = None,
         missing: float | None = None,
         scale: Scale | None = None,
+        weight: Any = None,
     ) -> Ratings:
         """Make ratings from a matrix in which NaN marks a gap. A 0 is a rating.
 
@@ -177,12 +186,18 @@ class Ratings(splits.RatingArrays):
             A value that also marks a gap, such as 0 or 99.
         scale
             As in `from_frame`.
+        weight : array_like, optional
+            A matrix of the same shape, with each cell's weight. See `from_frame`.
 
         Returns
         -------
         Ratings
         """
-        table, _ = dense_table(matrix, users, items)
+        table, at = dense_table(matrix, users, items)
+        if weight is not None:
+            if np.shape(weight) != np.shape(matrix):
+                raise DataError(f"weight must have the matrix's shape, {np.shape(matrix)}.")
+            table = table.assign(weight=pd.Series(np.asarray(weight)[at]))
         return cls._checked(checks.without(table, missing), scale, "error")
 
     @staticmethod
@@ -227,9 +242,8 @@ class Ratings(splits.RatingArrays):
         return ShardedRatings(*shard(frame, wanted, scale, duplicates, client))
 
     def to_frame(self) -> pd.DataFrame:
-        """Return a row for each rating, with columns user, item, rating, any time and context."""
-        when = {} if self.times is None else {"time": self.times}
-        others = pd.DataFrame({"rating": self.values} | when | self.context)
+        """Return a row for each rating, with user, item, rating, any time, weight and context."""
+        others = pd.DataFrame({"rating": self.values} | self._columns)
         return pd.concat([as_pairs(self), others], axis=1)
 
     def describe(self) -> pd.Series:

@@ -25,6 +25,7 @@ class RatingArrays:
     values: np.ndarray
     scale: tuple[float, float]
     times: np.ndarray | None = None
+    weights: np.ndarray | None = None
     withheld_user_index: np.ndarray = field(default_factory=lambda: np.empty(0, np.int32))
     withheld_item_index: np.ndarray = field(default_factory=lambda: np.empty(0, np.int32))
     context: dict[str, np.ndarray] = field(default_factory=dict)
@@ -59,7 +60,17 @@ class RatingArrays:
     @property
     def _columns(self) -> dict[str, np.ndarray]:
         """What is known of each rating besides its user, its item and its value."""
-        return self.context if self.times is None else {"time": self.times, **self.context}
+        own = {"time": self.times, "weight": self.weights}
+        return {name: x for name, x in own.items() if x is not None} | self.context
+
+    @cached_property
+    def _usual_weight(self) -> float | None:
+        """Their median. A noise, and a penalty, are those of a rating with this weight."""
+        return None if self.weights is None else float(np.median(self.weights))
+
+    @property
+    def _relative_weights(self) -> Any:
+        return 1.0 if self.weights is None else self.weights / self._usual_weight
 
     def _features(self, side: str) -> pd.DataFrame | None:
         return self.user_features if side == "user" else self.item_features
@@ -101,6 +112,7 @@ def take[R: RatingArrays](ratings: R, rows: np.ndarray | slice, *, compact: bool
         item_index=ratings.item_index[rows],
         values=ratings.values[rows],
         times=None if ratings.times is None else ratings.times[rows],
+        weights=None if ratings.weights is None else ratings.weights[rows],
         context={name: x[rows] for name, x in ratings.context.items()},
     )
     if not compact:

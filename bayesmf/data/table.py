@@ -226,8 +226,13 @@ def select(
     if wanted.get("time") is None and found.get("time") in extra:
         del found["time"]
     for n, name in extra.items():
-        if n in found.values() or name in ("user", "item", "rating", "time"):
-            cause = f"{source}: column {name!r} is, or is named as, the user, item, rating or time."
+        if n in found.values() or name in ("user", "item", "rating", "time", *found):
+            roles = (
+                "user, item, rating, weight or time"
+                if "weight" in found
+                else "user, item, rating or time"
+            )
+            cause = f"{source}: column {name!r} is, or is named as, the {roles}."
             raise DataError(cause, "Leave it out of {context}, or copy it under another name.")
     found |= {name: n for n, name in extra.items()}
     chosen = {role: frame.iloc[:, position] for role, position in found.items()}
@@ -339,8 +344,8 @@ def sparse_table(matrix: Any, users: Any, items: Any) -> Table:
 
 def dense_table(
     matrix: Any, users: Any, items: Any = None, *, numbered: bool = False
-) -> tuple[Table, np.ndarray]:
-    """List the entries that are not gaps, and the row of each. ``numbered`` ignores an index."""
+) -> tuple[Table, tuple[np.ndarray, ...]]:
+    """List the entries that are not gaps, and where they lie. ``numbered`` ignores an index."""
     if isinstance(matrix, pd.DataFrame):
         users = _own_labels(matrix.index) if users is None and not numbered else users
         items = _own_labels(matrix.columns) if items is None else items
@@ -355,7 +360,7 @@ def dense_table(
         rated = np.array([not is_gap(str(text)) for text in distinct], bool)[codes]
         at = tuple(positions[rated] for positions in at)
         values = pd.Categorical.from_codes(codes[rated], pd.Index(distinct, dtype=object))
-    return _entries(at, values, cells.shape, users, items, whole=True), at[0]
+    return _entries(at, values, cells.shape, users, items, whole=True), at
 
 
 def _own_labels(labels: pd.Index) -> pd.Index | None:

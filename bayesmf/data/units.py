@@ -5,8 +5,9 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from bayesmf.data.levels import ANY_SCALE, is_skewed, rating_levels, some
+from bayesmf.data.levels import ANY_SCALE, rating_levels
 from bayesmf.data.ratings import Ratings
+from bayesmf.data.shapes import is_skewed, some
 
 _ENOUGH = 8
 """So many values show an item's spread."""

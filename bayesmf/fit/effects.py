@@ -37,7 +37,7 @@ class MainEffects:
 
     def __init__(self, record: Record, purpose: str) -> None:
         self.predictor = terms_of(record, purpose)
-        self.centres = {x: _moments(self.predictor, x, record.counts(x))[0] for x in SIDES}
+        self.centres = {x: moments(self.predictor, x, record.counts(x))[0] for x in SIDES}
         self.overall = np.vecdot(*self.centres.values())[:, None]
 
     def of(self, side: str, index: np.ndarray) -> np.ndarray:
@@ -64,7 +64,7 @@ def effect_sds(record: Record, predictor: FactorPredictor) -> dict[str, np.ndarr
     """
     means, covariances = {}, {}
     for x in SIDES:
-        means[x], covariances[x] = _moments(predictor, x, record.counts(x), covariance=True)
+        means[x], covariances[x] = moments(predictor, x, record.counts(x), covariance=True)
     variances = {
         f"{x}_sd": np.einsum("sd,sde,se->s", means[OTHER[x]], covariances[x], means[OTHER[x]])
         for x in SIDES
@@ -74,13 +74,13 @@ def effect_sds(record: Record, predictor: FactorPredictor) -> dict[str, np.ndarr
     return {name: np.sqrt(x.clip(0)) for name, x in variances.items()}
 
 
-def _moments(
+def moments(
     predictor: FactorPredictor, side: str, counts: np.ndarray, *, covariance: bool = False
 ) -> list[np.ndarray]:
     """Return each draw's mean over the ratings of a side's packed rows, and any ``covariance``."""
     index = np.flatnonzero(counts)
 
-    def moments(draws: slice) -> list[np.ndarray]:
+    def of_draws(draws: slice) -> list[np.ndarray]:
         rows = predictor.packed(side, index, draws)
         share = (counts[index] / counts.sum()).astype(rows.dtype)
         mean = share @ rows
@@ -91,7 +91,7 @@ def _moments(
         return [mean, rows.mT @ rows]
 
     size = _CACHE_ENTRIES // (len(index) * (predictor.rank + 2))
-    each = share_out(moments, blocks(predictor.draws, size))
+    each = share_out(of_draws, blocks(predictor.draws, size))
     return [np.concatenate(x, dtype=float) for x in zip(*each, strict=True)]
 
 

@@ -21,7 +21,7 @@ MOST_USERS_A_BATCH = 20_000
 
 
 class Entries(NamedTuple):
-    """Pairs by position, each with a rating that is NaN if withheld, and any time and context."""
+    """Pairs by position, each with a rating that is NaN if withheld, and any other columns."""
 
     users: np.ndarray
     items: np.ndarray
@@ -73,6 +73,7 @@ class Entries(NamedTuple):
             withheld_user_index=self.users[~rated],
             withheld_item_index=self.items[~rated],
             times=context.pop("time", None),
+            weights=None if train.weights is None else context.pop("weight"),
             context=context,
         )
 
@@ -122,7 +123,7 @@ class _Merged(Ratings):
         self._dropped = [np.flatnonzero(np.isin(x, returning)) for x in users]
 
     user_index, item_index, values = map(_joined_field, ("user_index", "item_index", "values"))
-    times, context = _joined_field("times"), _joined_field("context")
+    times, weights, context = map(_joined_field, ("times", "weights", "context"))
     withheld_user_index = _joined_field("withheld_user_index")
     withheld_item_index = _joined_field("withheld_item_index")
 

@@ -1,6 +1,7 @@
 """Predictions and scores for pairs of the user's own ids, worked out in blocks."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import pandas as pd
 import xarray as xr
 
 from bayesmf.data import Ratings
-from bayesmf.data.pairs import Pairs, pair_table
+from bayesmf.data.pairs import Pairs, pair_table, weights_in
 from bayesmf.errors import DataError, DataWarning, show, warn
 from bayesmf.fit.predictors import BLOCK_ENTRIES
 from bayesmf.fit.record import Record
@@ -79,6 +80,8 @@ def predict_proba(record: Record, pairs: Any) -> pd.DataFrame:
 def locate(record: Record, asked: Ratings | pd.DataFrame) -> Pairs:
     """Return the pairs as the fit numbers them, with the columns that its terms read."""
     train, pairs = record.train, Pairs.locate(record.train, asked, record.predictor.columns)
+    if train.weights is not None and "weight" in pairs.columns:
+        pairs = replace(pairs, columns={**pairs.columns, "weight": weights_in(pairs.columns)})
     if len(pairs) and pairs.users.max() < 0 and pairs.items.max() < 0:
         warn(
             "No user and no item asked for is in the training ratings, whose ids look like "

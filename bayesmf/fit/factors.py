@@ -138,7 +138,7 @@ class FactorPredictor(Predictor):
         self._posterior, self.population = posterior, population
         self.model, self.score, self.likelihood = model, model.score, model.likelihood
         self.draws = posterior.sizes["chain"] * posterior.sizes["draw"]
-        self.rank, self.columns = self.score.rank, self.score.columns
+        self.rank, self.columns = self.score.rank, self.score.columns + self.likelihood.columns
         self.new_rows = _new_rows_in(population)
 
     @classmethod
@@ -233,7 +233,8 @@ class FactorPredictor(Predictor):
         return self.likelihood.expected(self.shared(), scores, weight)
 
     def pair_weight(self, pairs: Pairs) -> np.ndarray:
-        return self.noise_weight("user", pairs.users) * self.noise_weight("item", pairs.items)
+        weight = self.noise_weight("user", pairs.users) * self.noise_weight("item", pairs.items)
+        return weight * self.likelihood.weight_of(pairs.columns)
 
     def usual_occasion(self) -> Any:
         """Return what time and context add to an average training rating's score, by draw."""

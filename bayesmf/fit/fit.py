@@ -16,9 +16,11 @@ from bayesmf.data import Ratings
 from bayesmf.errors import DataError, FitWarning, warn
 from bayesmf.fit import (
     compact,
+    components,
     effects,
     estimates,
     lists,
+    predictive,
     report,
     scoring,
     similarity,
@@ -144,8 +146,8 @@ class Fit:
         DataError
             If the result would not fit in memory.
         """
-        found = report.to_arviz(self._record.whole("to_arviz"), prior, size, seed, log_prior)
-        return report.only_sizes(self._record, found) if sizes_only else found
+        found = predictive.to_arviz(self._record.whole("to_arviz"), prior, size, seed, log_prior)
+        return predictive.only_sizes(self._record, found) if sizes_only else found
 
     def predict(
         self, pairs: Any, *, ci_prob: float | None = None, include_noise: bool = True
@@ -156,7 +158,8 @@ class Fit:
         ----------
         pairs : DataFrame, Ratings or list of (user, item)
             A model with time or context reads those columns too. Where one is not given, it
-            assumes an average occasion, and a `DataWarning` says so.
+            assumes an average occasion, and a `DataWarning` says so. A posterior of weighted
+            ratings reads any ``weight`` for the noise, and otherwise takes the median one.
         ci_prob : float, optional
             The probability inside a posterior's equal-tailed interval; by default ArviZ's, 0.89.
             A point fit has no interval, and warns if given one.
@@ -170,6 +173,31 @@ class Fit:
             ``sd, lower, upper``. An unknown user or item gets its prior's prediction.
         """
         return estimates.predict(self._record, pairs, ci_prob, include_noise)
+
+    def draws(
+        self, pairs: Any, *, include_noise: bool = True, seed: int | None = 0
+    ) -> xr.DataArray:
+        """Return a posterior's joint draws of some ratings, from which any question is answered.
+
+        Parameters
+        ----------
+        pairs, include_noise
+            As in `predict`. With the noise, ratings on levels are drawn on those.
+        seed : int or None
+            For the noise.
+
+        Returns
+        -------
+        xarray.DataArray
+            With the dims chain, draw and pair, and each pair's ``user`` and ``item``. So
+            ``(fit.draws(pairs) < 2).mean(("chain", "draw"))`` is the chance of being under 2.
+
+        Raises
+        ------
+        DataError
+            If this is a point fit or a compact one, or if the draws would not fit in memory.
+        """
+        return predictive.draws(self._record.whole("draws"), pairs, include_noise, seed)
 
     def predict_proba(self, pairs: Any) -> pd.DataFrame:
         """Return the probability of each rating level.
@@ -465,6 +493,49 @@ class Fit:
             If this is a point fit, which has no draws.
         """
         return effects.draws_tree(self._record.whole("effect_draws"), side, ids, titles)
+
+    def components(self, *, ci_prob: float | None = None) -> pd.DataFrame:
+        """Return how much of the ratings' variance each principal factor explains.
+
+        Parameters
+        ----------
+        ci_prob : float, optional
+            As in `predict`.
+
+        Returns
+        -------
+        DataFrame
+            A row for each factor, the largest first. ``share`` is of the variance of an item's
+            ratings from user to user, noise included. A posterior adds ``lower`` and ``upper``.
+            ``supported`` says whether noise could not have made it, so its sum is their number.
+        """
+        return components.shares(self._record.whole("components"), ci_prob)
+
+    def loadings(
+        self, side: Literal["user", "item"] = "item", *, factors: int | None = None
+    ) -> xr.DataArray:
+        """Return the leading factors, rotated by varimax to be readable, and aligned across draws.
+
+        Parameters
+        ----------
+        side : {"item", "user"}
+            An item's loading is what one sd of the factor adds to its rating, or to its own sds if
+            it has its own units. A user's is their score on the same factor, in sds.
+        factors : int, optional
+            How many to rotate. By default, those that `components` finds supported.
+
+        Returns
+        -------
+        xarray.DataArray
+            With the dims chain, draw, ``side`` and factor, for ArviZ or `plots.loadings`. A point
+            fit has one draw. The coordinate ``share`` is each rotated factor's of the variance.
+
+        Raises
+        ------
+        DataError
+            If the fit has fewer factors than are asked for, or by default none that is supported.
+        """
+        return components.loadings(self._record.whole("loadings"), side, factors)
 
     def factors(self, side: Literal["user", "item"]) -> pd.DataFrame:
         """Return a vector for each user or item, such as a vector index takes.

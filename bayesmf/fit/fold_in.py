@@ -10,7 +10,7 @@ from bayesmf.data import Ratings, as_new_ratings, as_pairs, features, ids
 from bayesmf.data.feedback import as_new_pairs, has_values
 from bayesmf.data.ids import pair_keys
 from bayesmf.data.levels import in_words
-from bayesmf.data.pairs import Pairs, pair_table
+from bayesmf.data.pairs import Pairs, pair_table, weights_in
 from bayesmf.data.units import standardised
 from bayesmf.errors import DataError, DataWarning, FitWarning, show, warn
 from bayesmf.fit.entries import Entries, at_hand, merged, with_entries
@@ -197,7 +197,7 @@ def new_entries(
         items = ratings.items[np.r_[ratings.item_index, ratings.withheld_item_index]]
         values = np.r_[ratings.values, np.full(len(users) - len(ratings), np.nan)]
         parts.append(pd.DataFrame({"user": users, "item": items, "rating": values}))
-        columns = _context(train, given) | _times(record, ratings)
+        columns = _context(train, given) | _times(record, ratings) | _weights(train, given, ratings)
     if withheld is not None:
         parts.append(as_pairs(withheld).assign(rating=np.nan))
     new = parts[0]
@@ -271,6 +271,22 @@ def _check_numbering(train: Ratings, new: Ratings) -> None:
                 f"model knows {side} {shared[0]} already. Give from_dense or from_sparse their ids "
                 f"as {side}s=, or pass ratings.to_frame() if the numbers are the ids."
             )
+
+
+def _weights(train: Ratings, given: Any, ratings: Ratings) -> dict[str, np.ndarray]:
+    if train.weights is None:
+        if ratings.weights is not None:
+            raise DataError(
+                "The new ratings have weights, and the fit's have none. Give both some."
+            )
+        return {}
+    if "weight" not in (table := pair_table(given, ["weight"])):
+        warn(
+            "The new ratings have no weight, so each takes the training ratings' median.",
+            DataWarning,
+        )
+        return {"weight": np.full(len(ratings), train._usual_weight)}
+    return {"weight": weights_in(table)}
 
 
 def _context(train: Ratings, given: Any) -> dict[str, np.ndarray]:

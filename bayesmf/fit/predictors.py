@@ -146,8 +146,8 @@ class CompactPredictor(Predictor):
     def __init__(self, model: Model, group: xr.Dataset) -> None:
         self.group, self.model = group, model
         self.arrays = {str(name): x.to_numpy() for name, x in group.data_vars.items()}
-        self.columns = self.model.score.columns
-        self.averaged = frozenset(self.columns)
+        self.averaged = frozenset(model.score.columns)
+        self.columns = model.score.columns + model.likelihood.columns
 
     def groups(self) -> dict[str, xr.Dataset]:
         return {"compact": self.group}
@@ -186,6 +186,7 @@ class CompactPredictor(Predictor):
         scores = mean + np.sqrt(variance) * score_nodes
         mean, variance = (arrays["user_noise"][pairs.users] + arrays["item_noise"][pairs.items]).T
         weight = np.exp(-2 * (mean + np.sqrt(variance) * noise_nodes))
+        weight = weight * self.model.likelihood.weight_of(pairs.columns)
         return self.model.likelihood.predictive(arrays, scores, weight)
 
     def _moments(self, pairs: Pairs) -> tuple[np.ndarray, np.ndarray]:

@@ -1,4 +1,4 @@
-"""What a fit says of itself: its repr, its summary, whether to rely on it, and a tree for ArviZ."""
+"""What a fit says of itself: its repr, its summary, and whether to rely on it."""
 
 import re
 from dataclasses import dataclass, replace
@@ -10,18 +10,13 @@ import xarray as xr
 
 from bayesmf.data import Ratings
 from bayesmf.data.feedback import has_values
-from bayesmf.data.levels import nearest
 from bayesmf.data.pairs import Pairs
-from bayesmf.errors import DataError, FitWarning, warn
-from bayesmf.fit import estimates
 from bayesmf.fit.effects import effect_sds
 from bayesmf.fit.factors import FactorPredictor
 from bayesmf.fit.record import Record
-from bayesmf.fit.storage import read_only
 from bayesmf.model.blocks import OTHER, SIDES
 from bayesmf.model.context import Covariate
-from bayesmf.model.likelihoods.predictive import Predictive
-from bayesmf.runtime import memory, options
+from bayesmf.runtime import options
 
 MAX_RHAT, MIN_ESS = 1.05, 100
 
@@ -82,7 +77,7 @@ def identified(record: Record) -> xr.Dataset:
     expected = predictor.expected(scores, pairs)
     sizes = effect_sds(record, predictor) | _contributions(predictor, train, pairs)
     if likelihood.noise and "sigma" in values:
-        sizes["sigma"] = _noise_sd(predictor, record.training_pairs) / likelihood.unit
+        sizes["sigma"] = noise_sd(predictor, record.training_pairs) / likelihood.unit
     gain = np.full(predictor.draws, likelihood.unit)
     if not likelihood.line:
         np.divide(expected.std(1), scores.std(1), out=gain, where=scores.std(1) > 0)
@@ -106,7 +101,7 @@ def _by_row(quantities: xr.Dataset) -> dict[str, xr.DataArray]:
     return rows
 
 
-def _noise_sd(predictor: FactorPredictor, pairs: Pairs) -> np.ndarray:
+def noise_sd(predictor: FactorPredictor, pairs: Pairs) -> np.ndarray:
     """Return its root mean square over the pairs, since rows' weights trade against ``sigma``."""
     pairs = pairs[:: 1 + len(pairs) // (5 * _SUMMARY_PAIRS)]
     weight = predictor.pair_weight(pairs)
@@ -289,119 +284,3 @@ def subsample(total: int, size: int | None, seed: int | None) -> np.ndarray:
     if size is None or size >= total:
         return np.arange(total)
     return np.sort(options.generator(seed).choice(total, size, replace=False))
-
-
-def to_arviz(
-    record: Record, prior: xr.DataTree | None, size: int | None, seed: int | None, log_prior: bool
-) -> xr.DataTree:
-    train, draws = record.train, record.predictor.draws
-    rows = subsample(len(train), size, seed)
-    what = f"{draws:,} draws of {len(rows):,} ratings"
-    memory.room_for(48 * draws * len(rows), what, "Pass a smaller size.")
-    pairs, values = record.training_pairs[rows], train.values[rows]
-    root = int(options.generator(seed).integers(1 << 62))
-
-    def simulate(predictive: Predictive, at: np.ndarray) -> estimates.Columns:
-        # Each block has its own stream, so the order in which threads run does not matter.
-        new = predictive.sample(np.random.default_rng([root, int(at[0])]))
-        return {"new": _as_given(record, new).T}
-
-    posterior, obs = identified(record), {"obs": rows}
-    shape = posterior.sizes.get("chain", 1), posterior.sizes.get("draw", 1)
-    samples = {"chain": np.arange(shape[0]), "draw": np.arange(shape[1])}
-    groups = {
-        "posterior": posterior,
-        "observed_data": xr.Dataset({"rating": ("obs", _as_given(record, values))}, obs),
-        "constant_data": xr.Dataset(
-            {"user": ("obs", train.users[pairs.users]), "item": ("obs", train.items[pairs.items])},
-            obs,
-        ),
-    }
-
-    def add(name: str, table: np.ndarray, rows: np.ndarray) -> None:
-        rating = ("chain", "draw", "obs"), table.reshape(*shape, -1)
-        groups[name] = xr.Dataset({"rating": rating}, samples | {"obs": rows})
-
-    add("posterior_predictive", estimates.over_predictive(record, pairs, simulate)["new"].T, rows)
-    if log_prior:
-        groups["log_prior"] = _log_prior(record)
-    if record.is_posterior:
-        # Power-scaling sums over all the ratings, and az.loo takes no second variable for the rest.
-        scored = np.arange(len(train)) if log_prior else rows
-        add("log_likelihood", _log_likelihood(record, scored), scored)
-    if "sample_stats" in record.groups:
-        groups["sample_stats"] = read_only(record.groups["sample_stats"])
-    if prior is not None:
-        groups |= _prior_groups(record, prior, rows)
-    return xr.DataTree.from_dict(groups)
-
-
-def only_sizes(record: Record, tree: xr.DataTree) -> xr.DataTree:
-    """Leave out a mean rating and shape parameters, which would squeeze the sds into a corner."""
-    shapes = record.predictor.model.likelihood.start() if record.predictor.model else {}
-    for group in {"posterior", "prior"} & tree.children.keys():
-        own = tree[group].to_dataset()
-        tree[group] = own.drop_vars(["mean_rating", "cutpoints", *shapes], errors="ignore")
-    return tree
-
-
-def _log_prior(record: Record) -> xr.Dataset:
-    if not record.is_posterior or record.factor_model is None:
-        raise DataError("Only a posterior has a log_prior. Sample the model.")
-    if "log_prior" in record.groups:
-        return record.groups["log_prior"]
-    if record.totals is not None:
-        raise DataError("Power-scaling needs all the ratings, and this fit's were on a cluster.")
-    if record.fitted_item_counts is not None:
-        raise DataError("A fold-in is no draw from one model's posterior. Use the fit before it.")
-    if record.hyperparameters == "tuned":
-        warn(
-            "This run held its priors' parameters, so power-scaling cannot show how far their own "
-            "priors sway it. For that, sample with hyperparameters='sampled'.",
-            FitWarning,
-        )
-    return record.recipe.make()._log_prior(record)
-
-
-def _log_likelihood(record: Record, rows: np.ndarray) -> np.ndarray:
-    draws, values = record.predictor.draws, record.train.values[rows]
-    what = f"The log-likelihood of {len(rows):,} ratings under {draws:,} draws"
-    memory.room_for(8 * draws * len(rows), what, "Leave out log_prior, or keep fewer draws.")
-    table = np.empty((draws, len(rows)))
-
-    def fill(predictive: Predictive, at: np.ndarray) -> estimates.Columns:
-        table[:, at] = predictive.log_likelihood(values[at], None)
-        return {}
-
-    estimates.over_predictive(record, record.training_pairs[rows], fill)
-    return table
-
-
-def _prior_groups(record: Record, prior: xr.DataTree, rows: np.ndarray) -> dict[str, xr.Dataset]:
-    fitted = record.factor_model
-    if not (
-        fitted is not None
-        and isinstance(prior, xr.DataTree)
-        and {"prior", "prior_predictive", "observed_data"} <= set(prior.children)
-        and np.array_equal(prior["observed_data"]["rating"], record.train.values)
-    ):
-        raise DataError(
-            "prior must be what this fit's model returns from sample_prior, given the same "
-            "training ratings."
-        )
-    unfitted = FactorPredictor(fitted.model, prior["prior"].to_dataset(), xr.Dataset())
-    new = prior["prior_predictive"]["rating"].isel(obs=rows).assign_coords(obs=rows)
-    return {
-        "prior": identified(replace(record, predictor=unfitted)),
-        "prior_predictive": new.copy(data=_as_given(record, new.to_numpy())).to_dataset(),
-    }
-
-
-def _as_given(record: Record, ratings: np.ndarray) -> np.ndarray:
-    """Round to the levels. ArviZ takes only integers for discrete."""
-    if (model := record.predictor.model) and model.likelihood.is_discrete:
-        return ratings.round().astype(np.int64)
-    if (levels := record.levels) is None:
-        return ratings
-    whole = np.all(levels == levels.round()) and np.abs(levels).max() < 2**31
-    return levels.astype(np.int32 if whole else float)[nearest(levels, ratings)]

@@ -173,9 +173,8 @@ class _Row:
         self.design = score.design(self.side, rows, np.empty(shape))[:, None]
         rest = score.rest(self.side, rows) + predictor.effects(pairs, draws)[0]
         self.rest = np.full(shape[:2], rest, float)[:, None]
-        self.other_weight = np.full(shape[:2], predictor.noise_weight(other, at, draws), float)[
-            :, None
-        ]
+        weight = self.likelihood.weight_of(pairs.columns) * predictor.noise_weight(other, at, draws)
+        self.other_weight = np.full(shape[:2], weight, float)[:, None]
         self.has_weight = self.side in getattr(self.likelihood.noise, "sides", ())
         self.variance = None
         if "item_factors_variance" in self.state:  # a variational fit expects the others to vary

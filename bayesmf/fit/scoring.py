@@ -88,8 +88,12 @@ def ratings_for(records: Collection[Record], ratings: Any) -> Ratings:
 
 
 def context_of(records: Collection[Record]) -> list[str]:
-    """Return the names of the context that any of the fits was trained with."""
-    return list(dict.fromkeys(name for record in records for name in record.train.context))
+    """Return the names of the context, and any weight, that any of the fits was trained with."""
+    return list(
+        dict.fromkeys(
+            name for record in records for name in record.train._columns if name != "time"
+        )
+    )
 
 
 def locate_unseen(record: Record, test: Ratings, name: str = "The model") -> Pairs:

@@ -63,6 +63,8 @@ def to_tree(record: Record) -> xr.DataTree:
     if (times := train.times) is not None:
         plain = times.view(np.int64) if times.dtype.kind == "M" else times
         pairs["time"] = "obs", plain, {"numpy_type": times.dtype.name}
+    if train.weights is not None:
+        pairs["weight"] = "obs", train.weights
     if record.totals is not None:
         pairs = pairs.assign({f"{x}_total": (x, record.counts(x)) for x in record.totals})
     if train.bounds != train.scale:
@@ -172,6 +174,8 @@ def _ratings_in(tree: xr.DataTree) -> Ratings:
             found[name] = index = constant[name].to_numpy()
             if index.dtype.kind != "i" or not np.all((index >= 0) & (index < len(ids))):
                 raise ValueError(f"{name} is out of range")
+    if "weight" in constant:
+        found["weights"] = constant["weight"].to_numpy()
     if (times := constant.get("time")) is not None:
         found["times"] = times.to_numpy().astype(times.attrs["numpy_type"], copy=False)
     for table_name, contents in tree["tables"].data_vars.items() if "tables" in tree else ():

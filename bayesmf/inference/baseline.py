@@ -45,7 +45,7 @@ class FittedBiases(NamedTuple):
     def of(cls, ratings: Ratings) -> Self:
         """Return the default baseline, fitted just closely enough to measure its error."""
         penalties = {Side(name, ratings): PENALTY for name in ("item", "user")}
-        steps = alternate(ratings.values, penalties, tolerance=0.05)
+        steps = alternate(ratings, penalties, tolerance=0.05)
         return cls(ratings, penalties, next(state for state, _, is_done in steps if is_done))
 
     def means(self, pairs: Pairs) -> np.ndarray:
@@ -58,11 +58,13 @@ class FittedBiases(NamedTuple):
         biases = {side: self._biases(side, pairs) for side in self.penalties}
         residuals = values - self.state["offset"] - sum(biases.values())
         means = np.full(len(values), self.state["offset"])
-        drift = (means - values) / max(len(self.ratings) - 1, 1)  # of the global mean
+        each = np.broadcast_to(self.ratings._relative_weights, len(self.ratings))
+        own = each[rows]
+        drift = own * (means - values) / np.maximum(each.sum() - own, own)  # of the global mean
         for side, penalty in self.penalties.items():
-            others = side.counts[side.index[rows]] - 1
-            weight = np.maximum(others + penalty, 1)
-            means += (others > 0) * (biases[side] - residuals / weight)
+            others = _total_weights(side)[side.index[rows]] - own
+            weight = np.maximum(others + penalty, 1e-30)
+            means += (side.counts[side.index[rows]] > 1) * (biases[side] - own * residuals / weight)
             drift *= 1 - others / weight  # the bias takes up the rest
         return clipped_error(means + drift, values, self.ratings.bounds)
 
@@ -81,23 +83,31 @@ class FittedBiases(NamedTuple):
 
 
 def alternate(
-    values: np.ndarray, penalties: dict[Side, float], tolerance: float = 1e-4
+    ratings: Ratings, penalties: dict[Side, float], tolerance: float = 1e-4
 ) -> Iterator[tuple[State, float, bool]]:
     """Solve for each side's biases in turn, until none moves by ``tolerance`` sds."""
-    state = {"offset": np.array(values.mean())}
+    values, weights = ratings.values, ratings._relative_weights
+    state = {"offset": np.array(np.average(values, weights=ratings.weights))}
     state |= {f"{side.name}_bias": np.zeros(side.size) for side in penalties}
-    residual, spread = values - values.mean(), values.std()
+    residual, spread = values - state["offset"], values.std()
+    totals = {side: _total_weights(side) for side in penalties}
     while True:
         moved = 0.0
         for side, penalty in penalties.items():
             old = state[f"{side.name}_bias"]
-            sums = np.bincount(side.index, residual, side.size)
-            new = (sums + side.counts * old) / np.maximum(side.counts + penalty, 1)
+            sums = np.bincount(side.index, weights * residual, side.size)
+            new = (sums + totals[side] * old) / np.maximum(totals[side] + penalty, 1e-30)
             residual -= (new - old)[side.index]
             state, moved = state | {f"{side.name}_bias": new}, max(moved, np.abs(new - old).max())
         state |= _balanced(state, penalties)
         is_done = len(penalties) < 2 or moved < tolerance * spread
         yield state, np.sqrt(np.einsum("k,k", residual, residual) / len(residual)), is_done
+
+
+def _total_weights(side: Side) -> np.ndarray:
+    if side.ratings.weights is None:
+        return side.counts
+    return np.bincount(side.index, side.ratings._relative_weights, side.size)
 
 
 def _balanced(state: State, penalties: dict[Side, float]) -> State:

@@ -90,7 +90,7 @@ def select(
         return Selected.of(preset, given, units)
     selected, label = Selected.of(preset, given, units), "Choosing a likelihood"
     train, is_sampled_on_shards = selected.train, not settings and isinstance(given, ShardedRatings)
-    allowed = preset._likelihoods(conjugate=is_sampled_on_shards)
+    allowed = preset._likelihoods(conjugate=is_sampled_on_shards or given.weights is not None)
     names, fact = selection.shortlist(train, allowed, posterior=not settings)
     forms = [preset._form(x, selection.noise_for(train, x, posterior=not settings)) for x in names]
 

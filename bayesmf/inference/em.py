@@ -154,7 +154,7 @@ def update_likelihood(model: Model, state: State, geometry: Geometry) -> State:
 def _squares(shard: Model, state: State, variances: State) -> tuple[Side, np.ndarray]:
     likelihood: Any = shard.likelihood
     variance = _variance(shard, state, variances) if variances else 0.0
-    return shard.user, likelihood.squares(*shard.working(state)[:2], variance)
+    return shard.user, shard.weights * likelihood.squares(*shard.working(state)[:2], variance)
 
 
 def _variance(model: Model, state: State, variances: State) -> np.ndarray:

@@ -183,7 +183,7 @@ class Objective:
         moving, observed = list(self.shapes), declared["rating"]
         remote = model.is_sharded
         of_users, of_items = (_with_history(model, declared, x) * remote for x in SIDES)
-        on_shards = [observed, *of_users]
+        on_shards = [observed, *declared.potentials, *of_users]
         others = [rv for rv in declared.free_RVs if rv not in on_shards + of_items]
 
         def likelihood() -> Density:

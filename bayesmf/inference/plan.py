@@ -249,7 +249,7 @@ def run_digest(train: Ratings, *options: object) -> str:
     given = train.user_features, train.item_features, pd.DataFrame(train.context)
     tables = [table for table in given if table is not None and len(table)]
     tables += [pd.DataFrame(index=ids) for ids in (train.users, train.items)]
-    arrays = [train.user_index, train.item_index, train.values, train.times]
+    arrays = [train.user_index, train.item_index, train.values, train.times, train.weights]
     arrays += [train.withheld_user_index, train.withheld_item_index]
     arrays += [pd.util.hash_pandas_object(_hashable(table)).to_numpy() for table in tables]
     digest = zlib.crc32(repr((options, train.scale, [list(x) for x in tables])).encode())

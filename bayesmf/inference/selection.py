@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from bayesmf.data import Ratings, ShardedRatings, splits
-from bayesmf.data.levels import FEW_LEVELS, SKEWED, are_counts, moment, rating_levels, some
+from bayesmf.data.levels import rating_levels
+from bayesmf.data.shapes import FEW_LEVELS, SKEWED, are_counts, moment, some
 from bayesmf.data.units import are_amounts
 from bayesmf.errors import DataError, FitError
 from bayesmf.inference.holdout import FEWEST_RATINGS, Excess, Trial, hold_out

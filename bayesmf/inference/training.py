@@ -16,6 +16,7 @@ import xarray as xr
 from bayesmf.data import Ratings
 from bayesmf.data.pairs import Pairs
 from bayesmf.data.units import Units, standardised
+from bayesmf.errors import DataError
 from bayesmf.fit.factors import FactorPredictor, NewRows, population_group
 from bayesmf.fit.fit import Fit, announce
 from bayesmf.fit.predictors import Predictor
@@ -248,6 +249,10 @@ def stop_early[T](
 ) -> Fit:
     """Choose the number of iterations on validation ratings, then run as many on all of them."""
     options.whole("max_iter", max_iter)
+    if trainer.train.weights is not None:
+        raise DataError(
+            f"{type(trainer.model).__name__} cannot weigh ratings.", "Leave out {weight}."
+        )
     if patience is not None:
         options.whole("patience", patience)
     with fitting:
@@ -283,6 +288,7 @@ def factor_predictor(
     terms: list[Term] = [Offset()] if "offset" in state else []
     terms += [Interaction(state["user_factors"].shape[1])] if "user_factors" in state else []
     terms += [Bias(side) for side in SIDES if f"{side}_bias" in state]
-    model = Model(tuple(terms), Normal(link=link, unit=link.span) if link else Normal())
+    link = link or Link()
+    model = Model(tuple(terms), Normal(link=link, unit=link.span, usual_weight=train._usual_weight))
     posterior = one_draw(variables, user=train.users, item=train.items)
     return FactorPredictor(model, posterior, population_group([[new_rows]]))

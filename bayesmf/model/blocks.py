@@ -142,6 +142,7 @@ class Side(Axis):
             "user_index": own.user_index[positions] - np.int32(run.start),
             "item_index": own.item_index[positions],
             "values": own.values[positions],
+            "weights": None if own.weights is None else own.weights[positions],
         }
         arrays |= {f"withheld_{side}_index": own.user_index[:0] for side in SIDES}
         return ShardSide(

@@ -197,6 +197,7 @@ class Model(Part):
     def data(self) -> Data:
         data: Data = {f"{side.name}_index": (("obs",), side.index) for side in self.sides}
         data["rating_data"] = (("obs",), self.ratings._local.values)
+        data |= {"rating_weight": (("obs",), self.weights)} if np.ndim(self.weights) else {}
         for name, (index, value) in self.effects.items():
             data |= {f"{name}_index": (("obs",), index), f"{name}_value": (("obs",), value)}
         designs = (mean.design for prior in self.priors for mean in prior.means)
@@ -227,7 +228,13 @@ class Model(Part):
 
     def noise_weight(self, state: State) -> Any:
         """Return what multiplies the noise's precision for each rating, or 1 for all."""
-        return noise_weight(state, self.user.index, self.item.index)
+        weight = noise_weight(state, self.user.index, self.item.index)
+        return weight * self.weights if np.ndim(self.weights) else weight
+
+    @cached_property
+    def weights(self) -> Any:
+        """The `Family.weight_of` each rating in this process, or 1 for all."""
+        return self.likelihood.weight_of({"weight": self.ratings._local.weights})
 
     def working(self, state: State) -> tuple[Working, np.ndarray, Any]:
         """Return the ratings given their latent variables' means, the scores and noise weights."""

@@ -1,7 +1,7 @@
 """The options that the four PMF models share: the likelihood, the priors' sizes, and time."""
 
 from abc import abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from bayesmf.data import Ratings
 from bayesmf.distributed.executor import side_of
@@ -178,7 +178,8 @@ class BayesianModel(FactorModel):
         return family.with_noise(noise, train, individual=self._has_individual_noise)
 
     def _model(self, train: Ratings) -> Model:
-        user, family = side_of(train), self._family(train)
+        user = side_of(train)
+        family = replace(self._family(train), usual_weight=train._usual_weight)
         model = Model.of(user, family, self._priors(user, Sizes(self, family)))
         for side in model.sides:
             model = model.with_features(side, FEATURE_SD)

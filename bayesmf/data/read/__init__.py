@@ -15,7 +15,14 @@ from bayesmf.data.levels import Scale
 from bayesmf.data.ratings import Ratings
 from bayesmf.data.read import formats
 from bayesmf.data.read.formats import Paths
-from bayesmf.data.read.layouts import Cells, Options, features_table, long_table, wide_table
+from bayesmf.data.read.layouts import (
+    Cells,
+    Options,
+    features_table,
+    labels_rows,
+    long_table,
+    wide_table,
+)
 from bayesmf.data.table import (
     ColumnKey,
     ColumnKeys,
@@ -24,6 +31,7 @@ from bayesmf.data.table import (
     Table,
     as_text,
     candidates,
+    find_all,
     listed,
     simplify,
 )
@@ -45,6 +53,7 @@ def read_ratings(
     item: ColumnKey | Sequence[ColumnKey] = None,
     rating: ColumnKey = None,
     time: ColumnKey = None,
+    weight: ColumnKey = None,
     context: ColumnKeys = (),
     categories: ColumnKeys = (),
     scale: Scale | None = None,
@@ -71,6 +80,8 @@ def read_ratings(
         A column's name, or its position from 0. Usual names are found without these, and a file
         with no header is read in this order. ``time=False`` leaves the times out. In a wide file,
         ``item`` is a list of the items' columns, or the first of them.
+    weight : str or int, optional
+        As in `Ratings.from_frame`.
     context : list of str or int
         Columns that describe each rating, such as a device or a price. One that holds only
         numbers is read as numbers, and any other as a category. Cells may be empty.
@@ -111,12 +122,13 @@ def read_ratings(
     choice("layout", layout, ("long", "wide"))
     choice("bad_rows", bad_rows, ("error", "skip"))
     first, items = (item, None) if isinstance(item, str | int | None) else (None, list(item))
-    if (wide := layout == "wide") and any(map(listed, (rating, time, context, categories))):
-        cause = "A wide file has no rating, time or context column."
-        raise DataError(cause, "Omit {rating}, {time} and {context}.")
+    if (wide := layout == "wide") and any(map(listed, (rating, time, weight, context, categories))):
+        cause = "A wide file has no rating, time, weight or context column."
+        raise DataError(cause, "Omit {rating}, {time}, {weight} and {context}.")
     if items is not None and not wide:
         raise DataError("Only a wide file has several item columns.", "Pass {layout:'wide'}.")
     wanted = {"user": user, "item": first, "rating": rating, "time": time}
+    wanted |= {} if weight is None else {"weight": weight}
     if as_user is not None and wanted.pop("user") is not None:
         raise DataError("The user is given twice.", "Omit {user} or {as_user}.")
     options = Options(wanted, header, separator, decimal, encoding, sheet, context, categories)
@@ -255,6 +267,33 @@ def read_features(
     cells = cells if names is None else cells.renamed(listed(names))
     table, kinds = features_table(cells, options, id, asked)
     return features.parsed(_tidied(table), kinds)
+
+
+@refusing_overflow
+def table_in(
+    path: Paths, options: Options, keep: ColumnKeys | None, missing: Marker
+) -> tuple[pd.DataFrame, list[int]]:
+    """Read a table to fill, and return where its numbers are. The columns to ``keep`` stay as text.
+
+    By default that is any first column which labels the rows.
+    """
+    cells = formats.load(path, options)
+    frame = cells.frame.loc[:, [x != "" or as_text(y).any() for x, y in cells.frame.items()]]
+    kept = set(find_all(list(frame.columns), keep, "keep", cells.source))
+    kept |= {n for n, name in enumerate(frame) if name in cells.labels}
+    if keep is None and not kept and labels_rows(frame.iloc[:, 0]):
+        kept = {0}
+    columns, numeric = [x for _, x in frame.items()], sorted(set(range(frame.shape[1])) - kept)
+    for n in numeric:
+        table = Table({"rating": columns[n]}, cells.source, cells.place, typed=cells.typed)
+        table = replace(table, decimal=options.decimal)
+        seen = np.ones(len(frame), bool) if missing is None else ~checks.marked(table, missing)
+        cure = "Correct it, pass it as {missing} if it is a gap, or name its column in {keep}."
+        values = np.full(len(frame), np.nan)
+        values[seen] = checks.numbers_or_gaps(table.take(seen), "rating", cure)
+        column = pd.Series(values, frame.index, name=columns[n].name)
+        columns[n] = column.convert_dtypes(convert_floating=False)  # so that 3 is not written 3.0
+    return pd.concat(columns, axis=1).reset_index(drop=True), numeric
 
 
 def _check_all_chosen(cells: Cells, table: Table) -> None:

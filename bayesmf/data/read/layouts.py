@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 import numpy as np
 import pandas as pd
 
-from bayesmf.data.checks import holds_dates, is_number
+from bayesmf.data.checks import holds_dates, is_number, is_numeral
 from bayesmf.data.features import is_nameless
 from bayesmf.data.table import (
     ColumnKey,
@@ -326,7 +326,7 @@ def wide_table(cells: Cells, options: Options, items: list[ColumnKey] | None) ->
     else:
         rated = list(find_all(names, items, "item", cells.source))
     users = None if user is None else frame.iloc[:, user]
-    table, rows = dense_table(frame.iloc[:, rated], users, numbered=True)
+    table, (rows, _) = dense_table(frame.iloc[:, rated], users, numbered=True)
     return replace(
         table,
         source=cells.source,
@@ -397,6 +397,14 @@ def _id_column(cells: Cells) -> int:
         cause = f"{cells.source}: the first column has no name, and could be ids or row numbers."
         raise DataError(cause, "Pass {id} with a name, or a position counted from 0.")
     return 0
+
+
+def labels_rows(column: pd.Series) -> bool:
+    """Return whether a table's first column is no measurement: ids, names or the rows' numbers."""
+    text, name = as_text(column), column.name
+    is_named = (isinstance(name, str) and is_nameless(name)) or candidates([name], "id")
+    is_text = not text.map(is_numeral).any() or text.str.fullmatch(r"0\d+").any()
+    return bool(is_named or _counts_rows(column) or (text.is_unique and is_text))
 
 
 def _counts_rows(column: pd.Series) -> bool:

@@ -177,7 +177,9 @@ def draw_noise(noise: Noise, free: set[str], at: ChainState, rng: Any, exact: bo
 
 def _each_square(at: ChainState) -> np.ndarray:
     likelihood: Any = at.model.likelihood
-    return likelihood.squares(at.working, at.scores)
+    return likelihood.squares(
+        at.working._replace(weight=at.working.weight * at.model.weights), at.scores
+    )
 
 
 def _squares(at: ChainState) -> float:

@@ -167,7 +167,7 @@ def targets_of(at: ChainState, side: Side) -> Targets:
         other=side_weights(state, other).astype(SINGLE),
         target=at.working.target,
         extra=by_pair(at.others),
-        weight=by_pair(at.working.weight),
+        weight=by_pair(at.working.weight * at.model.weights),
     )
 
 

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from bayesmf.kernels.groups import add_by_group
-from bayesmf.model.blocks import SIDES, Axis, Side
+from bayesmf.model.blocks import Axis, Side
 from bayesmf.model.likelihoods.base import Working
 from bayesmf.model.likelihoods.noise import Noise
 from bayesmf.model.means import MeanFunction
@@ -144,11 +144,12 @@ class ChainState:
     @property
     def noise_weight(self) -> Any:
         """The `Model.noise_weight`, in single precision."""
-        if Noise.weight("user") not in self.values:
+        noise = self.model.likelihood.noise
+        if not (sides := noise.sides if noise else ()) and not self.model.likelihood.columns:
             return 1.0
         if "noise_weight" not in self.sums:
-            own = {x: self.values[x].astype(SINGLE) for x in map(Noise.weight, SIDES)}
-            self.sums["noise_weight"] = self.model.noise_weight(own)
+            own = {x: self.values[x].astype(SINGLE) for x in map(Noise.weight, sides)}
+            self.sums["noise_weight"] = np.asarray(self.model.noise_weight(own), SINGLE)
         return self.sums["noise_weight"]
 
     def add_to_effect(self, name: str, step: np.ndarray, *, offset: bool = False) -> None:

@@ -12,7 +12,7 @@ from bayesmf.data.levels import Scale
 from bayesmf.model.conditionals import Expansion
 from bayesmf.model.likelihoods.noise import Noise
 from bayesmf.model.likelihoods.predictive import Ends, Predictive
-from bayesmf.model.parts import KINDS, Data, Dims, Part, State
+from bayesmf.model.parts import KINDS, Data, Dims, Part, State, Symbols
 
 type LogLikelihood = Callable[[Any], Any]
 """From a trial value of a likelihood's own variables, to numbers that add up over ratings."""
@@ -40,12 +40,14 @@ class Family(Part, ABC):
     make it a Gaussian. Its ``kind`` is then a value of ``likelihood=``.
 
     The last axis of ``scores`` is the ratings. Any before it are draws, with which the variables in
-    ``state`` start too. ``weight`` is each rating's `noise.noise_weight`.
+    ``state`` start too. ``weight`` is each rating's `noise.noise_weight`, times its `weight_of`.
 
     Attributes
     ----------
     sd, centre, unit
         The ratings' spread, the score of an average one, and what a unit of score adds to that.
+    usual_weight
+        The median of the ratings' own weights, if they have any.
     stretch
         How many times as wide the latent ratings are, where bounds squeeze the seen ones together.
     """
@@ -54,6 +56,7 @@ class Family(Part, ABC):
     centre: float = 0.0
     unit: float = 1.0
     stretch: float = 1.0
+    usual_weight: float | None = None
     noise: Noise | None = None
 
     has_latents: ClassVar[bool] = False
@@ -117,6 +120,20 @@ class Family(Part, ABC):
     def bounds(self, train: Ratings) -> Scale:
         """Return the `Ratings.bounds` of the training ratings, less what it cannot give."""
         return train.bounds if self.support is None else tuple(self.support[[0, -1]].tolist())
+
+    def weight_of(self, columns: Symbols) -> Any:
+        """Return what some pairs' own weights multiply a noise's precision by.
+
+        Without a noise, they multiply the log-likelihood.
+        """
+        if self.usual_weight is None or "weight" not in columns:
+            return 1.0
+        return columns["weight"] / self.usual_weight if self.noise else columns["weight"]
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """Those of `Pairs.columns` that it reads, where they are given."""
+        return () if self.usual_weight is None else ("weight",)
 
     def impossible(self, values: np.ndarray) -> np.ndarray:
         """Return those of these values that no score can give."""

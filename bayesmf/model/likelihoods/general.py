@@ -170,6 +170,10 @@ class General(Family):
     def declare(self, model: Any, scores: Any, **observed: Any) -> None:
         rating = self.distribution(scores, **_registered(model, self.parameter_priors()))
         model.register_rv(rating, "rating", **observed)
+        if self.columns:
+            pm.Potential(
+                "repeats", (model["rating_weight"] - 1) * pm.logp(rating, observed["observed"])
+            )
 
     def start(self) -> State:
         return dict(zip(self.parameters, map(np.array, self.initial), strict=True))
@@ -184,7 +188,8 @@ class General(Family):
         # In single precision, the log-likelihood of a large count would be mostly rounding.
         scores, parameters = np.asarray(scores, float), self._parameters(state)
         value, gradient, curvature = self.derivatives(working.target, scores, **parameters)
-        return Expansion(value, gradient, np.maximum(curvature, 1e-8 / self.score_sd**2))
+        each = value, gradient, np.maximum(curvature, 1e-8 / self.score_sd**2)
+        return Expansion(*(x * weight if self.columns else x for x in each))
 
     def predictive(self, state: State, scores: np.ndarray, weight: Any) -> Predictive:
         return GeneralPredictive(self, np.asarray(scores, float), self._parameters(state))
@@ -240,21 +245,29 @@ class General(Family):
         scores = np.asarray(scores, float)
         # Two points average over a score's uncertainty, without which a point fit sees no noise.
         nodes = [scores + x * np.sqrt(variance) for x in (-1, 1)] if np.any(variance) else [scores]
-        return partial(self._total, ratings, nodes, np.unique_counts(ratings))
+        values, counts = np.unique_counts(ratings)
+        if np.ndim(weight):
+            counts = np.bincount(values.searchsorted(ratings), weight)
+        return partial(self._total, ratings, weight, nodes, values, counts)
 
     def _total(
-        self, ratings: np.ndarray, nodes: list[Any], distinct: Any, parameters: State
+        self,
+        ratings: Any,
+        weight: Any,
+        nodes: list[Any],
+        values: Any,
+        counts: Any,
+        parameters: State,
     ) -> float:
         """The terms that `derivatives` leaves out are worked out once for each distinct rating."""
-        values, centre = distinct.values, np.full(len(distinct.values), self.centre)
+        centre = np.full(len(values), self.centre)
         with np.errstate(all="ignore"):
             rest = self._logp(self.frozen(centre, **parameters), values)
             rest -= self.derivatives(values, centre, **parameters).value
-            total = np.mean([self.derivatives(ratings, x, **parameters).value.sum() for x in nodes])
+            each = (self.derivatives(ratings, x, **parameters).value for x in nodes)
+            total = np.mean([np.sum(weight * x) for x in each])
         return float(
-            np.nan_to_num(
-                total + distinct.counts @ np.nan_to_num(rest, posinf=0, neginf=0), nan=-np.inf
-            )
+            np.nan_to_num(total + counts @ np.nan_to_num(rest, posinf=0, neginf=0), nan=-np.inf)
         )
 
     def update(

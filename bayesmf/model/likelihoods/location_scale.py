@@ -8,7 +8,8 @@ import numpy as np
 from scipy.special import expit, logit, ndtr, ndtri
 
 from bayesmf.data import Ratings
-from bayesmf.data.levels import rating_levels, some
+from bayesmf.data.levels import rating_levels
+from bayesmf.data.shapes import some
 from bayesmf.model.blocks import SIDES, Hyperprior
 from bayesmf.model.conditionals import Expansion
 from bayesmf.model.likelihoods.base import Family, Working
@@ -163,7 +164,8 @@ class LocationScale(Family):
         return {"sigma": state["noise_precision"] ** -0.5}
 
     def declare(self, model: Any, scores: Any, **observed: Any) -> None:
-        sd = model["sigma"] * noise_weight(model, model["user_index"], model["item_index"]) ** -0.5
+        weight = noise_weight(model, model["user_index"], model["item_index"])
+        sd = model["sigma"] * (weight * model["rating_weight"] if self.columns else weight) ** -0.5
         self.observe(model, self.link.within(model)(scores), sd, **observed)
 
     def location_and_sd(self, state: State, scores: Any, weight: Any) -> tuple[Any, Any]:

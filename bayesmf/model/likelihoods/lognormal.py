@@ -5,10 +5,11 @@ from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
-from scipy.special import ndtr, ndtri
+from scipy.special import ndtr
 
 from bayesmf.data import Ratings
 from bayesmf.data.levels import ANY_SCALE, Scale, boundaries, nearest
+from bayesmf.data.shapes import shifted_lognormal
 from bayesmf.errors import DataError
 from bayesmf.model.likelihoods.base import Working
 from bayesmf.model.likelihoods.location_scale import LocationScale, beyond_ends
@@ -87,7 +88,7 @@ class LogNormal(LocationScale):
         logs = np.log(values + shift)
         mean, sd = logs.mean(), logs.std()
         if piled := bool(low == ratings.bounds[0] and np.mean(values == low) >= _PILED):
-            shift, mean, sd = _straightest(values, shift * np.geomspace(0.1, 100, 31))
+            shift, mean, sd = shifted_lognormal(values)
         slope = float(ratings._sd / sd)
         intercept = float(ratings._mean - slope * mean)
         tail = float(np.quantile(values[values > low], TAIL_QUANTILE))
@@ -149,19 +150,6 @@ class LogNormal(LocationScale):
     def around(self, state: State, location: np.ndarray, sd: np.ndarray) -> Predictive:
         mean = (np.asarray(location, float) - self.intercept) / self.slope
         return LogNormalPredictive(NormalPredictive(mean, np.asarray(sd, float) / self.slope), self)
-
-
-def _straightest(values: np.ndarray, shifts: np.ndarray) -> tuple[float, float, float]:
-    """Return the shift whose normal Q-Q plot is straightest above the pile, and its mean and sd."""
-    pile = np.mean(values == values.min())
-    shares = pile + (1 - pile) * (np.arange(200) + 0.5) / 200
-    logs, scores = np.log(np.quantile(values, shares) + shifts[:, None]), ndtri(shares)
-    if not np.ptp(logs[0]):  # all the others are equal
-        logs = np.log(values + shifts[0])
-        return float(shifts[0]), float(logs.mean()), float(logs.std())
-    best = np.argmax(np.corrcoef(scores, logs)[0, 1:])
-    sd, mean = np.polyfit(scores, logs[best], 1)
-    return float(shifts[best]), float(mean), float(sd)
 
 
 @dataclass(frozen=True)
