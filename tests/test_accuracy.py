@@ -3,6 +3,7 @@
 import pytest
 
 import bayesmf as bmf
+from bayesmf.evaluation import inside
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::bayesmf.FitWarning")]
 
@@ -43,4 +44,4 @@ def test_posteriors(u1):
     score = fit.score(u1[1])
     assert fit.diagnose().ok, fit.diagnose()
     assert score["rmse"] <= 0.880
-    assert 0.87 <= score["coverage"] <= 0.91
+    assert 0.87 <= inside(fit._record, u1[1], [0.89]).mean() <= 0.91

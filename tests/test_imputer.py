@@ -1,6 +1,7 @@
 """`Imputer` fills tables, keeps what it was given, and works where scikit-learn's would."""
 
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -117,6 +118,27 @@ def test_a_columns_map_is_undone_by_its_intervals_and_takes_a_new_record(name):
     assert expected == pytest.approx(values.mean(), abs=0.08 * values.std())
 
 
+@pytest.mark.parametrize(
+    ("values", "low", "high"),
+    [
+        (stats.logistic.cdf(2 + 1.5 * Z[0]), 0, 1),
+        (-np.exp(Z[0]), -99, 0),
+        (Z[0] + 90 * (Z[1] > 0), -5, 95),
+    ],
+    ids=["proportions", "negative", "clusters"],
+)
+def test_a_column_that_no_formula_fits_keeps_its_shape(values, low, high):
+    drawn = Marginal.of(values).value(Z[2])
+    assert low <= drawn.min() < drawn.max() <= high
+    assert stats.ks_2samp(drawn, values).pvalue > 0.05
+
+
+def test_a_new_value_between_levels_or_beyond_them_keeps_its_order():
+    low, high = Marginal.of(WHOLE["mark"].to_numpy()).interval(np.array([0, 2.1, 2.5, 2.9, 8]))
+    np.testing.assert_array_equal(low, high)
+    assert np.all(np.diff(low) > 0)
+
+
 def test_the_result_is_of_the_kind_that_was_given(imputer):
     expected = imputer.transform(NEW).to_numpy()
     array = NEW.to_numpy(np.float32)
@@ -204,3 +226,7 @@ def test_the_command_fills_a_file_and_copies_its_labels(tmp_path, brief, capsys)
         main(["impute", source, "--missing", "-99", "--keep", "town", "-n", "3", "--out", out]) == 0
     )
     assert pd.read_csv(out).groupby("imputation")["mark"].min().tolist() == [1, 1, 1]
+    Path(source).write_text("self,b\n1.5,True\n,\n2.5,False\n\n3.1,\n4.2,True\n,\n")
+    assert main(["impute", source, "--out", out]) == 0
+    assert pd.read_csv(out).notna().sum().tolist() == [4, 4]
+    assert "line 2 is followed by a blank row" in capsys.readouterr().err

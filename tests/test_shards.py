@@ -42,7 +42,7 @@ MODELS = {
     "constrained": bmf.ConstrainedPMF(rank=3),
     "full": bmf.AdaptivePMF(rank=17, prior="full", likelihood="student"),
     "mixture": bmf.AdaptivePMF(rank=3, prior="mixture", biases=False, likelihood="lognormal"),
-    "hierarchical": bmf.HierarchicalPMF(rank=3),
+    "hierarchical": bmf.HierarchicalPMF(rank=3, likelihood="normal"),
     "ordinal": bmf.HierarchicalPMF(rank=3, likelihood="ordinal", noise="shared"),
 }
 
@@ -180,7 +180,10 @@ def test_a_point_fits_objective_counts_withheld_pairs(sharded):
 @pytest.mark.filterwarnings("ignore::bayesmf.FitWarning")
 @pytest.mark.parametrize(
     "model",
-    [bmf.HierarchicalPMF(rank=2), bmf.AdaptivePMF(rank=2, likelihood="poisson")],
+    [
+        bmf.HierarchicalPMF(rank=2, likelihood="normal"),
+        bmf.AdaptivePMF(rank=2, likelihood="poisson"),
+    ],
     ids=["hierarchical", "poisson"],
 )
 def test_a_point_fit_takes_the_local_ones_steps(sharded, model, monkeypatch):

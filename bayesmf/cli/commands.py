@@ -440,10 +440,12 @@ def impute(args: Namespace) -> None:
     gaps = frame.iloc[:, numeric]
     imputer = bmf.Imputer(**given(args, "seed", "progress")).fit(gaps)
     if args.n is None:
-        emit(frame.assign(**imputer.transform(gaps)), args)
+        filled = imputer.transform(gaps)
     else:
-        tables = enumerate(imputer.sample(gaps, **given(args, "n", "seed")), 1)
-        emit(pd.concat(frame.assign(**x, imputation=k) for k, x in tables), args)
+        tables = dict(enumerate(imputer.sample(gaps, **given(args, "n", "seed")), 1))
+        filled = pd.concat(tables, names=["imputation"]).reset_index("imputation")
+    filled = filled.join(frame.drop(columns=gaps.columns))
+    emit(filled[[*frame, *["imputation"] * bool(args.n)]], args)
     kept = ", ".join(map(repr, frame.columns.difference(gaps.columns, sort=False)))
     say(f"filled {gaps.isna().sum().sum():,} gaps" + f", and copied {kept} as it is" * bool(kept))
 

@@ -179,7 +179,8 @@ def weight_column(table: Table) -> np.ndarray:
 
 def numbers_or_gaps(table: Table, role: str, cure: str) -> np.ndarray:
     """Return a column as floats, with NaN for a gap. Any other text is refused."""
-    values = _numbers(table, role)
+    flags = as_text(table.columns[role]).str.lower().map({"true": 1.0, "false": 0.0})
+    values = np.where(flags.isna(), _numbers(table, role), flags)
     if (word := np.isnan(values) & ~as_text(table.columns[role]).map(is_gap).to_numpy(bool)).any():
         table.refuse(role, word, "{} is not a number", cure)
     return values

@@ -41,20 +41,21 @@ def _levels(seen: np.ndarray, count: int) -> np.ndarray | None:
 def bounds_of(values: np.ndarray, scale: Scale) -> Scale | None:
     """Return what a rating cannot pass, given only the range seen, or None if that is the range.
 
-    Levels end where they are seen to, and so do values that pile up at an end. Counts, amounts and
-    positive values that crowd up to zero end there. Any other extreme is only the record so far.
+    A few levels end where they are seen to, and so do values that pile up there. Counts, amounts
+    and positive values that crowd up to zero end at that. Any other extreme is only a record.
     """
     values = some(values)
     seen, counts = np.unique_counts(np.r_[values, scale])
-    is_count = are_counts(values)
-    if _levels(seen, len(values)) is not None and not is_count:
+    is_count, levels = are_counts(values), _levels(seen, len(values))
+    if levels is not None and len(levels) <= FEW_LEVELS and not is_count:
         return None
-    least = max(3, len(values) / 100)
-    piled = [counts[end] > max(least, 2 * counts[inner]) for end, inner in ((0, 1), (-1, -2))]
+    least, times = max(3, len(values) / 100), 2 * (levels is None)
+    piled = [counts[end] > max(least, times * counts[inner]) for end, inner in ((0, 1), (-1, -2))]
     crowds_zero = np.sum(values < values.std() / 10) > least
     from_zero = scale[0] >= 0 and (is_count or crowds_zero or is_skewed(values))
     low = scale[0] if piled[0] and not is_count else 0.0 if from_zero else ANY_SCALE[0]
-    return low, scale[1] if piled[1] else ANY_SCALE[1]
+    bounds = low, scale[1] if piled[1] else ANY_SCALE[1]
+    return None if bounds == scale else bounds
 
 
 def in_words(low: float, high: float) -> str:

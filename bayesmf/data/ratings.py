@@ -23,7 +23,7 @@ from bayesmf.data.table import (
     to_pandas,
 )
 from bayesmf.distributed import Parts, cluster, fields, joined, refuse
-from bayesmf.errors import DataError
+from bayesmf.errors import DataError, DataWarning, warn
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -197,6 +197,8 @@ class Ratings(splits.RatingArrays):
         if weight is not None:
             if np.shape(weight) != np.shape(matrix):
                 raise DataError(f"weight must have the matrix's shape, {np.shape(matrix)}.")
+            if isinstance(weight, pd.DataFrame) and isinstance(matrix, pd.DataFrame):
+                weight = weight.reindex_like(matrix)
             table = table.assign(weight=pd.Series(np.asarray(weight)[at]))
         return cls._checked(checks.without(table, missing), scale, "error")
 
@@ -489,6 +491,9 @@ def as_ratings(data: Any, *, scale: Scale | None = None, context: Collection[str
     if not isinstance(data, Ratings):
         try:
             frame = to_pandas(data, "(user, item, rating)")
+            if scale is None and "weight" in frame:
+                cure = "To weigh the ratings, pass Ratings.from_frame(table, weight='weight')."
+                warn("The table's column 'weight' is not used.", DataWarning, cure)
             present = [name for name in context if name in frame]
             return Ratings.from_frame(frame, scale=scale, context=present)
         except DataError as error:

@@ -21,7 +21,7 @@ def are_counts(values: np.ndarray) -> bool:
     is_whole = low >= 0 and high >= 3 and np.all(values == values.round())
     is_record = np.sum(values == high) <= max(1, _RARE * len(values))
     is_wide = (low == 0 and len(values) >= 5 * FEW_LEVELS) or high - low >= FEW_LEVELS
-    return bool(is_whole and is_record and is_wide and values.mean() < (low + high) / 2)
+    return bool(is_whole and is_record and is_wide and moment(values, 3) > SKEWED / 3)
 
 
 def is_skewed(values: np.ndarray) -> bool:

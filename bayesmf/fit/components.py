@@ -81,18 +81,18 @@ class _Factors:
 
     @cached_property
     def principal(self) -> tuple[np.ndarray, np.ndarray]:
-        """The mean covariance's leading loadings, and the variance that each adds to a rating."""
+        """The mean covariance's leading loadings, and its diagonal."""
         draws = np.unique(np.linspace(0, self.predictor.draws - 1, _REFERENCE_DRAWS).astype(int))
         wide = np.hstack([self.of_items(x) for x in draws], dtype=np.float32) / len(draws) ** 0.5
         root, rng = np.sqrt(self.weights), np.random.default_rng(0)
-        _, sizes, right = leading_directions(
+        _, _, right = leading_directions(
             lambda x: root * (wide @ x.astype(np.float32)),
             lambda x: (wide.T @ (root * x).astype(np.float32)).astype(float),
             (wide.shape[0], wide.shape[1]),
             self.root.shape[-1],
             rng,
         )
-        return wide @ right, sizes**2
+        return wide @ right, np.vecdot(wide, wide)[:, None]
 
     @cached_property
     def supported(self) -> int:
@@ -100,17 +100,20 @@ class _Factors:
 
     @cached_property
     def strengths(self) -> np.ndarray:
-        """How far each principal factor stands out from the noise and from the factors after it.
+        """How far each principal factor stands out from the noise, beyond what is one item's own.
 
         Of ``N`` ratings in an ``m`` by ``n`` matrix, one is lost in noise of variance ``s`` unless
         its own is above ``s sqrt(m n) / N`` (Baik, Ben Arous and Peche, 2005).
         """
-        variances, size = self.principal[1], self.counts["item"].sum()
+        squares, diagonal = self.weights * self.principal[0] ** 2, self.weights * self.principal[1]
+        variances, size = squares.sum(0), self.counts["item"].sum()
+        shares = squares / variances
+        # What earlier factors leave of an item's variance, allowing for the part that they took.
+        left, room = (x + y - y.cumsum(1) for x, y in ((diagonal, squares), (1, shares)))
+        own = np.sum(shares * left / np.maximum(room, 1e-6), axis=0)
         users, items = (size**2 / np.sum(np.square(x, dtype=float)) for x in self.counts.values())
-        later = np.maximum(self.variances.sum(1).mean() - variances.cumsum(), 0)
-        level = later / np.maximum(items - 1 - np.arange(len(variances)), 1)
-        least = (self.noise.mean() + later) * np.sqrt(users * items) / size
-        return (variances - level) / least
+        later = np.maximum(diagonal.sum() - variances.cumsum(), 0)
+        return (variances - own) / ((self.noise.mean() + later) * np.sqrt(users * items) / size)
 
     def reference(self, count: int) -> np.ndarray:
         """Return so many rotated loadings, the largest first, and each mostly positive."""
@@ -175,7 +178,7 @@ def shares(record: Record, ci_prob: float | None) -> pd.DataFrame:
 def loadings(record: Record, side: str, count: int | None) -> xr.DataArray:
     options.choice("side", side, SIDES)
     factors, ids = _Factors.of(record), getattr(record.train, f"{side}s")
-    most, draws = len(factors.principal[1]), factors.predictor.draws
+    most, draws = factors.principal[0].shape[1], factors.predictor.draws
     if not most or (count is None and not factors.supported):
         cure = "Pass {factors} to see the strongest all the same." * bool(most)
         raise DataError("These ratings support no factor beyond the averages.", cure)

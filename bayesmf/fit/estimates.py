@@ -135,6 +135,9 @@ def over_predictive(
 ) -> Columns:
     """Call ``summarise`` with each block's distribution and positions, and join the columns."""
     predictor, units = record.predictor, record.units
+    if units is not None and record.train.weights is not None and "weight" in pairs.columns:
+        weights = pairs.columns["weight"] / units.at(pairs.items).usual_weight
+        pairs = replace(pairs, columns={**pairs.columns, "weight": weights})
 
     def summary(predictive: Predictive, at: np.ndarray) -> Columns:
         own = predictive if units is None else InUnits(predictive, units.at(pairs.items[at]))

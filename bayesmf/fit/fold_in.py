@@ -197,7 +197,9 @@ def new_entries(
         items = ratings.items[np.r_[ratings.item_index, ratings.withheld_item_index]]
         values = np.r_[ratings.values, np.full(len(users) - len(ratings), np.nan)]
         parts.append(pd.DataFrame({"user": users, "item": items, "rating": values}))
-        columns = _context(train, given) | _times(record, ratings) | _weights(train, given, ratings)
+        columns = (
+            _context(train, given) | _times(record, ratings) | _weights(record, given, ratings)
+        )
     if withheld is not None:
         parts.append(as_pairs(withheld).assign(rating=np.nan))
     new = parts[0]
@@ -273,8 +275,8 @@ def _check_numbering(train: Ratings, new: Ratings) -> None:
             )
 
 
-def _weights(train: Ratings, given: Any, ratings: Ratings) -> dict[str, np.ndarray]:
-    if train.weights is None:
+def _weights(record: Record, given: Any, ratings: Ratings) -> dict[str, np.ndarray]:
+    if (train := record.train).weights is None:
         if ratings.weights is not None:
             raise DataError(
                 "The new ratings have weights, and the fit's have none. Give both some."
@@ -282,9 +284,11 @@ def _weights(train: Ratings, given: Any, ratings: Ratings) -> dict[str, np.ndarr
         return {}
     if "weight" not in (table := pair_table(given, ["weight"])):
         warn(
-            "The new ratings have no weight, so each takes the training ratings' median.",
+            "The new ratings have no column 'weight', so each takes the median one.",
             DataWarning,
         )
+        if record.units is not None:
+            return {"weight": record.units.at(Pairs.locate(train, ratings).items).usual_weight}
         return {"weight": np.full(len(ratings), train._usual_weight)}
     return {"weight": weights_in(table)}
 

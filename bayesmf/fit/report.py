@@ -103,7 +103,7 @@ def _by_row(quantities: xr.Dataset) -> dict[str, xr.DataArray]:
 
 def noise_sd(predictor: FactorPredictor, pairs: Pairs) -> np.ndarray:
     """Return its root mean square over the pairs, since rows' weights trade against ``sigma``."""
-    pairs = pairs[:: 1 + len(pairs) // (5 * _SUMMARY_PAIRS)]
+    pairs = replace(pairs[:: 1 + len(pairs) // (5 * _SUMMARY_PAIRS)], columns={})  # no own weights
     weight = predictor.pair_weight(pairs)
     return predictor.values["sigma"] * np.sqrt(np.mean(1 / weight, axis=1))
 

@@ -39,7 +39,8 @@ class Imputer:
     Attributes
     ----------
     likelihoods_ : Series
-        Each column's: ``"binary"``, ``"ordinal"``, ``"count"``, ``"amount"`` or ``"normal"``.
+        Each column's: ``"binary"``, ``"ordinal"``, ``"count"``, ``"amount"``, ``"normal"`` or
+        ``"empirical"``.
     n_features_in_, feature_names_in_
         As in scikit-learn.
 

@@ -33,6 +33,7 @@ from bayesmf.inference.start import resumed
 from bayesmf.inference.training import Outcome, explain
 from bayesmf.kernels.groups import group
 from bayesmf.model.model import Model
+from bayesmf.model.priors.base import Prior
 from bayesmf.runtime import options
 from bayesmf.runtime.progress import fitting
 from bayesmf.runtime.threads import blocks
@@ -271,7 +272,7 @@ def sample(
     run = run_digest(train, repr(selected.preset), seed, *call)
     if earlier := file and file.earlier(run, given.likelihood):
         plan = Plan.of(earlier, plan.progress)
-    whole = selected.preset._model(selected.train)
+    whole = _model_in(earlier or None, selected.preset, selected.train)
     return _sampled(selected, whole, plan, rng, sampler, run, file, last=last, earlier=earlier)
 
 
@@ -299,15 +300,19 @@ def resume(
     return _sampled(selected, model, plan, rng, "gibbs", facts["run"], file, earlier=record)
 
 
-def _model_in(record: Record, preset: Any, train: Ratings) -> Model:
-    """Return a fit's model on its ratings. Formats 1 and 2 kept only its preset and its data."""
-    assert record.factor_model is not None
-    if any(prior.kind != "unstated" for prior in record.factor_model.model.priors):
-        return record.factor_model.model.on(train)
-    data = record.groups.get("constant_data", xr.Dataset())
-    return preset._model(train).after_set_data(
-        {str(name): x.to_numpy()[()] for name, x in data.items()}
-    )
+def _model_in(record: Record | None, preset: Any, train: Ratings) -> Model:
+    """Return any fit's model on its ratings. Formats 1 and 2 left the priors to their preset."""
+    if record is None or record.factor_model is None:
+        return preset._model(train)
+    saved = record.factor_model.model
+    if any(prior.kind != "unstated" for prior in saved.priors):
+        return saved.on(train)
+    model, data = preset._model(train), record.groups.get("constant_data", xr.Dataset())
+    noise = replace(model.likelihood.noise, least_shape=1.5)
+    sized = {"sd": model.likelihood.sd, "centre": model.likelihood.centre, "noise": noise}
+    model = replace(model, likelihood=replace(saved.likelihood, **sized))
+    model = model.mapped(lambda x: replace(x, mean_weight=2.0) if isinstance(x, Prior) else x)
+    return model.after_set_data({str(name): x.to_numpy()[()] for name, x in data.items()})
 
 
 def _sampled(

@@ -19,9 +19,9 @@ from bayesmf.model.shards import ByUser
 
 type Adapt = Literal["marginal", "joint"] | None
 
-LEAST_VARIANCE = 0.5
-"""The share of its expected variance that a factor keeps in a marginal fit. The bound understates
-a weak factor's worth, and a prior that had closed in on one would never let it grow again."""
+LEAST_SHARE = 0.1
+"""In a marginal fit the factors' priors keep at least this share of the noise's variance between
+them. The bound understates a weak factor, and a prior that closed in would never let it grow."""
 
 
 class Geometry(NamedTuple):
@@ -118,10 +118,14 @@ def update_priors(model: Model, state: State, geometry: Geometry) -> State:
         rows = prior.rows(state) - prior.mean_term(state)
         variances = prior.variances(geometry.variances)
         new |= prior.update(state, prior.statistics(state, rows, variances, None), None)
-    for prior in (model.priors_of(side)[0] for side in model.sides if geometry.penalty):
-        if prior.is_scalable:
-            most = 1 / (LEAST_VARIANCE * prior.block.hyperprior.sd**2)
-            new[prior.key("precision")] = np.minimum(new[prior.key("precision")], most)
+    priors = [model.priors_of(side)[0] for side in model.sides]
+    if geometry.penalty and all(x.is_scalable for x in priors):
+        names = [x.key("precision") for x in priors]
+        of_noise = 1 / np.mean(model.likelihood.precision(state)) / model.score.rank
+        expected = np.prod([x.block.hyperprior.sd**2 for x in priors])
+        least = min(LEAST_SHARE * of_noise, expected / 4)
+        room = np.minimum(1 / np.sqrt(least * new[names[0]] * new[names[1]]), 1)
+        new |= {name: room * new[name] for name in names}
     return new
 
 

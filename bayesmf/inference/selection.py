@@ -56,16 +56,11 @@ def shortlist(train: Ratings, allowed: Container[str], *, posterior: bool) -> tu
     is_amount, at_a_bound = are_amounts(own), np.isin(values, train.bounds).mean()
     cases: list[tuple[Any, list[str], str]] = []
     if is_on_levels and levels is not None:
+        # On 0 and 1 the ordinal learns its own scale, and so predicts better than the Bernoulli.
         # An uneven scale may have levels that nobody has used yet, which an ordinal fit refuses.
         usual = "ordinal" if np.allclose(np.diff(levels), levels[1] - levels[0]) else "censored"
-        cases += [
-            (
-                levels.tolist() == [0, 1] and posterior,
-                ["bernoulli", "ordinal"],
-                "the ratings are 0 or 1",
-            ),
-            (True, [usual if posterior else "normal"], f"the ratings are on {len(levels)} levels"),
-        ]
+        fact = f"the ratings are on {len(levels)} levels"
+        cases.append((True, [usual if posterior else "normal"], fact))
     is_count = are_counts(values) and np.all(train._distinct_values % 1 == 0)
     cases += [
         (
@@ -84,7 +79,7 @@ def shortlist(train: Ratings, allowed: Container[str], *, posterior: bool) -> tu
             f"{at_a_bound:.0%} of the ratings are at a limit",
         ),
         (moment(values, 4) - 3 > WILD, ["student", "normal"], "the ratings have heavy tails"),
-        (True, ["normal"], "the ratings have neither heavy tails nor a pile at an end"),
+        (True, ["normal"], "the ratings have neither heavy tails nor a common limit"),
     ]
     return next((names, fact) for applies, names, fact in cases if applies and names[0] in allowed)
 

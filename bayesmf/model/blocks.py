@@ -240,10 +240,14 @@ class Block(Part):
         """Return a precision for each column to start from.
 
         An optimiser needs them ``tapered``, with most room for the first: equal shares starve every
-        factor at a high rank. A sampler needs them equal, being slow to revive a small factor.
+        factor at a high rank, as do narrow ones. A sampler needs them equal, being slow to revive
+        a small factor.
         """
         shares = 1 / np.arange(2, self.width + 2) if tapered else np.ones(self.width)
-        return np.sqrt(np.mean(shares**2)) / shares / self.hyperprior.sd**2
+        variance = self.hyperprior.sd**2 * (
+            self.hyperprior.inflation if tapered and self.column_dims else 1
+        )
+        return np.sqrt(np.mean(shares**2)) / shares / variance
 
     def rows(self, values: Any) -> Any:
         """View an array or tensor shaped like this variable as a matrix."""

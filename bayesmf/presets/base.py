@@ -92,7 +92,8 @@ class Sizes:
         return Hyperprior("noise", size * (1 if is_seen else self.likelihood.stretch), strength)
 
     def factors(self, side: Side) -> Block:
-        size, strength = self.priors._held("interaction_sd", 0.55 * self.sd)
+        usual = 0.55 if self.are_learned else 0.2**0.5
+        size, strength = self.priors._held("interaction_sd", usual * self.sd)
         sd = ((size / self.unit) ** 2 / self.rank) ** 0.25
         if self.are_learned:  # many variances add up to their mean, which is above their median
             sd /= Hyperprior("", strength=strength).inflation ** 0.5

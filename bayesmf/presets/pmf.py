@@ -323,8 +323,10 @@ class HierarchicalPMF(BayesianModel):
         return self.noise != "shared"
 
     def _priors(self, user: Side, sizes: Sizes) -> list[Prior]:
-        blocks = (
-            block(side) for side in (user, user.other) for block in (sizes.factors, sizes.bias)
-        )
-        # The row's own part and its history's part share the variance expected of it.
-        return [Activity(x.scaled(0.5**0.5)).with_mean(History(0.5), Diagonal) for x in blocks]
+        priors: list[Prior] = []
+        for side in (user, user.other):
+            # A row's own part and its history's share the variance, less what all histories share.
+            overlap = np.average(side.other.counts, weights=side.other.counts) / side.size
+            blocks = (x(side).scaled((2 - overlap) ** -0.5) for x in (sizes.factors, sizes.bias))
+            priors += [Activity(x).with_mean(History(0.5), Diagonal) for x in blocks]
+        return priors

@@ -63,10 +63,10 @@ def test_a_posterior_that_loses_says_so():
 
 
 def test_the_cure_that_the_warning_names_works():
-    with pytest.warns(bmf.FitWarning, match=r'HierarchicalPMF\(likelihood="auto"\).sample'):
+    with pytest.warns(bmf.FitWarning, match=r"HierarchicalPMF\(\).sample"):
         fit = bmf.PMF(lambda_user=0.002, lambda_item=0.002).fit(TRAIN, tol=0.1)
     assert excess(fit, TEST) > 0.01
-    cured = bmf.HierarchicalPMF(rank=5, likelihood="auto").sample(TRAIN, draws=50, tune=50)
+    cured = bmf.HierarchicalPMF(rank=5).sample(TRAIN, draws=50, tune=50)
     assert excess(cured, TEST) < 0
 
 
@@ -117,7 +117,7 @@ def test_a_recommender_passes_on_its_rating_models_verdict():
 def test_rightly_having_no_factors_is_said_calmly(model):
     fit = model.fit(PLAIN)
     assert (fit.status, fit.diagnose().ok) == ("converged", True)
-    assert fit.diagnose().message.endswith("since it found no tastes beyond the averages.")
+    assert "since it found no tastes beyond the averages." in fit.diagnose().message
     assert excess(fit, PLAIN_TEST) < 0.01
 
 

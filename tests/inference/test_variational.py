@@ -34,15 +34,15 @@ def elbo(s):
     total = expected_normal(
         4 * (Y - score[AT]), 16 * variance[AT], np.full(len(Y), s["noise_precision"])
     )
-    total += gamma(s["noise_precision"], 0.8 * TRAIN.values.std())
+    total += gamma(s["noise_precision"], 0.55 * TRAIN.values.std())
     total += stats.norm.logpdf(s["offset"], Y.mean(), Y.std())
     for name in (f"{side}_{block}" for side in ("user", "item") for block in ("factors", "bias")):
         precision, mean = s[f"{name}_precision"], s.get(f"{name}_mean", 0)
-        sd = (0.1 * Y.var()) ** 0.25 if "factors" in name else 0.4 * Y.std()
+        sd = (0.55**2 / 8 * Y.var()) ** 0.25 if "factors" in name else 0.4 * Y.std()
         total += expected_normal(s[name] - mean, s[f"{name}_variance"], precision + 0 * s[name])
         total += np.log(s[f"{name}_variance"]).sum() / 2 + gamma(precision, sd)
         if "factors" in name:
-            total += expected_normal(mean, 0, 2 * precision)
+            total += expected_normal(mean, 0, 20 * precision)
     return total
 
 

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import pandas as pd
 import pytest
-from scipy.special import expit, ndtr
+from scipy.special import ndtr
 from scipy.stats import nbinom, norm, poisson
 
 import bayesmf as bmf
@@ -44,7 +44,6 @@ KINDS = {
     "negative_binomial": ratings(
         lambda score, noise: nbinom.ppf(ndtr(noise), 1, 1 / (1 + np.exp(2 + score / 2)))
     ),
-    "bernoulli": ratings(lambda score, noise: 1.0 * (ndtr(noise) < expit(score))),
 }
 EVERY = set(families())
 
@@ -183,8 +182,8 @@ def test_only_what_the_model_and_the_ratings_allow_is_tried():
     uneven = replace(STARS, values=STARS.values**2.5, scale=(1, 5**2.5))
     assert shortlist(uneven, EVERY, posterior=True)[0] == ["censored"]
     assert (
-        driver.select(replace(AUTO, noise="shared"), KINDS["bernoulli"]).preset.likelihood
-        == "ordinal"
+        driver.select(replace(AUTO, noise="shared"), KINDS["poisson"]).preset.likelihood
+        == "lognormal"
     )
 
 

@@ -32,6 +32,8 @@ def of(values, **options):
         (RNG.normal(50, 5, 2000).round(1), (NONE, HIGH)),
         (RNG.normal(50, 5, 2000).clip(max=55), (NONE, 55)),
         (RNG.normal(50, 5, 2000).clip(45), (45, HIGH)),
+        (RNG.normal(20, 4, 2000).round(), (NONE, HIGH)),
+        (RNG.integers(0, 21, 2000), (0, 20)),
         (RNG.poisson(2, 2000), (0, HIGH)),
         (RNG.negative_binomial(0.2, 0.01, 2000), (0, HIGH)),
         (RNG.lognormal(3, 2, 2000), (0, HIGH)),

@@ -171,7 +171,8 @@ def test_a_saved_fit_opens_whole(name, train, test, tmp_path):
     assert (loaded.status, repr(loaded)) == (fit.status, repr(fit))
     assert xr.load_dataset(tmp_path / "model.nc").attrs["format_version"] == 3
     # It can be fitted again.
-    assert loaded.model == MODELS[name]
+    assert loaded.model == fit.model
+    assert fit.model == MODELS[name] or MODELS[name].likelihood == "auto"
     pd.testing.assert_frame_equal(loaded.ratings.to_frame(), train)
 
 

@@ -92,7 +92,7 @@ def test_a_distribution_keeps_its_own_bounds():
     ten = bmf.Likelihood(lambda score: pm.Binomial.dist(10, logit_p=score))
     table = planted("poisson")[0].to_frame().eval("rating = rating.clip(0, 10)")
     train = bmf.Ratings.from_frame(table)
-    assert bmf.PMF(likelihood=ten)._family(train).bounds(train.scale) == (0, 10)
+    assert bmf.PMF(likelihood=ten)._family(train).bounds(train) == (0, 10)
     assert posterior("bernoulli")._record.bounds == (0, 1)
 
 

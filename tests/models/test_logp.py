@@ -52,21 +52,22 @@ def row_prior(model, s, name, spread, rated, seen, slope):
     if kind == "HierarchicalPMF":
         pairs = np.log(np.maximum(seen.sum(1), 1))
         a = column(pairs - pairs.mean())
+        rate = 2 * spread**2 / (2 - np.sum(rated.sum(0) ** 2) / rated.sum() / len(rated))
         return (
             normal(x, mean + own["slope"] * a + shift, tau * np.exp(own["power"] * a))
-            + sum(normal(own[term], 0, 2 * tau) for term in ("mean", "slope") if term in own)
+            + sum(normal(own[term], 0, 20 * tau) for term in ("mean", "slope") if term in own)
             + normal(own["power"], 0, 4)
             + normal(own["history"], 0, own["history_precision"])
-            + sum(gamma(own[term], 2, spread**2) for term in ("precision", "history_precision"))
+            + sum(gamma(own[term], 2, rate) for term in ("precision", "history_precision"))
         )
     if x.ndim == 2 and model.prior == "full":
         covariance = np.linalg.inv(tau)
         return (
             stats.multivariate_normal.logpdf(x, mean, covariance).sum()
-            + stats.multivariate_normal.logpdf(mean, cov=covariance / 2)
+            + stats.multivariate_normal.logpdf(mean, cov=covariance / 20)
             + stats.wishart.logpdf(tau, 4, np.eye(2) / (4 * spread**2))
         )
-    hyper = gamma(tau, 2, 2 * spread**2) + (normal(mean, 0, 2 * tau) if "mean" in own else 0)
+    hyper = gamma(tau, 2, 2 * spread**2) + (normal(mean, 0, 20 * tau) if "mean" in own else 0)
     if "share" in own:
         each = stats.norm.logpdf(x[:, None], mean, tau**-0.5).sum(2) + np.log(own["share"])
         return logsumexp(each, axis=1).sum() + stats.dirichlet.logpdf(own["share"], [2, 2]) + hyper
@@ -92,15 +93,20 @@ def without_noise(kind, ratings, score, s):
 
 def formula(case, s):
     model, ratings = MODELS[case], ratings_of(case).values
-    logistic = getattr(model, "link", "") == "logistic"
+    logistic, sd = getattr(model, "link", "") == "logistic", ratings.std()
     if "noise_precision" in s:
         slope = 4 * (Y.mean() * (1 - Y.mean()) if logistic else 1)
         centre = logit(Y.mean()) if logistic else Y.mean()
-        total = gamma(s["noise_precision"], 2, 2 * (0.8 * ratings.std()) ** 2)
+        if model.likelihood in ("ordinal", "censored"):  # the line of a Q-Q plot
+            cuts = np.array([1.5, 4.5] if model.likelihood == "ordinal" else [1.5, 2.5, 3.5, 4.5])
+            line = stats.linregress(stats.norm.ppf((ratings[:, None] < cuts).mean(0)), cuts)
+            sd, centre = line.slope, (line.intercept - 1) / 4
+        usual = 0.8 if isinstance(model, bmf.PMF) else 0.55
+        total = gamma(s["noise_precision"], 2, 2 * (usual * sd) ** 2)
     else:  # these are found by a search, which a test below holds to closed forms
         family, total = density(case).model.likelihood, 0
         slope, centre = family.unit, family.centre
-    spread, score = ratings.std() / slope, s["user_factors"] @ s["item_factors"].T
+    spread, score = sd / slope, s["user_factors"] @ s["item_factors"].T
     if "offset" in s:
         score += s["offset"] + s["user_bias"][:, None] + s["item_bias"]
         total += normal(s["offset"], centre, spread**-2)
@@ -112,12 +118,12 @@ def formula(case, s):
             total += normal(s[name], 0, tau) + gamma(tau, 2, 2 * sd**2)
     for side, rated, seen in (("user", RATED, SEEN), ("item", RATED.T, SEEN.T)):
         total += row_prior(
-            model, s, f"{side}_factors", (0.1 * spread**2) ** 0.25, rated, seen, slope
+            model, s, f"{side}_factors", (0.55**2 / 8 * spread**2) ** 0.25, rated, seen, slope
         )
         if "offset" in s:
             total += row_prior(model, s, f"{side}_bias", 0.4 * spread, rated, seen, slope)
         if (shape := s.get(f"{side}_noise_shape")) is not None:
-            total += stats.pareto.logpdf(shape, 1, scale=1.5) + gamma(
+            total += stats.pareto.logpdf(shape, 1, scale=3) + gamma(
                 s[f"{side}_noise_weight"], shape, shape
             )
     if "noise_precision" not in s:

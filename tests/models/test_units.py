@@ -102,3 +102,41 @@ def test_a_constant_column_stays_constant_and_one_with_no_value_takes_the_common
     fit = bmf.baselines.Biases().fit(bmf.Ratings.from_dense(SEEN.assign(one=7.0, none=np.nan)))
     np.testing.assert_allclose(fit.to_dense()[:, -2], 7, rtol=1e-6)
     assert np.isfinite(fit.to_dense()).all()
+
+
+Z = 0.8 * RNG.normal(size=(200, 1)) + 0.6 * RNG.normal(size=(200, 30))
+ODD = {
+    "capped percentages": np.c_[
+        (90 + 8 * Z[:, :4]).clip(0, 100), 7 + Z[:, 4] / 5, 0.5 + Z[:, 5] / 99
+    ],
+    "rare tests": np.where(RNG.random(Z.shape) < np.r_[[1] * 5, [0.025] * 25], 5 + Z, np.nan)
+    * np.resize(np.logspace(-2, 2, 5), 30),
+    "seven rows": [0.5, 17, 4000] * (1 + Z[:7, :3] / 10),
+    "a constant": np.c_[Z[:, :5], np.full(200, 2024)],
+    "narrow columns": np.c_[Z[:, :4], Z[:, 4:6] / 50],
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*lies apart")
+@pytest.mark.parametrize("name", ODD)
+def test_units_are_noticed_in_odd_tables(name):
+    assert Units.of(bmf.Ratings.from_dense(ODD[name])) is not None
+
+
+@pytest.mark.filterwarnings("ignore:.*lies apart")
+def test_wild_values_are_no_units():
+    assert Units.of(bmf.Ratings.from_dense(Z + RNG.standard_t(1, Z.shape) / 2)) is None
+
+
+def test_a_constant_column_adds_no_factor_and_its_changes_move_nothing():
+    fit = bmf.HierarchicalPMF().sample(bmf.Ratings.from_dense(SEEN.assign(one=1.0)), **SHORT)
+    assert fit.components()["supported"].sum() == 1
+    found = fit.fold_in([("new", "one", 2.0), ("new", 0, 0.5)]).predict([("new", 4)])
+    assert found["mean"].item() == pytest.approx(4500, abs=400)
+
+
+def test_errors_in_each_items_units_weigh_the_items_alike(posterior):
+    weights = pd.DataFrame(np.ones(SEEN.shape) / SPREAD**2).iloc[:, ::-1]
+    train = bmf.Ratings.from_dense(SEEN, weight=weights)
+    fit = bmf.HierarchicalPMF(rank=3).sample(train, **SHORT)
+    np.testing.assert_allclose(fit.predict(train)["sd"], posterior.predict(TRAIN)["sd"], rtol=0.01)

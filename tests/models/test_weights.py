@@ -100,7 +100,7 @@ def test_a_fold_in_and_an_update_weigh_their_ratings(posterior):
         later = posterior.fold_in(new.assign(weight=np.resize(weights, 20)))
         assert sign * later.predict(pairs)["mean"].mean() > 0.7
     np.testing.assert_array_equal(later.update(tune=2, draws=2).ratings.weights[-2:], [0.01, 25])
-    with pytest.warns(bmf.DataWarning, match="no weight"):
+    with pytest.warns(bmf.DataWarning, match="no column 'weight'"):
         posterior.fold_in(new)
     with pytest.raises(bmf.DataError, match="the fit's have none"):
         bmf.AdaptivePMF(rank=2).sample(PLAIN, draws=2, tune=2).fold_in(TEST)
@@ -118,6 +118,8 @@ def test_weights_are_read_checked_and_summed(tmp_path):
             bmf.Ratings.from_frame(rows.assign(n=[1, 1, bad])[1:], weight="n")
     with pytest.raises(bmf.DataError, match="cannot weigh"):
         bmf.baselines.RBM().fit(TRAIN)
+    with pytest.warns(bmf.DataWarning, match="'weight' is not used"):
+        bmf.baselines.Biases().fit(TABLE)
     context = bmf.Ratings.from_frame(TABLE, context=["weight"])
     assert (context.weights, list(context.context)) == (None, ["weight"])
 

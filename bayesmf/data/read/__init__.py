@@ -283,6 +283,10 @@ def table_in(
     kept |= {n for n, name in enumerate(frame) if name in cells.labels}
     if keep is None and not kept and labels_rows(frame.iloc[:, 0]):
         kept = {0}
+    if not kept and frame.index.dtype.kind == "i" and (np.diff(frame.index) > 1).any():
+        where = f"{cells.source}, {cells.place(int(np.argmax(np.diff(frame.index) > 1)))}"
+        cure = "To keep such rows, give the table a column of ids."
+        warn(f"{where} is followed by a blank row, and those are left out.", DataWarning, cure)
     columns, numeric = [x for _, x in frame.items()], sorted(set(range(frame.shape[1])) - kept)
     for n in numeric:
         table = Table({"rating": columns[n]}, cells.source, cells.place, typed=cells.typed)

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import ndtr
 
 from bayesmf.data import Ratings
-from bayesmf.data.levels import ANY_SCALE, Scale, boundaries, nearest
+from bayesmf.data.levels import ANY_SCALE, Scale, boundaries, nearest, rating_levels
 from bayesmf.data.shapes import shifted_lognormal
 from bayesmf.errors import DataError
 from bayesmf.model.likelihoods.base import Working
@@ -87,7 +87,8 @@ class LogNormal(LocationScale):
         shift = float(np.quantile(values[values > 0], SHIFT_QUANTILE))
         logs = np.log(values + shift)
         mean, sd = logs.mean(), logs.std()
-        if piled := bool(low == ratings.bounds[0] and np.mean(values == low) >= _PILED):
+        is_limit = low == ratings.bounds[0] and not (low and rating_levels(ratings) is not None)
+        if piled := bool(is_limit and np.mean(values == low) >= _PILED):
             shift, mean, sd = shifted_lognormal(values)
         slope = float(ratings._sd / sd)
         intercept = float(ratings._mean - slope * mean)
