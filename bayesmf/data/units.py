@@ -63,7 +63,7 @@ class Units(NamedTuple):
 
     def at(self, items: np.ndarray) -> Self:
         """Return those of each of these positions, which may be of unknown or later items."""
-        return self._make(x[np.minimum(items, len(x) - 1)] for x in self)
+        return type(self)(*(x[np.minimum(items, len(x) - 1)] for x in self))
 
     def standard(self, values: Any) -> np.ndarray:
         return (values - self.centre) / self.spread
