@@ -1,11 +1,13 @@
-"""The quality, cost and scale of `Recommender`'s lists, beside EASE and implicit's ALS.
+"""The quality, cost and scale of `Recommender`'s lists, beside EASE, ALS and an earlier release.
 
 Every list is scored here by one plain function, which is checked against `Fit.score_ranking`.
 """
 
 import argparse
+import json
 import os
-import statistics
+import subprocess
+import sys
 import tempfile
 import time
 import timeit
@@ -20,13 +22,11 @@ from splits import markdown, peak_memory, split
 from threadpoolctl import threadpool_limits
 
 import bayesmf as bmf
-from bayesmf.choice.logit import fit_choices
-from bayesmf.data.feedback import default_threshold
 from bayesmf.runtime.threads import thread_count
 
 SPLITS = ["u1", "1M", "100K latest", "MT", "filmtrust", "book-crossing"]
 ALS_START = {"factors": 32, "regularization": 20.0, "alpha": 2.0}
-DISCOUNTS = 1 / np.log2(np.arange(10) + 2)
+CLICKS = {"Gowalla": 20, "Beauty": 10, "MT by the calendar": 10}
 
 
 def parts(name: str) -> tuple[bmf.Ratings, bmf.Ratings]:
@@ -37,16 +37,33 @@ def parts(name: str) -> tuple[bmf.Ratings, bmf.Ratings]:
     return split(name)
 
 
+def clicks(name: str) -> tuple[pd.DataFrame, pd.DataFrame]:
+    folder = Path(os.environ["BAYESMF_DATA"], "lists")
+    if name == "Gowalla":
+        return tuple(pd.read_parquet(folder / f"gowalla-{x}.parquet") for x in ("train", "test"))
+    if name == "Beauty":
+        frame = pd.read_parquet(folder / "beauty.parquet")
+        last = frame["time"] == frame.groupby("user")["time"].transform("max")
+        return frame[~last], frame[last]
+    pairs = bmf.Ratings.from_pairs(bmf.datasets.load("movietweetings-100k").to_frame())
+    return tuple(x.to_frame() for x in pairs.split(0.05, by="time"))
+
+
+def default_threshold(scale: tuple[float, float]) -> float:
+    return scale[0] + 0.75 * (scale[1] - scale[0])
+
+
 def liked_in(ratings: bmf.Ratings) -> pd.DataFrame:
     frame = ratings.to_frame()
     return frame.loc[frame["rating"] >= default_threshold(ratings.scale), ["user", "item"]]
 
 
-def ndcg(lists: pd.DataFrame, liked: pd.DataFrame) -> pd.Series:
-    """Return the NDCG@10 of each user who liked a test item."""
-    hits, wanted = lists.merge(liked), liked["user"].value_counts().clip(upper=10)
-    gain = pd.Series(DISCOUNTS[hits["rank"] - 1]).groupby(hits["user"]).sum()
-    return gain.reindex(wanted.index, fill_value=0) / DISCOUNTS.cumsum()[wanted - 1]
+def ndcg(lists: pd.DataFrame, liked: pd.DataFrame, k: int = 10) -> pd.Series:
+    """Return the NDCG at ``k`` of each user who liked a test item."""
+    hits, wanted = lists.merge(liked), liked["user"].value_counts().clip(upper=k)
+    discounts = 1 / np.log2(np.arange(k) + 2)
+    gain = pd.Series(discounts[hits["rank"] - 1]).groupby(hits["user"]).sum()
+    return gain.reindex(wanted.index, fill_value=0) / discounts.cumsum()[wanted - 1]
 
 
 def matrix(train: bmf.Ratings, values: np.ndarray) -> sparse.csr_matrix:
@@ -124,33 +141,47 @@ def quality(name: str) -> dict[str, str]:
     return row
 
 
-def cost(pairs: int = 5) -> None:
-    """Time the model of choices and ALS in turn, and then one user's list."""
-    train, _ = split("1M")
-    liked = matrix(train, train.values >= 4)
-    tasks = (
-        lambda: fit_choices(train, 4, np.random.default_rng(0)),
-        lambda: fit_als(liked, ALS_START),
-    )
-    first, *warm = [[timeit.timeit(task, number=1) for task in tasks] for _ in range(pairs + 1)]
-    ours, theirs = np.median(warm, axis=0)
-    ratio = statistics.median(a / b for a, b in warm)
-    print(f"choices {ours:.2f} s, ALS {theirs:.2f} s: {ratio:.2f} times; target 3")
-    print(f"first calls: {first[0]:.2f} s and {first[1]:.2f} s")
+def of_clicks(name: str) -> dict[str, str]:
+    """Score every test user's list. Recall is of all their test pairs."""
+    (train, test), k = clicks(name), CLICKS[name]
+    test, fit = test[["user", "item"]], bmf.Recommender().fit(train)
+    lists, wanted = fit.recommend(test["user"], n=k), test["user"].value_counts()
+    hits = lists.merge(test)["user"].value_counts().reindex(wanted.index, fill_value=0)
+    each = {"Recall": hits / wanted, "NDCG": ndcg(lists, test, k)}
+    row = {x: f"{y.mean():.4f} ± {y.sem():.4f}" for x, y in each.items()}
+    print(row := {"Split": name, "k": str(k)} | row, flush=True)
+    return row
+
+
+def one_cost() -> None:
+    """Print the cost of Gowalla, with whichever bayesmf this process has."""
+    train, _ = clicks("Gowalla")
+    bmf.Recommender().fit(train[:3000])  # compiles
+    start = time.perf_counter()
+    fit = bmf.Recommender().fit(train)
+    found = {"Fit, s": time.perf_counter() - start}
+    fit.recommend(n=20)
+    found |= {"With everyone's top 20, s": time.perf_counter() - start, "Peak, GB": peak_memory()}
     with tempfile.TemporaryDirectory() as folder:
-        bmf.Recommender().fit(train).save(path := Path(folder, "model.nc"))
+        fit.save(path := Path(folder, "model.nc"))
         fit = bmf.load(path)
-    first, *warm = [
-        1e3 * timeit.timeit(lambda user=user: fit.recommend(user), number=1)
-        for user in train.users[::20]
-    ]
-    median, slow = np.quantile(warm, [0.5, 0.95])
-    print(f"one list: median {median:.1f} ms, 95% under {slow:.1f}, first {first:.0f}; target 10")
+    each = [timeit.timeit(lambda x=x: fit.recommend(x, n=20), number=1) for x in fit.users[::100]]
+    print(json.dumps(found | {"One list, ms": 1e3 * np.median(each)}))
 
 
-def scale() -> None:
-    """Fit 10 million pairs alone, and score the lists of 2,000 users."""
-    ratings = bmf.datasets.simulate(users=200_000, items=100_000, ratings=10_100_000, rank=10)
+def cost(release: str) -> None:
+    """Time this checkout and another in turn. The targets for the ratios are 1.5 and, last, 2."""
+    rows = {}
+    for name, folder in (("This", Path(__file__).parents[2]), ("Other", release)):
+        command, env = [sys.executable, __file__, "one"], os.environ | {"PYTHONPATH": str(folder)}
+        rows[name] = json.loads(subprocess.check_output(command, env=env))
+    print(pd.DataFrame(rows).eval("Ratio = This / Other").round(2))
+
+
+def scale(pairs: int) -> None:
+    """Fit simulated pairs alone, 50 for a user and 100 for an item, and list for 2,000 users."""
+    sizes = {"users": pairs // 50, "items": pairs // 100, "ratings": pairs + pairs // 100}
+    ratings = bmf.datasets.simulate(**sizes, rank=10)
     train, test = (x.to_frame()[["user", "item"]] for x in ratings.split(1 / 101))
     test = test[test["user"].isin(test["user"].drop_duplicates().sample(2000, random_state=0))]
     del ratings
@@ -158,20 +189,29 @@ def scale() -> None:
         start = time.perf_counter()
         fit = model.fit(train)
         seconds, row = time.perf_counter() - start, bmf.compare({"x": fit}, test).loc["x"]
-        print(fit, f"{seconds:.0f} s, peak {peak_memory():.2f} GB; target 6", sep="\n")
+        listing = time.perf_counter() - start - seconds
+        print(fit, f"{seconds:.0f} s, lists {listing:.1f} s, peak {peak_memory():.2f} GB", sep="\n")
         print(f"NDCG@10 {row['ndcg']:.4f} ± {row['ndcg_se']:.4f}", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=("quality", "cost", "scale"))
-    parser.add_argument("--splits", nargs="+", default=SPLITS, help="for quality")
+    parser.add_argument("part", choices=("quality", "clicks", "cost", "one", "scale"))
+    parser.add_argument("--splits", nargs="+", help="for quality or clicks")
+    parser.add_argument("--release", help="for cost: a checkout of another commit")
+    parser.add_argument("--pairs", type=int, default=10_000_000, help="for scale")
     args = parser.parse_args()
     warnings.simplefilter("ignore", bmf.FitWarning)  # sparse ratings support no factors
     if args.part == "quality":
-        print(markdown(pd.DataFrame(map(quality, args.splits))))
+        print(markdown(pd.DataFrame(map(quality, args.splits or SPLITS))))
+    elif args.part == "clicks":
+        print(markdown(pd.DataFrame(map(of_clicks, args.splits or CLICKS))))
+    elif args.part == "cost":
+        cost(args.release or parser.error("cost needs --release"))
+    elif args.part == "scale":
+        scale(args.pairs)
     else:
-        {"cost": cost, "scale": scale}[args.part]()
+        one_cost()
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import sparse
 from scipy.linalg import lapack
 
-from bayesmf.choice import Choices, Interactions
+from bayesmf.choice import Choices, Interactions, Search
 from bayesmf.errors import FitError
 from bayesmf.runtime import memory
 from bayesmf.runtime.threads import blocks, in_parallel, one_blas_thread
@@ -34,9 +34,9 @@ class EaseChoices(Choices):
     def _times_weights(self, rows: sparse.csr_array) -> np.ndarray:
         """Return ``rows @ B``."""
 
-    def scores(self, interactions: Interactions, users: np.ndarray) -> np.ndarray:
-        scores = np.tile(_TIE_BREAK * self.popularity_among(interactions), (len(users), 1))
-        liked = interactions[users].liked(self.threshold)
+    def scores(self, own: Interactions, search: Search) -> np.ndarray:
+        scores = np.tile(_TIE_BREAK * self.popularity, (len(own.sizes), 1))
+        liked = own.liked(self.threshold)
         scores[:, self.head] += self._times_weights(liked[:, self.head])
         return scores
 
@@ -84,7 +84,7 @@ def fit_ease(interactions: Interactions, threshold: float, penalty: float) -> Ea
     shared: Any = {"popularity": interactions.popularity, "head": head, "threshold": threshold}
     with one_blas_thread:
         if not dual:
-            return PrimalEase(weights=ease_weights(_gram(liked.T.tocsr()), penalty), **shared)
+            return PrimalEase(weights=ease_weights(_gram(liked.T.tocsr()), penalty)[0], **shared)
         inverse, by_item = _ridge_inverse(_gram(liked), penalty), liked.T.tocsr()
     leverage = in_parallel(
         lambda at: by_item[at].multiply(by_item[at] @ inverse).sum(1), blocks(len(head), _TILE)
@@ -97,12 +97,12 @@ def most_chosen(counts: np.ndarray, limit: int) -> np.ndarray:
     return np.sort(np.argsort(-counts, kind="stable")[: min(limit, np.count_nonzero(counts))])
 
 
-def ease_weights(gram: np.ndarray, penalty: float | np.ndarray) -> np.ndarray:
-    """Return ``B = I - P / diag(P)``, with ``P`` the `_ridge_inverse`. ``gram`` is overwritten."""
+def ease_weights(gram: np.ndarray, penalty: float | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return ``B = I - P / diag(P)`` and ``diag(P)``, with ``P`` the `_ridge_inverse`."""
     weights = _ridge_inverse(gram, penalty)
-    weights /= -weights.diagonal()
+    weights /= -(pivots := weights.diagonal().copy())
     np.fill_diagonal(weights, 0)
-    return weights
+    return weights, pivots
 
 
 def _ridge_inverse(gram: np.ndarray, penalty: float | np.ndarray) -> np.ndarray:

@@ -1,18 +1,17 @@
 """What a model can learn from: ratings, or pairs alone, such as clicks and purchases.
 
 Pairs alone are held as `Ratings` of 1 on a scale from 1 to 1, so that they are split, counted
-and saved as ratings are.
+and saved as ratings are. Unlike ratings they may repeat, with a row for each time.
 """
 
 from collections.abc import Collection
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from bayesmf.data.ratings import Ratings, ShardedRatings, as_new_ratings, as_ratings
-from bayesmf.data.table import candidates, has_ids, select, to_pandas
+from bayesmf.data.table import candidates, has_ids, to_pandas
 from bayesmf.errors import DataError, DataWarning, warn
 from bayesmf.runtime import options
 
@@ -29,9 +28,7 @@ def as_feedback(data: Any, *, new: bool = False, context: Collection[str] = ()) 
     if not isinstance(data, Ratings):
         data = to_pandas(data, "(user, item, rating)")
         if _holds_only_pairs(data):
-            pairs = pd.DataFrame(select(data, _PAIR | {"time": None}).columns).assign(rating=1)
-            ones = Ratings.from_frame(pairs, scale=(0, 1), duplicates="last")
-            return replace(ones, scale=(1.0, 1.0), source_columns={})
+            return Ratings.from_pairs(data)
     return as_new_ratings(data, context) if new else as_ratings(data)
 
 

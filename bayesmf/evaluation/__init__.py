@@ -11,6 +11,7 @@ from bayesmf.data.feedback import has_values
 from bayesmf.data.levels import nearest
 from bayesmf.data.pairs import Pairs
 from bayesmf.errors import DataError
+from bayesmf.evaluation import tables
 from bayesmf.fit import estimates, scoring
 from bayesmf.fit.fit import Fit
 from bayesmf.fit.record import Record
@@ -111,16 +112,28 @@ def predicting(records: Records, test: Ratings) -> Records:
     return {name: x for name, x in records.items() if has_values(x.train) and has_values(test)}
 
 
-def list_table(records: Records, test: Ratings, protocol: ListProtocol) -> pd.DataFrame:
-    """Return how good and how varied each fit's lists are, on the same users."""
-    test, liked = scoring.listable(records.values(), test, protocol)
+def list_table(
+    lists: Mapping[Hashable, Record | pd.DataFrame], test: Ratings, protocol: ListProtocol
+) -> pd.DataFrame:
+    """Return how good and how varied each fit's or table's lists are, on the same users.
+
+    A table's items are counted in the training ratings of the first fit.
+    """
+    records = [x for x in lists.values() if isinstance(x, Record)]
+    test, liked = scoring.listable(records, test, protocol)
     rows, ndcgs = [], []
-    for name, record in records.items():
-        judged, row = scoring.judge(record, test, liked, protocol, repr(name)), {}
+    for name, own in lists.items():
+        record = own if isinstance(own, Record) else next(iter(records), None)
+        if isinstance(own, Record):
+            judged = scoring.judge(own, test, liked, protocol, repr(name))
+        else:
+            judged = tables.judge(own, record, test, liked, protocol, repr(name))
+        row: dict[str, float] = {}
         for measure in ("ndcg", "recall"):
             row[measure], row[f"{measure}_se"] = mean_and_se(judged.by_user[measure].to_numpy())
-        row["catalogue"], row["catalogue_se"] = _catalogue(judged, len(record.train.items))
-        row["popularity"], row["popularity_se"] = _popularity(judged, record)
+        if record is not None:
+            row["catalogue"], row["catalogue_se"] = _catalogue(judged, len(record.train.items))
+            row["popularity"], row["popularity_se"] = _popularity(judged, record)
         rows.append(row)
         ndcgs.append(judged.by_user["ndcg"].to_numpy())
     best = max(ndcgs, key=np.mean)
@@ -143,14 +156,16 @@ def mean_and_se(values: np.ndarray, users: np.ndarray | None = None) -> tuple[fl
 
 def _catalogue(judged: scoring.Judged, size: int) -> tuple[float, float]:
     """Return the share of the items that are on some list, and its jackknife standard error."""
-    users, lists = len(judged.by_user), np.bincount(judged.item, minlength=size)
+    row, item = judged.row[judged.item >= 0], judged.item[judged.item >= 0]
+    users, lists = len(judged.by_user), np.bincount(item, minlength=size)
     # Leaving a user out loses the items that only they were given.
-    lost = np.bincount(judged.row, lists[judged.item] == 1, users)
+    lost = np.bincount(row, lists[item] == 1, users)
     return np.count_nonzero(lists) / size, (users - 1) * mean_and_se(lost)[1] / size
 
 
 def _popularity(judged: scoring.Judged, record: Record) -> tuple[float, float]:
     """Return the share of the training users who rated a listed item, on average."""
-    shares = record.counts("item")[judged.item] / len(record.train.users)
+    counts = record.counts("item") if has_values(record.train) else record.interactions.counts
+    shares = np.append(counts, 0)[judged.item] / len(record.train.users)
     lengths = np.bincount(judged.row)
     return mean_and_se(np.bincount(judged.row, shares)[lengths > 0] / lengths[lengths > 0])

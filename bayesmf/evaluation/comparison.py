@@ -1,6 +1,6 @@
 """Rank fits of any kind in ArviZ's comparison table, on test ratings or by PSIS-LOO."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import arviz_stats
@@ -15,7 +15,7 @@ from scipy.special import log_softmax, logsumexp
 from bayesmf import evaluation
 from bayesmf.data import Ratings
 from bayesmf.errors import DataError, FitWarning, warn
-from bayesmf.evaluation import Fits, RatingScores, Records
+from bayesmf.evaluation import RatingScores, Records
 from bayesmf.fit import estimates, scoring
 from bayesmf.fit.effects import escaped
 from bayesmf.fit.record import Record
@@ -31,7 +31,7 @@ raise an alarm at the last digits of a censored rating that every draw is sure o
 
 
 def compare(
-    fits: Fits,
+    fits: Mapping[Any, Any],
     test: Any = None,
     *,
     size: int | None = 10_000,
@@ -41,6 +41,9 @@ def compare(
     candidates: Any = None,
     min_ratings: int | None = None,
     discovery: float | None = None,
+    exclude: Any = None,
+    repeats: bool | None = None,
+    diversity: float | None = None,
 ) -> pd.DataFrame:
     """Rank fits by the log probability that they give to ratings they have not seen, or by lists.
 
@@ -51,17 +54,19 @@ def compare(
 
     Parameters
     ----------
-    fits : dict of Fit
-        By any names.
+    fits : dict of Fit or DataFrame
+        By any names. A table holds lists that anyone made: a row for each ``user`` and ``item``,
+        ordered by a column ``rank``, or else by a falling ``score``, or else as the rows are.
     test : Ratings or DataFrame, optional
         Without it, posteriors of the same ratings are compared by PSIS-LOO.
     size : int or None
         For PSIS-LOO, how many training ratings to score, chosen at random. None scores all.
     seed : int or None
         It makes that choice.
-    k, threshold, candidates, min_ratings, discovery : optional
+    k, threshold, candidates, exclude, min_ratings, discovery, repeats, diversity : optional
         As in `Fit.score_ranking`. Any of them asks for the fits' lists to be scored too, and so
-        does a fit or a test of pairs alone.
+        does a table, or a fit or a test of pairs alone. A table loses the rows that a fit's list
+        could not hold, and is not ranked again.
 
     Returns
     -------
@@ -91,20 +96,24 @@ def compare(
     >>> bmf.compare({name: model.fit(train) for name, model in models.items()}, test).index[0]
     'biases'
     """
-    records = evaluation.records_of(fits)
+    given = fits.items() if isinstance(fits, Mapping) else ()
+    lists = {name: x for name, x in given if hasattr(x, "columns")}
+    others = {name: x for name, x in given if name not in lists} if lists else fits
+    records = evaluation.records_of(others) if others or not lists else {}
     rules = {"k": k, "threshold": threshold, "candidates": candidates, "min_ratings": min_ratings}
+    rules |= {"exclude": exclude, "repeats": repeats, "diversity": diversity}
     protocol = evaluation.protocol_of(**rules, discovery=discovery)
     if test is None:
-        if protocol is not None:
+        if protocol is not None or lists:
             raise DataError("Lists are scored on ratings that the fits have not seen. Pass some.")
         return _rating_table(records, _leave_one_out(records, size, seed))
     test = scoring.feedback_for(records.values(), test)
     rated = evaluation.predicting(records, test)
-    if protocol is None and len(rated) == len(records):
+    if protocol is None and len(rated) == len(fits):
         return _rating_table(records, _on_test(records, test))
-    table = evaluation.list_table(records, test, protocol or scoring.ListProtocol()).set_axis(
-        _row_names(records)
-    )
+    each = {name: (lists | records)[name] for name in fits}
+    table = evaluation.list_table(each, test, protocol or scoring.ListProtocol())
+    table = table.set_axis(_row_names(each))
     if rated:
         table = _rating_table(rated, _on_test(rated, test)).reindex(table.index).join(table)
     return table.sort_values("ndcg", ascending=False, kind="stable")

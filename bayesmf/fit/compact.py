@@ -1,24 +1,32 @@
-"""Reduce a posterior to the moments that serving needs, and measure what that costs."""
+"""Reduce a fit to what serving needs: no ratings, fewer digits, and moments in place of draws."""
 
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy.special import ndtr
 
+from bayesmf.choice.ease import EaseChoices
 from bayesmf.choice.logit import LogitChoices
-from bayesmf.choice.signals import quality_in
 from bayesmf.data import Ratings
-from bayesmf.data.feedback import liking_threshold
+from bayesmf.data.feedback import has_values, liking_threshold
 from bayesmf.data.pairs import Pairs
-from bayesmf.errors import DataError, FitWarning, warn
+from bayesmf.data.units import standardised
+from bayesmf.errors import FitWarning, warn
 from bayesmf.fit import estimates
 from bayesmf.fit.factors import FactorPredictor
-from bayesmf.fit.predictors import BLOCK_ENTRIES, CompactPredictor
+from bayesmf.fit.predictors import (
+    BLOCK_ENTRIES,
+    BlendPredictor,
+    CompactPredictor,
+    NoRatings,
+    Predictor,
+)
 from bayesmf.fit.record import Record
 from bayesmf.fit.report import diagnose
 from bayesmf.fit.similarity import directions_of, of_the_mean
-from bayesmf.kernels import leading_directions
+from bayesmf.kernels import coarse, leading_directions
 from bayesmf.model.blocks import OTHER, SIDES
 from bayesmf.model.model import Model
 from bayesmf.runtime.threads import blocks, one_blas_thread
@@ -32,19 +40,46 @@ VARIANCE_WIDTH, ANCHORS = 8, 128
 FAR = 0.1
 """A share of the predictive sd. A mean that is off by so much raises the RMSE by 0.5%."""
 
-_PAIRS = 4000
+_FEW, _FINE, _ROUGH = 100_000, 1 / 16, 1 / 4
+"""Arrays of more entries are rounded by `coarse`: finely for scores, roughly for similarities."""
+
+_PAIRS, _EXAMPLES, _ROUNDS = 4000, 2000, 5
 _LEAST_VARIANCE = 1e-12
 
 type Sides = dict[str, np.ndarray]
 
 
 def compacted(record: Record) -> Record:
-    predictor = record.factor_model
-    if predictor is None or predictor.draws == 1:
-        raise DataError("Only a posterior has draws to drop. Serve this fit as it is.")
-    if len(predictor.averages) < len(predictor.score.others):
-        raise DataError("This fit has a term of your own, which a compact fit cannot predict from.")
-    rng, model = np.random.default_rng(0), predictor.model
+    rng = np.random.default_rng(0)
+    small = replace(
+        record,
+        predictor=_smaller(record, record.predictor, rng),
+        choices=record.choices and record.choices.rounded(),
+        history=pd.DataFrame(),
+        groups={},
+        threshold=liking_threshold(record.train, None),
+    )
+    return _with_verdict(_stripped(small), record, rng) if small.compact else _stripped(small)
+
+
+def _smaller(record: Record, predictor: Predictor, rng: np.random.Generator) -> Predictor:
+    if isinstance(predictor, BlendPredictor):
+        members = [_smaller(record, x, rng) for x in predictor.members]
+        return BlendPredictor(predictor.posterior, members)
+    if not isinstance(predictor, FactorPredictor):
+        return predictor
+    if predictor.draws > 1 and len(predictor.averages) >= len(predictor.score.others):
+        return _of_draws(record, predictor, rng)
+    # Moments cannot stand for a term of the user's own, so such a posterior keeps its draws.
+    rows = {name: x for name, x in predictor.posterior.items() if x.ndim == 4 and x.size > _FEW}
+    rounded = {name: x.copy(data=coarse(x.to_numpy(), _FINE)) for name, x in rows.items()}
+    return predictor.with_posterior(predictor.posterior.assign(rounded))
+
+
+def _of_draws(
+    record: Record, predictor: FactorPredictor, rng: np.random.Generator
+) -> CompactPredictor:
+    model = predictor.model
     kept = Model(tuple(model.score.effects), model.likelihood)
     with one_blas_thread:
         arrays = _of_rows(record, predictor, rng) | _of_effects(predictor)
@@ -52,19 +87,7 @@ def compacted(record: Record) -> Record:
         value = np.median(predictor.values[name], axis=0, keepdims=True)
         arrays[name] = ("one", f"{name}_entry")[: value.ndim], value
     group = kept.to_dataset().assign({x: (dims, np.float32(y)) for x, (dims, y) in arrays.items()})
-    small = replace(
-        record,
-        predictor=CompactPredictor(kept, group),
-        train=_stripped(record.train, for_choices=record.choices is not None),
-        history=pd.DataFrame(),
-        groups={},
-        threshold=liking_threshold(record.train, None),
-    )
-    if isinstance(choices := record.choices, LogitChoices) and choices.unit:
-        # The mean of an item's real ratings would give them away, where it has few.
-        quality = quality_in(small.as_predicted(), choices.unit)[: len(choices.quality)]
-        small = replace(small, choices=replace(choices, quality=quality))
-    return _with_verdict(small, record, rng)
+    return CompactPredictor(kept, group)
 
 
 def _of_rows(
@@ -82,6 +105,13 @@ def _of_rows(
         "noise": {side: _noise(predictor, side, padded[side]) for side in SIDES},
         "direction": {side: _directions(record, predictor, side, rng) for side in SIDES},
     }
+    if users.size + items.size > _FEW:
+        for side in SIDES:  # the last three columns hold whole ratings, and need their digits
+            found["mean"][side][:, :-3] = coarse(found["mean"][side][:, :-3], _FINE)
+            found["direction"][side] = coarse(found["direction"][side], _ROUGH)
+            found["log_variance"][side] = coarse(found["log_variance"][side][..., None], 2**-9)[
+                ..., 0
+            ]
     return {
         f"{side}_{name}": ((f"{side}_row", f"{side}_{name}_column"), rows)
         for name, sides in found.items()
@@ -153,7 +183,8 @@ def _directions(
 ) -> np.ndarray:
     """Return short vectors whose products are nearest to the rows' similarities."""
     wide = directions_of(record, predictor, side)
-    assert wide is not None
+    if wide is None:
+        return np.zeros((len(record.counts(side)) + 1, 1))
     left, singular, _ = leading_directions(
         lambda x: wide @ x.astype(wide.dtype) / np.sqrt(float(predictor.draws)),
         lambda x: wide.T @ x.astype(wide.dtype) / np.sqrt(float(predictor.draws)),
@@ -179,12 +210,86 @@ def _of_effects(predictor: FactorPredictor) -> dict[str, Any]:
     return arrays
 
 
-def _stripped(train: Ratings, *, for_choices: bool) -> Ratings:
-    """Return the pairs, which lists leave out. A model of choices reads their times too."""
-    blank = {name: np.full(len(train), None, x.dtype) for name, x in train.context.items()}
-    train = replace(train, context=blank, user_features=None, item_features=None)
-    times = train.times if for_choices else None
-    return replace(train, values=np.full(len(train), np.nan), times=times)
+def _stripped(record: Record) -> Record:
+    """Drop the ratings, and all else of the pairs that no part of the record reads."""
+    train, choices = record.train, record.choices
+    if not has_values(train):
+        return record
+    values = np.full(len(train), np.nan)
+    if isinstance(choices, EaseChoices):  # it must know which pairs were not liked
+        values[train.values < choices.threshold] = train.scale[0]
+    train = replace(train, values=values)
+    if record.compact:
+        blank = {name: np.full(len(train), None, x.dtype) for name, x in train.context.items()}
+        train = replace(train, context=blank, times=train.times if choices else None)
+        if not (isinstance(choices, LogitChoices) and choices.encodings):
+            train = replace(train, user_features=None, item_features=None)
+    return replace(record, train=train)
+
+
+def opened(record: Record) -> Record:
+    """Return a record to fold users into. Moments take no part, until it is `closed`."""
+    return replace(record, predictor=NoRatings()) if record.compact else record
+
+
+def closed(before: Record, after: Record) -> Record:
+    """Return the result of a fold-in, as compact as the record was ``before`` it."""
+    if not before.is_compact or not has_values(before.train):
+        return after
+    # A fold-in takes a known user's dropped ratings for withheld pairs.
+    then, now = (x.train._withheld_counts["user"] for x in (before, after))
+    if np.any((now[: len(then)] != then) & (before.counts("user") > 0)):
+        before.whole("Folding in a user who has ratings")
+    if predictor := before.compact:
+        after = replace(after, predictor=_with_users(before, predictor, after.train))
+    return _stripped(after)
+
+
+def _with_users(record: Record, old: CompactPredictor, train: Ratings) -> CompactPredictor:
+    """Return the predictor with rows for those who have values in ``train``, or are new in it.
+
+    A user's mean and direction have a Gaussian prior, like the rows of the users of random ratings.
+    Their variance and noise are those of the users with the nearest numbers of ratings.
+    """
+    names = [f"user_{x}" for x in ("mean", "direction", "log_variance", "noise")]
+    known, counts = len(record.train.users), record.counts("user")
+    stranger = np.r_[:known, np.full(len(train.users) - known + 1, -1)]
+    arrays = {name: old.arrays[name][stranger] for name in names}
+    rows = {name: (old.group[name].dims, x) for name, x in arrays.items()}
+    trial = CompactPredictor(old.model, old.group.drop_dims("user_row").assign(rows))
+    arrays = trial.arrays  # which are filled in below
+    some = np.random.default_rng(0).choice(known, _EXAMPLES, p=counts / counts.sum())
+    examples = np.hstack([arrays[name][some] for name in names[:2]], dtype=float)
+    centre, width = examples.mean(0), arrays["user_mean"].shape[1]
+    root = np.linalg.qr((examples - centre) / np.sqrt(_EXAMPLES), mode="r")
+    rated = np.flatnonzero(~np.isnan(train.values))
+    everyone, values = Pairs.of(train, old.columns), standardised(train, record.units).values
+    for user, own in pd.Series(rated).groupby(train.user_index[rated]):
+        pairs = everyone[at := own.to_numpy()]
+        alike = np.argsort(np.abs(counts - len(at)) + len(train) * (counts == 0), kind="stable")[
+            :50
+        ]
+        for name in names[2:]:
+            arrays[name][user] = arrays[name][alike].mean(0)
+        design = old.arrays["item_mean"][pairs.items] @ root[:, :width].T
+        position = np.zeros(len(root))
+        for _ in range(_ROUNDS):  # Gauss-Newton, for likelihoods that are not linear
+            arrays["user_mean"][user] = (centre + position @ root)[:width]
+            slope, mean, sd = _linearised(trial, pairs)
+            scaled = design * (slope / sd)[:, None]
+            target = scaled.T @ ((values[at] - mean) / sd + scaled @ position)
+            position = np.linalg.solve(scaled.T @ scaled + np.eye(len(root)), target)
+        row = centre + position @ root
+        arrays["user_mean"][user], arrays["user_direction"][user] = row[:width], row[width:]
+    return trial
+
+
+def _linearised(predictor: CompactPredictor, pairs: Pairs) -> tuple[np.ndarray, ...]:
+    """Return the slope of each pair's expected rating in its score, that rating, and its sd."""
+    predictive, (low, high) = predictor.predictive(pairs), ndtr([-1.0, 1.0])
+    ends = predictor.credible(pairs, predictive, [low, high])
+    rise = np.sign(predictive.expected[-1] - predictive.expected[0]) * (ends[1] - ends[0])
+    return rise / (2 * np.sqrt(predictor._moments(pairs)[1])), predictive.mean(), predictive.sd()
 
 
 def _with_verdict(small: Record, whole: Record, rng: np.random.Generator) -> Record:

@@ -1,17 +1,21 @@
 """Vectors for users and items: those whose products are scores, and those that compare rows."""
 
-from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
+from bayesmf.choice.logit import LogitChoices
+from bayesmf.choice.signals import unit_rows
 from bayesmf.errors import DataError, DataWarning, warn
 from bayesmf.fit.effects import terms_of
 from bayesmf.fit.factors import FactorPredictor
 from bayesmf.fit.predictors import BLOCK_ENTRIES
 from bayesmf.fit.record import Record
-from bayesmf.fit.top import look_up_known, top
+from bayesmf.fit.top import Top, look_up_known, top
 from bayesmf.kernels import leading_directions
 from bayesmf.model.blocks import OTHER, SIDES
 from bayesmf.runtime import memory, options
@@ -28,16 +32,17 @@ WIDER = 2
 
 _SPARE_DIRECTIONS = 16
 _PAIRS = 20_000
+_TASTES: WeakKeyDictionary[Record, Any] = WeakKeyDictionary()
 
 
 def similar(record: Record, side: str, wanted: Any, n: int) -> pd.DataFrame:
     known = getattr(record.train, f"{side}s")
     asked, index = look_up_known(record, wanted, side)
     options.whole("n", n)
-    similarities = _similarities(record, side)
+    vectors = _comparable(record, side)
 
     def scores_of(rows: slice) -> np.ndarray:
-        scores = np.clip(similarities(index[rows]), -1, 1)
+        scores = np.clip(_products(vectors[index[rows]], vectors), -1, 1)
         scores[np.arange(len(scores)), index[rows]] = -np.inf
         return scores
 
@@ -46,26 +51,67 @@ def similar(record: Record, side: str, wanted: Any, n: int) -> pd.DataFrame:
     return pd.DataFrame(head | {"similarity": picks.score.astype(float)})
 
 
-def _similarities(record: Record, side: str) -> Callable[[np.ndarray], np.ndarray]:
-    """Return a function from some rows to their similarity with every row."""
+def _products(left: Any, right: Any) -> np.ndarray:
+    return found.toarray() if sparse.issparse(found := left @ right.T) else found
+
+
+def _comparable(record: Record, side: str) -> Any:
+    """Return a dense or sparse vector for each row, whose products are the similarities."""
     if compact := record.compact:
-        short = compact.arrays[f"{side}_direction"][:-1]
-        return lambda rows: short[rows] @ short.T
+        return compact.arrays[f"{side}_direction"][:-1]
     predictor = record.factor_model
     if predictor is not None and predictor.rank:
         if (directions := directions_of(record, predictor, side)) is not None:
-            return lambda rows: directions[rows] @ directions.T / predictor.draws
+            directions /= predictor.draws**0.5
+            return directions
         if record.choices is None:
             shared = "users who rated them" if side == "item" else "items that they rated"
             warn(f"This fit has no factors, so {side}s are compared by the {shared}.", DataWarning)
     elif record.choices is None:
         raise DataError(f"{record.recipe} has no {side} factors to compare. Fit a factor model.")
+    return _by_pairs(record, side)
+
+
+def _by_pairs(record: Record, side: str) -> sparse.csr_array:
     if record.totals is not None:
         raise DataError("This fit has no factors to compare, and its ratings were on a cluster.")
     chosen = record.interactions.chosen[:-1]
     chosen = (chosen if side == "user" else chosen.T).tocsr()
-    unit = chosen.multiply((chosen.sum(1) + DOUBT)[:, None] ** -0.5).tocsr()
-    return lambda rows: (unit[rows] @ unit.T).toarray()
+    return chosen.multiply((chosen.sum(1) + DOUBT)[:, None] ** -0.5).tocsr()
+
+
+def tastes_of(record: Record) -> Any:
+    """Return the items' vectors by which lists are varied: from choices, or else from factors."""
+    if record not in _TASTES:
+        if isinstance(choices := record.choices and record.serving[0], LogitChoices):
+            _TASTES[record] = unit_rows(choices.embedding * np.sqrt(choices.energy))
+        elif record.compact or (record.factor_model and record.factor_model.rank):
+            _TASTES[record] = _comparable(record, "item")
+        else:
+            _TASTES[record] = _by_pairs(record, "item")
+    return _TASTES[record]
+
+
+def varied(picks: Top, vectors: Any, items: np.ndarray, n: int, diversity: float) -> Top:
+    """Keep ``n`` of each row's picks, by maximal marginal relevance.
+
+    Each place goes to the greatest ``(1 - diversity) * merit - diversity * nearness``. Merit falls
+    with the log of the rank, and nearness is the greatest similarity to an earlier place. Both run
+    from 0 to 1 among the picks, so one setting suits any kind of score.
+    """
+    kept = []
+    for start, stop in pairwise([*np.flatnonzero(picks.rank == 1), len(picks.rank)]):
+        pool = vectors[items[picks.column[start:stop]]]
+        similarity = _products(pool, pool)
+        merit = -np.log(picks.rank[start:stop]) / np.log(max(stop - start, 2))
+        order, nearness = [0], similarity[0]
+        left = np.arange(1, stop - start)
+        while len(left) and len(order) < n:
+            near = nearness[left] / max(np.ptp(nearness[left]), 1e-9)
+            order.append(left[best := np.argmax((1 - diversity) * merit[left] - diversity * near)])
+            left, nearness = np.delete(left, best), np.maximum(nearness, similarity[order[-1]])
+        kept += [start + x for x in order]
+    return Top(picks.row[kept], picks.rank[picks.rank <= n], picks.column[kept], picks.score[kept])
 
 
 def directions_of(record: Record, predictor: FactorPredictor, side: str) -> np.ndarray | None:
@@ -135,13 +181,15 @@ def vectors(record: Record) -> dict[str, pd.DataFrame]:
         likelihood, shift = predictor.likelihood, np.mean(predictor.usual_occasion())
     link = getattr(likelihood, "link", None)
     span, low = (link.span, link.low) if link and link.is_linear else (1.0, 0.0)
+    each = np.arange(len(items))
+    level = record.restored(np.full(len(items), low + span * shift), each)
     found = {
         "user": np.column_stack([span * users, np.ones(len(users))]),
-        "item": np.column_stack([items, np.full(len(items), low + span * shift)]),
+        "item": np.column_stack([(items.T * record.spread(each)).T, level]),
     }
     tables = {x: pd.DataFrame(found[x], ids[x]).add_prefix("factor_") for x in SIDES}
     for table in tables.values():
-        table.attrs["rmse"] = float(span * error)
+        table.attrs["rmse"] = float(span * error * np.sqrt(np.mean(record.spread(each) ** 2)))
     return tables
 
 

@@ -9,9 +9,11 @@ import pandas as pd
 from pandas.api.types import is_list_like
 from scipy import sparse
 
-from bayesmf.data import ids
+from bayesmf.data import Ratings, as_pairs, ids
+from bayesmf.data.pairs import Pairs
 from bayesmf.errors import DataError, DataWarning, show, warn
 from bayesmf.fit.record import Record
+from bayesmf.model.blocks import OTHER
 from bayesmf.runtime import memory, options
 from bayesmf.runtime.threads import blocks, share_out
 
@@ -54,40 +56,101 @@ def look_up_known(record: Record, wanted: Any, side: str) -> tuple[pd.Index, np.
     return asked, positions
 
 
-class Candidates:
-    """What lists may hold: any id for None, those of a list, or each one's own in a dict.
+class Selection:
+    """Ids for every list alike, or each list's own: a dict, or pairs of a user and an item.
 
-    ``pool`` has the ids that are on offer to anyone, and ``own`` the dict, if there is one.
+    ``pool`` has the ids of this ``side``. If lists have their own, ``owners`` says whose each is,
+    and ``keys`` who has any, or has an empty entry.
     """
 
-    def __init__(self, given: Any, min_ratings: int = 0) -> None:
-        options.whole("min_ratings", min_ratings, 0)
-        self.min_ratings, self.own = min_ratings, None
-        self.pool = list(given) if isinstance(given, Iterator) else given
+    def __init__(self, given: Any, side: str) -> None:
+        self.pool = given = list(given) if isinstance(given, Iterator) else given
+        self.keys: Any = None
         if isinstance(given, Mapping):
-            self.own = {key: list(x) if is_list_like(x) else [x] for key, x in given.items()}
-            self.pool = list(chain(*self.own.values()))
+            each = [list(x) if is_list_like(x) else [x] for x in given.values()]
+            self.keys, self.pool = list(given), list(chain(*each))
+            self.owners: Any = [key for key, x in zip(given, each, strict=True) for _ in x]
+        elif _holds_pairs(given):
+            pairs = as_pairs(given)
+            self.pool, self.owners = pairs.pop(side), pairs.iloc[:, 0]
+            self.keys = self.owners.unique()
 
-    def whose(self, wanted: Any, side: str) -> Any:
-        """Return who gets a list: those of a dict unless others are wanted, who must be in it."""
-        if self.own is None:
+    def matrix(self, rows: pd.Index, columns: pd.Index) -> sparse.csr_array | None:
+        """Return which ids of ``columns`` each of ``rows`` has as its own, if lists have any."""
+        if self.keys is None:
+            return None
+        row, column = ids.locate(rows, self.owners), ids.locate(columns, self.pool)
+        known, shape = (row >= 0) & (column >= 0), (len(rows), len(columns))
+        return sparse.csr_array((known[known], (row[known], column[known])), shape)
+
+    def holds(self, ratings: Ratings) -> np.ndarray:
+        """Return which of the ratings' pairs are selected, where the ids are items."""
+        if (own := self.matrix(ratings.users, ratings.items)) is not None:
+            return own[ratings.user_index, ratings.item_index]
+        return np.isin(ratings.item_index, look_up(ratings.items, self.pool, "item")[1])
+
+
+def _holds_pairs(given: Any) -> bool:
+    if isinstance(given, list | tuple):
+        return bool(given) and all(isinstance(x, tuple) and len(x) == 2 for x in given)
+    return isinstance(given, Ratings) or hasattr(given, "columns")
+
+
+class Grid(NamedTuple):
+    """Users by items, as positions. Only any ``offers`` may be listed, and no ``vetoes``."""
+
+    users: np.ndarray
+    items: np.ndarray
+    offers: sparse.csr_array | None = None
+    vetoes: sparse.csr_array | None = None
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.users), len(self.items)
+
+    def part(self, rows: slice) -> "Grid":
+        own = (None if x is None else x[rows] for x in (self.offers, self.vetoes))
+        return Grid(self.users[rows], self.items, *own)
+
+    def pairs(self, row: np.ndarray, column: np.ndarray) -> Pairs:
+        return Pairs(self.users[row], self.items[column])
+
+    def transposed_pairs(self, item: np.ndarray, user: np.ndarray) -> Pairs:
+        return self.pairs(user, item)
+
+
+class Candidates:
+    """What lists of this ``side`` may hold: those ``offered``, or any for None, less the others."""
+
+    def __init__(
+        self, offered: Any, min_ratings: int = 0, exclude: Any = None, side: str = "item"
+    ) -> None:
+        options.whole("min_ratings", min_ratings, 0)
+        self.min_ratings, self.side = min_ratings, side
+        self.offered = Selection(offered, side)
+        self.excluded = Selection([] if exclude is None else exclude, side)
+
+    def whose(self, wanted: Any) -> Any:
+        """Return who gets a list: those with their own candidates, or some of those."""
+        if (keys := self.offered.keys) is None:
             return wanted
-        asked, positions = look_up(look_up(pd.Index([]), self.own, side)[0], wanted, side)
+        side = OTHER[self.side]
+        asked, positions = look_up(look_up(pd.Index([]), keys, side)[0], wanted, side)
         if len(lacking := asked[positions < 0]):
-            who = f"the {side} {show(lacking[0])}"
-            raise DataError(f"The dict of candidates has no entry for {who}.")
+            raise DataError(f"The candidates have no entry for the {side} {show(lacking[0])}.")
         return asked
 
-    def eligible(self, record: Record, side: str) -> np.ndarray:
+    def eligible(self, record: Record) -> np.ndarray:
         """Return the sorted positions of those that the fit knows from enough ratings."""
-        asked, positions = look_up(getattr(record.train, f"{side}s"), self.pool, side)
+        known = getattr(record.train, f"{(side := self.side)}s")
+        asked, positions = look_up(known, self.offered.pool, side)
         if len(unknown := asked[positions < 0]):
             warn(
                 f"{len(unknown):,} of the {len(asked):,} candidates, such as {show(unknown[0])}, "
                 f"are not among the model's {side}s, and were left out.",
                 DataWarning,
             )
-        positions = np.sort(positions[positions >= 0])
+        positions = self._not_excluded(known, np.sort(positions[positions >= 0]))
         if not self.min_ratings or not len(positions):
             return positions
         counts = record.counts(side)[positions]
@@ -96,14 +159,26 @@ class Candidates:
             warn(cause, DataWarning, "Lower {min_ratings}.")
         return positions[counts >= self.min_ratings]
 
-    def offers(self, rows: pd.Index, columns: pd.Index) -> sparse.csr_array | None:
-        """Return which ids of ``columns`` a dict offers to each of ``rows``. A list has None."""
-        if self.own is None:
-            return None
-        row = ids.locate(rows, self.own).repeat([len(x) for x in self.own.values()])
-        column = ids.locate(columns, self.pool)
-        known, shape = (row >= 0) & (column >= 0), (len(rows), len(columns))
-        return sparse.csr_array((known[known], (row[known], column[known])), shape)
+    def _not_excluded(self, known: pd.Index, positions: np.ndarray) -> np.ndarray:
+        if isinstance(pool := self.excluded.pool, list) and not pool:
+            return positions
+        asked, barred = look_up(known, pool, self.side)
+        if len(barred) and barred.max() < 0:
+            warn(
+                f"No {self.side} to exclude, such as {show(asked[0])}, is among the model's, whose "
+                f"ids look like {show(known[0])}. Is the id written another way?",
+                DataWarning,
+            )
+        return positions[~np.isin(positions, barred)] if self.excluded.keys is None else positions
+
+    def grid(self, record: Record, asked: pd.Index, positions: np.ndarray) -> Grid:
+        """Return the pairs that may be on the lists of these ids, which have these positions."""
+        listed = self.eligible(record)
+        columns = getattr(record.train, f"{self.side}s")[listed]
+        own = [x.matrix(asked, columns) for x in (self.offered, self.excluded)]
+        if self.side == "item":
+            return Grid(positions, listed, *own)
+        return Grid(listed, positions, *(None if x is None else x.T.tocsr() for x in own))
 
 
 class Top(NamedTuple):

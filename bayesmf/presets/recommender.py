@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from bayesmf.choice.logit import Learned, fit_choices
+from bayesmf.choice.learning import Learned, fit_choices
 from bayesmf.data import Ratings, ShardedRatings
 from bayesmf.data.feedback import (
     has_values,
@@ -15,10 +15,10 @@ from bayesmf.data.feedback import (
     refuse_threshold,
     training_feedback,
     training_or_sharded,
-    warn_of_unread,
 )
-from bayesmf.errors import DataError
+from bayesmf.errors import DataError, DataWarning, warn
 from bayesmf.fit.fit import Fit
+from bayesmf.fit.newcomers import with_catalogues
 from bayesmf.fit.predictors import NoRatings
 from bayesmf.fit.record import Recipe, Record
 from bayesmf.fit.updating import warm
@@ -38,8 +38,8 @@ class Recommender:
     validation slices of the training pairs. The second comes from a rating model, which also
     makes the fit's predictions.
 
-    It learns from withheld pairs and from any times. Given pairs alone, such as clicks or
-    purchases, it ranks by the first factor and has no ratings to predict.
+    It learns from withheld pairs, times, and features of users and items. Given pairs alone, such
+    as clicks or purchases, it ranks by the first factor and has no ratings to predict.
 
     Parameters
     ----------
@@ -87,8 +87,8 @@ class Recommender:
         ----------
         train : Ratings or DataFrame
             A table with only a user, an item and perhaps a time, such as from `read_pairs`, is
-            pairs alone. A pair that is repeated counts once. Of ratings from `Ratings.from_dask`,
-            the model of choices sees random users with up to 10 million pairs.
+            pairs alone, as from `Ratings.from_pairs`. Of ratings from `Ratings.from_dask`, the
+            model of choices sees random users with up to 10 million pairs.
         seed : int or None
             The same seed gives the same fit.
         validation, progress, **rating_options
@@ -110,22 +110,22 @@ class Recommender:
                 f"Pairs alone have no rating model, so {unused[0]} has no use.",
                 "Leave out the rating model and its options, such as the rank.",
             )
-        warn_of_unread(train, "A Recommender of pairs alone")
-        learned = fit_choices(train, None, options.generator(seed))
-        return Fit(
-            Record(
-                predictor=NoRatings(),
-                choices=learned.choices,
-                train=train,
-                recipe=Recipe.of(self),
-                method="multinomial logit",
-                status="completed",
-                message=f"it has no ratings to predict. {_remark(learned)}",
-                error_sd=np.nan,
-                levels=np.ones(1),
-                history=learned.history,
-            )
+        if train.context:
+            warn("A Recommender of pairs alone learns nothing from context.", DataWarning)
+        learned = fit_choices(train, None, rng := options.generator(seed))
+        record = Record(
+            predictor=NoRatings(),
+            choices=learned.choices,
+            train=train,
+            recipe=Recipe.of(self),
+            method="multinomial logit",
+            status="completed",
+            message=f"it has no ratings to predict. {_remark(learned)}",
+            error_sd=np.nan,
+            levels=np.ones(1),
+            history=learned.history,
         )
+        return Fit(with_catalogues(record, rng))
 
     def sample(
         self,
