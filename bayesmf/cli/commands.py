@@ -91,7 +91,7 @@ def fit(args: Namespace) -> int:
     status = _report(flags.prepare(name, options, sample=args.sample)(train), args)
     say(
         f"it holds all the training {'pairs' if args.pairs else 'ratings'}, so share it as you "
-        "would them. `bayesmf compact` writes a posterior (--sample) without the ratings' values."
+        "would them. `bayesmf compact` writes a form without the ratings' values."
     )
     return status
 
@@ -143,7 +143,7 @@ def evaluate(args: Namespace) -> None:
     if (pairs := test.scale[0] == test.scale[1]) and args.ci_prob is not None:
         raise DataError("Pairs alone have no ratings to put intervals on. Leave out --ci-prob.")
     scores = {} if pairs else fit.score(test, ci_prob=args.ci_prob).to_dict()
-    if (ranking := given(args, flags.HITS, _AMONG, flags.LISTS)) or pairs:
+    if (ranking := files.for_lists(args, flags.HITS, _AMONG)) or pairs:
         scores |= fit.score_ranking(test, **ranking).to_dict()
     counts = {name: int for name in ("n", "n_cold", "n_users") if name in scores}
     emit(pd.DataFrame([scores]).astype(counts), args, one_row=True)
@@ -161,6 +161,9 @@ def evaluate(args: Namespace) -> None:
         "--test", "ratings to score on (default: 0.2)", default="0.2", metavar="FILE|SHARE"
     ),
     Flag("--by", "how to hold out a share", choices=("random", "user", "time", "user_time")),
+    flags.source(
+        "--lists", "lists made elsewhere: user, item and rank", action="extend", nargs="+"
+    ),
     Flag("--figures", f"where to write {', '.join(_FIGURES)}", type=Path, metavar="FOLDER"),
     _TRAINING,
     Group(flags.HITS, flags.LISTS, title="lists"),
@@ -171,8 +174,9 @@ def evaluate(args: Namespace) -> None:
 )
 def compare(args: Namespace) -> None:
     """Fit several models to the same ratings, and rank them on held-out ones."""
-    for_lists = given(args, flags.HITS, flags.LISTS)
-    usual = FOR_LISTS if for_lists or args.pairs else _USUAL
+    for_lists = files.for_lists(args, flags.HITS)
+    tables = {str(x): files.lists(x, "rank", "score") for x in args.lists or ()}
+    usual = FOR_LISTS if for_lists or tables or args.pairs else _USUAL
     wanted = {name: (name, False) for name in args.fit or (() if args.sample else usual)}
     wanted |= {f"{name} (sampled)": (name, True) for name in args.sample or ()}
     _check_models([name for name, _ in wanted.values()], args)
@@ -191,10 +195,10 @@ def compare(args: Namespace) -> None:
         for name in _FIGURES:
             files.check_writable(folder / name, args)
     fits = {label: _finished(fitter(train)) for label, fitter in fitters.items()}
-    table = bmf.compare(fits, test, **for_lists)
+    table = bmf.compare(fits | tables, test, **for_lists)
     emit(table.filter(_COMPARED).reset_index(names="model"), args)
     if folder:
-        _draw(table.sort_values("rank"), fits, test, folder)
+        _draw(table.drop(list(tables)).sort_values("rank"), fits, test, folder)
 
 
 def _share_out(
@@ -266,14 +270,19 @@ def predict(args: Namespace) -> None:
     ids("--user", "default: all", dest="users"),
     number("-n", "items for each user (default: 10)"),
     flags.LISTS,
-    Flag("--rank-by", "the last two need a posterior", choices=("mean", "lower", "thompson")),
+    Flag(
+        "--rank-by",
+        "all but the first need a posterior",
+        choices=("mean", "lower", "upper", "sd", "thompson"),
+    ),
+    flags.switch("--lowest", "put the lowest first"),
     number("--seed", "for Thompson draws (default: 0)"),
     flags.INTERVALS,
     OUTPUT,
 )
 def recommend(args: Namespace) -> None:
     """List the best items that users have not rated."""
-    options = given(args, "n", flags.LISTS, "rank_by", "seed", flags.INTERVALS)
+    options = files.for_lists(args, "n", "rank_by", "lowest", "seed", flags.INTERVALS)
     emit(bmf.load(args.model).recommend(args.users, **options), args)
 
 
@@ -412,9 +421,11 @@ def remove(args: Namespace) -> None:
     save(bmf.load(args.model).without(**given(args, "users", "items", flags.REFITTING)), args)
 
 
-@command(SAVED, flags.save_to("where to save; another file, as the draws could not be had back"))
+@command(
+    SAVED, flags.save_to("where to save; another file, as what it drops could not be had back")
+)
 def compact(args: Namespace) -> None:
-    """Write a small form of a saved posterior, for serving."""
+    """Write a small form of a saved model, for serving."""
     save(bmf.load(args.model).compact(), args)
 
 

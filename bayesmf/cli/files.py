@@ -71,6 +71,26 @@ def withheld(args: Namespace) -> pd.DataFrame | None:
     return _pairs(args.withheld, args, timed=False) if args.withheld else None
 
 
+def for_lists(args: Namespace, *more: Any) -> dict[str, Any]:
+    """Return the options of `flags.LISTS` and others, with any files of pairs read."""
+    options = given(args, flags.LISTS, *more)
+    for option, flag in (("candidates", "candidate_pairs"), ("exclude", "exclude_pairs")):
+        if flag in options:
+            if option in options:
+                raise DataError(f"Give {flags.spell(option)} or {flags.spell(flag)}, not both.")
+            options[option] = lists(options.pop(flag))
+    return options
+
+
+def lists(path: str, *columns: str) -> pd.DataFrame:
+    """Read a file like one that ``recommend`` writes, with those of the columns that it has."""
+    from bayesmf.data.read import Options, pairs_in
+    from bayesmf.data.table import IfPresent
+
+    options = Options({"user": None, "item": None}, context=list(map(IfPresent, columns)))
+    return pairs_in(path, options, chosen=False)
+
+
 def queries(args: Namespace, fit: bmf.Fit) -> pd.DataFrame:
     """Read pairs to predict, with whichever of the model's time and context the file has."""
     timed = "time" in fit._record.predictor.columns
@@ -164,7 +184,11 @@ def check_outputs(args: Namespace) -> None:
 
 def check_writable(path: Path, args: Namespace) -> None:
     check_target(path)
-    for source in (x for x in vars(args).values() if isinstance(x, flags.Source)):
+    for source in (
+        x
+        for x in (*vars(args).values(), *(vars(args).get("lists") or ()))
+        if isinstance(x, flags.Source)
+    ):
         if path.exists() and Path(source).exists() and path.samefile(source):
             raise DataError(f"--out would overwrite {source}. Choose another name.")
 

@@ -166,6 +166,11 @@ INTERVALS = Group(
 )
 LISTS = Group(
     ids("--candidates", "choose among these items"),
+    source("--candidate-pairs", "each user's own candidates"),
+    ids("--exclude", "leave out these items"),
+    source("--exclude-pairs", "items to leave out for some users"),
+    switch("--repeats", "list what a user already has too", default=None),
+    Flag("--diversity", "from 0 to 1, to vary each list", type=float, metavar="D"),
     number("--min-ratings", "leave out items with fewer ratings", metavar="N"),
     Flag("--discovery", "from 0, familiar items, to 1, discoveries", type=float, metavar="D"),
 )

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import permutations
 from typing import Any, Literal
@@ -13,7 +13,16 @@ import pandas as pd
 
 from bayesmf.data import ids, levels
 from bayesmf.data.levels import MAX_MAGNITUDE, Scale
-from bayesmf.data.table import GAPS, DecimalMark, Table, as_text, is_gap, native
+from bayesmf.data.table import (
+    GAPS,
+    DecimalMark,
+    Table,
+    as_text,
+    candidates,
+    is_gap,
+    native,
+    simplify,
+)
 from bayesmf.errors import DataError, DataWarning, show, warn
 from bayesmf.runtime import options, threads
 
@@ -22,15 +31,19 @@ type Marker = float | str | None
 
 DUPLICATES = ("error", "first", "last", "mean")
 MAX_RATINGS = 2**31 - 1  # positions are int32
+_OUTCOME = r"^(is|was|has|n|num)?(click|purchase|bought|like|watched|play|conver|label$|target$)"
+_NO = {"0", "-1", "false", "no"}
 _UNKNOWN = GAPS | {"?", "-", ".", "none", "unknown", r"\n"}
 """These are gaps too, in a feature or a time where all else is numbers or dates."""
 
 
 def check(table: Table, scale: Scale | None, duplicates: Duplicates) -> dict[str, Any]:
-    """Return the attributes of the `Ratings` that a table holds."""
+    """Return the attributes of the `Ratings` that a table holds. Pairs alone may repeat."""
     options.choice("duplicates", duplicates, DUPLICATES)
+    if alone := "rating" not in table.columns:
+        table = table.assign(rating=pd.Series(1, table.columns["user"].index))
     if (count := len(table.columns["rating"])) == 0:
-        raise DataError(f"{table.source} holds no ratings.")
+        raise DataError(f"{table.source} holds no {'pairs' if alone else 'ratings'}.")
     check_size(count, table.source)
     (user_index, users), (item_index, items) = threads.in_parallel(
         partial(id_column, table), ("user", "item"), worthwhile=count > 10**6
@@ -42,10 +55,7 @@ def check(table: Table, scale: Scale | None, duplicates: Duplicates) -> dict[str
     values, repeated = threads.call_all(steps, worthwhile=count > 10**6)
     found, scale = scale is None, levels.scale_of(table, values, scale)
     when = time_column(table) if "time" in table.columns else None
-    if when is not None and repeated and duplicates == "last" and values.min() == values.max():
-        # These are clicks, and so the time is all that tells a pair's rows apart.
-        keys = ids.pair_keys(user_index, item_index)
-        when = pd.Series(when).groupby(keys).transform("max").to_numpy()
+    repeated = repeated and not alone
     rows, settled = settle(table, user_index, item_index, values, duplicates, repeated=repeated)
     weights = (
         weight_column(table) if "weight" in table.columns.keys() - table.context.keys() else None
@@ -62,8 +72,8 @@ def check(table: Table, scale: Scale | None, duplicates: Duplicates) -> dict[str
         "user_index": user_index[rows],
         "item_index": item_index[rows],
         "values": settled,
-        "scale": scale,
         "_bounds": levels.bounds_of(values, scale) if found else None,
+        "scale": (1.0, 1.0) if alone else scale,
         "times": None if when is None or pd.isna(when[rows]).all() else when[rows],
         "weights": None if weights is None else weights[rows],
         "context": {name: x[rows] for name, x in context_columns(table).items()},
@@ -105,6 +115,26 @@ def pairs(table: Table) -> pd.DataFrame:
     """Return the columns user and item, with the ids as `Ratings` would hold them."""
     encoded = {role: id_column(table, role) for role in ("user", "item")}
     return pd.DataFrame({role: index[positions] for role, (positions, index) in encoded.items()})
+
+
+def all_chosen(frame: pd.DataFrame, table: Table, labels: Iterable[Any] = ()) -> None:
+    """Refuse a log of what was shown, whose rows would all be learned as clicks."""
+    names = list(frame.columns)
+    used = {"", *labels, *(column.name for column in table.columns.values())}
+    timed = candidates(names, "time")
+    others = [n for n, name in enumerate(names) if name not in used and n not in timed]
+    for n in others:
+        named = re.search(_OUTCOME, simplify(names[n]))
+        if named or len(others) == 1:
+            distinct = as_text(frame.iloc[:, n].drop_duplicates())
+            held = set(distinct.str.lower().str.removesuffix(".0"))
+            if held & _NO and (named or held - _NO - {""} in ({"1"}, {"true"}, {"yes"})):
+                raise DataError(
+                    f"{table.source}: column {show(names[n])} seems to mark rows that were shown "
+                    "and not chosen, which would be taken for choices.",
+                    "Read it as ratings with {rating}, or keep only the chosen rows. For that, or "
+                    "if it means something else, read_pairs(context=) reads the column too.",
+                )
 
 
 def settle(

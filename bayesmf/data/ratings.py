@@ -28,10 +28,10 @@ from bayesmf.errors import DataError, DataWarning, warn
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Ratings(splits.RatingArrays):
-    """Ratings of items by users, at most one for each pair.
+    """Ratings of items by users, at most one for each pair, or else pairs alone.
 
-    Make them with `read_ratings`, `from_frame`, `from_sparse`, `from_dense` or `from_dask`, which
-    check their input. The constructor checks nothing.
+    Make them with `read_ratings`, `from_frame`, `from_pairs`, `from_sparse`, `from_dense` or
+    `from_dask`, which check their input. The constructor checks nothing.
 
     Attributes
     ----------
@@ -123,6 +123,41 @@ class Ratings(splits.RatingArrays):
         wanted |= {} if weight is None else {"weight": weight}
         table = select(to_pandas(frame, "(user, item, rating)"), wanted, context=context)
         return cls._checked(checks.without(table, missing), scale, duplicates, unrated)
+
+    @classmethod
+    def from_pairs(
+        cls, frame: Any, *, user: ColumnKey = None, item: ColumnKey = None, time: ColumnKey = None
+    ) -> Ratings:
+        """Make pairs alone, such as clicks or purchases, from a table with a row for each.
+
+        Every row is kept, so a pair may repeat, and a `Recommender` learns from how often it does.
+        They are held as ratings of 1, and so split and take features as ratings do.
+
+        Parameters
+        ----------
+        frame : table or list of tuples
+            Such as from `read_pairs`, or a list of ``(user, item)``.
+        user, item, time
+            As in `from_frame`. Other columns are not read.
+
+        Returns
+        -------
+        Ratings
+
+        Raises
+        ------
+        DataError
+            If a column such as ``clicked`` marks some rows as not chosen.
+
+        Examples
+        --------
+        >>> Ratings.from_pairs([("ann", "tea"), ("ann", "tea"), ("bo", "jam")])
+        <Ratings: 3 pairs from 2 users on 2 items>
+        """
+        frame = to_pandas(frame, "(user, item)")
+        table = select(frame, {"user": user, "item": item, "time": time})
+        checks.all_chosen(frame, table)
+        return cls._checked(table, (0, 1), "error")
 
     @classmethod
     def _checked(
@@ -245,7 +280,8 @@ class Ratings(splits.RatingArrays):
 
     def to_frame(self) -> pd.DataFrame:
         """Return a row for each rating, with user, item, rating, any time, weight and context."""
-        others = pd.DataFrame({"rating": self.values} | self._columns)
+        rating = {"rating": self.values} if self.scale[0] < self.scale[1] else {}
+        others = pd.DataFrame(rating | self._columns)
         return pd.concat([as_pairs(self), others], axis=1)
 
     def describe(self) -> pd.Series:
@@ -358,8 +394,8 @@ class Ratings(splits.RatingArrays):
     def with_features(self, *, users: Any = None, items: Any = None) -> Ratings:
         """Return these ratings with what is known about their users or items.
 
-        The four PMF models learn from every column. Ids that are only in a table can be predicted
-        and recommended too.
+        The four PMF models and `Recommender` learn from every column. Ids that are only in a table
+        can be predicted and recommended too.
 
         Parameters
         ----------
@@ -416,9 +452,11 @@ class Ratings(splits.RatingArrays):
 
     def _headline(self) -> str:
         withheld = self._withheld_counts["item"].sum()
+        alone = self.scale[0] == self.scale[1]
         return (
-            f"Ratings: {len(self):,} from {len(self.users):,} users on {len(self.items):,} items, "
-            f"scale {self.scale[0]:g} to {self.scale[1]:g}"
+            f"Ratings: {len(self):,}{' pairs' * alone} from {len(self.users):,} users on "
+            f"{len(self.items):,} items"
+            + f", scale {self.scale[0]:g} to {self.scale[1]:g}" * (not alone)
             + (f", {withheld:,} withheld" if withheld else "")
         )
 

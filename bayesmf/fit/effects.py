@@ -8,7 +8,7 @@ import pandas as pd
 import xarray as xr
 from pandas.api.types import is_list_like, is_scalar
 
-from bayesmf.choice import Choices
+from bayesmf.choice import Search
 from bayesmf.data.feedback import has_values
 from bayesmf.data.ids import locate
 from bayesmf.data.pairs import Pairs, pair_table
@@ -212,7 +212,7 @@ def _by_rating(record: Record, pair: Pairs) -> pd.DataFrame:
         found["influence"] = influence.reindex(found.index, fill_value=0.0)
         order = found["influence"].abs()
     if record.choices is not None:
-        order = found["lift"] = pd.Series(_lifts(record, record.choices, pair), found.index)
+        order = found["lift"] = pd.Series(_lifts(record, pair), found.index)
     found = found if has_values(train) else found.drop(columns="rating")
     return found.loc[order.sort_values(ascending=False, kind="stable").index].reset_index(drop=True)
 
@@ -235,12 +235,13 @@ def _influences(record: Record, predictor: FactorPredictor, pair: Pairs) -> pd.S
     return pd.Series(change.mean(0, dtype=float), histories.ratings(user)[0].items)
 
 
-def _lifts(record: Record, choices: Choices, pair: Pairs) -> np.ndarray:
+def _lifts(record: Record, pair: Pairs) -> np.ndarray:
     """Return how much higher the item's score as a choice is than without each of their pairs."""
-    own, item = record.interactions[pair.users], pair.items[0]
+    choices, own, item = record.serving[0], record.interactions[pair.users], pair.items[0]
+    search = Search(1, np.arange(own.entries.shape[1]) == item)
     size = BLOCK_ENTRIES // (32 * own.entries.shape[1])
-    lifts = np.full(own.entries.nnz, choices.scores(own, np.zeros(1, int))[0, item], float)
+    lifts = np.full(own.entries.nnz, choices.scores(own, search)[0, item], float)
     for at in blocks(len(lifts), size) if len(lifts) else ():
         variants = own.without_each(np.arange(at.start, at.stop))
-        lifts[at] -= choices.scores(variants, np.arange(at.stop - at.start))[:, item]
+        lifts[at] -= choices.scores(variants, search)[:, item]
     return lifts

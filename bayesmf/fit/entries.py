@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from bayesmf.data import Ratings
+from bayesmf.data.feedback import has_values
 from bayesmf.data.ids import pair_keys
 from bayesmf.data.pairs import Pairs
 from bayesmf.distributed import Triples, cluster, joined
@@ -48,13 +49,18 @@ class Entries(NamedTuple):
         """Return the entries in order of pair."""
         return self.take(np.argsort(pair_keys(self.users, self.items)))
 
-    def over(self, older: Self) -> Self:
-        """Join entries, in order of pair. A rating beats a withheld pair, then the new the old."""
+    def over(self, older: Self, *, repeats: bool = False) -> Self:
+        """Join entries, in order of pair. A rating beats a withheld pair, then the new the old.
+
+        With ``repeats``, every rated entry stays.
+        """
         users, items, values = map(np.concatenate, zip(self[:3], older[:3], strict=True))
         # Ties are settled after the sort, since a stable one is several times slower.
         order, count = np.argsort(keys := pair_keys(users, items)), len(values)
         starts = np.flatnonzero(np.diff(keys[order], prepend=-1))
         keep = np.minimum.reduceat(order + count * np.isnan(values)[order], starts) % count
+        if repeats:
+            keep = np.union1d(keep, np.flatnonzero(~np.isnan(values)))
         columns = {name: np.r_[x, older.columns[name]] for name, x in self.columns.items()}
         return type(self)(users, items, values, columns).take(keep)
 
@@ -80,7 +86,8 @@ class Entries(NamedTuple):
 
 def with_entries(train: Ratings, users: pd.Index, new: Entries) -> Ratings:
     """Return ``train`` with these entries by ``users``, who are its own and then any new ones."""
-    return merged(train, new.users, new.over(Entries.of(train, new.users)).ratings(train, users))
+    both = new.over(Entries.of(train, new.users), repeats=not has_values(train))
+    return merged(train, new.users, both.ratings(train, users))
 
 
 def merged(train: Ratings, returning: np.ndarray, new: Ratings) -> Ratings:

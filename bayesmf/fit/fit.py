@@ -255,13 +255,16 @@ class Fit:
         candidates: Any = None,
         min_ratings: int = 0,
         discovery: float = 0,
+        exclude: Any = None,
+        repeats: bool = False,
+        diversity: float = 0,
     ) -> pd.Series:
         """Measure how many of the items that users liked are in their top ``k``.
 
         Parameters
         ----------
         test : Ratings or DataFrame
-            Of a table of pairs alone, every pair is a hit. A training pair that no list can hold,
+            Of a table of pairs alone, every pair is a hit. Without ``repeats``, a training pair,
             such as a repeated purchase, is neither a hit nor a miss.
         k : int
         threshold : float, optional
@@ -269,9 +272,9 @@ class Fit:
             4 stars of 1 to 5, or lower if under a fifth of the training ratings reach that.
         among : {"unrated", "test"}
             Rank every item that a user has no training rating for, or only their test items.
-        candidates : list of ids, or dict of lists, optional
-            The items on offer, or each user's. Other test ratings are neither hits nor misses.
-        min_ratings, discovery
+        candidates, exclude
+            As in `recommend`. Test ratings that are not on offer are neither hits nor misses.
+        min_ratings, discovery, repeats, diversity
             As in `recommend`. A liked item that these keep off a list is a miss.
 
         Returns
@@ -287,6 +290,9 @@ class Fit:
             candidates=candidates,
             min_ratings=min_ratings,
             discovery=discovery,
+            exclude=exclude,
+            repeats=repeats,
+            diversity=diversity,
         )
         return scoring.score_lists(self._record, test, protocol)
 
@@ -296,9 +302,13 @@ class Fit:
         *,
         n: int = 10,
         candidates: Any = None,
+        exclude: Any = None,
+        repeats: bool = False,
         min_ratings: int = 0,
         discovery: float = 0,
-        rank_by: Literal["mean", "lower", "thompson"] = "mean",
+        diversity: float = 0,
+        rank_by: Literal["mean", "lower", "upper", "sd", "thompson"] = "mean",
+        lowest: bool = False,
         ci_prob: float | None = None,
         include_noise: bool = True,
         seed: int | None = 0,
@@ -316,19 +326,29 @@ class Fit:
             known, a `DataWarning` says so.
         n : int
             The length of a list. It is shorter when fewer items are left.
-        candidates : list of ids, or dict of lists, optional
+        candidates : list of ids, dict of lists, or table of pairs, optional
             The items to choose from, or each user's own, whose users are then the default. Unknown
             items are left out, with a warning.
+        exclude : list of ids, dict of lists, or table of pairs, optional
+            Items to keep off every list, or off some users'.
+        repeats : bool
+            Whether to list what a user already has too. From pairs that repeat, a `Recommender`
+            learns how likely each is to be chosen again.
         min_ratings : int
             Leave out the items with fewer training ratings than this.
         discovery : float
             From 0 to 1, for a `Recommender`: how far to trade familiar items for those that suit
             this user more than they suit others. Scores are divided by popularity to this power.
-        rank_by : {"mean", "lower", "thompson"}
-            The expected rating; or, for a posterior, the lower end of the interval, which is
-            cautious, or one random draw for each user, which explores. Items are ranked before
-            clipping to the scale, and ties go by id. A `Recommender` takes its chance of being
-            liked at that value of the expected rating.
+        diversity : float
+            From 0 to 1: how far to pass over items that are like one higher up the same list.
+        rank_by : {"mean", "lower", "upper", "sd", "thompson"}
+            The expected rating. For a posterior, also an end of the interval, which is cautious or
+            hopeful; the sd, which finds what is least known; or one random draw for each user,
+            which explores. Items are ranked before clipping to the scale, and ties go by id. A
+            `Recommender` takes its chance of being liked at that value of the expected rating,
+            or ranks by the sd alone.
+        lowest : bool
+            Whether the lowest come first.
         ci_prob, include_noise
             As in `predict`.
         seed : int or None
@@ -345,12 +365,15 @@ class Fit:
         """
         rule = lists.Rule(
             discovery=discovery,
+            diversity=diversity,
+            repeats=repeats,
             rank_by=rank_by,
+            lowest=lowest,
             ci_prob=ci_prob,
             include_noise=include_noise,
             seed=seed,
         )
-        offered = Candidates(candidates, min_ratings)
+        offered = Candidates(candidates, min_ratings, exclude)
         return lists.recommend(self._record, users, n, offered, rule, client)
 
     def similar_items(self, item: Any = None, *, n: int = 10) -> pd.DataFrame:
@@ -398,7 +421,7 @@ class Fit:
         item : id or list of ids, optional
             By default, every item.
         n : int
-        candidates : list of ids, or dict of lists, optional
+        candidates : list of ids, dict of lists, or table of pairs, optional
             The users to choose from, or each item's own. Unknown ones are left out, with a warning.
         ci_prob : float, optional
             As in `predict`.
@@ -408,8 +431,8 @@ class Fit:
         DataFrame
             ``item, rank, user``, and then the ``score``, ``mean`` and interval of `recommend`.
         """
-        rule = lists.Rule(ci_prob=ci_prob)
-        return lists.recommend_users(self._record, item, n, Candidates(candidates), rule)
+        rule, offered = lists.Rule(ci_prob=ci_prob), Candidates(candidates, side="user")
+        return lists.recommend_users(self._record, item, n, offered, rule)
 
     def explain(
         self,
@@ -581,7 +604,7 @@ class Fit:
         ----------
         ratings : Ratings, DataFrame or list of (user, item, rating), optional
             By new or known users. A new rating of a pair replaces the old one. A fit to pairs
-            alone takes pairs.
+            alone takes pairs, which add to the old ones. A compact fit takes new users' ratings.
         withheld : DataFrame or list of (user, item), optional
             Pairs known to be rated. `Recommender`, `ConstrainedPMF` and `HierarchicalPMF` learn
             from these alone.
@@ -617,7 +640,9 @@ class Fit:
         given = ratings, withheld, user_features, item_features
         if not new_items and all(x is None for x in given):
             raise DataError("Give ratings to fold in, or withheld pairs, or new ids' features.")
-        record, rng = updating.without_state(self._record.whole("fold_in")), options.generator(seed)
+        if new_items or item_features is not None:
+            self._record.whole("Folding in items")
+        record, rng = compact.opened(updating.without_state(self._record)), options.generator(seed)
         for side, table in (("user", user_features), ("item", item_features)):
             if table is not None:
                 record = add_unrated(record, side, table, rng)
@@ -625,7 +650,7 @@ class Fit:
             ratings = None
         if new_items or ratings is not None or withheld is not None:
             record = fold_in(record, ratings, withheld, new_items, rng)
-        return Fit(record)
+        return Fit(compact.closed(self._record, record))
 
     def update(self, ratings: Any = None, *, withheld: Any = None, **options: Any) -> Fit:
         """Return the model fitted again to its ratings and these, starting from this fit.
@@ -710,28 +735,24 @@ class Fit:
         return Fit(updating.without(self._record.whole("without"), users, items, options))
 
     def compact(self) -> Fit:
-        """Return a small and quick form of a posterior, for serving.
+        """Return a small form of the fit, for serving.
 
-        It keeps the mean and the variance of every score in place of the draws. It predicts, with
-        intervals, recommends, finds similar rows and is scored. It cannot learn or explain, so keep
-        this fit too. It still holds the ids and who rated what, though not the ratings themselves.
+        It predicts, recommends, finds similar rows, folds in new users and is scored. A posterior
+        keeps the mean and the variance of every score in place of the draws, and so its intervals.
+        It cannot be updated or explain, so keep this fit too. It still holds the ids and who rated
+        what, though not the ratings themselves. `baselines.EASE` keeps whether each was liked.
 
         Returns
         -------
         Fit
-            Its repr says how near its predictions are to this fit's.
-
-        Raises
-        ------
-        DataError
-            If the fit is not a posterior.
+            For a posterior, its repr says how near its predictions are to this fit's.
 
         Warns
         -----
         FitWarning
             If its means or sds typically differ by over a tenth of the predictive sd.
         """
-        return self if self._record.compact else Fit(compact.compacted(self._record))
+        return self if self._record.is_compact else Fit(compact.compacted(self._record))
 
     def to_dense(self) -> xr.DataArray:
         """Return the predicted rating of every item by every user, with dims user and item.

@@ -8,7 +8,6 @@ import pandas as pd
 
 from bayesmf.data import Ratings, as_new_ratings, as_pairs, features, ids
 from bayesmf.data.feedback import as_new_pairs, has_values
-from bayesmf.data.ids import pair_keys
 from bayesmf.data.levels import in_words
 from bayesmf.data.pairs import Pairs, pair_table, weights_in
 from bayesmf.data.units import standardised
@@ -241,23 +240,12 @@ def _times(record: Record, ratings: Ratings) -> dict[str, np.ndarray]:
     if (old := train.times) is None:
         return {}
     if ratings.times is not None and (ratings.times.dtype.kind == "M") == (old.dtype.kind == "M"):
-        return {"time": ratings.times if has_values(train) else _latest(train, ratings)}
+        return {"time": ratings.times}
     if ratings.times is None and "time" in ratings.source_columns:  # each is a gap
         return {"time": np.full(len(ratings), None, old.dtype if old.dtype.kind == "M" else float)}
     if "time" in record.predictor.columns:
         raise DataError("This model needs each rating's time, written like its training ratings'.")
     return {"time": np.full(len(ratings), np.nanmax(old))}
-
-
-def _latest(train: Ratings, clicks: Ratings) -> np.ndarray:
-    """Return each click's time, or that of the same pair in training if it is later."""
-    new, times = Pairs.locate(train, clicks), np.asarray(clicks.times)
-    old = Entries.of(train, new.users)
-    rated = old.take(~np.isnan(old.values))
-    known = pd.Series(rated.columns["time"], pair_keys(rated.users, rated.items))
-    before = known.reindex(pair_keys(new.users, new.items)).to_numpy()
-    later = (before > times) | (pd.isna(times) & pd.notna(before))
-    return np.where(later, before, times) if later.any() else times
 
 
 def _check_numbering(train: Ratings, new: Ratings) -> None:

@@ -14,6 +14,7 @@ from scipy.linalg import inv
 from scipy.optimize import minimize
 from scipy.sparse import csr_array, hstack
 
+from bayesmf.choice.logit import LogitChoices
 from bayesmf.data import Ratings, features, ids
 from bayesmf.errors import DataError, DataWarning, show, warn
 from bayesmf.fit.factors import FactorPredictor, widened
@@ -42,6 +43,8 @@ def add_unrated(record: Record, side: str, given: Any, rng: np.random.Generator)
         raise DataError(f"{record.recipe} has no row for each {side}, so it cannot add new ones.")
     table = features.checked(given, side, known)
     encodings = predictor.model.features(side).encodings if predictor else ()
+    if isinstance(record.choices, LogitChoices):
+        encodings = encodings or getattr(record.choices.features, side)
     used = [encoding.column for encoding in encodings]
     if unused := ", ".join(show(name) for name in table if name not in used):
         cause = f"The model learned nothing from the {side} features {unused}, so they are ignored."

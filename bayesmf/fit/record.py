@@ -13,6 +13,7 @@ from scipy import sparse
 
 from bayesmf.choice import Choices, Interactions, shape_of
 from bayesmf.data import Ratings, ShardedRatings
+from bayesmf.data.feedback import has_values
 from bayesmf.data.levels import Scale, rating_levels
 from bayesmf.data.pairs import Pairs
 from bayesmf.data.units import Units
@@ -210,12 +211,17 @@ class Record:
 
     @property
     def compact(self) -> CompactPredictor | None:
-        """The predictor, if `Fit.compact` made it. The values of ``train`` are then NaN."""
+        """The predictor, if `Fit.compact` made it from a posterior's draws."""
         return self.predictor if isinstance(self.predictor, CompactPredictor) else None
 
+    @property
+    def is_compact(self) -> bool:
+        """Whether `Fit.compact` made the record. Any ratings in ``train`` are then NaN."""
+        return self.threshold is not None or self.compact is not None
+
     def whole(self, purpose: str) -> Self:
-        """Return the record, or refuse if it is compact."""
-        if self.compact:
+        """Return the record, or refuse if it is compact. Pairs alone have lost nothing."""
+        if self.is_compact and has_values(self.train):
             raise DataError(
                 f"{purpose} needs what a compact fit has dropped. Use the fit it was made from."
             )
@@ -312,9 +318,17 @@ class Record:
         return self.pairs(self.train.withheld_user_index, self.train.withheld_item_index)
 
     @cached_property
+    def serving(self) -> tuple[Choices, Interactions]:
+        """``choices``, caught up with any fold-in, and what they know of each user."""
+        assert self.choices is not None
+        guessed = self.choices.liked_from is not None and np.isnan(self.train.values[0])
+        train = self.as_predicted() if guessed else self.train
+        return self.choices.serving(train, complete=self.totals is None)
+
+    @cached_property
     def interactions(self) -> Interactions:
-        """What ``choices`` know of each user."""
-        return Interactions.of(self.as_predicted() if self.compact else self.train)
+        """Each user's pairs."""
+        return Interactions.of(self.train) if self.choices is None else self.serving[1]
 
     def as_predicted(self) -> Ratings:
         """Return ``train`` with each rating replaced by its prediction, on an average occasion."""

@@ -42,7 +42,7 @@ def html(record: Record) -> str:
 def _facts(record: Record) -> dict[str, str]:
     train, size = record.train, record.counts("user").sum()
     kind = f"{record.predictor.draws:,} draws" if record.is_posterior else "point estimate"
-    kind = "compact posterior" if record.compact else kind
+    kind = "compact posterior" if record.compact else "compact " * record.is_compact + kind
     who = f"by {len(train.users):,} users of {len(train.items):,} items"
     data = f"{size:,} ratings {who}, on a scale of {train.scale[0]:g} to {train.scale[1]:g}"
     if record.units is not None:

@@ -16,10 +16,10 @@ from bayesmf.data.pairs import Pairs, count_seen, resembles, sketch
 from bayesmf.errors import DataError, DataWarning, warn
 from bayesmf.fit import estimates
 from bayesmf.fit.entries import is_rated, map_batches
-from bayesmf.fit.lists import Grid, Ranker, Rule, choice_scores
+from bayesmf.fit.lists import Ranker, Rule, choice_scores
 from bayesmf.fit.predictors import NoRatings
 from bayesmf.fit.record import Record
-from bayesmf.fit.top import Candidates, Top, look_up
+from bayesmf.fit.top import Candidates, Grid, Top
 from bayesmf.model.likelihoods.predictive import Levels, Predictive
 from bayesmf.runtime import options
 
@@ -158,14 +158,37 @@ class ListProtocol:
         among: Literal["unrated", "test"] = "unrated",
         candidates: Any = None,
         min_ratings: int = 0,
-        discovery: float = 0,
+        exclude: Any = None,
+        **rule: Any,
     ) -> None:
         options.whole("k", k)
         options.choice("among", among, ("unrated", "test"))
-        if among == "test" and discovery:
-            raise DataError("Test items were all chosen already.", "Leave out {discovery}.")
+        if among == "test" and (unused := [name for name, x in rule.items() if x]):
+            raise DataError("Test items were all chosen already.", f"Leave out {{{unused[0]}}}.")
         self.k, self.threshold, self.among = k, threshold, among
-        self.candidates, self.rule = Candidates(candidates, min_ratings), Rule(discovery=discovery)
+        self.candidates, self.rule = Candidates(candidates, min_ratings, exclude), Rule(**rule)
+
+    def offered(self, test: Ratings) -> np.ndarray:
+        """Return which test pairs were on offer. One whose item a fit does not know still is."""
+        return self.candidates.offered.holds(test) & ~self.candidates.excluded.holds(test)
+
+    def wanted(self, test: Ratings, liked: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the test users who could have a hit, and how many each."""
+        wanted = np.bincount(test.user_index[liked & self.offered(test)])
+        if not len(judged := np.flatnonzero(wanted)):
+            raise DataError("No test item that a user liked is among the candidates.")
+        return judged, wanted[judged]
+
+    def measures(
+        self, row: np.ndarray, rank: np.ndarray, hit: np.ndarray, wanted: np.ndarray
+    ) -> pd.DataFrame:
+        """Return a row for each user, from their picks and how many hits they could have."""
+        hits = np.bincount(row, hit, len(wanted))
+        gain = np.bincount(row, hit / np.log2(rank + 1), len(wanted))
+        possible = np.minimum(wanted, min(self.k, wanted.max().item()))
+        ideal = np.cumsum(1 / np.log2(np.arange(possible.max()) + 2))[possible - 1]
+        each = {"precision": hits / self.k, "recall": hits / wanted, "ndcg": gain / ideal}
+        return pd.DataFrame(each)
 
 
 class Judged(NamedTuple):
@@ -196,14 +219,17 @@ def listable(
     records: Collection[Record], test: Ratings, protocol: ListProtocol
 ) -> tuple[Ratings, np.ndarray]:
     """Return the test pairs but those that every fit leaves out as rated, and which are hits."""
+    once = ~pd.Index(pair_keys(test.user_index, test.item_index)).duplicated()
+    test = splits.take(test, np.flatnonzero(once), compact=False)
     liked = _liked_in(test, records, protocol.threshold)
-    if protocol.among == "test":
+    if protocol.among == "test" or protocol.rule.repeats or not records:
         return test, liked
     repeated = np.all([is_rated(x, Pairs.locate(x.train, test)) for x in records], axis=0)
     if repeated[liked].all():
         raise DataError(
             "Every test pair that could be a hit is a training pair too, and lists leave those "
-            "out. Split the ratings before you fit."
+            "out.",
+            "Split the ratings before you fit, or allow {repeats}.",
         )
     return splits.take(test, np.flatnonzero(~repeated), compact=False), liked[~repeated]
 
@@ -234,40 +260,30 @@ def judge(
     """Make the lists of the users who liked a test item, and count their hits."""
     protocol.rule.check(record)
     k, candidates = protocol.k, protocol.candidates
-    items = candidates.eligible(record, "item")
-    # What was not on offer is no miss. A candidate that the fit does not know still is.
-    if (own := candidates.offers(test.users, test.items)) is not None:
-        offered = own[test.user_index, test.item_index]
-    else:
-        offered = np.isin(test.item_index, look_up(test.items, candidates.pool, "item")[1])
-    wanted = np.bincount(test.user_index[liked & offered], minlength=len(test.users))
-    if not len(judged := np.flatnonzero(wanted)):
-        raise DataError("No test item that a user liked is among the candidates.")
-
-    pairs = locate_unseen(record, test, name)
+    judged, wanted = protocol.wanted(test, liked)
+    asked = test.users[judged]
+    grid = candidates.grid(record, asked, ids.locate(record.train.users, asked))
+    # A pair that is chosen again is no leak.
+    pairs = (
+        estimates.locate(record, test)
+        if protocol.rule.repeats
+        else locate_unseen(record, test, name)
+    )
     if protocol.among == "test":
-        allowed = offered & np.isin(pairs.items, items) if candidates.min_ratings else offered
-        at = np.flatnonzero(allowed & (wanted > 0)[test.user_index])
+        allowed = protocol.offered(test)
+        allowed &= np.isin(pairs.items, grid.items) | (not candidates.min_ratings)
+        at = np.flatnonzero(allowed & np.isin(test.user_index, judged))
         # Ties go by id, since the order of the file could give the ratings away.
         at = at[np.argsort(test.item_index[at], kind="stable")]
         owners = np.searchsorted(judged, test.user_index[at])
         row, rank, column, _ = Top.of(owners, np.arange(len(at)), _merit(record, pairs[at]), k)
         item, hit = pairs.items[at[column]], liked[at[column]]
     else:
-        asked = test.users[judged]
-        offers = candidates.offers(asked, record.train.items[items])
-        grid = Grid(ids.locate(record.train.users, asked), items, offers)
         row, rank, item = _top_unrated(record, grid, pairs, protocol, name)
         reachable = liked & (pairs.items >= 0)
         good = pair_keys(test.user_index[reachable], pairs.items[reachable])
         hit = np.isin(pair_keys(judged[row], item), good)
-
-    hits = np.bincount(row, hit, len(judged))
-    gain = np.bincount(row, hit / np.log2(rank + 1), len(judged))
-    possible = np.minimum(wanted[judged], min(k, len(test)))
-    ideal = np.cumsum(1 / np.log2(np.arange(possible.max()) + 2))[possible - 1]
-    each = {"precision": hits / k, "recall": hits / wanted[judged], "ndcg": gain / ideal}
-    return Judged(pd.DataFrame(each), row, item)
+    return Judged(protocol.measures(row, rank, hit, wanted), row, item)
 
 
 def _top_unrated(
@@ -285,7 +301,7 @@ def _top_unrated(
             barred.append(own.withheld > tested)
             whose = slice(None) if record.totals is None else grid.users[batch]
             given.append(own.withheld.multiply(tested)[whose].nnz)
-        picks = Ranker(own, protocol.rule, barred).best_items(grid[batch], protocol.k)
+        picks = Ranker(own, protocol.rule, barred).best_items(grid.part(batch), protocol.k)
         return batch.start + picks.row, picks.rank, grid.items[picks.column]
 
     found = list(map_batches(picks_of, record, grid.users, len(grid.items)))
@@ -302,4 +318,4 @@ def _merit(record: Record, pairs: Pairs) -> np.ndarray:
     """Test items are known to be chosen, so ratings rank them, unless a fit's lists don't."""
     if record.choices is None or record.choices.liked_from is not None:
         return estimates.means(record, pairs)
-    return choice_scores(record, record.choices, pairs)
+    return choice_scores(record, pairs)

@@ -18,7 +18,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from bayesmf.choice import Choices, Interactions, PopularChoices
+from bayesmf.choice import Choices, PopularChoices, Search
+from bayesmf.choice.earlier import EarlierLogit
 from bayesmf.choice.ease import DualEase, PrimalEase
 from bayesmf.choice.logit import LogitChoices
 from bayesmf.data import Ratings, features
@@ -42,7 +43,7 @@ _CHUNK = 1 << 20
 _FAULTS = (OSError, ValueError, LookupError, TypeError, AttributeError, RuntimeError)
 _TEXT = ("method", "status", "message")
 _NUMBERS = ("error_sd", "excess_error", "threshold")
-_CHOICES = {kind.kind: kind for kind in (LogitChoices, PopularChoices, PrimalEase, DualEase)}
+_CHOICES = {x.kind: x for x in (LogitChoices, EarlierLogit, PopularChoices, PrimalEase, DualEase)}
 
 
 def to_tree(record: Record) -> xr.DataTree:
@@ -78,7 +79,7 @@ def to_tree(record: Record) -> xr.DataTree:
         groups["choices"] = record.choices.group()
     if tables := _tables_group(train):
         groups["tables"] = tables
-    if not record.compact:
+    if not np.isnan(train.values).all():
         groups["observed_data"] = xr.Dataset({"rating": ("obs", train.values)}, obs)
     constant = groups.get("constant_data", xr.Dataset())
     groups["constant_data"] = constant.assign(pairs).assign_coords(pairs.coords)
@@ -187,7 +188,8 @@ def _ratings_in(tree: xr.DataTree) -> Ratings:
             }
         else:
             found[str(table_name)] = features.checked(table, table.index.name, table.index)
-    if tree.attrs["predictor"] == CompactPredictor.kind and "observed_data" not in tree.children:
+    is_compact = "threshold" in tree.attrs or tree.attrs["predictor"] == CompactPredictor.kind
+    if is_compact and "observed_data" not in tree.children:
         return Ratings(values=np.full(len(found["user_index"]), np.nan), **found)
     return Ratings(values=tree["observed_data"]["rating"].to_numpy(), **found)
 
@@ -205,8 +207,8 @@ def _choices_in(group: xr.Dataset, train: Ratings) -> Choices:
         raise DataError(f"This bayesmf cannot use choices of the kind {kind!r}. Upgrade bayesmf.")
     choices = _CHOICES[kind].restore(group)
     # A missing or misshapen array should show now, and not in the first list.
-    last = np.array([len(train.users) - 1])
-    if choices.scores(Interactions.of(train), last).shape != (1, len(train.items)):
+    model, interactions = choices.serving(train, complete=False)
+    if model.scores(interactions[np.array([-2])], Search(1)).shape != (1, len(train.items)):
         raise ValueError("its choices are not among the items of its ratings")
     return choices
 
@@ -239,16 +241,16 @@ def write(idata: xr.DataTree, record: Record, path: Path) -> None:
         with h5netcdf.File(buffer, "w", decode_vlen_strings=True) as opened:
             for node in tree.subtree:
                 group = opened if node is tree else opened.create_group(node.path)
-                _write_group(node.to_dataset(inherit=False), group)
+                _write_group(node.to_dataset(inherit=False), group, record.is_compact)
         contents = buffer.getvalue()
         file.write(contents)
         file.write(_seal([contents]))
 
 
-def _write_group(dataset: xr.Dataset, group: h5netcdf.Group) -> None:
+def _write_group(dataset: xr.Dataset, group: h5netcdf.Group, compress: bool) -> None:
     # These checksums still guard the numbers when the seal has been lost.
     encoding = {
-        name: {"fletcher32": True}
+        name: {"fletcher32": True} | ({"zlib": True, "shuffle": True} if compress else {})
         for name, variable in dataset.variables.items()
         if variable.ndim and variable.size and variable.dtype.kind in "iuf"
     }

@@ -38,3 +38,13 @@ def _thin_svd(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     kept = np.flatnonzero(energy > 1e-10 * energy.max(initial=0))[::-1]
     singular, rotation = np.sqrt(energy[kept]), rotation[:, kept]
     return matrix @ (rotation / singular), singular, rotation
+
+
+def coarse(rows: np.ndarray, share: float) -> np.ndarray:
+    """Round each row to a power of two, below this share of its typical entry's size.
+
+    That leaves few distinct numbers, mostly of zero bits, so that a file of them compresses well.
+    """
+    size = np.sqrt(np.sum(np.square(rows, dtype=float), -1, keepdims=True) / max(rows.shape[-1], 1))
+    step = np.exp2(np.floor(np.log2(np.maximum(share * size, 1e-30))))
+    return (np.round(rows / step) * step + 0).astype(rows.dtype)

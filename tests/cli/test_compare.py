@@ -75,3 +75,17 @@ def test_test_ratings_can_come_from_a_file(capsys):
 def test_mistakes_are_refused(capsys, flags, message):
     assert main(["compare", "ratings.csv", *flags.split()]) == 1
     assert message in capsys.readouterr().err
+
+
+def test_lists_take_a_shops_rules_and_a_file_of_them_is_judged(capsys):
+    train, test = RATINGS.split()
+    (fit := bmf.baselines.Popular().fit(train)).save("model.nc")
+    test.to_frame()[:50].to_csv("seen.csv", index=False)
+    flags = "--exclude-pairs seen.csv --repeats --diversity 0.3 --out lists.csv"
+    assert main(["recommend", "model.nc", *flags.split()]) == 0
+    lists = fit.recommend(exclude=test.to_frame()[:50], repeats=True, diversity=0.3)
+    assert pd.read_csv("lists.csv")["item"].tolist() == lists["item"].tolist()
+    flags = "--fit popular --lists lists.csv --json"
+    assert main(["compare", "ratings.csv", *flags.split()]) == 0
+    found = [row["ndcg"] for row in json.loads(capsys.readouterr().out)]
+    assert found == pytest.approx(list(bmf.compare({"a": fit, "b": lists}, test)["ndcg"]))

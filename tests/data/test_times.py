@@ -126,9 +126,9 @@ def test_the_seed_breaks_ties_and_row_order_does_not(by):
 def test_a_repeated_click_keeps_its_latest_time():
     clicks = pd.DataFrame({"user": [1, 1, 1, 2], "item": [1, 1, 1, 2], "time": [9, 3, None, 5]})
     fit = bmf.baselines.Popular().fit(clicks)
-    assert fit.ratings.times.tolist() == [9, 5]
+    assert fit._record.interactions.times.data.tolist() == [9, 5]
     more = fit.fold_in(pd.DataFrame({"user": [1, 2, 3], "item": [1, 2, 2], "time": [4, 6, 1]}))
-    assert more.ratings.to_frame().sort_values("user")["time"].tolist() == [9, 6, 1]
+    assert more._record.interactions.times.data.tolist() == [9, 6, 1]
 
 
 @pytest.mark.parametrize("order", [[0, 1, 2], [1, 0, 2], [0, 2, 1]])

@@ -128,7 +128,6 @@ def test_a_recommenders_file_holds_no_rating(tmp_path):
     lists.fitted("posterior").save(tmp_path / "whole.nc")
     tree = xr.load_datatree(tmp_path / "whole.nc")
     tree["observed_data"]["rating"].data[:] = 6 - tree["observed_data"]["rating"].data
-    tree["choices"]["quality"].data[:] *= -1
     tree.to_netcdf(tmp_path / "other.nc", engine="h5netcdf")
     found, other = (
         reloaded(bmf.load(tmp_path / x).compact(), tmp_path).idata for x in ("whole.nc", "other.nc")
@@ -187,8 +186,3 @@ def test_a_rough_result_warns(monkeypatch):
 def test_what_needs_the_draws_or_the_ratings_says_so(call):
     with pytest.raises(bmf.DataError, match="compact fit has dropped"):
         call(random_fit("posterior").compact())
-
-
-def test_a_point_fit_is_refused():
-    with pytest.raises(bmf.DataError, match="Only a posterior"):
-        random_fit("point").compact()

@@ -16,7 +16,6 @@ from bayesmf.data.ratings import Ratings
 from bayesmf.data.read import formats
 from bayesmf.data.read.formats import Paths
 from bayesmf.data.read.layouts import (
-    Cells,
     Options,
     features_table,
     labels_rows,
@@ -30,18 +29,14 @@ from bayesmf.data.table import (
     RowError,
     Table,
     as_text,
-    candidates,
     find_all,
     listed,
-    simplify,
 )
-from bayesmf.errors import DataError, DataWarning, show, warn
+from bayesmf.errors import DataError, DataWarning, warn
 from bayesmf.runtime.memory import refusing_overflow
 from bayesmf.runtime.options import choice
 
 _SCIENTIFIC = r"-?\d([.,]\d+)?[eE]\+\d\d"
-_OUTCOME = r"^(is|was|has|n|num)?(click|purchase|bought|like|watched|play|conver|label$|target$)"
-_NO = {"0", "-1", "false", "no"}
 _FAILED = ["#DIV/0!", "#REF!", "#VALUE!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!", "#CALC!"]
 
 
@@ -197,7 +192,7 @@ def pairs_in(path: Paths, options: Options, *, chosen: bool) -> pd.DataFrame:
     cells = formats.load(path, options)
     table = _tidied(long_table(cells, options))
     if chosen:
-        _check_all_chosen(cells, table)
+        checks.all_chosen(cells.frame, table, cells.labels)
     when = {"time": checks.time_column(table)} if "time" in table.columns else {}
     pairs = checks.pairs(table)
     return pairs.join(pd.DataFrame(when | checks.context_columns(table), pairs.index))
@@ -298,26 +293,6 @@ def table_in(
         column = pd.Series(values, frame.index, name=columns[n].name)
         columns[n] = column.convert_dtypes(convert_floating=False)  # so that 3 is not written 3.0
     return pd.concat(columns, axis=1).reset_index(drop=True), numeric
-
-
-def _check_all_chosen(cells: Cells, table: Table) -> None:
-    """Refuse a log of what was shown, whose rows would all be learned as clicks."""
-    names = list(cells.frame.columns)
-    used = {"", *cells.labels, *(column.name for column in table.columns.values())}
-    timed = candidates(names, "time")
-    others = [n for n, name in enumerate(names) if name not in used and n not in timed]
-    for n in others:
-        named = re.search(_OUTCOME, simplify(names[n]))
-        if named or len(others) == 1:
-            distinct = as_text(cells.frame.iloc[:, n].drop_duplicates())
-            held = set(distinct.str.lower().str.removesuffix(".0"))
-            if held & _NO and (named or held - _NO - {""} in ({"1"}, {"true"}, {"yes"})):
-                raise DataError(
-                    f"{cells.source}: column {show(names[n])} seems to mark rows that were shown "
-                    "and not chosen, which would be taken for choices.",
-                    "Read it as ratings with {rating}, or keep only the chosen rows. For that, or "
-                    "if it means something else, read_pairs(context=) reads the column too.",
-                )
 
 
 def _tidied(table: Table) -> Table:
