@@ -93,6 +93,8 @@ class Sizes:
 
     def factors(self, side: Side) -> Block:
         usual = 0.55 if self.are_learned else 0.2**0.5
+        if self.are_learned and self.likelihood.support is not None:
+            usual = 0.85  # levels predict better so, and their prior's sizes still cover the data
         size, strength = self.priors._held("interaction_sd", usual * self.sd)
         sd = ((size / self.unit) ** 2 / self.rank) ** 0.25
         if self.are_learned:  # many variances add up to their mean, which is above their median

@@ -116,9 +116,10 @@ def formula(case, s):
         for name, sd in (("context_0", 0.08 * spread), ("periods", 0.5 / slope)):
             tau = s[f"{name}_precision"]
             total += normal(s[name], 0, tau) + gamma(tau, 2, 2 * sd**2)
+    taste = 0.85 if model.likelihood == "ordinal" else 0.55
     for side, rated, seen in (("user", RATED, SEEN), ("item", RATED.T, SEEN.T)):
         total += row_prior(
-            model, s, f"{side}_factors", (0.55**2 / 8 * spread**2) ** 0.25, rated, seen, slope
+            model, s, f"{side}_factors", (taste**2 / 8 * spread**2) ** 0.25, rated, seen, slope
         )
         if "offset" in s:
             total += row_prior(model, s, f"{side}_bias", 0.4 * spread, rated, seen, slope)
