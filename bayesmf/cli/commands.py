@@ -65,6 +65,7 @@ def demo(args: Namespace) -> None:
     fits = {type(model).__name__: model.fit(train) for model in models}
     scores = {name: {**x.score_ranking(test), **x.score(test)} for name, x in fits.items()}
     table = pd.DataFrame(scores).T[["ndcg", "recall", "rmse", "mae"]]
+    table.loc[["EASE", "Popular"], ["rmse", "mae"]] = float("nan")  # they only rank
     emit(table.reset_index(names="model"), args)
     best = fits["Recommender"].recommend(7, n=5)["item"]
     say(f"Recommender's first items for user 7 are {', '.join(map(str, best))}")
@@ -182,6 +183,8 @@ def compare(args: Namespace) -> None:
     _check_models([name for name, _ in wanted.values()], args)
     if args.pairs and args.figures:
         raise DataError("The figures are of ratings, and pairs alone have none.")
+    if args.figures and {name for name, _ in wanted.values()} <= {"ease", "popular"}:
+        raise DataError("The figures are of ratings, and ease and popular only rank.")
     options, fitters = _share_out(flags.model_options(args), wanted), {}
     train, test = _split(args)
     train = _with_withheld(train, args)
@@ -198,7 +201,8 @@ def compare(args: Namespace) -> None:
     table = bmf.compare(fits | tables, test, **for_lists)
     emit(table.filter(_COMPARED).reset_index(names="model"), args)
     if folder:
-        _draw(table.drop(list(tables)).sort_values("rank"), fits, test, folder)
+        rated = table.dropna(subset="rank").sort_values("rank")
+        _draw(rated, {x: fit for x, fit in fits.items() if x in rated.index}, test, folder)
 
 
 def _share_out(

@@ -14,6 +14,7 @@ from bayesmf.errors import DataError
 from bayesmf.evaluation import tables
 from bayesmf.fit import estimates, scoring
 from bayesmf.fit.fit import Fit
+from bayesmf.fit.predictors import IMPERSONAL
 from bayesmf.fit.record import Record
 from bayesmf.fit.scoring import ListProtocol
 from bayesmf.model.likelihoods.predictive import Ends, Levels, Predictive
@@ -108,8 +109,9 @@ def protocol_of(**given: Any) -> ListProtocol | None:
 
 
 def predicting(records: Records, test: Ratings) -> Records:
-    """Return the fits whose ratings can be scored on this test."""
-    return {name: x for name, x in records.items() if has_values(x.train) and has_values(test)}
+    """Return the fits of ratings, if the test has any. A baseline for lists only ranks."""
+    rating = {name: x for name, x in records.items() if not isinstance(x.predictor, IMPERSONAL)}
+    return rating if has_values(test) else {}
 
 
 def list_table(

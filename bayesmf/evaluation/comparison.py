@@ -65,8 +65,8 @@ def compare(
         It makes that choice.
     k, threshold, candidates, exclude, min_ratings, discovery, repeats, diversity : optional
         As in `Fit.score_ranking`. Any of them asks for the fits' lists to be scored too, and so
-        does a table, or a fit or a test of pairs alone. A table loses the rows that a fit's list
-        could not hold, and is not ranked again.
+        does a table, a fit that only ranks, or a test of pairs alone. A table loses the rows that
+        a fit's list could not hold, and is not ranked again.
 
     Returns
     -------
@@ -74,7 +74,9 @@ def compare(
         The table of ``az.compare``, unrounded and best first, for ``az.plot_compare``.
         ``elpd`` is a sum over ``n`` ratings, and ``dse`` is the standard error of ``elpd_diff``.
         ``rmse`` and ``mae`` are added, and ``n_cold``: how many of the ratings have a user or an
-        item that the fit does not know or, for PSIS-LOO, that has no other rating.
+        item that the fit does not know or, for PSIS-LOO, that has no other rating. These are NaN
+        for `baselines.EASE`, `baselines.Popular` and fits of pairs alone, which only rank. A column
+        that applies to no fit is left out.
 
         With lists, the best ``ndcg`` is first. ``ndcg``, ``recall``, ``catalogue``, the share of
         the items that are on some list, and ``popularity``, the share of the users who rated a
@@ -142,7 +144,10 @@ def _rating_table(records: Records, scores: list[RatingScores]) -> pd.DataFrame:
     weights = stacking_weights(np.column_stack([each.log for each in scores]))
     table["weight"] = pd.Series(weights).round(6)  # beyond that it is the optimiser's noise
     own = [scoring.average_errors(x.error) | {"n": n, "n_cold": x.n_cold} for x in scores]
-    table = table.join(pd.DataFrame(own))
+    # Under PSIS-LOO a blank ``diag_elpd`` is the finding that no Pareto k was too high.
+    blank = [x for x in table if (table[x].isna() | table[x].eq("")).all()]
+    unused = [x for x in blank if x != "diag_elpd" or scores[0].pareto_k is None]
+    table = table.drop(columns=unused).join(pd.DataFrame(own))
     return table.set_axis(_row_names(records)[table.index])
 
 

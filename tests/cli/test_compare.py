@@ -34,6 +34,14 @@ def test_it_matches_the_api_and_draws_the_figures(capsys):
     assert [plt.imread(path).std() > 0 for path in Path("a/b").iterdir()] == [True] * 3
 
 
+def test_the_figures_are_of_the_models_that_predict_ratings(capsys):
+    line = ["compare", "ratings.csv", "--figures", "a", "--fit", "popular"]
+    assert main(line) == 1
+    assert "only rank" in capsys.readouterr().err
+    assert main([*line, "biases"]) == 0
+    assert len(list(Path("a").iterdir())) == 3
+
+
 @pytest.mark.parametrize(("column", "flags"), [("timestamp", []), ("at", ["--time-column", "at"])])
 def test_pairs_keep_their_times(capsys, column, flags):
     clicks = RATINGS.to_frame()[["user", "item"]].assign(**{column: range(len(RATINGS))})

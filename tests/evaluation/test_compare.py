@@ -138,6 +138,12 @@ def test_loo_needs_the_same_ratings():
         bmf.compare({"a": conjugate_fit(60), "b": other})
 
 
+def test_no_column_is_blank():
+    table = bmf.compare({"mean": ItemMean().fit(TRAIN), "biases": Biases().fit(TRAIN)}, TEST)
+    assert (table.notna() & table.ne("")).any().all()
+    assert "diag_elpd" in bmf.compare({"only": conjugate_fit(2000)}, size=50)
+
+
 def test_any_names_work_and_arviz_plots_the_table():
     table = bmf.compare({("a", 1): ItemMean().fit(TRAIN), ("a", 2): Biases().fit(TRAIN)}, TEST)
     assert table.index.tolist() == [("a", 2), ("a", 1)]

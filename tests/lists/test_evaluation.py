@@ -40,8 +40,18 @@ def test_compare_reports_lists_with_errors_over_users():
     assert row["n_users"] == len(each)
 
 
+def test_a_model_that_only_ranks_has_no_scores_of_ratings():
+    fits = {name: fitted(name) for name in ("ease", "popular")}
+    assert not {"rmse", "elpd", "rank"} & set(bmf.compare(fits, TEST))
+    table = bmf.compare(fits | {"point": fitted("point")}, TEST)
+    assert table["rmse"].dropna().index.tolist() == ["point"]
+    assert table.notna().any().all()
+    assert "rmse" not in bmf.cross_validate({"x": bmf.baselines.Popular()}, TRAIN, folds=2)
+
+
 def test_lists_are_compared_only_when_asked_for_or_when_nothing_else_can_be():
-    assert "ndcg" not in bmf.compare({"x": fitted("point"), "y": fitted("ease")}, TEST)
+    assert "ndcg" not in bmf.compare({"x": fitted("point"), "y": fitted("ratings")}, TEST)
+    assert "ndcg" in bmf.compare({"x": fitted("point"), "y": fitted("ease")}, TEST)
     table = bmf.compare({"x": fitted("pairs"), "y": fitted("popular")}, TEST_PAIRS)
     assert "rmse" not in table
     assert table.loc["x", "ndcg"] == fitted("pairs").score_ranking(TEST_PAIRS)["ndcg"]
