@@ -21,6 +21,7 @@ from bayesmf.kernels.simd import kernel
 from bayesmf.model.blocks import Side
 from bayesmf.model.parts import State
 from bayesmf.runtime import memory, options
+from bayesmf.runtime.brief import Brief
 
 # Chosen on validation slices of ten sets of ratings.
 BIAS_PENALTY = 2.0
@@ -38,7 +39,7 @@ _DIMS = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class MaxMargin:
+class MaxMargin(Brief):
     """Maximum-margin matrix factorization (Rennie and Srebro, ICML 2005).
 
     A pair's score is ``x_ij = c_j + u_i . v_j``, and user ``i`` has a threshold

@@ -18,6 +18,7 @@ from bayesmf.inference.training import Iterate, Trainer, one_draw, stop_early
 from bayesmf.kernels.groups import Groups, group
 from bayesmf.kernels.simd import kernel
 from bayesmf.runtime import memory, options
+from bayesmf.runtime.brief import Brief
 from bayesmf.runtime.threads import blocks
 
 # Chosen on validation slices of MovieLens 100K and 1M, MovieTweetings and simulated ratings.
@@ -31,7 +32,7 @@ _PAIRS_AT_ONCE = 1 << 14
 
 
 @dataclass(frozen=True, kw_only=True)
-class RBM:
+class RBM(Brief):
     """The conditional restricted Boltzmann machine (Salakhutdinov, Mnih and Hinton, ICML 2007).
 
     Each rating is a softmax unit over the levels, tied to its user's binary hidden units. Every

@@ -23,6 +23,7 @@ from bayesmf.inference.holdout import Residuals, some_rows
 from bayesmf.inference.training import Iterate, Trainer, factor_predictor, one_draw
 from bayesmf.model.blocks import Side
 from bayesmf.runtime import options
+from bayesmf.runtime.brief import Brief
 from bayesmf.runtime.progress import progress_bar
 
 _MOST_RESIDUALS = 1 << 20
@@ -33,7 +34,7 @@ _USUAL_PENALTY, _PENALTY_RANGE = 200.0, (200 / 64, 200 * 1024)  # of EASE
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Averages(ABC):
+class _Averages(Brief, ABC):
     """The global mean, plus a shrunken mean of what is left for each row of some sides."""
 
     @abstractmethod
@@ -146,7 +147,7 @@ class Popular:
 
 
 @dataclass(frozen=True, kw_only=True)
-class EASE:
+class EASE(Brief):
     """Regresses whether a user liked each item on whether they liked the others (Steck, 2019).
 
     With ``X`` the 0/1 matrix of liked pairs, ``B`` minimises ``|X - X B|^2 + penalty |B|^2`` with

@@ -23,6 +23,7 @@ from bayesmf.model.likelihoods.location_scale import Link
 from bayesmf.model.parts import State
 from bayesmf.model.priors.base import NewRowPrior
 from bayesmf.runtime import memory, options
+from bayesmf.runtime.brief import Brief
 from bayesmf.runtime.threads import in_parallel
 
 BIAS_PENALTY = 3.0
@@ -34,7 +35,7 @@ _START_SD = 0.1
 
 
 @dataclass(frozen=True, kw_only=True)
-class _TextModel:
+class _TextModel(Brief):
     text: str | None = None
     rank: int = 50
     penalty: float = 1.3

@@ -22,6 +22,7 @@ from bayesmf.inference.expected_error import with_expected_error
 from bayesmf.inference.holdout import MARGIN, Excess, Residuals, Trial
 from bayesmf.inference.training import Run, Trainer
 from bayesmf.runtime import memory, options
+from bayesmf.runtime.brief import Brief
 from bayesmf.runtime.progress import fitting
 
 USUAL_PENALTY = 0.7
@@ -33,7 +34,7 @@ _FARTHEST_MEAN = 5  # in sds from zero
 
 
 @dataclass(frozen=True, kw_only=True)
-class Completion(ABC):
+class Completion(Brief, ABC):
     """A low-rank matrix that is close to the ratings, with a penalty on its singular values."""
 
     rank: int = 50

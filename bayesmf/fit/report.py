@@ -13,7 +13,7 @@ from bayesmf.data.feedback import has_values
 from bayesmf.data.pairs import Pairs
 from bayesmf.fit.effects import effect_sds
 from bayesmf.fit.factors import FactorPredictor
-from bayesmf.fit.record import Record
+from bayesmf.fit.record import Recipe, Record
 from bayesmf.model.blocks import OTHER, SIDES
 from bayesmf.model.context import Covariate
 from bayesmf.runtime import options
@@ -23,18 +23,28 @@ MAX_RHAT, MIN_ESS = 1.05, 100
 _SUMMARY_PAIRS, _WATCHED_PAIRS = 4000, 200
 """Fixed samples of so many pairs are enough for a mean or an sd, and to judge the chains."""
 
+_ROUTINE = (
+    "Each chain is",
+    "The priors' parameters were",
+    "The model of choices was tuned",
+    "Iteration ",
+    "Then ",
+)
+"""How the sentences of a message start that a fit's repr leaves to `diagnose`."""
+
 
 def describe(record: Record) -> str:
     """Return the text of a fit's repr."""
     facts = _facts(record)
-    return f"<Fit of {record.recipe}\n {facts['Method']}, from {facts['Data']}\n {facts['Status']}>"
+    lines = facts["Fit of"], f"{facts['Method']}, from {facts['Data']}"
+    return "<Fit of " + "\n ".join((*lines, *_sentences(facts["Status"]))) + ">"
 
 
 def html(record: Record) -> str:
     """Return a fit's repr for a notebook. A loaded file's text is never markup or mathematics."""
     rows = "".join(
         f'<tr><th>{name}</th><td style="text-align: left">{escape(text)}</td></tr>'
-        for name, text in ({"Fit of": repr(record.recipe)} | _facts(record)).items()
+        for name, text in _facts(record).items()
     ).replace("$", "<span>$</span>")
     return f'<table class="tex2jax_ignore mathjax_ignore">{rows}</table>'
 
@@ -44,15 +54,34 @@ def _facts(record: Record) -> dict[str, str]:
     kind = f"{record.predictor.draws:,} draws" if record.is_posterior else "point estimate"
     kind = "compact posterior" if record.compact else "compact " * record.is_compact + kind
     who = f"by {len(train.users):,} users of {len(train.items):,} items"
-    data = f"{size:,} ratings {who}, on a scale of {train.scale[0]:g} to {train.scale[1]:g}"
+    data = f"{size:,} ratings {who}"
     if record.units is not None:
-        data = f"{size:,} ratings {who}, each item in its own units"
+        data += ", each item in its own units"
     said = record.message.startswith(record.status)
+    news = (x for x in _sentences(record.message) if not x.startswith(_ROUTINE))
     return {
+        "Fit of": _title(record.recipe),
         "Method": f"{kind} by {record.method}",
         "Data": data if has_values(train) else f"{size:,} pairs {who}",
-        "Status": f"{record.status}: " * (not said) + record.message,
+        "Status": f"{record.status}: " * (not said) + " ".join(news),
     }
+
+
+def _title(recipe: Recipe) -> str:
+    """Name a model, with its rank and likelihood. `Fit.model` has its other options."""
+    own = recipe.options or {}
+    if isinstance(inner := own.get("rating_model"), Recipe):
+        return f"{recipe.name} with {_title(inner)}"
+    parts = [recipe.name]
+    if "rank" in own:
+        parts.append(f"rank {own['rank']}")
+    if likelihood := own.get("likelihood"):
+        parts.append(f"{likelihood if isinstance(likelihood, str) else 'your own'} likelihood")
+    return ", ".join(parts)
+
+
+def _sentences(message: str) -> list[str]:
+    return re.split(r"(?<=\.) (?=[A-Z])", message)
 
 
 def summary(record: Record) -> pd.DataFrame:
@@ -176,8 +205,11 @@ class Diagnosis:
     table: pd.DataFrame
 
     def __repr__(self) -> str:
-        verdict = f"{'OK' if self.ok else 'Not OK'}: {self.message}"
-        return verdict if self.table.empty else f"{verdict}\n\n{self.table.round(3)}"
+        lines = _sentences(f"{'OK' if self.ok else 'Not OK'}: {self.message}")
+        if not self.table.empty:
+            r_hat, size = self.table["r_hat"].max(), self.table["ess_bulk"].min()
+            lines.append(f"The worst R-hat is {r_hat:.3f}, and ESS {size:,.0f}. See .table.")
+        return "\n".join(lines)
 
 
 def diagnose(record: Record) -> Diagnosis:
@@ -209,8 +241,10 @@ def diagnose(record: Record) -> Diagnosis:
     if divergent := int(np.sum(stats.get("diverging", 0))):
         problems.append(f"NUTS diverged {divergent} times. Use sampler='gibbs', or raise tune.")
     good = "The chains agree" if chains > 1 else "The halves of the one chain agree"
-    message, how = " ".join(problems) or f"{good}.", how_sampled(stats)
-    return Diagnosis(not problems, message if how in message else f"{message} {how}", table)
+    routine = (x for x in _sentences(record.message) if x.startswith(_ROUTINE))
+    said = (*(problems or [f"{good}."]), how_sampled(stats), *routine)
+    each_once = dict.fromkeys(_sentences(" ".join(filter(None, said))))
+    return Diagnosis(not problems, " ".join(each_once), table)
 
 
 def how_sampled(stats: xr.Dataset) -> str:

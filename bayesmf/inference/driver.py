@@ -269,7 +269,7 @@ def sample(
 ) -> Fit:
     """Sample the posterior. ``call`` stands for the options in a checkpoint's `run_digest`."""
     rng, selected = options.generator(seed), select(given, train, progress=plan.progress)
-    run = run_digest(train, repr(selected.preset), seed, *call)
+    run = run_digest(train, repr(Recipe.of(selected.preset)), seed, *call)
     if earlier := file and file.earlier(run, given.likelihood):
         plan = Plan.of(earlier, plan.progress)
     whole = _model_in(earlier or None, selected.preset, selected.train)

@@ -24,11 +24,12 @@ from bayesmf.inference.point import Settings
 from bayesmf.model import declaration
 from bayesmf.model.model import Model
 from bayesmf.runtime import memory, options
+from bayesmf.runtime.brief import Brief
 from bayesmf.runtime.progress import fitting
 
 
 @dataclass(frozen=True, kw_only=True)
-class FactorModel(ABC):
+class FactorModel(Brief, ABC):
     """A model whose `build` is a PyMC model, and which is fitted from that model's ``logp``."""
 
     rank: int = 30

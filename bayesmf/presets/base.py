@@ -16,6 +16,7 @@ from bayesmf.model.model import Model
 from bayesmf.model.priors.base import Prior
 from bayesmf.presets import FactorModel
 from bayesmf.runtime import options
+from bayesmf.runtime.brief import Brief
 from bayesmf.runtime.progress import double_precision
 
 FEATURE_SD = 0.2
@@ -29,7 +30,7 @@ _SIZES = ("noise_sd", "user_sd", "item_sd", "interaction_sd")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Priors:
+class Priors(Brief):
     """The sizes to expect of each part of a rating, in your rating units, for ``priors=``.
 
     Each is what `Fit.summary` reports under that name, and ``noise_sd`` is its ``sigma``. A size

@@ -24,13 +24,14 @@ from bayesmf.fit.record import Recipe, Record
 from bayesmf.fit.updating import warm
 from bayesmf.inference.plan import Checkpoint
 from bayesmf.runtime import options
+from bayesmf.runtime.brief import Brief
 
 MOST_PAIRS = 10_000_000
 """Of sharded ratings, the model of choices learns from random users with about this many pairs."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recommender:
+class Recommender(Brief):
     """Lists the items that a user is likely both to choose and to like.
 
     It ranks by ``P(the user chooses the item next) * P(rating >= threshold | chosen)``. The first

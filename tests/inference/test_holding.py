@@ -44,7 +44,7 @@ def test_every_model_that_learns_priors_holds_them_and_nothing_else(model, train
     names = {name for name in sampled.idata["posterior"].data_vars if name.endswith(of_priors)}
     assert some <= constants(tuned) == names - {"noise_precision"}
     assert not constants(sampled)
-    for text in (repr(tuned), tuned.diagnose().message):
+    for text in (repr(tuned.diagnose()), tuned.diagnose().message):
         assert "120 sweeps" in text
         assert text.count("held (empirical Bayes)") == 1
     assert "held" not in repr(sampled) + sampled.diagnose().message
@@ -67,7 +67,7 @@ def test_a_run_with_nothing_to_tune_or_no_warm_up_does_not_claim_to_hold():
         bmf.AdaptivePMF().sample(TRAIN, tune=0, draws=9),
     ):
         assert not constants(fit)
-        assert "held" not in repr(fit)
+        assert "held" not in repr(fit) + fit.diagnose().message
 
 
 @pytest.mark.parametrize("options", [{"tune": 0}, {"sampler": "nuts"}])
@@ -133,7 +133,7 @@ def test_an_update_of_an_interrupted_run_is_the_run_that_was_asked_for(given, ct
     pressed = patch.object(Chain, "advance", ctrl_c(Chain.advance, call=3))
     with pressed, pytest.warns(bmf.FitWarning, match="interrupted"):
         stopped = bmf.AdaptivePMF(rank=2).sample(TRAIN, **RUN, hyperparameters=given)
-    assert "held" not in repr(stopped)
+    assert "held" not in repr(stopped) + stopped.diagnose().message
     fit = stopped.update([(0, 1, 5)])
     assert fit.idata["posterior"]["offset"].shape == (2, 20)
     assert bool(constants(fit)) == (given is None)
