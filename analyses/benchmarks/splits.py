@@ -1,8 +1,13 @@
 """The benchmark splits, and what the scripts here have in common."""
 
+import multiprocessing
 import os
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -85,6 +90,15 @@ def markdown(table: pd.DataFrame) -> str:
     """Return a table of text as the docs show it."""
     rows = [list(table.columns), ["---"] * table.shape[1], *table.fillna("").to_numpy().tolist()]
     return "\n".join(f"| {' | '.join(map(str, row))} |" for row in rows)
+
+
+@contextmanager
+def process(**environment: str) -> Iterator[ProcessPoolExecutor]:
+    """A fresh process, so that its imports, caches and peak memory are its own."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with patch.dict(os.environ, environment):
+            pool.submit(int).result()
+        yield pool
 
 
 def peak_memory() -> float:
