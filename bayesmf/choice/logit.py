@@ -71,7 +71,8 @@ class LogitChoices(Associations, Choices):
         model, items = model.widened(len(train.items)), live.entries.indices
         if self.repeat_rates is not None and (added := len(train.items) - len(self.repeat_rates)):
             model = replace(model, repeat_rates=np.pad(self.repeat_rates, (0, added)))
-        if complete:
+        # Sharded ratings have neither dates nor features, which the other branch would lose.
+        if complete or self.knows_strangers:
             fresh = model.pairs.count_nonzero(axis=0)[items] == 0
             if self.ends is not None and live.times is not None:
                 fresh |= live.times.data > self.ends[-1]
