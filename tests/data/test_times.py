@@ -135,17 +135,24 @@ def test_a_repeated_click_keeps_its_latest_time():
 def test_dates_are_not_taken_for_ids(write, order):
     frame = pd.DataFrame([(7, "2024-01-31", 20, 5), (8, "2024-02-01", 21, 3)])
     assert rows(read_pairs(write(frame[order].to_csv(header=False, index=False)))) == [
-        (7, 20),
-        (8, 21),
+        (7, 20, pd.Timestamp("2024-01-31")),
+        (8, 21, pd.Timestamp("2024-02-01")),
     ]
     ratings = read_ratings(write(frame[[*order, 3]].to_csv(header=False, index=False)))
     assert rows(ratings) == [(7, 20, 5), (8, 21, 3)]
     np.testing.assert_array_equal(ratings.times, dates("2024-01-31", "2024-02-01"))
 
 
+def test_pairs_keep_their_times_as_ratings_do(write):
+    path = write("user,item,date\n7,20,2024-01-31\n")
+    assert rows(read_pairs(path)) == [(7, 20, pd.Timestamp("2024-01-31"))]
+    assert rows(read_pairs(path, time=False)) == [(7, 20)]
+    assert rows(read_pairs(write("7,20,5\n8,21,3\n"))) == [(7, 20), (8, 21)]
+
+
 def test_dates_before_several_columns_leave_the_item_unclear(write):
     path = write("7,2010-10-19T23:55:27Z,30.2,-97.7,22847\n")
     with pytest.raises(DataError, match=r"column 1 holds dates.*item="):
         read_pairs(path)
-    assert rows(read_pairs(path, item=4)) == [(7, 22847)]
+    assert rows(read_pairs(path, item=4)) == [(7, 22847, pd.Timestamp("2010-10-19T23:55:27"))]
     assert read_ratings(path, item=4, rating=2, scale=(0, 90)).times == dates("2010-10-19T23:55:27")

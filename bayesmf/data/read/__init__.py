@@ -162,7 +162,7 @@ def read_pairs(
     encoding: str = "utf-8",
     sheet: str | None = None,
 ) -> pd.DataFrame:
-    """Read pairs of a user and an item from a file, and only such other columns as are named.
+    """Read pairs of a user and an item from a file, with any time, and such context as is named.
 
     Parameters
     ----------
@@ -181,7 +181,7 @@ def read_pairs(
     DataError
         If a column that is not named, such as ``clicked``, marks some rows as not chosen.
     """
-    wanted = {"user": user, "item": item} | ({} if time is None else {"time": time})
+    wanted = {"user": user, "item": item, "time": time}
     options = Options(wanted, header, separator, decimal, encoding, sheet, context, categories)
     return pairs_in(path, options, chosen=True)
 

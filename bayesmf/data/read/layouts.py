@@ -288,7 +288,8 @@ def _in_order(cells: Cells, options: Options) -> dict[str, int]:
         text = "".join(as_text(head[n]))
         is_words = n != dated and 4 * sum(map(str.isdigit, text)) <= len(text)  # such as a review
         is_taken = str(n) in map(str, [*wanted.values(), *options.covariates])
-        if is_words or is_taken or "rating" not in wanted:  # after a pair may come its rating
+        may_be_rating = n != dated and "rating" not in wanted
+        if is_words or is_taken or may_be_rating:
             del found["time"]
     return {role: n for role, n in found.items() if wanted.get(role, "") is None}
 
