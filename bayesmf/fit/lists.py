@@ -17,6 +17,7 @@ from bayesmf.distributed import cluster
 from bayesmf.errors import DataError, DataWarning, show, warn
 from bayesmf.fit import estimates
 from bayesmf.fit.entries import map_batches
+from bayesmf.fit.factors import FactorPredictor
 from bayesmf.fit.record import Record
 from bayesmf.fit.similarity import tastes_of, varied
 from bayesmf.fit.top import (
@@ -32,6 +33,7 @@ from bayesmf.fit.top import (
     row_blocks,
     top,
 )
+from bayesmf.model.likelihoods.ordinal import Ordinal
 from bayesmf.model.likelihoods.predictive import Predictive
 from bayesmf.runtime import options
 from bayesmf.runtime.threads import blocks, share_out
@@ -42,6 +44,10 @@ _LEAST_CHANCE = 1e-6
 _DEPTH, _POOL = 10, (90, 500)
 """A model of choices judges at least so many items for each place. A varied list is picked from as
 many, within these numbers of spare items."""
+
+_SHORTLIST, _DRAWS_AT_ONCE = 100, 16
+"""An ordinal posterior judges `_DEPTH` items for each place too, and at least so many. On two sets
+of real ratings, each user's best 10 were among the 44 with the highest mean scores."""
 
 _MOST_USERS = 1 << 14
 """Items' lists are picked from so many users at a time."""
@@ -154,9 +160,22 @@ class Ranker:
             for draw in np.unique(draws):
                 scores[draws == draw] = predictor.matrix_under(draw, users[draws == draw], items)
             scores = record.restored(scores, items)
+        elif (size := max(depth, _SHORTLIST)) < len(items) and (costly := _ordinal_draws(record)):
+            return self._shortlisted(costly, grid, size)
         else:
             scores = record.restored(record.predictor.matrix(users, items), items)
         return self._allowed(grid, -scores if self.rule.lowest else scores, -np.inf)
+
+    def _shortlisted(self, predictor: FactorPredictor, grid: Grid, size: int) -> np.ndarray:
+        """Return the expected ratings of only each user's items with the highest mean scores."""
+        totals, axes = np.zeros(grid.shape), (0, 2)
+        for draws in blocks(predictor.draws, _DRAWS_AT_ONCE):
+            users = predictor.packed("user", grid.users, draws)
+            totals += np.tensordot(users, predictor.packed("item", grid.items, draws), (axes, axes))
+        row, _, column, _ = top(self._allowed(grid, totals, -np.inf).__getitem__, grid.shape, size)
+        scores = np.full(grid.shape, -np.inf)
+        scores[row, column] = estimates.means(self.record, grid.pairs(row, column))
+        return scores
 
     def _chosen(self, grid: Grid, depth: int) -> np.ndarray:
         """Return the scores as choices. The search is told of any rules, so that lists fill up."""
@@ -218,6 +237,17 @@ class Ranker:
             return {"": estimates.credible(self.record, pairs[at], predictive, self._tail)}
 
         return estimates.over_predictive(self.record, pairs, measure)[""]
+
+
+def _ordinal_draws(record: Record) -> FactorPredictor | None:
+    """Return an ordinal posterior's predictor, whose expected ratings cost far more than scores.
+
+    It may have no term that could order a user's items otherwise than its rows do.
+    """
+    predictor = record.factor_model
+    if predictor is None or predictor.draws == 1 or not isinstance(predictor.likelihood, Ordinal):
+        return None
+    return predictor if len(predictor.averages) == len(predictor.score.others) else None
 
 
 def _rarity(popularity: np.ndarray) -> np.ndarray:

@@ -162,13 +162,7 @@ class Candidates:
     def _not_excluded(self, known: pd.Index, positions: np.ndarray) -> np.ndarray:
         if isinstance(pool := self.excluded.pool, list) and not pool:
             return positions
-        asked, barred = look_up(known, pool, self.side)
-        if len(barred) and barred.max() < 0:
-            warn(
-                f"No {self.side} to exclude, such as {show(asked[0])}, is among the model's, whose "
-                f"ids look like {show(known[0])}. Is the id written another way?",
-                DataWarning,
-            )
+        barred = _look_up_meant(known, pool, f"{self.side} to exclude")
         return positions[~np.isin(positions, barred)] if self.excluded.keys is None else positions
 
     def grid(self, record: Record, asked: pd.Index, positions: np.ndarray) -> Grid:
@@ -176,9 +170,24 @@ class Candidates:
         listed = self.eligible(record)
         columns = getattr(record.train, f"{self.side}s")[listed]
         own = [x.matrix(asked, columns) for x in (self.offered, self.excluded)]
+        if (keys := self.excluded.keys) is not None and np.all(ids.locate(asked, keys) < 0):
+            owners = getattr(record.train, f"{OTHER[self.side]}s")
+            _look_up_meant(owners, keys, f"{OTHER[self.side]} with exclusions")
         if self.side == "item":
             return Grid(positions, listed, *own)
         return Grid(listed, positions, *(None if x is None else x.T.tocsr() for x in own))
+
+
+def _look_up_meant(known: pd.Index, given: Any, what: str) -> np.ndarray:
+    """Return the ids' positions, with a warning if none is known."""
+    asked, positions = look_up(known, given, what)
+    if len(positions) and positions.max() < 0:
+        warn(
+            f"No {what}, such as {show(asked[0])}, is among the model's, whose ids look like "
+            f"{show(known[0])}. Is the id written another way?",
+            DataWarning,
+        )
+    return positions
 
 
 class Top(NamedTuple):

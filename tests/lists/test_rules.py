@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 import bayesmf as bmf
+from bayesmf.fit.factors import FactorPredictor
 from bayesmf.fit.similarity import varied
 from bayesmf.fit.top import Top
 from tests.lists.helpers import PAIRS, TEST, TEST_PAIRS, all_scores, fitted
@@ -28,6 +29,28 @@ def test_excluded_items_give_way_to_the_next(kind):
     assert not set(fit.recommend(exclude=first["item"])["item"]) & set(first["item"])
     with pytest.warns(bmf.DataWarning, match="No item to exclude"):
         fit.recommend(7, exclude=["nothing"])
+
+
+def test_exclusions_for_nobody_are_pointed_out():
+    fit = fitted("pairs")
+    with pytest.warns(bmf.DataWarning, match="No user with exclusions, such as 'u7'"):
+        fit.recommend(7, exclude={"u7": [1]})
+    assert fit.recommend(7, exclude={8: [1]}).equals(fit.recommend(7, exclude={}))
+    first = fit.recommend([7, 999], n=1)["item"][1]
+    assert first not in fit.recommend([7, 999], exclude={999: first})["item"][10:].tolist()
+
+
+@pytest.mark.slow
+def test_an_ordinal_posteriors_shortlist_holds_its_best(monkeypatch):
+    ratings = bmf.datasets.simulate(users=60, items=400, ratings=5000, rank=2)
+    fit = bmf.HierarchicalPMF(rank=2, likelihood="ordinal").sample(ratings, draws=20, tune=20)
+    users, rules = [*range(60), 999], {"exclude": {3: range(0, 400, 2)}}
+    with monkeypatch.context() as patch:
+        patch.delattr(FactorPredictor, "_matrix_by_draw")
+        found = fit.recommend(users, **rules)
+    whole = fit.recommend(users, n=400, **rules)
+    expected = whole[whole["rank"] <= 10].reset_index(drop=True)
+    pd.testing.assert_frame_equal(found[PAIR], expected[PAIR])
 
 
 def test_a_table_of_candidates_is_as_a_dict():
