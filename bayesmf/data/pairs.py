@@ -90,7 +90,8 @@ def count_seen(train: Ratings, users: np.ndarray, items: np.ndarray) -> int:
     if not known.any():
         return 0
     users, items = users[known], items[known]
-    asked, seen = pd.Index(ids.pair_keys(users, items)).unique(), 0
+    asked = pd.Index(ids.pair_keys(users, items)).unique()
+    seen = np.zeros(len(asked) + 1, bool)  # the last takes the -1 of a pair that is not asked for
     sieve = np.zeros(1 << min(max((16 * len(asked)).bit_length(), 18), 28), bool)
 
     def slots(users: np.ndarray, items: np.ndarray) -> np.ndarray:
@@ -101,8 +102,8 @@ def count_seen(train: Ratings, users: np.ndarray, items: np.ndarray) -> int:
     for rows in blocks(len(train), 1 << 18):
         who, what = train.user_index[rows], train.item_index[rows]
         caught = np.flatnonzero(sieve.take(slots(who, what)))
-        seen += int(np.sum(asked.get_indexer(ids.pair_keys(who[caught], what[caught])) >= 0))
-    return seen
+        seen[asked.get_indexer(ids.pair_keys(who[caught], what[caught]))] = True
+    return int(seen[:-1].sum())
 
 
 def sketch(pairs: Pairs, size: int | None = None) -> np.ndarray:

@@ -34,6 +34,10 @@ def cross_validate(
     threshold: float | None = None,
     candidates: Any = None,
     min_ratings: int | None = None,
+    discovery: float | None = None,
+    exclude: Any = None,
+    repeats: bool | None = None,
+    diversity: float | None = None,
     progress: bool | None = None,
     client: Any = None,
 ) -> pd.DataFrame:
@@ -53,7 +57,7 @@ def cross_validate(
     by : {"random", "time", "user_time"}
         The last two cut all the ratings, or each user's, into ``folds + 1`` periods. Each fold
         tests on one period, and trains on those before it.
-    k, threshold, candidates, min_ratings : optional
+    k, threshold, candidates, exclude, min_ratings, discovery, repeats, diversity : optional
         Any of them adds the columns on lists of `compare`.
     progress : bool, optional
         Whether to show a bar; by default, only in a terminal or a notebook.
@@ -89,9 +93,9 @@ def cross_validate(
         seed = np.random.default_rng().integers(1 << 62).item()
     options.whole("seed", seed, 0)
     _check_folds(ratings, folds, seed, by)
-    protocol = evaluation.protocol_of(
-        k=k, threshold=threshold, candidates=candidates, min_ratings=min_ratings
-    )
+    rules = {"k": k, "threshold": threshold, "candidates": candidates, "min_ratings": min_ratings}
+    rules |= {"exclude": exclude, "repeats": repeats, "diversity": diversity}
+    protocol = evaluation.protocol_of(**rules, discovery=discovery)
     run = partial(_run, folds=folds, seed=seed, by=by, protocol=protocol)
     tasks = [(name, fit, fold) for name, fit in fitters.items() for fold in range(folds)]
     with progress_bar("cross-validation", len(tasks), progress) as bar:

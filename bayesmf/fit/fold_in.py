@@ -243,7 +243,7 @@ def _times(record: Record, ratings: Ratings) -> dict[str, np.ndarray]:
         return {"time": ratings.times}
     if ratings.times is None and "time" in ratings.source_columns:  # each is a gap
         return {"time": np.full(len(ratings), None, old.dtype if old.dtype.kind == "M" else float)}
-    if "time" in record.predictor.columns:
+    if "time" in record.predictor.columns or (record.choices and ratings.times is not None):
         raise DataError("This model needs each rating's time, written like its training ratings'.")
     return {"time": np.full(len(ratings), np.nanmax(old))}
 

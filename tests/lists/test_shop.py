@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 import bayesmf as bmf
+from bayesmf.data.pairs import count_seen
 from tests.lists.helpers import OVER_BIASES, PAIRS
 
 pytestmark = pytest.mark.filterwarnings("error::bayesmf.DataWarning")
@@ -100,6 +101,19 @@ def test_a_folded_in_item_is_listed_for_the_like_of_those_who_chose_it(timed):
     assert timed or (lists["user"] % 4 == 2).all()
 
 
+@pytest.mark.parametrize("fit", [seasons, informed])
+def test_a_fit_with_a_folded_in_item_loads(fit, tmp_path):
+    new = pd.DataFrame({"user": range(30), "item": 502, "time": 401})
+    (wider := fit().fold_in(new, new_items=True)).save(tmp_path / "model.nc")
+    pd.testing.assert_frame_equal(bmf.load(tmp_path / "model.nc").recommend(), wider.recommend())
+
+
+@pytest.mark.parametrize("method", ["fold_in", "update"])
+def test_times_of_another_kind_are_not_taken_for_the_latest(method):
+    with pytest.raises(bmf.DataError, match="written like"):
+        getattr(seasons(), method)(pd.DataFrame({"user": [0], "item": 30, "time": "2024-01-31"}))
+
+
 def baskets():
     """Each of 80 users has three staples, and tries something at random each week."""
     rng = np.random.default_rng(0)
@@ -129,6 +143,24 @@ def test_staples_are_listed_again():
     )
     habit = fit.fold_in(pd.DataFrame({"user": 0, "item": 59, "time": range(8, 20)}))
     assert habit.recommend(0, repeats=True)["item"][0] == 59
+
+
+def test_folds_are_judged_by_the_rules():
+    clicks, fits = bmf.Ratings.from_pairs(baskets()), []
+    rules = {"k": 3, "repeats": True, "exclude": [0, 1], "diversity": 0.5, "discovery": 0.2}
+
+    def spy(train, **_):
+        fits.append(bmf.baselines.Popular().fit(train))
+        return fits[-1]
+
+    table = bmf.cross_validate({"popular": spy}, clicks, folds=2, **rules)
+    for ndcg, fit, other in zip(table["ndcg"], fits, fits[::-1], strict=True):
+        assert ndcg == pytest.approx(fit.score_ranking(other.ratings, **rules)["ndcg"])
+
+
+def test_a_pair_that_training_repeats_is_seen_once():
+    train = bmf.Ratings.from_pairs([(0, 0)] * 5 + [(1, 1)])
+    assert count_seen(train, np.array([0, 0]), np.array([0, 1])) == 1
 
 
 def test_pairs_keep_every_row_and_split(tmp_path):
