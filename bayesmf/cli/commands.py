@@ -90,10 +90,9 @@ def fit(args: Namespace) -> int:
     train = _with_withheld(files.training(args), args)
     options = files.with_validation(flags.model_options(args), args, train)
     status = _report(flags.prepare(name, options, sample=args.sample)(train), args)
-    say(
-        f"it holds all the training {'pairs' if args.pairs else 'ratings'}, so share it as you "
-        "would them. `bayesmf compact` writes a form without the ratings' values."
-    )
+    held = "pairs" if args.pairs else "ratings"
+    cure = "" if args.pairs else " `bayesmf compact` writes a form without the ratings' values."
+    say(f"it holds all the training {held}, so share it as you would them.{cure}")
     return status
 
 
@@ -231,6 +230,11 @@ def _split(args: Namespace) -> tuple[bmf.Ratings, bmf.Ratings]:
         raise DataError("--by says how to hold out a share, and --test is a file.")
     ratings = files.training(args)
     if isinstance(share, float):
+        if args.pairs and ratings.times is not None and not args.by:
+            say(
+                "warning: with times, a recommender lists what comes next, which a random split "
+                "does not judge. Add --by time or --by user_time, or --time-column false."
+            )
         return ratings.split(share, **given(args, "seed", "by"))
     return ratings, files.more(args.test, args, ratings)
 

@@ -311,3 +311,12 @@ def test_new_items_are_folded_in_from_their_features(run):
     run("fold-in x.nc --item-features new.csv --out x.nc")
     poor, good = bmf.load("x.nc").predict([(0, 1001), (0, 1002)])["mean"]
     assert good > poor + 1
+
+
+def test_dated_pairs_get_advice_that_suits_them(run):
+    TRAIN.to_frame()[["user", "item"]].assign(time=range(len(TRAIN))).to_csv("c.csv", index=False)
+    assert "compact" not in run("fit c.csv --pairs --model popular --out m.nc").err
+    line = "compare c.csv --pairs --fit popular"
+    assert "random split" in run(line).err
+    for cure in ("--by user_time", "--time-column false"):
+        assert "random split" not in run(f"{line} {cure}").err
