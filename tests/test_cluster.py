@@ -22,8 +22,8 @@ import bayesmf as bmf
 from bayesmf.distributed import cluster, joined, shuffle
 from bayesmf.distributed import gibbs as remote
 from bayesmf.fit import entries, top
+from bayesmf.inference import gibbs
 from bayesmf.inference.driver import by_user
-from bayesmf.inference.gibbs import sides
 from bayesmf.inference.objective import Objective
 from bayesmf.inference.start import start
 
@@ -370,10 +370,10 @@ def doomed(client, sharded, monkeypatch, module, name, *, call):
     (holder, *_), *_ = client.who_has(sharded.parts.futures).values()
     pid, function, calls = client.run(os.getpid)[holder], getattr(module, name), itertools.count()
 
-    def killing(*args):
+    def killing(*args, **options):
         if next(calls) == call:
             os.kill(pid, signal.SIGKILL)
-        return function(*args)
+        return function(*args, **options)
 
     monkeypatch.setattr(module, name, killing)
     return holder
@@ -391,7 +391,7 @@ def test_a_sharded_posterior_is_the_local_one_and_outlives_a_worker(client, shar
     )
     assert np.all(np.abs(found - np.mean(others, 0)) < 4 * np.std(others, 0, ddof=1))
 
-    holder = doomed(client, sharded, monkeypatch, sides, "set_rows", call=9)
+    holder = doomed(client, sharded, monkeypatch, gibbs, "sweep", call=9)
     again = model.sample(sharded, **run | {"draws": 4})
     assert holder not in client.nthreads()
     expected = there.idata["posterior"].to_dataset().isel(draw=slice(4))

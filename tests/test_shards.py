@@ -16,7 +16,7 @@ import xarray as xr
 from distributed import Client
 
 import bayesmf as bmf
-from bayesmf.distributed import cluster, shuffle
+from bayesmf.distributed import cluster, fields, joined, shuffle, team
 from bayesmf.distributed import gibbs as remote
 from bayesmf.inference import gibbs
 from bayesmf.inference.gibbs.draws import misfit
@@ -53,6 +53,12 @@ class Steady(np.random.Generator):
     def __init__(self, *_):
         super().__init__(np.random.PCG64(0))
 
+    def __reduce__(self):
+        return Steady, (), self.bit_generator.state
+
+    def __setstate__(self, state):
+        self.bit_generator.state = state
+
     def standard_normal(self, size=(), dtype=float):
         return np.full(size, 0.3, dtype)
 
@@ -72,7 +78,7 @@ class Steady(np.random.Generator):
         return self.standard_gamma(alpha) / self.standard_gamma(alpha).sum()
 
     def random(self, size=None, dtype=float):
-        """A single number is for a slice, which only the client draws."""
+        """A single number is for a slice, which only the leader draws."""
         return super().random() if size is None else self.standard_normal(size, dtype)
 
     def uniform(self, low, high):
@@ -121,7 +127,7 @@ def test_a_sweep_is_the_local_one_given_the_same_random_numbers(sharded, model, 
     monkeypatch.setattr(np.random, "default_rng", Steady)
     monkeypatch.setattr(remote, "BLOCK", 16)
     monkeypatch.setattr(remote, "MESSAGE", 25 * (model.rank + 2) ** 2 // 2)
-    monkeypatch.setattr(cluster, "_FAN_IN", 2)
+    monkeypatch.setattr(team, "FAN_OUT", 1)
     found = remote.ShardedState.of(remote.shards_of(there), ChainState(there, state))
     expected = ChainState(here, state)
     for _ in range(2):
@@ -137,11 +143,50 @@ def test_a_sweep_is_the_local_one_given_the_same_random_numbers(sharded, model, 
         np.testing.assert_allclose(values[name], value, rtol=2e-3, atol=2e-5, err_msg=name)
 
 
+def a_number(_, rng):
+    return [rng.random()]
+
+
 def test_each_shard_and_each_step_has_random_numbers_of_its_own(sharded):
     model, rng = bmf.PMF(rank=2)._model(sharded), np.random.default_rng(0)
     at = remote.ShardedState.of(remote.shards_of(model), ChainState(model, model.start(rng)))
-    futures = [x for _ in range(2) for x in at.map(lambda _, rng: rng.random(), rng).each]
-    assert len(set(cluster.gather(futures))) == 6
+    assert len({x for _ in range(2) for x in at.total(model.user, a_number, rng)}) == 6
+
+
+@pytest.mark.parametrize("name", ["full", "ordinal"])
+def test_a_sweep_is_one_task(sharded, client, name):
+    model, rng = MODELS[name]._model(sharded), np.random.default_rng(0)
+    first = ChainState(model, dispersed(model, start(model, rng), rng))
+    at, counts = remote.ShardedState.of(remote.shards_of(model), first), []
+    for _ in range(4):
+        at = gibbs.sweep(remote.for_shards(gibbs.moves(model)), at, rng).plain()
+        counts.append(client.cluster.scheduler.n_tasks)
+    assert np.diff(counts).tolist() == [1, 1, 1]
+
+
+def test_a_task_that_dask_repeats_moves_the_shards_once(sharded):
+    model, found = bmf.PMF(rank=2)._model(sharded), []
+    for repeats in (0, 1):
+        rng = np.random.default_rng(0)
+        at = remote.ShardedState.of(remote.shards_of(model), ChainState(model, model.start(rng)))
+        at = gibbs.sweep(remote.for_shards(gibbs.moves(model)), at, rng)
+        if repeats:
+            before = at.team.leader
+            gibbs.sweep(remote.for_shards(gibbs.moves(model)), at, np.random.default_rng(1))
+            at.team.leader, at.team.done = before, at.team.done[:-1]
+        found.append(at.whole().values["user_factors"])
+    np.testing.assert_array_equal(*found)
+
+
+def test_the_shards_of_one_thread_are_joined(sharded):
+    parts = replace(sharded.parts, threads=2).by_thread()
+    assert len(parts.runs) == 2
+    halves = [
+        [half.take(slice(None), run.start) for half in part.of_shard()]
+        for part, run in zip(cluster.gather(parts.futures), parts.runs, strict=True)
+    ]
+    found = fields(*map(joined, zip(*halves, strict=True)))
+    assert pairs_of(SimpleNamespace(**found)) == pairs_of(TRAIN)
 
 
 def test_shards_are_shared_out_by_threads_and_stay_where_they_can():

@@ -58,12 +58,14 @@ def joined(parts: Iterable[Triples]) -> Triples:
 class Parts:
     """A future of the `Triples` of each of the ``runs`` of users.
 
-    ``reshard`` makes the shards again, with one more table of withheld pairs.
+    ``reshard`` makes the shards again, with one more table of withheld pairs. They were cut for a
+    cluster of so many ``threads``.
     """
 
     runs: list[slice]
     futures: list[Any]
     reshard: Any = None
+    threads: int = 1
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Parts, (self.runs, [])  # the rest belongs to one client
@@ -83,6 +85,19 @@ class Parts:
             raise DataError(cause, "Call Ratings.from_dask again.")
         return self
 
+    def by_thread(self) -> "Parts":
+        """Return one part for each thread, by joining neighbours."""
+        if len(self.runs) <= self.threads:
+            return self
+        runs, futures = [], []
+        for some in np.array_split(range(len(self.runs)), self.threads):
+            runs.append(slice(self.runs[some[0]].start, self.runs[some[-1]].stop))
+            task = partial(_as_one, [self.runs[k].start - runs[-1].start for k in some])
+            futures.append(
+                cluster.submit(self.futures[0].client, task, *(self.futures[k] for k in some))
+            )
+        return Parts(runs, futures)
+
     def request(self, users: np.ndarray) -> list[Any]:
         """Start to collect the pairs of the users at these positions.
 
@@ -93,6 +108,11 @@ class Parts:
             for part, run in zip(self.reached().futures, self.runs, strict=True)
             if len(own := users[(users >= run.start) & (users < run.stop)])
         ]
+
+
+def _as_one(firsts: list[int], *parts: Triples) -> Triples:
+    each = list(zip(parts, firsts, strict=True))
+    return joined(x.of_shard()[k].take(slice(None), first) for k in (0, 1) for x, first in each)
 
 
 def _of_users(first: int, users: np.ndarray, part: Triples) -> Triples:

@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
-from itertools import batched
 from math import inf
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -16,8 +15,6 @@ from bayesmf.runtime import threads
 
 if TYPE_CHECKING:
     from distributed import Client, Future
-
-_FAN_IN = 8
 
 
 def _without_size_warning() -> AbstractContextManager[object]:
@@ -62,10 +59,10 @@ class Site(NamedTuple):
     future: Future
     workers: list[str]
 
-    def submit[R](self, task: partial[R], *args: Any) -> Future:
+    def submit[R](self, task: partial[R], *args: Any, **options: Any) -> Future:
         """Start ``task(result, *args)``."""
         where = {"workers": self.workers, "allow_other_workers": True} if self.workers else {}
-        return submit(self.future.client, task, self.future, *args, **where)
+        return submit(self.future.client, task, self.future, *args, **where, **options)
 
 
 def sites(futures: Sequence[Future]) -> list[Site]:
@@ -100,22 +97,6 @@ def _shared_out(
 def send(client: Client, value: Any) -> Future:
     """Put a value on the cluster. Unlike scattered data, it outlives the workers that hold it."""
     return submit(client, partial(_itself, value))
-
-
-def add_up(futures: Sequence[Future], finish: Callable[[Any], Any] | None = None) -> Future:
-    """Return a future of ``finish(sum)``, for numbers, arrays or tuples of arrays.
-
-    The workers add them in a tree, whose shape and rounding do not depend on where they lie.
-    """
-    client = futures[0].client
-    while len(futures) > _FAN_IN:
-        futures = [submit(client, partial(_sum, None), *x) for x in batched(futures, _FAN_IN)]
-    return submit(client, partial(_sum, finish), *futures)
-
-
-def _sum(finish: Callable[[Any], Any] | None, *parts: Any) -> Any:
-    total = tuple(map(sum, zip(*parts, strict=True))) if isinstance(parts[0], tuple) else sum(parts)
-    return finish(total) if finish else total
 
 
 def start(

@@ -12,46 +12,44 @@ from typing import Any, cast
 import numpy as np
 
 from bayesmf.data import Ratings, ShardedRatings
-from bayesmf.distributed import Triples, cluster, fields
+from bayesmf.distributed import Parts, Triples, cluster, fields
 from bayesmf.model.blocks import ShardSide, Side
 from bayesmf.model.shards import Shards, cut
 from bayesmf.runtime import threads
 
 
 class RemoteShards[T](Shards[T]):
-    """``each`` holds futures. A task's keyword arguments may be futures too, or dicts of them."""
+    """``each`` holds futures."""
 
     def __init__(self, runs: list[slice], each: list[Any], sites: list[cluster.Site]) -> None:
         super().__init__(runs, each)
         self.sites, self.client = sites, each[0].client
 
-    def start(self, k: int, task: Callable[..., Any], *arguments: Any, **sent: Any) -> Any:
-        """Return a future of the task's result on one shard."""
-        bound = partial(_on_worker, task, cut(arguments, self.runs[k]))
-        return self.sites[k].submit(bound, self.each[k], sent)
-
-    def map[R](self, task: Callable[..., R], *arguments: Any, **sent: Any) -> "RemoteShards[R]":
-        futures = [self.start(k, task, *arguments, **sent) for k in range(len(self.runs))]
+    def map[R](self, task: Callable[..., R], *arguments: Any) -> "RemoteShards[R]":
+        futures = [
+            site.submit(partial(_on_worker, task, cut(arguments, run)), own)
+            for site, own, run in zip(self.sites, self.each, self.runs, strict=True)
+        ]
         return RemoteShards(self.runs, futures, self.sites)
 
     def calls(self, task: Callable[..., Any], *arguments: Any) -> list[Callable[[], Any]]:
         return [future.result for future in self.map(task, *arguments).each]
 
 
-def _on_worker(task: Callable[..., Any], arguments: Any, _: Triples, own: Any, sent: Any) -> Any:
+def _on_worker(task: Callable[..., Any], arguments: Any, _: Triples, own: Any) -> Any:
     """Dask cannot weigh ``own``, so its ratings are beside it as ballast."""
     with threads.one_blas_thread, threads.limited_to(1):
-        return task(own, *usual(arguments), **usual(sent))
+        return task(own, *usual(arguments))
 
 
 def usual(value: Any) -> Any:
-    """Return arrays that came over the network as numba expects them: aligned and writeable."""
+    """Return arrays that came over the network as numba expects them."""
     if type(value) is tuple:
         return tuple(map(usual, value))
     if type(value) is dict:
         return {name: usual(x) for name, x in value.items()}
     is_array = isinstance(value, np.ndarray)
-    return np.require(value, requirements=["ALIGNED", "WRITEABLE"]) if is_array else value
+    return np.require(value, requirements=["C", "ALIGNED", "WRITEABLE"]) if is_array else value
 
 
 class RemoteSide(Side):
@@ -62,14 +60,19 @@ class RemoteSide(Side):
 
     @cached_property
     def shards(self) -> RemoteShards[Side]:
-        parts = cast(ShardedRatings, self.ratings).parts.reached()
-        held = RemoteShards[Triples](parts.runs, parts.futures, cluster.sites(parts.futures))
-        whole = cluster.send(held.client, RemoteSide("user", self.ratings))
-        sides = [held.start(k, _side, run, whole=whole) for k, run in enumerate(held.runs)]
-        return RemoteShards(held.runs, sides, held.sites)
+        return self.on(cast(ShardedRatings, self.ratings).parts.reached())
+
+    def on(self, parts: Parts) -> RemoteShards[Side]:
+        """Return the users' side of each of these parts of the ratings."""
+        whole = cluster.send(parts.futures[0].client, RemoteSide("user", self.ratings))
+        sites = cluster.sites(parts.futures)
+        sides = [
+            x.submit(partial(_side, run), whole) for x, run in zip(sites, parts.runs, strict=True)
+        ]
+        return RemoteShards(parts.runs, sides, sites)
 
 
-def _side(part: Triples, run: slice, whole: Side) -> Side:
+def _side(run: slice, part: Triples, whole: Side) -> Side:
     sample = whole.ratings._local
     own = replace(sample, users=sample.users[run], **fields(*part.of_shard()))
     return ShardSide(whole, own, run, slice(None))

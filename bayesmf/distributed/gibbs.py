@@ -1,19 +1,21 @@
 """The Gibbs sweep on sharded ratings, whose users' rows stay on the workers.
 
-Each step makes a shard's next state from its last. Most moves need only `ShardedState`, since they
-draw from sums. The items' rows and the history weights have a second form here.
+A sweep is one Dask task, which leads a `Team` of the shards' states. Most moves need only
+`ShardedState`, since they draw from sums. The items' rows and the history weights have a second
+form here.
 """
 
+import pickle
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from operator import call
 from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 
-from bayesmf.distributed import cluster
-from bayesmf.distributed.executor import RemoteShards, usual
+from bayesmf.data import ShardedRatings
+from bayesmf.distributed.executor import RemoteShards, RemoteSide
+from bayesmf.distributed.team import Leader, Team
 from bayesmf.inference.gibbs import Move, draws, sides
 from bayesmf.inference.gibbs.state import SINGLE, ChainState
 from bayesmf.kernels import groups, rows
@@ -24,11 +26,11 @@ from bayesmf.model.means import MeanFunction
 from bayesmf.model.model import Model
 from bayesmf.model.parts import State
 from bayesmf.model.priors.base import Prior
-from bayesmf.model.shards import ByUser
+from bayesmf.model.shards import ByUser, joined
 from bayesmf.runtime.threads import blocks
 
 RESTART = 25
-"""After so many sweeps the shards start afresh from their rows, and Dask forgets their steps."""
+"""After so many sweeps the shards start afresh from their rows, so no more are ever made again."""
 
 MESSAGE = 1 << 22
 """The most numbers of the items' sums that a shard sends at a time."""
@@ -41,16 +43,18 @@ _GROUPS = "values", "mean_terms"
 
 
 def shards_of(model: Model) -> RemoteShards[Model]:
-    """Return the model's shards, with their parts of `Design.flat`, which none could work out."""
+    """Return a shard for each thread, with its part of `Design.flat`, which it cannot work out."""
     flats = {}
     for side in model.sides:
         for mean in model.priors_of(side)[0].means:
             weights, shifts = mean.design.flat
             flats[mean.name] = side.other.marked(weights), side.marked(shifts)
-    return cast(RemoteShards[Model], model.shards.map(_with_flats, flats))
+    parts = cast(ShardedRatings, model.ratings).parts.reached().by_thread()
+    return cast(RemoteSide, model.user).on(parts).map(_with_flats, model.detached(), flats)
 
 
-def _with_flats(model: Model, flats: dict[str, Any]) -> Model:
+def _with_flats(side: Side, detached: Model, flats: dict[str, Any]) -> Model:
+    model = detached.on(side)
     for mean in (x for prior in model.priors for x in prior.means if x.name in flats):
         vars(mean.design)["flat"] = flats[mean.name]
     return model
@@ -62,15 +66,18 @@ class _Seed(NamedTuple):
 
 @dataclass(kw_only=True)
 class ShardedState(ChainState):
-    """``values`` and ``mean_terms`` lack whatever has a row for each user: that is in ``states``.
+    """``values`` and ``mean_terms`` lack whatever has a row for each user: the ``team`` has it.
 
-    A generator among a task's arguments becomes a stream of its own on each shard.
+    The tasks of `each` wait in a ``queue`` for the next `total`. Each takes along the arrays that
+    have changed since they were ``sent``. A generator among a task's arguments becomes a stream of
+    its own on each shard. The team moves on, so an earlier copy of the state cannot be used.
     """
 
-    models: RemoteShards[Model]
-    states: RemoteShards[Any]
+    models: Any
+    team: Any
     age: int = 0
-    sent: dict[tuple[str, str], tuple[np.ndarray, Any]] = field(default_factory=dict)
+    queue: tuple[bytes, ...] = ()
+    sent: dict[str, State] = field(default_factory=lambda: {x: {} for x in _GROUPS})
 
     @classmethod
     def of(cls, models: RemoteShards[Model], whole: ChainState) -> Self:
@@ -82,13 +89,13 @@ class ShardedState(ChainState):
             {name: x for name, x in arrays.items() if name not in sent}
             for arrays, sent in zip((whole.values, mean_terms), theirs, strict=True)
         )
-        states = models.map(_first_state, *theirs)
-        return cls(
-            model, values, 0, mean_terms, accepted=whole.accepted, models=models, states=states
-        )
+        means = (mean for prior in model.priors for mean in prior.means)
+        constants = [model, *model.sides, *model.prior_of.values(), *means]
+        team = Team(models.map(_first_state, *theirs), constants)
+        return cls(model, values, 0, mean_terms, accepted=whole.accepted, models=models, team=team)
 
     def whole(self) -> ChainState:
-        values, mean_terms = self.states.total(_rows)
+        values, mean_terms = joined(self.total(self.model.user, _rows))
         ordered = {name: (self.values | values)[name] for name in self.model.start()}
         return ChainState(
             self.model, ordered, 0, self.mean_terms | mean_terms, accepted=self.accepted
@@ -99,50 +106,58 @@ class ShardedState(ChainState):
             return replace(super().plain(), age=self.age + 1)
         return self.of(self.models, self.whole().plain())
 
+    def lead(self, task: Callable[..., None], *arguments: Any) -> None:
+        alone = replace(self, models=None, team=None)
+        after, streams = self.team.run(partial(_lead, alone, task, arguments))
+        vars(self).update(vars(after), models=self.models, team=self.team)
+        for rng, stream in zip(_generators(arguments), streams, strict=True):
+            rng.bit_generator.state = stream
+
     def each(self, axis: Axis, task: Callable[..., None], *arguments: Any) -> None:
         if axis is self.model.user:
-            self.states = self.map(_next_state, task, *arguments)
+            self.queue += (self._step(task, *arguments),)
         else:
             super().each(axis, task, *arguments)
 
     def total(self, axis: Axis, task: Callable[..., Any], *arguments: Any) -> Any:
         if axis is not self.model.user:
             return super().total(axis, task, *arguments)
-        return cluster.add_up(self.map(task, *arguments).each).result()
+        steps, self.queue = [*self.queue, self._step(task, *arguments)], ()
+        return self.team.ask(steps)
 
     def summed(self, axis: Axis, task: Callable[..., Any], *arguments: Any) -> Callable[[Any], Any]:
         if axis is not self.model.user:
             return super().summed(axis, task, *arguments)
-        return partial(self.map(task, *arguments).total, call)
-
-    def map(self, task: Callable[..., Any], *arguments: Any) -> RemoteShards[Any]:
-        """Start a task on each shard. No state changes."""
-        small, large = self._shared()
-        return self.states.map(_on_shard, small, task, *_seeded(arguments), **large)
+        self.each(axis, _hold, task, *arguments)
+        return partial(self.total, axis, _evaluate)
 
     def in_turn(self, name: str, task: Callable[..., Any], *arguments: Any) -> None:
-        """Like `each`, one shard after another. Each hands on the items' mean term ``name``."""
-        (small, large), states, given = self._shared(), self.states, _seeded(arguments)
-        futures: list[Any] = []
-        for k in range(len(states.runs)):
-            futures.append(states.start(k, _on_shard, small, _next_state, task, *given, **large))
-            after = RemoteShards[Any](states.runs, futures, states.sites)
-            large["mean_terms"] = large["mean_terms"] | {name: after.start(k, _mean_term, name)}
-        self.states, self.mean_terms[name] = after, large["mean_terms"][name].result()
+        """Like `each`, one shard after another. Each returns the items' mean term ``name``."""
+        for k in range(self.total(self.model.user, _one)):
+            self.mean_terms[name] = self.team.ask([self._step(task, *arguments)], k)
 
-    def _shared(self) -> tuple[State, dict[str, Any]]:
-        """Return the small values, and futures of the items' arrays, which go to a worker once."""
-        small: State = {}
-        large: dict[str, Any] = {group: {} for group in _GROUPS}
-        for group in _GROUPS:
-            for name, value in getattr(self, group).items():
-                if self.model.dims.get(name, ())[:1] != ("item",):
-                    small[name] = value
-                    continue
-                if self.sent.get((group, name), (None,))[0] is not value:
-                    self.sent[group, name] = value, cluster.send(self.states.client, value)
-                large[group][name] = self.sent[group, name][1]
-        return small, large
+    def _step(self, task: Callable[..., Any], *arguments: Any) -> bytes:
+        old, self.sent = self.sent, {x: dict(getattr(self, x)) for x in _GROUPS}
+        changed = {
+            group: {name: x for name, x in arrays.items() if old[group].get(name) is not x}
+            for group, arrays in self.sent.items()
+        }
+        return pickle.dumps(partial(_on_shard, changed, task, _seeded(arguments)), 5)
+
+
+@dataclass
+class _Shard(ChainState):
+    function: Any = None
+
+
+def _lead(at: ShardedState, task: Any, arguments: tuple[Any, ...], leader: Leader) -> Any:
+    at.team = leader
+    task(at, *arguments)
+    return at, [rng.bit_generator.state for rng in _generators(arguments)]
+
+
+def _generators(arguments: tuple[Any, ...]) -> list[np.random.Generator]:
+    return [x for x in arguments if isinstance(x, np.random.Generator)]
 
 
 def _of_users(model: Model, arrays: State) -> dict[str, Any]:
@@ -157,35 +172,31 @@ def _seeded(arguments: tuple[Any, ...]) -> list[Any]:
 
 
 def _first_state(model: Model, values: State, mean_terms: State) -> ChainState:
-    return ChainState(model, values, 0, mean_terms)
+    return _Shard(model, values, 0, mean_terms)
 
 
-def _rows(at: ChainState) -> tuple[dict[str, Any], ...]:
-    return _of_users(at.model, at.values), _of_users(at.model, at.mean_terms)
+def _rows(at: ChainState) -> list[tuple[dict[str, Any], ...]]:
+    return [(_of_users(at.model, at.values), _of_users(at.model, at.mean_terms))]
 
 
-def _on_shard(
-    last: ChainState, small: State, task: Callable[..., Any], *arguments: Any, **large: State
-) -> Any:
-    at, first = last.copy(), int(last.model.user.run.start)
-    at.values |= small | large["values"]
-    at.mean_terms |= large["mean_terms"]
-    return task(
-        at,
-        *(
-            np.random.default_rng([x.value, first]) if isinstance(x, _Seed) else x
-            for x in arguments
-        ),
-    )
+def _on_shard(changed: dict[str, State], task: Any, arguments: list[Any], at: _Shard) -> Any:
+    at.values |= changed["values"]
+    at.mean_terms |= changed["mean_terms"]
+    first = int(at.model.user.run.start)
+    own = (np.random.default_rng([x.value, first]) if type(x) is _Seed else x for x in arguments)
+    return task(at, *own)
 
 
-def _next_state(at: ChainState, task: Callable[..., None], *arguments: Any) -> ChainState:
-    task(at, *arguments)
-    return at
+def _hold(at: _Shard, task: Callable[..., Any], *arguments: Any) -> None:
+    at.function = task(at, *arguments)
 
 
-def _mean_term(at: ChainState, name: str) -> np.ndarray:
-    return at.mean_terms[name]
+def _evaluate(at: _Shard, x: Any) -> Any:
+    return at.function(x)
+
+
+def _one(_: ChainState) -> int:
+    return 1
 
 
 def for_shards(moves: list[Move]) -> list[Move]:
@@ -203,13 +214,13 @@ def _draw_side(name: str, at: ShardedState, rng: Any, exact: bool) -> None:
     if side is at.model.user:
         at.each(side, _draw_users, rng, exact)
         return
-    old, priors = sides.whole_rows(at, side), sides.row_priors(at, side, rng)
-    noise, drawn = rows.standard_normals(rng, old.shape), []
-    for run in blocks(side.size, MESSAGE // rows.packed_size(old.shape[1])):
-        own = priors.precision, *(x[run] for x in priors[1:])
-        finish = partial(_draw_items, own, old[run], noise[run], sides.RELAXATION * exact)
-        drawn.append(cluster.add_up(at.map(_item_sums, run).each, finish))
-    sides.set_rows(at, side, np.concatenate(cluster.gather(drawn)))
+    new, priors = sides.whole_rows(at, side), sides.row_priors(at, side, rng)
+    noise = rows.standard_normals(rng, new.shape)
+    for run in blocks(side.size, MESSAGE // rows.packed_size(new.shape[1])):
+        own = rows.RowPriors(priors.precision, *(x[run] for x in priors[1:]))
+        sums = at.total(at.model.user, _item_sums, run)
+        rows.draw_summed_rows(sums, own, new[run], noise[run], sides.RELAXATION * exact)
+    sides.set_rows(at, side, new)
 
 
 def _draw_users(at: ChainState, rng: Any, exact: bool) -> None:
@@ -221,16 +232,6 @@ def _item_sums(at: ChainState, run: slice) -> np.ndarray:
     sums = np.empty((run.stop - run.start, rows.packed_size(width)), SINGLE)
     rows.sum_rows(run.start, width, side.groups, sides.targets_of(at, side), sums)
     return sums
-
-
-def _draw_items(
-    priors: Any, old: np.ndarray, noise: np.ndarray, relaxation: float, sums: Any
-) -> np.ndarray:
-    new = old.copy()
-    rows.draw_summed_rows(
-        usual(sums), rows.RowPriors(*usual(priors)), new, usual(noise), relaxation
-    )
-    return new
 
 
 def _draw_weights(
@@ -246,19 +247,21 @@ def _draw_weights(
     weights, unit, steps = mean.weights(at.values), prior.precisions(at.values)[1], []
     ratio = np.outer(*mean.prior.precisions(at.values)) / unit
     noise = rows.standard_normals(rng, weights.shape) / unit**0.5
-    left = at.map(_Residuals.of, prior.block.name)
+    at.sum_rows(at.model.user, _Residuals.of, prior.block.name)
     for run in blocks(len(weights), BLOCK):
-        scan = partial(_scan, weights[run], ratio[run], noise[run], draws.RELAXATION * exact)
-        steps.append(cluster.add_up(left.map(_Residuals.sums, run).each, scan))
+        arrays = *at.total(at.model.user, _block_sums, run), weights[run], ratio[run], noise[run]
+        single = (np.asarray(x, SINGLE, order="C") for x in arrays)
+        steps.append(groups.regression_steps(*single, draws.RELAXATION * exact))
         if run.stop < len(weights):
-            left = left.map(_Residuals.after, run, steps=steps[-1])
-    at.values[mean.name] = prior.block.unrows(weights + np.concatenate(cluster.gather(steps)))
+            at.each(at.model.user, _after_block, run, steps[-1])
+    at.values[mean.name] = prior.block.unrows(weights + np.concatenate(steps))
     at.renew_mean_term(prior)
 
 
-def _draw_users_weights(at: ChainState, name: str, rng: Any, exact: bool) -> None:
+def _draw_users_weights(at: ChainState, name: str, rng: Any, exact: bool) -> np.ndarray:
     prior = at.model.prior_of[name]
     draws.draw_weights(prior, prior.means[0], at, rng, exact)
+    return at.mean_terms[name]
 
 
 class _Residuals(NamedTuple):
@@ -284,20 +287,15 @@ class _Residuals(NamedTuple):
         items = np.arange(len(counts), dtype=np.int32).repeat(counts)
         return frozen(users[starts[run.start] : starts[run.stop]]), frozen(items)
 
-    def sums(self, run: slice) -> tuple[np.ndarray, np.ndarray]:
-        (users, items), size = self.pairs(run), run.stop - run.start
-        gram = groups.packed_gram(
-            groups.group(users, items, len(self.curvature)), self.curvature, size
-        )
-        return gram, pair_sum(self.gradient, items, users, size)
 
-    def after(self, run: slice, steps: np.ndarray) -> "_Residuals":
-        moved = pair_sum(steps, *self.pairs(run), len(self.curvature))
-        return self._replace(gradient=self.gradient - self.curvature[:, None] * moved)
+def _block_sums(at: ChainState, run: slice) -> tuple[np.ndarray, np.ndarray]:
+    left, size = at.row_sums, run.stop - run.start
+    users, items = left.pairs(run)
+    by_user = groups.group(users, items, len(left.curvature))
+    gram = groups.packed_gram(by_user, left.curvature, size)
+    return gram, pair_sum(left.gradient, items, users, size)
 
 
-def _scan(
-    weights: np.ndarray, ratio: np.ndarray, noise: np.ndarray, relaxation: float, sums: Any
-) -> np.ndarray:
-    arrays = (np.array(x, SINGLE, order="C") for x in (*sums, weights, ratio, noise))
-    return groups.regression_steps(*arrays, relaxation)
+def _after_block(at: ChainState, run: slice, steps: np.ndarray) -> None:
+    _, curvature, gradient = at.row_sums
+    gradient -= curvature[:, None] * pair_sum(steps, *at.row_sums.pairs(run), len(curvature))

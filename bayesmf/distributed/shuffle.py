@@ -66,7 +66,7 @@ def shard(
         raise DataError(f"{_SOURCE} holds no ratings.")
     ends = scale_of(Table({}, _SOURCE, _place), survey.extremes, scale)
 
-    cuts = _cuts(survey.counts, cluster.thread_count(client))
+    cuts = _cuts(survey.counts, threads := cluster.thread_count(client))
     encoded = [delayed(_encode)(part, k, pending) for k, part in partitions]
     meta = pd.DataFrame({name: np.empty(0, dtype) for name, dtype in _ENCODED.items()})
     by_user = dd.from_delayed(encoded, meta).set_index("user", divisions=cuts, shuffle_method="p2p")
@@ -79,7 +79,10 @@ def shard(
     runs = list(map(slice, cuts, cuts[1:]))
     sample, facts = _describe(futures, runs, survey)
     parts = Parts(
-        runs, futures, lambda x: shard(frame, wanted, scale, duplicates, client, [*withheld, x])
+        runs,
+        futures,
+        lambda x: shard(frame, wanted, scale, duplicates, client, [*withheld, x]),
+        threads,
     )
     sample |= {"scale": ends, "_bounds": None if scale else bounds_of(sample["values"], ends)}
     return dict(sample, users=survey.users, items=survey.items), parts, facts

@@ -102,7 +102,11 @@ def sweep(moves: list[Move], start: ChainState, rng: Any, *, exact: bool = True)
     """Draw the latent ratings, and make each move once."""
     at = start.copy()
     at.accepted = 0.0
+    at.lead(_make, moves, rng, exact)
+    return at
+
+
+def _make(at: ChainState, moves: list[Move], rng: Any, exact: bool) -> None:
     at.each(at.model.user, draws.draw_working, rng)
     for move in moves:
         move.draw(at, rng, exact)
-    return at

@@ -57,6 +57,10 @@ class ChainState:
         values, mean_terms, sums = dict(self.values), dict(self.mean_terms), dict(self.sums)
         return replace(self, values=values, mean_terms=mean_terms, sums=sums)
 
+    def lead(self, task: Callable[..., None], *arguments: Any) -> None:
+        """Run a task that makes many calls of `each` and `total`, from near the rows."""
+        task(self, *arguments)
+
     def each(self, axis: Axis, task: Callable[..., None], *arguments: Any) -> None:
         """Run a task that changes the state."""
         task(self, *arguments)
