@@ -241,7 +241,7 @@ def _draw_weights(
 
     Within a block of items, it needs only the Gram matrix and the gradients.
     """
-    if prior.block.axis is not at.model.user:
+    if prior.block.axis.name != "user":
         at.in_turn(prior.block.name, _draw_users_weights, prior.block.name, rng, exact)
         return
     weights, unit, steps = mean.weights(at.values), prior.precisions(at.values)[1], []
