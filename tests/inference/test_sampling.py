@@ -219,7 +219,7 @@ def test_nuts_runs_without_nutpie_too(monkeypatch):
 
 @pytest.mark.parametrize(("one_in", "slack"), [(2, 1.15), (3, 1.05), (10, 1.0)])
 def test_users_who_always_give_five_stars_do_not_break_the_noise_model(one_in, slack):
-    """They count for most, so many of them do cost accuracy, as docs/models.md says."""
+    """They count for most, so many of them do cost accuracy."""
     frame = TRAIN.to_frame()
     frame.loc[frame["user"] % one_in == 0, "rating"] = 5
     train, test = bmf.Ratings.from_frame(frame).split()
