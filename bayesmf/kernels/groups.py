@@ -1,10 +1,10 @@
 """Pairs grouped by row, for kernels that finish one row before they start the next."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from bayesmf.kernels.simd import aligned, fma, kernel, lanes, load, splat, store
+from bayesmf.kernels.simd import aligned_zeros, fma, inner_kernel, kernel, lanes, load, splat, store
 
 
 class Groups(NamedTuple):
@@ -63,40 +63,92 @@ def draw_regression(
     noise: np.ndarray,
     relaxation: float,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Draw each weight of a sparse regression in turn, and return them with the new residuals.
+    """Draw each weight of a sparse regression in turn, and return them and the rows' change.
 
     Weight ``k`` adds ``scale[i] * weights[k]``, times any value of that entry, to each of its
     ``members`` ``i``, whose residuals have ``row_precision[i]``. Each column is a regression of its
     own. Both the prior's precision ``prior_ratio`` and the standard normal ``noise`` are relative
     to that column's unit of precision. ``relaxation`` is as in `rows.draw_rows`.
     """
-    width, left = weights.shape[1], aligned(residuals)
-    stride, new = left.shape[1], weights.copy()
-    weighted = scale * row_precision
-    change = np.zeros(stride, left.dtype)
+    width, new, weighted = weights.shape[1], weights.copy(), scale * row_precision
+    # Each row's gradients, and last its curvature, so that one fetch has all that a member needs.
+    if width == 1:
+        left = np.empty((len(scale), 2), scale.dtype)
+    else:
+        left = aligned_zeros(len(scale), width + 1, scale)
+    for i in range(len(left)):
+        for d in range(width):
+            left[i, d] = weighted[i] * residuals[i, d]
+        left[i, width] = weighted[i] * scale[i]
+    change = np.zeros(left.shape[1], left.dtype)
     for k in range(len(weights)):
-        first, own = starts[k], members[starts[k] : starts[k + 1]]
-        curvature = 0.0
-        for n, i in enumerate(own):
-            curvature += weighted[i] * scale[i] * _entry(values, first + n) ** 2
-        for d in range(0, stride, lanes(left)):
-            sums = splat(left.dtype.type(0))
-            for n, i in enumerate(own):
-                sums = fma(
-                    splat(weighted[i] * _entry(values, first + n)), load(left, i * stride + d), sums
-                )
-            store(change, d, sums)
+        _sum_members(left, members, values, starts[k], starts[k + 1], change)
+        curvature, change[width] = np.float64(change[width]), 0
+        if values is not None:
+            curvature = 0.0
+            for n in range(starts[k], starts[k + 1]):
+                curvature += left[members[n], width] * values[n] ** 2
         for d in range(width):
             new[k, d] = _redrawn(
                 weights[k, d], curvature, change[d], prior_ratio[k, d], noise[k, d], relaxation
             )
             change[d] = weights[k, d] - new[k, d]
-        for d in range(0, stride, lanes(left)):
-            step = load(change, d)
-            for n, i in enumerate(own):
-                entry = splat(scale[i] * _entry(values, first + n))
-                store(left, i * stride + d, fma(entry, step, load(left, i * stride + d)))
-    return new, left[:, :width].copy()
+        _move_members(left, width, members, values, starts[k], starts[k + 1], change)
+    moved = np.empty_like(residuals)
+    for i in range(len(left)):
+        for d in range(width):
+            moved[i, d] = residuals[i, d] - left[i, d] / weighted[i]
+    return new, moved
+
+
+@inner_kernel
+def _sum_members(
+    rows: np.ndarray, members: np.ndarray, values: Any, first: int, end: int, out: np.ndarray
+) -> None:
+    """Set ``out`` to the sum of some members' rows, each times any value of its entry."""
+    stride, step, zero = rows.shape[1], lanes(rows), rows.dtype.type(0)
+    if stride < step:
+        x = y = zero
+        for n in range(np.uintp(first), np.uintp(end)):
+            x += _entry(values, n) * rows[np.uintp(members[n]), 0]
+            y += rows[np.uintp(members[n]), 1]
+        out[0], out[1] = x, y
+        return
+    for d in range(0, stride, 2 * step):  # two vectors at a time, so that their sums overlap
+        a, b, e = splat(zero), splat(zero), min(d + step, stride - step)
+        for n in range(np.uintp(first), np.uintp(end)):
+            at, value = members[n] * stride, splat(_entry(values, n))
+            a, b = fma(value, load(rows, at + d), a), fma(value, load(rows, at + e), b)
+        store(out, d, a)
+        store(out, e, b)
+
+
+@inner_kernel
+def _move_members(
+    rows: np.ndarray,
+    width: int,
+    members: np.ndarray,
+    values: Any,
+    first: int,
+    end: int,
+    change: np.ndarray,
+) -> None:
+    """Add ``change`` to those rows, times their entry in column ``width`` and any value."""
+    stride, step = rows.shape[1], lanes(rows)
+    if stride < step:
+        for n in range(np.uintp(first), np.uintp(end)):
+            i = np.uintp(members[n])
+            rows[i, 0] += _entry(values, n) * rows[i, 1] * change[0]
+        return
+    for d in range(0, stride, 2 * step):
+        e = min(d + step, stride - step)
+        of_d, of_e = load(change, d), load(change, e)
+        for n in range(np.uintp(first), np.uintp(end)):
+            at = members[n] * stride
+            times = splat(_entry(values, n) * rows[np.uintp(members[n]), np.uintp(width)])
+            a, b = fma(times, of_d, load(rows, at + d)), fma(times, of_e, load(rows, at + e))
+            store(rows, at + d, a)
+            store(rows, at + e, b)
 
 
 @kernel

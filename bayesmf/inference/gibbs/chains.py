@@ -61,7 +61,7 @@ class Chain:
 
     def advance(self, moves: list[gibbs.Move], plan: Plan, store: State) -> None:
         model, exact = self.at.model, gibbs.is_exact(self.sweeps, plan.tune)
-        if plan.tuning and not model.likelihood.is_conjugate:  # the fork scatters the rows again
+        if plan.tuning:  # the fork scatters the rows again
             exact &= (
                 not plan.tuning
                 <= self.sweeps

@@ -42,10 +42,10 @@ def draw_weights(prior: Prior, mean: MeanFunction, at: ChainState, rng: Any, exa
     def regress(scale: Any, unit: Any, residuals: Any, own: slice) -> tuple[Any, Any]:
         ratio = np.outer(single(of_row), single(of_column[own] / unit))
         arrays = scale, residuals, weights[:, own], ratio, noise[:, own] * single(unit**-0.5)
-        new, left = draw_regression(
+        new, moved = draw_regression(
             *mean.design.by_column, *map(single, arrays), RELAXATION * exact
         )
-        return new.astype(float), np.subtract(residuals, left, out=left)
+        return new.astype(float), moved
 
     if np.count_nonzero(rows.precision) == prior.block.width:
         new, moved = regress(rows.scale, np.diagonal(rows.precision[0]), residuals, slice(None))
