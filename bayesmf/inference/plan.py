@@ -25,7 +25,7 @@ from bayesmf.model.model import Model
 from bayesmf.runtime import check_target, memory, options
 
 KEPT = 250
-"""The draws that a default chain keeps."""
+"""The most draws that a default chain keeps."""
 
 LONGEST = 1000
 """The most sweeps that a default chain makes after its warm-up."""
@@ -117,10 +117,11 @@ class Plan:
         """Return whether the priors' parameters are held after so many sweeps."""
         return self.tuning is not None and sweeps >= self.tuning
 
-    def doubled(self) -> Self:
-        """Return the plan of a run twice as long, which keeps as many draws."""
-        thin = 2 * self.thin
-        return replace(self, draws=self.kept * thin, thin=thin, growth=self.growth // 2)
+    def grown(self) -> Self:
+        """Return the plan of a longer run. In two steps it doubles, and keeps as many draws."""
+        if self.kept < KEPT:
+            return replace(self, draws=KEPT * self.thin, growth=self.growth // 2)
+        return replace(self, draws=2 * self.thin * round(0.72 * KEPT), thin=2 * self.thin)
 
     def extended(self, draws: int) -> Self:
         """Return the plan of a run that is longer by exactly so many iterations."""

@@ -211,10 +211,19 @@ def weighted_sums(
     values: np.ndarray, weights: np.ndarray, rows: np.ndarray, columns: np.ndarray, size: int
 ) -> np.ndarray:
     """Return, for each row, the sum over its pairs of ``values * weights[columns]``."""
-    sums = np.zeros(size)
+    sums = np.zeros((size, 4))  # a run of one row's pairs would otherwise wait for each sum
     for k in range(rows.size):
-        sums[np.uintp(rows[k])] += values[k] * weights[np.uintp(columns[k])]
-    return sums
+        sums[np.uintp(rows[k]), np.uintp(k & 3)] += values[k] * weights[np.uintp(columns[k])]
+    return sums[:, 0] + sums[:, 1] + sums[:, 2] + sums[:, 3]
+
+
+@kernel
+def outer_at(a: np.ndarray, b: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """Return ``a[rows] * b[columns]``."""
+    products = np.empty(rows.size, a.dtype)
+    for k in range(rows.size):
+        products[k] = a[np.uintp(rows[k])] * b[np.uintp(columns[k])]
+    return products
 
 
 @kernel

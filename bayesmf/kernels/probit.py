@@ -12,7 +12,7 @@ import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 from scipy.special import erfcx, ndtri_exp
 
-from bayesmf.kernels.simd import inner_kernel, kernel
+from bayesmf.kernels.simd import kernel
 
 F = np.float32
 _BLOCK = 512
@@ -76,29 +76,9 @@ def _interval(low: np.float32, high: np.float32) -> tuple[np.float32, ...]:
     return a, b, below, max((F(1) - beyond if b > 0 else beyond) - below, F(1e-36))
 
 
-@inner_kernel
-def _standard_bounds(
-    ratings: np.ndarray,
-    edges: np.ndarray,
-    cuts: np.ndarray,
-    means: np.ndarray,
-    precisions: np.ndarray,
-    level: np.ndarray,
-    low: np.ndarray,
-    high: np.ndarray,
-) -> None:
-    for n in range(len(ratings)):
-        level[n], low[n], high[n] = 0, -1e15, cuts[0]
-    for k in range(len(edges)):
-        edge, below, above = edges[k], cuts[k], cuts[k + 1] if k + 1 < len(cuts) else F(1e15)
-        for n in range(len(ratings)):
-            is_above = ratings[n] > edge
-            level[n] += np.int32(is_above)
-            low[n], high[n] = below if is_above else low[n], above if is_above else high[n]
-    for n in range(len(ratings)):
-        root = np.sqrt(precisions[n])
-        low[n] = max((low[n] - means[n]) * root, F(-1e4))
-        high[n] = min((high[n] - means[n]) * root, F(1e4))
+@_inlined
+def _standard(low: F, high: F, mean: F, root: F) -> tuple[np.float32, np.float32]:
+    return max((low - mean) * root, F(-1e4)), min((high - mean) * root, F(1e4))
 
 
 @kernel
@@ -111,52 +91,78 @@ def draw_latents(
     uniforms: np.ndarray,
 ) -> None:
     """Turn each uniform number into a latent rating, by the inverse of its truncated cdf."""
-    level, low, high = np.empty(_BLOCK, np.int32), np.empty(_BLOCK, F), np.empty(_BLOCK, F)
+    low, high = np.empty(_BLOCK, F), np.empty(_BLOCK, F)
     for start in range(0, len(ratings), _BLOCK):
         at = slice(start, start + _BLOCK)
-        mean, precision, out = means[at], precisions[at], uniforms[at]
-        _standard_bounds(ratings[at], edges, cuts, mean, precision, level, low, high)
+        rating, mean, precision, out = ratings[at], means[at], precisions[at], uniforms[at]
+        for n in range(len(out)):
+            low[n], high[n] = -1e15, cuts[0]
+        for k, edge in enumerate(edges):
+            bottom, top = cuts[k], cuts[k + 1] if k + 1 < len(cuts) else F(1e15)
+            for n in range(len(out)):
+                is_above = rating[n] > edge
+                low[n], high[n] = bottom if is_above else low[n], top if is_above else high[n]
+        # Short loops are quicker than one long one, since more of their rounds overlap.
+        for n in range(len(out)):
+            low[n], high[n] = _standard(low[n], high[n], mean[n], np.sqrt(precision[n]))
         for n in range(len(out)):
             _, _, below, mass = _interval(low[n], high[n])
             p = below + mass * (out[n] + F(3e-8))
-            t = F(1) / np.sqrt(F(-2) * _log(max(min(p, F(1) - p), F(3e-8) * mass, F(1e-37))))
-            z = _polynomial(_QUANTILE, t) / t
-            z = z if (p > F(0.5)) == (high[n] <= -low[n]) else -z
+            tail = max(min(p, F(1) - p), F(3e-8) * mass, F(1e-37))
+            out[n] = tail if (p > F(0.5)) == (high[n] <= -low[n]) else -tail
+        for n in range(len(out)):
+            size = np.sqrt(F(-2) * _log(abs(out[n])))
+            out[n] = size if out[n] > 0 else -size
+        for n in range(len(out)):
+            z = _polynomial(_QUANTILE, F(1) / abs(out[n])) * out[n]
             out[n] = mean[n] + min(max(z, low[n]), high[n]) / np.sqrt(precision[n])
 
 
 @kernel
-def level_sums(
-    ratings: np.ndarray,
-    edges: np.ndarray,
-    means: np.ndarray,
-    precisions: np.ndarray,
-    cuts: np.ndarray,
-) -> np.ndarray:
-    """Return five sums for each level: the log-likelihood, and then its gradient and its curvature.
+def by_level(
+    ratings: np.ndarray, edges: np.ndarray, means: np.ndarray, precisions: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return where each level starts, and the means and precisions in order of level."""
+    level, starts = np.zeros(len(ratings), np.uint8), np.zeros(len(edges) + 2, np.uintp)
+    for start in range(0, len(ratings), _BLOCK):
+        some, own = ratings[start : start + _BLOCK], level[start : start + _BLOCK]
+        for k, edge in enumerate(edges):
+            below = 0
+            for n in range(len(some)):
+                own[n] += some[n] > edge
+                below += some[n] <= edge
+            starts[k + 1] += below
+    starts[-1] = len(ratings)
+    free, centres, weights = starts.copy(), np.empty_like(means), np.empty_like(precisions)
+    for n, k in enumerate(level):
+        at = free[k]
+        centres[at], weights[at], free[k] = means[n], precisions[n], at + np.uintp(1)
+    return starts, centres, weights
+
+
+@kernel
+def level_sums(means: np.ndarray, precisions: np.ndarray, low: float, high: float) -> np.ndarray:
+    """Return one level's log-likelihood, and then its gradient and its curvature.
 
     Those are in the cut point below the level, and then in the one above.
     """
-    level, low, high = np.empty(_BLOCK, np.int32), np.empty(_BLOCK, F), np.empty(_BLOCK, F)
-    logs, of_low, of_high = np.empty(_BLOCK, F), np.empty(_BLOCK, F), np.empty(_BLOCK, F)
-    sums = np.zeros((len(cuts) + 1, 5))
-    for start in range(0, len(ratings), _BLOCK):
-        at = slice(start, start + _BLOCK)
-        precision = precisions[at]
-        _standard_bounds(ratings[at], edges, cuts, means[at], precision, level, low, high)
-        for n in range(len(precision)):
-            a, b, _, mass = _interval(low[n], high[n])
-            a, b = (a, b) if high[n] <= -low[n] else (-b, -a)
-            unit, root = F((2 * np.pi) ** -0.5) / mass, np.sqrt(precision[n])
+    sums, bottom, top = np.zeros(5), F(max(low, -1e15)), F(min(high, 1e15))
+    lows, highs, masses = np.empty(_BLOCK, F), np.empty(_BLOCK, F), np.empty(_BLOCK, F)
+    for start in range(0, len(means), _BLOCK):  # so that single precision is enough
+        mean, precision = means[start : start + _BLOCK], precisions[start : start + _BLOCK]
+        for n in range(len(mean)):
+            lows[n], highs[n] = _standard(bottom, top, mean[n], np.sqrt(precision[n]))
+        for n in range(len(mean)):
+            a, b, _, masses[n] = _interval(lows[n], highs[n])
+            lows[n], highs[n] = (a, b) if highs[n] <= -lows[n] else (-b, -a)
+        logs = of_low = of_high = at_low = at_high = F(0)
+        for n in range(len(mean)):
+            a, b, mass, root = lows[n], highs[n], masses[n], np.sqrt(precision[n])
+            unit = F((2 * np.pi) ** -0.5) / mass
             under, over = -unit * _bell(a), unit * _bell(b)
-            logs[n], of_low[n], of_high[n] = _log(mass), under * root, over * root
-            low[n] = max(under * (under + a), F(0)) * precision[n]
-            high[n] = max(over * (over + b), F(0)) * precision[n]
-        for n in range(len(precision)):
-            own = np.uintp(level[n])
-            sums[own, 0] += logs[n]
-            sums[own, 1] += of_low[n]
-            sums[own, 2] += low[n]
-            sums[own, 3] += of_high[n]
-            sums[own, 4] += high[n]
+            logs, of_low, of_high = logs + _log(mass), of_low + under * root, of_high + over * root
+            at_low += max(under * (under + a), F(0)) * precision[n]
+            at_high += max(over * (over + b), F(0)) * precision[n]
+        for k, each in enumerate((logs, of_low, at_low, of_high, at_high)):
+            sums[k] += each
     return sums

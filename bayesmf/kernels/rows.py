@@ -158,8 +158,8 @@ def step_rows(
     Unless ``noise`` is empty, the ``ends`` are drawn first.
     """
     width, stride = starts.shape[1], targets.design.shape[1]
-    gram, work = aligned_zeros(stride, stride, starts), aligned_zeros(_CHUNK + 3, stride, starts)
-    old, new, spare = work[_CHUNK], work[_CHUNK + 1], work[_CHUNK + 2]
+    gram, work = aligned_zeros(stride, stride, starts), aligned_zeros(_CHUNK + 2, stride, starts)
+    old, new = work[_CHUNK], work[_CHUNK + 1]
     for n in range(len(densities)):
         i, kept = first + n, inertia[first + n]
         _start_from_prior(i, priors, gram)
@@ -169,7 +169,9 @@ def step_rows(
         for d in range(width):
             density += old[d] * (gram[d, width] - _dot(gram, d * stride, old) / 2)
         _add_ratings(i, width, groups, targets, gram, work)
-        _factorise(gram, width, spare)
+        _factorise(gram, width, new)
+        for d in range(width):
+            gram[d, d] = 1 / new[d]
         if len(noise):
             _solve(gram, 1 - kept, np.sqrt(1 - kept**2), noise[n], new)
             for d in range(width):
@@ -295,11 +297,14 @@ def _start_from_prior(i: int, priors: RowPriors, gram: np.ndarray) -> None:
     for at in range(0, gram.size, lanes(gram)):
         store(gram, at, fma(own, load(precision, first + at), zero))
     gram[width - 1, width - 1] += bias_precision[i]
-    for d in range(width):
-        linear = gram.dtype.type(0)
+    stride, last = gram.shape[1], gram.size - gram.shape[1]  # that row is spare
+    for d in range(0, stride, lanes(gram)):
+        linear = zero
         for e in range(width):
-            linear += gram[d, e] * mean[i, e]
-        gram[d, width] = linear
+            linear = fma(splat(mean[i, np.uintp(e)]), load(gram, e * stride + d), linear)
+        store(gram, last + d, linear)
+    for d in range(width):
+        gram[np.uintp(d), np.uintp(width)] = gram[np.uintp(stride - 1), np.uintp(d)]
 
 
 @inner_kernel
@@ -334,43 +339,47 @@ def _add_tile(gram: np.ndarray, corner: int, rows: tuple[Any, ...]) -> None:
 
 
 @inner_kernel
-def _factorise(gram: np.ndarray, width: int, floors: np.ndarray) -> None:
-    """Overwrite the upper triangle with its Cholesky factor. What lies below is left as junk."""
+def _factorise(gram: np.ndarray, width: int, inverses: np.ndarray) -> None:
+    """Overwrite what lies above the diagonal with the Cholesky factor, and the rest with junk.
+
+    ``inverses`` gets one over each entry of the factor's diagonal.
+    """
     stride, step, single = gram.shape[1], lanes(gram), gram.dtype.type
-    zero = splat(single(0))
+    zero, one, flat = splat(single(0)), splat(single(1)), gram.reshape(-1)
     for k in range(width):
         # Rounding must not make a pivot negative, nor a small one blow up the rows below it.
-        floors[k] = single(1e-6) * gram[k, k]
-        gram[k, k] += floors[k]
-    for k in range(width):
-        pivot = np.sqrt(max(gram[k, k], floors[k]))
-        for d in range(k // step * step, stride, step):
-            store(
-                gram,
-                k * stride + d,
-                fma(splat(single(1) / pivot), load(gram, k * stride + d), zero),
-            )
-        gram[k, k] = pivot
-        for d in range(k // step * step, stride, step):
-            row = load(gram, k * stride + d)
-            for r in range(k + 1, min(width, d + step)):
-                store(
-                    gram, r * stride + d, fma(splat(-gram[k, r]), row, load(gram, r * stride + d))
-                )
+        own, floor = k * stride, single(1e-6) * gram[k, k]
+        for d in range(k // step * step, stride, 2 * step):
+            e = min(d + step, stride - step)
+            a, b, c, g = load(gram, own + d), load(gram, own + e), zero, zero
+            for at in range(0, own - stride, 2 * stride):  # four sums overlap in the processor
+                x, y = splat(-flat[np.uintp(at + k)]), splat(-flat[np.uintp(at + stride + k)])
+                a, b = fma(x, load(gram, at + d), a), fma(x, load(gram, at + e), b)
+                c, g = fma(y, load(gram, at + stride + d), c), fma(y, load(gram, at + stride + e), g)
+            a, b = fma(one, a, c), fma(one, b, g)
+            if k % 2:
+                x, at = splat(-flat[np.uintp(own - stride + k)]), own - stride
+                a, b = fma(x, load(gram, at + d), a), fma(x, load(gram, at + e), b)
+            if d <= k:
+                store(gram, own + d, a)
+                inverses[k] = single(1) / np.sqrt(max(flat[np.uintp(own + k)] + floor, floor))
+            inverse = splat(inverses[k])
+            store(gram, own + d, fma(inverse, a, zero))
+            store(gram, own + e, fma(inverse, b, zero))
 
 
 @inner_kernel
 def _solve(
     root: np.ndarray, of_mean: float, of_noise: float, noise: np.ndarray, x: np.ndarray
 ) -> None:
-    """Set ``x = R^-1 (of_mean * z + of_noise * noise)``."""
-    width = len(noise)
-    for k in range(width):
-        x[k] = of_mean * root[k, width] + of_noise * noise[k]
+    """Set ``x = R^-1 (of_mean * z + of_noise * noise)``. It starts as `_factorise`'s inverses."""
+    width, stride, single = len(noise), root.shape[1], root.dtype.type
+    flat = root.reshape(-1)
     for k in range(width - 1, -1, -1):
-        x[k] = solved = x[k] / root[k, k]
-        for r in range(k):
-            x[r] -= root[r, k] * solved
+        left = single(of_mean) * root[k, width] + single(of_noise) * noise[k]
+        for r in range(width - 1, k, -1):
+            left -= flat[np.uintp(k * stride + r)] * x[np.uintp(r)]
+        x[k] *= left
 
 
 @inner_kernel

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.stats import norm, truncnorm
 
-from bayesmf.kernels.probit import draw_latents, level_sums
+from bayesmf.kernels.probit import by_level, draw_latents, level_sums
 from bayesmf.kernels.simd import frozen
 
 RNG, SIZE = np.random.default_rng(0), 3000
@@ -37,7 +37,10 @@ def test_the_sums_are_the_log_likelihood_and_its_derivatives():
         a, b = bounds(cuts)
         return np.log(norm.cdf(np.minimum(b, -a)) - norm.cdf(np.minimum(a, -b))).sum()
 
-    sums, steps = level_sums(*GIVEN, CUTS), 1e-3 * np.eye(4)
+    starts, *arrays = by_level(*GIVEN)
+    levels = zip(*(np.split(x, starts[1:-1]) for x in arrays), strict=True)
+    ends, steps = np.r_[-np.inf, CUTS.astype(float), np.inf], 1e-3 * np.eye(4)
+    sums = np.array([level_sums(*x, *ends[k : k + 2]) for k, x in enumerate(levels)])
     above, below = (np.array([exact(CUTS + sign * x) for x in steps]) for sign in (1, -1))
     np.testing.assert_allclose(sums[:, 0].sum(), exact(CUTS), rtol=1e-6)
     gradient, curvature = (sums[1:, 1:3] + sums[:-1, 3:]).T

@@ -99,12 +99,6 @@ class Chain:
         density, squares = self.at.total(model.user, misfit)
         self.stats.append((density, np.sqrt(squares / len(model.ratings)), self.at.accepted))
 
-    def halve(self, store: State) -> None:
-        """Forget every other draw."""
-        self.stats, self.new_rows = self.stats[1::2], self.new_rows[1::2]
-        for array, draw in product(store.values(), range(len(self.stats))):
-            array[draw] = array[2 * draw + 1]
-
 
 def _is_precision(model: Model, name: str) -> bool:
     """Return whether each entry is one over a variance.
@@ -248,10 +242,16 @@ class _Run:
         if self.chains[0].averages and self.sweeps == self.plan.tuning:
             self._take(self.chains[0].forked(self.plan))
 
-    def double(self) -> None:
-        for k, chain in enumerate(self.chains):
-            chain.halve(self.part(k))
-        self.plan = self.plan.doubled()
+    def grow(self) -> None:
+        """Go over to a longer plan, and forget the draws that it thins out."""
+        plan = self.plan.grown()
+        step = plan.thin // self.plan.thin
+        kept, self.plan = slice(step - 1, None, step), plan
+        for chain in self.chains:
+            chain.stats, chain.new_rows = chain.stats[kept], chain.new_rows[kept]
+        for name, old in self.store.items():
+            self.store[name] = np.empty((plan.chains, plan.kept, *old.shape[2:]), np.float32)
+            self.store[name][:, : len(chain.stats)] = old[:, kept]
 
     def _priors(self) -> str:
         """Return what has become of the priors' parameters."""
@@ -302,7 +302,7 @@ def run_gibbs(
 ) -> Draws:
     """Sample until done or interrupted.
 
-    The run is doubled while it has `Plan.growth` left, and ``needs_more`` says yes to its draws.
+    The run grows while it has `Plan.growth` left, and ``needs_more`` says yes to its draws.
     It continues an ``earlier`` run of the same model exactly, if one is given. Otherwise new
     chains start from the ``last`` draws of a fit to similar ratings, or from a rough fit.
     """
@@ -324,7 +324,8 @@ def run_gibbs(
                 return run.draws()
             if stop.is_set():
                 return draws
-            run.double()
+        del draws  # or their arrays would outlive the store's
+        run.grow()
 
 
 def _started(

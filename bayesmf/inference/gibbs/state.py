@@ -6,10 +6,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from bayesmf.kernels.groups import add_by_group
+from bayesmf.kernels.groups import add_by_group, outer_at
 from bayesmf.model.blocks import Axis, Side
 from bayesmf.model.likelihoods.base import Working
-from bayesmf.model.likelihoods.noise import Noise
+from bayesmf.model.likelihoods.noise import side_weights
 from bayesmf.model.means import MeanFunction
 from bayesmf.model.model import Model
 from bayesmf.model.parts import State
@@ -149,11 +149,13 @@ class ChainState:
     def noise_weight(self) -> Any:
         """The `Model.noise_weight`, in single precision."""
         noise = self.model.likelihood.noise
-        if not (sides := noise.sides if noise else ()) and not self.model.likelihood.columns:
+        if not (noise and noise.sides) and not self.model.likelihood.columns:
             return 1.0
         if "noise_weight" not in self.sums:
-            own = {x: self.values[x].astype(SINGLE) for x in map(Noise.weight, sides)}
-            self.sums["noise_weight"] = np.asarray(self.model.noise_weight(own), SINGLE)
+            own = [side_weights(self.values, x).astype(SINGLE) for x in self.model.sides]
+            self.sums["noise_weight"] = outer_at(*own, *(x.index for x in self.model.sides))
+            if np.ndim(self.model.weights):
+                self.sums["noise_weight"] *= self.model.weights
         return self.sums["noise_weight"]
 
     def add_to_effect(self, name: str, step: np.ndarray, *, offset: bool = False) -> None:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -128,7 +129,8 @@ class Ordinal(LocationScale):
     def log_likelihood(
         self, state: State, ratings: np.ndarray, scores: Any, weight: Any, variance: Any = 0.0
     ) -> LogLikelihood:
-        return partial(_expansion, self.link, self._for_kernels(state, ratings, scores, weight))
+        given = self._for_kernels(state, ratings, scores, weight)
+        return _LevelSums(self.link, *kernels.probit.by_level(*given), {})
 
     def log_density(self, state: State, ratings: np.ndarray, scores: Any, weight: Any) -> float:
         return self.log_likelihood(state, ratings, scores, weight)(self._cuts(state))[0].sum()
@@ -173,7 +175,7 @@ class Ordinal(LocationScale):
                 ratio += back.log_likelihood(cuts, None) - forth.log_likelihood(trial, None)
             cuts = np.where(ratio > -rng.exponential(size=len(ratio)), trial, cuts)
             if first == 1 and len(cuts) > 3:
-                here = there if np.array_equal(cuts, trial) else surface(cuts)
+                here = surface(cuts)
         return _widths(cuts)
 
 
@@ -190,12 +192,30 @@ def _widths(cutpoints: np.ndarray) -> State:
     return {"level_widths": np.diff(cutpoints) / np.ptp(cutpoints)}
 
 
-def _expansion(link: Link, given: Any, cutpoints: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Return each level's log-likelihood, and its gradient and curvature in each cut point."""
-    sums = kernels.probit.level_sums(*given, np.float32(link.to_unit(cutpoints)))
-    # A cut point is the top of the level below it, and the bottom of the one above.
-    gradient, curvature = (sums[1:, 1:3] + sums[:-1, 3:]).T
-    return sums[:, 0], gradient / link.span, curvature / link.span**2
+class _LevelSums(NamedTuple):
+    """The log-likelihood of the cut points. A level is summed again only if its own have moved."""
+
+    link: Link
+    starts: np.ndarray
+    means: np.ndarray
+    precisions: np.ndarray
+    known: dict[tuple[int, float, float], np.ndarray]
+
+    def __call__(self, cutpoints: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Return each level's log-likelihood, and its gradient and curvature in each cut point."""
+        cuts = [-np.inf, *self.link.to_unit(cutpoints).tolist(), np.inf]
+        sums = np.array([self._of(k, *ends) for k, ends in enumerate(pairwise(cuts))])
+        # A cut point is the top of the level below it, and the bottom of the one above.
+        gradient, curvature = (sums[1:, 1:3] + sums[:-1, 3:]).T
+        return sums[:, 0], gradient / self.link.span, curvature / self.link.span**2
+
+    def _of(self, level: int, low: float, high: float) -> np.ndarray:
+        if (key := (level, low, high)) not in self.known:
+            own = slice(*self.starts[level : level + 2])
+            self.known[key] = kernels.probit.level_sums(
+                self.means[own], self.precisions[own], low, high
+            )
+        return self.known[key]
 
 
 def _surface(log_likelihood: LogLikelihood, extra: float, cutpoints: np.ndarray) -> _Surface:
