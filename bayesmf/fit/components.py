@@ -29,6 +29,9 @@ _CLEAR = 3.0
 """A supported factor is so many times as strong as the weakest that can be told from noise.
 The priors alone hold some up to twice that."""
 
+_IDLE = 0.2
+"""A factor below this strength is as the priors would have it without any ratings."""
+
 _SIMPLER = 0.1
 """The gain in `_simplicity` for which the users' main effect counts as a factor."""
 
@@ -196,3 +199,8 @@ def loadings(record: Record, side: str, count: int | None) -> xr.DataArray:
     coords |= {side: ids.to_numpy(), "factor": np.arange(count)}
     aligned = aligned.reshape(*map(len, coords.values()))
     return xr.DataArray(aligned, coords | {"share": ("factor", share)}, list(coords), "loading")
+
+
+def in_use(record: Record) -> int:
+    """Return how many factors the ratings bear on at all. Far fewer are clear enough to read."""
+    return int(np.sum(_Factors(record, centred=True).strengths > _IDLE))

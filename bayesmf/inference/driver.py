@@ -17,7 +17,7 @@ from bayesmf.data.pairs import Pairs
 from bayesmf.data.units import Units, standardised
 from bayesmf.distributed import refuse
 from bayesmf.errors import DataError, DataWarning, warn
-from bayesmf.fit import newcomers
+from bayesmf.fit import components, newcomers
 from bayesmf.fit.fit import Fit, announce
 from bayesmf.fit.record import STATE, Automatic, Recipe, Record, Status
 from bayesmf.fit.report import how_sampled, needs_more
@@ -43,6 +43,8 @@ GROWTH = 1.25
 
 _SELECTING = Plan(draws=30, tune=30, chains=1, thin=1, progress=None)
 _CHECKING = Plan(draws=24, tune=16, chains=1, thin=1, progress=None, tuning=0)
+_RANKING = Plan(draws=8, tune=12, chains=1, thin=1, progress=None)
+_USUAL_RANK = 30
 _METROPOLIS_THIN = 4
 """Rows move slowly by Metropolis steps. Unthinned, a check's two halves would share their error."""
 
@@ -270,10 +272,40 @@ def sample(
     """Sample the posterior. ``call`` stands for the options in a checkpoint's `run_digest`."""
     rng, selected = options.generator(seed), select(given, train, progress=plan.progress)
     run = run_digest(train, repr(Recipe.of(selected.preset)), seed, *call)
-    if earlier := file and file.earlier(run, given.likelihood):
+    earlier = file.earlier(run, given.likelihood) if file else None
+    if plan.tuning and plan.growth > 1 and last is None:
+        selected = _without_idle_factors(selected, given, plan, earlier)
+    if earlier:
         plan = Plan.of(earlier, plan.progress)
-    whole = _model_in(earlier or None, selected.preset, selected.train)
+    whole = _model_in(earlier, selected.preset, selected.train)
     return _sampled(selected, whole, plan, rng, sampler, run, file, last=last, earlier=earlier)
+
+
+def _without_idle_factors(
+    selected: Selected, given: Any, plan: Plan, earlier: Record | None
+) -> Selected:
+    """Lower a high rank to what a few sweeps show that the ratings can use."""
+    preset, rng = selected.preset, np.random.default_rng(0)
+    if preset.rank <= _USUAL_RANK or not preset._adapt:
+        return selected
+    if earlier is not None and earlier.factor_model is not None:
+        rank = earlier.factor_model.rank
+    else:
+        model, label = _model_of_part(preset, selected.train), "Choosing a rank"
+        with fitting:
+            draws = run_gibbs(model, replace(_RANKING, progress=plan.progress), rng, label)
+            if not draws.finished:
+                raise KeyboardInterrupt
+            used = components.in_use(_posterior(selected, model, draws, "gibbs", {}))
+        rank = _USUAL_RANK + 16 * max(-((_USUAL_RANK - used) // 16), 0)  # kernels take 16 at once
+    if rank >= preset.rank:
+        return selected
+    automatic, said = selected.automatic, f"It kept {rank} of {preset.rank} factors."
+    return selected._replace(
+        preset=replace(preset, rank=rank),
+        choice=f"{selected.choice} {said} The ratings say nothing of the others.".strip(),
+        automatic=automatic and automatic._replace(recipe=Recipe.of(replace(given, rank=rank))),
+    )
 
 
 def resume(
