@@ -355,7 +355,10 @@ def _factorise(gram: np.ndarray, width: int, inverses: np.ndarray) -> None:
             for at in range(0, own - stride, 2 * stride):  # four sums overlap in the processor
                 x, y = splat(-flat[np.uintp(at + k)]), splat(-flat[np.uintp(at + stride + k)])
                 a, b = fma(x, load(gram, at + d), a), fma(x, load(gram, at + e), b)
-                c, g = fma(y, load(gram, at + stride + d), c), fma(y, load(gram, at + stride + e), g)
+                c, g = (
+                    fma(y, load(gram, at + stride + d), c),
+                    fma(y, load(gram, at + stride + e), g),
+                )
             a, b = fma(one, a, c), fma(one, b, g)
             if k % 2:
                 x, at = splat(-flat[np.uintp(own - stride + k)]), own - stride

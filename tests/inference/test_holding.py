@@ -137,3 +137,19 @@ def test_an_update_of_an_interrupted_run_is_the_run_that_was_asked_for(given, ct
     fit = stopped.update([(0, 1, 5)])
     assert fit.idata["posterior"]["offset"].shape == (2, 20)
     assert bool(constants(fit)) == (given is None)
+
+
+def test_a_high_rank_loses_its_idle_factors_and_says_so(tmp_path):
+    train, path = bmf.datasets.simulate(users=80, items=70, ratings=1500), tmp_path / "run.nc"
+    model = bmf.AdaptivePMF(rank=62)
+    fit = model.sample(train, checkpoint=path)
+    assert fit.model.rank == fit.idata["posterior"].sizes["factor"] == 30
+    assert "It kept 30 of 62 factors" in repr(fit)
+    assert model.sample(train, checkpoint=path).to_dense().equals(fit.to_dense())
+    assert model.sample(train, draws=4, tune=5).model.rank == 62
+
+
+def test_factors_that_the_ratings_use_are_kept():
+    rng = np.random.default_rng(0)
+    table = rng.normal(rng.normal(size=(150, 40)) @ rng.normal(size=(40, 100)), 0.5)
+    assert bmf.AdaptivePMF(rank=62).sample(bmf.Ratings.from_dense(table), tune=20).model.rank >= 46
