@@ -7,6 +7,7 @@ pairs. Only SMURFF is shown the test pairs while it fits, since it predicts as i
 import os
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -32,12 +33,12 @@ def coded(train: pd.DataFrame, test: pd.DataFrame) -> tuple[sparse.coo_matrix, C
 
 
 def ours(
-    train: pd.DataFrame, test: pd.DataFrame, model: str, options: dict, sample: dict | None = None
+    train: pd.DataFrame, test: pd.DataFrame, model: str, options: dict | None = None, **sample: int
 ) -> Predict:
     import bayesmf as bmf
 
-    described = getattr(bmf, model)(**options)
-    fit = described.fit(train) if sample is None else described.sample(train, **sample)
+    described = getattr(bmf, model)(**options or {})
+    fit = described.sample(train, **sample) if sample else described.fit(train)
     return lambda: fit.predict(test, include_noise=False)["mean"].to_numpy()
 
 
@@ -67,12 +68,12 @@ def cornac_mf(train: pd.DataFrame, test: pd.DataFrame) -> Predict:
     )
 
 
-def cmfrec_implicit(train: pd.DataFrame, test: pd.DataFrame, options: dict) -> Predict:
+def cmfrec_implicit(train: pd.DataFrame, test: pd.DataFrame) -> Predict:
     from cmfrec import CMF
 
     matrix, test_cells = coded(train, test)
     shared = {"scale_lam": True, "add_implicit_features": True, "w_implicit": 1.0}
-    model = CMF(nthreads=threads(), verbose=False, **shared, **options).fit(matrix)
+    model = CMF(k=50, lambda_=0.08, nthreads=threads(), verbose=False, **shared).fit(matrix)
     return lambda: model.predict(*test_cells())
 
 
@@ -121,35 +122,46 @@ def smurff_bpmf(train: pd.DataFrame, test: pd.DataFrame, burn: int, draws: int) 
     return predict
 
 
-def _sampled(model: str, options: dict, **sample: int) -> partial:
-    return partial(ours, model=model, options=options, sample=sample)
+def pymc_gathered(fused: Any) -> Any:
+    """Write PMF as a PyMC user would, on the data of the fused model."""
+    import pymc as pm
+
+    data = {variable.name: variable.get_value() for variable in fused.data_vars}
+    with pm.Model(coords={dim: fused.coords[dim] for dim in ("user", "item", "factor")}) as model:
+        i, j, y = (
+            pm.Data(name, data[name]) for name in ("user_index", "item_index", "rating_data")
+        )
+        tau = pm.Gamma("noise_precision", 2, 2 * data["noise_spread"] ** 2)
+
+        def block(name: str, dims: tuple[str, ...]) -> object:
+            ratio = pm.Data(f"{name}_ratio", data[f"{name}_penalty"] * data[f"{name}_count_scale"])
+            return pm.Normal(
+                name, 0, tau=tau * (ratio[:, None] if len(dims) == 2 else ratio), dims=dims
+            )
+
+        u, b = block("user_factors", ("user", "factor")), block("user_bias", ("user",))
+        v, c = block("item_factors", ("item", "factor")), block("item_bias", ("item",))
+        score = pm.Normal("offset", data["offset_mean"], data["offset_sd"]) + b[i] + c[j]
+        mean = data["scale_low"] + data["scale_span"] * (score + (u[i] * v[j]).sum(1))
+        pm.Normal("rating", mean, tau=tau, observed=y)
+    return model
 
 
+SWEEPS = {
+    "bayesmf": partial(
+        ours, model="AdaptivePMF", options={"prior": "full"}, chains=1, tune=49, draws=1
+    ),
+    "SMURFF": partial(smurff_bpmf, burn=49, draws=1),
+}
 CONTENDERS = {
-    "bayesmf, 50 sweeps": _sampled("AdaptivePMF", {"prior": "full"}, chains=1, tune=49, draws=1),
-    "SMURFF, 50 sweeps": partial(smurff_bpmf, burn=49, draws=1),
-    "bayesmf, short HierarchicalPMF run": _sampled(
-        "HierarchicalPMF", {"rank": 30}, chains=1, tune=8, draws=16
-    ),
+    "bayesmf, `HierarchicalPMF().sample`": partial(ours, model="HierarchicalPMF", seed=0),
+    **{
+        f"bayesmf, `{model}().fit`": partial(ours, model=model)
+        for model in ("HierarchicalPMF", "AdaptivePMF", "ConstrainedPMF", "PMF")
+    },
     "myFM": partial(myfm_implicit, sweeps=50),
-    "bayesmf, short AdaptivePMF run": _sampled(
-        "AdaptivePMF", {"rank": 14}, chains=1, tune=2, draws=5
-    ),
-    "cmfrec, quick": partial(
-        cmfrec_implicit,
-        options={
-            "k": 32,
-            "niter": 5,
-            "lambda_": 0.07,
-            "finalize_chol": False,
-            "precompute_for_predictions": False,
-        },
-    ),
-    "bayesmf, PMF": partial(ours, model="PMF", options={}),
-    "bayesmf, ConstrainedPMF": partial(ours, model="ConstrainedPMF", options={}),
-    "bayesmf, AdaptivePMF": partial(ours, model="AdaptivePMF", options={}),
-    "Surprise": surprise_svd,
-    "Cornac": cornac_mf,
-    "cmfrec": partial(cmfrec_implicit, options={"k": 50, "lambda_": 0.08}),
     "SMURFF": partial(smurff_bpmf, burn=10, draws=190),
+    "cmfrec": cmfrec_implicit,
+    "Cornac": cornac_mf,
+    "Surprise": surprise_svd,
 }

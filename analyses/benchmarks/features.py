@@ -1,20 +1,19 @@
-"""What features and time add, beside myFM and cmfrec with the same inputs, and what they cost."""
+"""What features and time add, beside myFM and cmfrec with the same inputs."""
 
-import argparse
 import os
-import time
-import warnings
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
-from splits import RANKS, markdown, split
+from splits import Rows, main, split
 
 import bayesmf as bmf
 from bayesmf.data import ids
 from bayesmf.data.pairs import Pairs
+from bayesmf.evaluation import inside
 from bayesmf.model.blocks import SIDES, Side
 from bayesmf.model.context import time_effects
 from bayesmf.model.means import Features
@@ -22,10 +21,12 @@ from bayesmf.model.means import Features
 type Split = tuple[bmf.Ratings, bmf.Ratings]
 
 
+FILMS = Path(os.environ["BAYESMF_DATA"], "ml-1m", "films.csv")
+
+
 def films() -> pd.DataFrame:
-    path = Path(os.environ["BAYESMF_DATA"], "ml-1m", "films.csv")
     tags = ["Genre", "Director", "Cast", "Languages"]
-    return bmf.read_features(path, tags=tags, text=["Plot"]).drop(columns="Title")
+    return bmf.read_features(FILMS, tags=tags, text=["Plot"]).drop(columns="Title")
 
 
 def with_features(name: str, data_set: str) -> Split:
@@ -51,17 +52,17 @@ def new_films(table: pd.DataFrame | None) -> Split:
     return train.with_features(items=table), test
 
 
-# The split, its rank, whether time is used, and whether the peers run too.
+# The split, whether time is used, and whether the peers run too.
 CASES = {
-    "u1, ratings alone": (lambda: split("u1"), 10, False, False),
-    "u1, 20 columns of noise a side": (with_noise, 10, False, False),
-    "u1, features": (lambda: with_features("u1", "ml-100k"), 10, False, True),
-    "u1, features and time": (lambda: with_features("u1", "ml-100k"), 10, True, True),
-    "100K latest, ratings alone": (latest, 10, False, False),
-    "100K latest, time": (latest, 10, True, True),
-    "MT, features": (lambda: with_features("MT", "movietweetings-100k"), 10, False, True),
-    "1M new films, ids alone": (lambda: new_films(None), 30, False, False),
-    "1M new films, films.csv": (lambda: new_films(films()), 30, False, True),
+    "u1, ratings alone": (lambda: split("u1"), False, False),
+    "u1, 20 columns of noise a side": (with_noise, False, False),
+    "u1, features": (lambda: with_features("u1", "ml-100k"), False, True),
+    "u1, features and time": (lambda: with_features("u1", "ml-100k"), True, True),
+    "100K latest, ratings alone": (latest, False, False),
+    "100K latest, time": (latest, True, True),
+    "MT, features": (lambda: with_features("MT", "movietweetings-100k"), False, True),
+    "1M new films, ids alone": (lambda: new_films(None), False, False),
+    "1M new films, films.csv": (lambda: new_films(films()), False, True),
 }
 
 
@@ -69,11 +70,11 @@ def all_items_new(train: bmf.Ratings, test: bmf.Ratings) -> bool:
     return not test.items.isin(train.items).any()
 
 
-def ours(train: bmf.Ratings, test: bmf.Ratings, rank: int, timed: bool) -> pd.Series:
-    fit = bmf.HierarchicalPMF(rank=rank, time=timed).sample(train)
-    if all_items_new(train, test):
-        fit = fit.fold_in(item_features=pd.DataFrame(index=test.items))
-    return fit.score(test)
+def cases(names: tuple[str, ...]) -> Iterator[tuple[str, Split, bool, bool]]:
+    for name, (make, timed, with_peers) in CASES.items():
+        if not names or any(x in name for x in names):
+            train, test = make()
+            yield name, (train if timed else replace(train, times=None), test), timed, with_peers
 
 
 def coded(train: bmf.Ratings, test: bmf.Ratings) -> tuple[list, list, list]:
@@ -155,55 +156,26 @@ def rmse(predictions: np.ndarray, test: bmf.Ratings) -> float:
     return float(np.sqrt(np.mean((predictions.clip(*test.scale) - test.values) ** 2)))
 
 
-def sweep(model: bmf.HierarchicalPMF, train: bmf.Ratings, sweeps: int) -> float:
-    """Return the seconds for one sweep of both chains, less the set-up."""
-    seconds = []
-    for more in (0, sweeps):
-        start = time.perf_counter()
-        model.sample(train, tune=20 + more, draws=1)
-        seconds.append(time.perf_counter() - start)
-    return (seconds[1] - seconds[0]) / sweeps
+def inputs(*names: str) -> Rows:
+    """The default posterior, with each case whose name contains one of these."""
+    for name, (train, test), timed, _ in cases(names):
+        fit = bmf.HierarchicalPMF(time=timed).sample(train, progress=False)
+        if all_items_new(train, test):
+            fit = fit.fold_in(item_features=pd.DataFrame(index=test.items))
+        covered = inside(fit._record, test, [0.89]).mean()
+        yield {"Case": name, "RMSE": f"{fit.score(test)['rmse']:.4f}", "Inside": f"{covered:.1%}"}
 
 
-def costs() -> None:
-    u1, large, model = split("u1")[0], split("1M")[0], bmf.HierarchicalPMF
-    people = bmf.datasets.load("ml-1m", features=True).user_features
-    informed = large.with_features(users=people, items=films().reindex(large.items))
-    for name, plain, full, sweeps in (
-        ("u1, time", (model(rank=RANKS["u1"]), u1), (model(rank=RANKS["u1"], time=True), u1), 150),
-        ("1M, all features", (model(), large), (model(), informed), 30),
-    ):
-        sweep(*full, 1)
-        ratios = [sweep(*full, sweeps) / sweep(*plain, sweeps) for _ in range(3)]
-        print(f"{name} adds {np.median(ratios) - 1:.0%} to a sweep: {np.round(ratios, 2)}")
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", default="", help="run the rows whose name contains this")
-    parser.add_argument("--by", nargs="+", default=["bayesmf", "myFM", "cmfrec"])
-    parser.add_argument("--costs", action="store_true", help="time the sweeps instead")
-    args, rows = parser.parse_args(), []
-    warnings.simplefilter("ignore")
-    if args.costs:
-        costs()
-        return
-    for name in (name for name in CASES if args.only in name):
-        make, rank, timed, with_peers = CASES[name]
-        (train, test), row = make(), {"Split and inputs": name}
-        if not timed:
-            train = replace(train, times=None)
-        if "bayesmf" in args.by:
-            scores = ours(train, test, rank, timed)
-            row |= {"bayesmf": f"{scores['rmse']:.4f}", "Coverage": f"{scores['coverage']:.1%}"}
-        if with_peers and "myFM" in args.by:
-            row["myFM"] = f"{rmse(by_myfm(train, test, timed), test):.4f}"
-        if with_peers and "cmfrec" in args.by and not timed:  # it takes no times
-            row["cmfrec"] = f"{rmse(by_cmfrec(train, test), test):.4f}"
-        rows.append(row)
-        print(row, flush=True)
-    print(markdown(pd.DataFrame(rows)))
+def peers(*names: str) -> Rows:
+    """myFM and cmfrec on the same cases. cmfrec takes no times."""
+    for name, (train, test), timed, with_peers in cases(names):
+        if with_peers:
+            yield {
+                "Case": name,
+                "myFM": f"{rmse(by_myfm(train, test, timed), test):.4f}",
+                "cmfrec": "" if timed else f"{rmse(by_cmfrec(train, test), test):.4f}",
+            }
 
 
 if __name__ == "__main__":
-    main()
+    main(__doc__, inputs, peers)

@@ -1,8 +1,10 @@
 """The benchmark splits, and what the scripts here have in common."""
 
+import argparse
 import multiprocessing
 import os
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from functools import cache
@@ -15,10 +17,10 @@ from scipy.special import expit
 
 import bayesmf as bmf
 
-RANKS = {"u1": 10, "1M": 30, "1M 90/10": 30, "MT": 10}
+type Rows = Iterator[dict[str, object]]
+
 FIELD = ["amazon-music", "book-crossing", "ccle", "filmtrust", "insteval", "jester", "steam"]
 FIELD += ["verbal-aggression"]
-TABLES = ["colleges", "cars", "batters", "biopsies"]
 SIMULATED = {
     "counts": lambda score, rng: rng.poisson(2 * np.exp(score)),
     "amounts": lambda score, rng: rng.lognormal(2 + score, 0.7),
@@ -34,7 +36,7 @@ SIMULATED = {
 
 @cache
 def split(name: str) -> tuple[bmf.Ratings, bmf.Ratings]:
-    """Return the train and test ratings of one of `RANKS`, from ``$BAYESMF_DATA``."""
+    """Return the train and test ratings of u1, 1M, "1M 90/10" or MT, from ``$BAYESMF_DATA``."""
     if name == "u1":
         folder = Path(os.environ["BAYESMF_DATA"], "ml-100k")
         return bmf.read_ratings(folder / "u1.base"), bmf.read_ratings(folder / "u1.test")
@@ -61,31 +63,6 @@ def ratings_of(name: str) -> tuple[bmf.Ratings, bmf.Ratings]:
     return bmf.Ratings.from_frame(pairs.to_frame().assign(rating=values)).split()
 
 
-def table_of(name: str, validation: bool = False) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """Return a table with 15% of its cells hidden, and the whole. ``validation`` hides 10% more."""
-    path = Path(os.environ["BAYESMF_DATA"], "tables", f"{name}.csv")
-    whole = pd.read_csv(path, index_col=0).astype(float)
-    seen = whole.mask(np.random.default_rng(0).random(whole.shape) < 0.15)
-    if validation:
-        return seen.mask(np.random.default_rng(1).random(whole.shape) < 0.1), seen
-    return seen, whole
-
-
-def table_error(filled: np.ndarray, seen: pd.DataFrame, whole: pd.DataFrame) -> float:
-    """Return the RMSE over the hidden cells, with each column in its own sds."""
-    errors = ((np.asarray(filled) - whole) / whole.std()).where(seen.isna())
-    return float(np.sqrt(np.nanmean(errors**2)))
-
-
-def iterative_imputer(seen: pd.DataFrame) -> np.ndarray:
-    """Return the table as scikit-learn fills it, in standardised columns."""
-    from sklearn.experimental import enable_iterative_imputer  # noqa: F401
-    from sklearn.impute import IterativeImputer
-
-    mean, sd = seen.mean().to_numpy(), seen.std().to_numpy()
-    return mean + sd * IterativeImputer(random_state=0).fit_transform((seen.to_numpy() - mean) / sd)
-
-
 def markdown(table: pd.DataFrame) -> str:
     """Return a table of text as the docs show it."""
     rows = [list(table.columns), ["---"] * table.shape[1], *table.fillna("").to_numpy().tolist()]
@@ -105,3 +82,21 @@ def peak_memory() -> float:
     """Return this process's peak in GB, on Linux. ``getrusage`` would count its parent's too."""
     status = Path("/proc/self/status").read_text()
     return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e9
+
+
+def main(about: str, *parts: Callable[..., Rows]) -> None:
+    """Print the rows of the part that the command line names, as they come."""
+    named = {part.__name__: part for part in parts}
+    listing = "\n".join(f"{name}: {part.__doc__}" for name, part in named.items())
+    parser = argparse.ArgumentParser(
+        description=about, epilog=listing, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("part", choices=named)
+    parser.add_argument("arguments", nargs="*", help="such as the data sets to run")
+    parser.add_argument("--validation", action="store_true", help="leave the test ratings alone")
+    args, columns = parser.parse_intermixed_args(), None
+    warnings.simplefilter("ignore")
+    for row in named[args.part](*args.arguments, **{"validation": True} if args.validation else {}):
+        lines = markdown(pd.DataFrame([row])).splitlines()
+        print(*lines[2 if list(row) == columns else 0 :], sep="\n", flush=True)
+        columns = list(row)

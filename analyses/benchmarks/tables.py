@@ -1,20 +1,60 @@
-"""A scientist's tables: ``tables.py rubin|assays|loadings [REPEATS]``."""
+"""A scientist's tables: filling them, imputing many times, and reading their factors."""
 
 import os
-import sys
-import warnings
 from pathlib import Path
 
 import arviz as az
 import numpy as np
 import pandas as pd
+from quality import POINTS
 from scipy import stats
 from scipy.optimize import linear_sum_assignment
-from splits import markdown
+from splits import Rows, main
 
 import bayesmf as bmf
 
+TABLES = ["colleges", "cars", "batters", "biopsies"]
 SLOPE = 0.5
+
+
+def table_of(name: str, validation: bool = False) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Return a table with 15% of its cells hidden, and the whole. ``validation`` hides 10% more."""
+    path = Path(os.environ["BAYESMF_DATA"], "tables", f"{name}.csv")
+    whole = pd.read_csv(path, index_col=0).astype(float)
+    seen = whole.mask(np.random.default_rng(0).random(whole.shape) < 0.15)
+    if validation:
+        return seen.mask(np.random.default_rng(1).random(whole.shape) < 0.1), seen
+    return seen, whole
+
+
+def table_error(filled: np.ndarray, seen: pd.DataFrame, whole: pd.DataFrame) -> float:
+    """Return the RMSE over the hidden cells, with each column in its own sds."""
+    errors = ((np.asarray(filled) - whole) / whole.std()).where(seen.isna())
+    return float(np.sqrt(np.nanmean(errors**2)))
+
+
+def iterative_imputer(seen: pd.DataFrame) -> np.ndarray:
+    """Return the table as scikit-learn fills it, in standardised columns."""
+    from sklearn.experimental import enable_iterative_imputer  # noqa: F401
+    from sklearn.impute import IterativeImputer
+
+    mean, sd = seen.mean().to_numpy(), seen.std().to_numpy()
+    return mean + sd * IterativeImputer(random_state=0).fit_transform((seen.to_numpy() - mean) / sd)
+
+
+def errors(*names: str, validation: bool = False) -> Rows:
+    """Every way to fill a table, with no options."""
+    for name in names or TABLES:
+        seen, whole = table_of(name, validation)
+        ratings = bmf.Ratings.from_dense(seen)
+        filled = {
+            "Column means": seen.fillna(seen.mean()),
+            "`IterativeImputer`": iterative_imputer(seen),
+            **{f"`{x}`": getattr(bmf, x)().fit(ratings, progress=False).to_dense() for x in POINTS},
+            "The posterior": bmf.HierarchicalPMF().sample(ratings, progress=False).to_dense(),
+            "`Imputer`": bmf.Imputer(progress=False).fit_transform(seen),
+        }
+        yield {"Table": name} | {x: f"{table_error(y, seen, whole):.3f}" for x, y in filled.items()}
 
 
 def study(rng: np.random.Generator, rows: int = 300) -> pd.DataFrame:
@@ -42,30 +82,30 @@ def pooled(tables: list[pd.DataFrame]) -> tuple[float, float]:
     return np.mean(slopes), stats.t.ppf(0.975, freedom) * np.sqrt(within + between)
 
 
-def rubin(repeats: int = 200) -> list[dict[str, str]]:
-    studies = (study(np.random.default_rng(seed)) for seed in range(repeats))
+def rubin(repeats: str = "200") -> Rows:
+    """How often the 95% interval from 20 sampled tables holds the planted slope."""
+    studies = (study(np.random.default_rng(seed)) for seed in range(int(repeats)))
     slopes, halves = np.transpose([pooled(bmf.Imputer().fit(x).sample(x, n=20)) for x in studies])
     covered = np.mean(np.abs(slopes - SLOPE) < halves)
-    return [{"Repeats": repeats, "Mean slope": f"{slopes.mean():.3f}", "Covered": f"{covered:.1%}"}]
+    yield {"Repeats": repeats, "Mean slope": f"{slopes.mean():.3f}", "Covered": f"{covered:.1%}"}
 
 
-def assays(folds: int = 10) -> list[dict[str, str]]:
+def assays() -> Rows:
     """Each fold hides a tenth of all four assays at once."""
     cells = pd.read_csv(Path(os.environ["BAYESMF_DATA"], "tables", "four-assays.csv"))
     cells["item"] = cells["assay"] + " " + cells["drug"].astype(str)
     cells = cells.rename(columns={"cell_line": "user", "response": "rating"})
     fold, errors = np.random.default_rng(0).permutation(len(cells)) % 10, []
-    for k in range(folds):
+    for k in range(10):
         train, test = cells[fold != k], cells[fold == k]
         means = bmf.HierarchicalPMF().sample(train).predict(test)["mean"]
         errors.append(((means - test["rating"]) ** 2).groupby(test["assay"]).mean())
-    return [{assay: f"{x:.4f}" for assay, x in pd.concat(errors, axis=1).mean(axis=1).items()}]
+    yield {assay: f"{x:.4f}" for assay, x in pd.concat(errors, axis=1).mean(axis=1).items()}
 
 
-def loadings(repeats: int = 1) -> list[dict[str, str]]:
+def loadings(repeats: str = "1") -> Rows:
     """600 people answer six questions on each trait, with a tenth of the answers missing."""
-    rows = []
-    for count, seed in ((x, y) for x in (3, 5, 8) for y in range(repeats)):
+    for count, seed in ((x, y) for x in (3, 5, 8) for y in range(int(repeats))):
         rng = np.random.default_rng(seed)
         truth = np.eye(count).repeat(6, 0) * rng.uniform(0.5, 0.9, (6 * count, 1))
         truth *= rng.choice([-1, 1], (len(truth), 1), p=[0.25, 0.75])
@@ -74,7 +114,7 @@ def loadings(repeats: int = 1) -> list[dict[str, str]]:
         fit = bmf.HierarchicalPMF().sample(bmf.Ratings.from_dense(answers))
         found = fit.loadings()
         each = np.abs(np.corrcoef(truth.T, found.mean(("chain", "draw")).T)[:count, count:])
-        rows.append(
+        yield (
             {
                 "Planted": count,
                 "Found": fit.components()["supported"].sum(),
@@ -82,10 +122,7 @@ def loadings(repeats: int = 1) -> list[dict[str, str]]:
                 "Median R-hat": f"{az.rhat(found).median():.3f}",
             }
         )
-    return rows
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("ignore")
-    part = {x.__name__: x for x in (rubin, assays, loadings)}[sys.argv[1]]
-    print(markdown(pd.DataFrame(part(*map(int, sys.argv[2:])))))
+    main(__doc__, errors, rubin, assays, loadings)

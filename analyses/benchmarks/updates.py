@@ -1,74 +1,100 @@
-"""``update`` beside a refit: for the last 5% of the training ratings, and from their first 15%.
+"""A fit in service: updated, given new items, and compacted."""
 
-The ratings arrive in a random order. Each update's RMSE is given as its excess over the refit's.
-"""
-
-import argparse
+import tempfile
 import time
-import warnings
 from collections.abc import Callable
-from functools import partial
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from splits import markdown, split
+from splits import Rows, main, split
 
 import bayesmf as bmf
 
-FITS = {
-    "PMF": bmf.PMF().fit,
-    "ConstrainedPMF": bmf.ConstrainedPMF().fit,
-    "AdaptivePMF": bmf.AdaptivePMF().fit,
-    "HierarchicalPMF": bmf.HierarchicalPMF().fit,
-    "Recommender": bmf.Recommender().fit,
-    "HierarchicalPMF.sample": partial(bmf.HierarchicalPMF().sample, chains=1, draws=30),
-}
+MODELS = ["PMF", "ConstrainedPMF", "AdaptivePMF", "HierarchicalPMF"]
 
 
-def measured(
-    fit: Callable[..., bmf.Fit], train: pd.DataFrame, test: bmf.Ratings, args: argparse.Namespace
-) -> dict[str, str]:
-    def timed(call: Callable[[], bmf.Fit]) -> tuple[bmf.Fit, float]:
-        start = args.clock()
-        return call(), args.clock() - start
+def timed[T](call: Callable[..., T], *arguments: object) -> tuple[T, float]:
+    start = time.process_time()
+    return call(*arguments), time.process_time() - start
 
-    def excess(updated: bmf.Fit) -> str:
-        return f"{updated.score(test)['rmse'] / rmse - 1:+.2%}"
 
-    few, most = int(0.15 * len(train)), int(len(train) / 1.05)
-    small, early = fit(train[:few]), fit(train[:most])  # these also do any compiling
-    updated, seconds = timed(lambda: early.update(train[most:]))
-    refit, refit_seconds = timed(lambda: fit(train))
-    rmse = refit.score(test)["rmse"]
-    row = {
-        "Refit": f"{rmse:.4f}",
-        "Last 5%": excess(updated),
-        "Its share of the refit's time": f"{seconds / refit_seconds:.0%} of {refit_seconds:.1f} s",
-    }
-    for steps in args.steps:
-        living = small
-        for start, stop in pairwise(np.linspace(few, len(train), steps + 1).astype(int)):
+def updates(*names: str) -> Rows:
+    """The excess of an update's RMSE over a refit's, as ratings arrive in a random order."""
+    for name, model in ((x, y) for x in names or ("u1", "1M") for y in MODELS):
+        (train, test), fit = split(name), getattr(bmf, model)().fit
+        train = train.to_frame().sample(frac=1, random_state=0)
+        few, most = int(0.15 * len(train)), int(len(train) / 1.05)
+        living, early = fit(train[:few]), fit(train[:most])  # these also do any compiling
+        (updated, seconds), (refit, whole) = timed(early.update, train[most:]), timed(fit, train)
+        for start, stop in pairwise(np.linspace(few, len(train), 11).astype(int)):
             living = living.update(train[start:stop])
-        row[f"From 15% in {steps}"] = excess(living)
-    return row
+        rmse, last, steps = (x.score(test)["rmse"] for x in (refit, updated, living))
+        yield {
+            "Split": name,
+            "Fit": f"`{model}`",
+            "Last 5%": f"{last / rmse - 1:+.2%}",
+            "Its share of a refit's processor time": f"{seconds / whole:.0%}",
+            "From 15%, in ten steps": f"{steps / rmse - 1:+.2%}",
+        }
+
+
+def items() -> Rows:
+    """Films of u1 with 30 or more ratings and an id that is a multiple of 10, folded in."""
+    train, test = (x.to_frame() for x in split("u1"))
+    counts = train["item"].value_counts()
+    films = counts.index[(counts >= 30) & (counts.index % 10 == 0)]
+    new, test = train["item"].isin(films), test[test["item"].isin(films)]
+    for model, method in [*((x, "fit") for x in MODELS), (MODELS[-1], "sample")]:
+        fit = getattr(getattr(bmf, model)(), method)
+        folded = fit(train[~new]).fold_in(train[new], new_items=True).score(test)["rmse"]
+        excess = folded / fit(train).score(test)["rmse"] - 1
+        yield {"Fit": f"`{model}.{method}`", "Above a refit": f"{excess:+.1%}"}
+
+
+def file_size(fit: bmf.Fit) -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        fit.save(path := Path(folder, "model.nc"))
+        return f"{path.stat().st_size / 1e6:,.1f} MB"
+
+
+def same(fits: list[bmf.Fit], users: pd.Index) -> str:
+    one, other = (fit.recommend(users)[["user", "item"]] for fit in fits)
+    return f"{len(one.merge(other)) / len(one):.1%}"
+
+
+def compact() -> Rows:
+    """The default posterior of 1M beside its compact form. Lists are of every tenth user."""
+    train, test = split("1M")
+    whole = bmf.HierarchicalPMF().sample(train)
+    for form, fit in (("Whole", whole), ("Compact", whole.compact())):
+        score, users = fit.score(test), whole.users[::10]
+        yield {
+            "Form": form,
+            "File": file_size(fit),
+            "Test RMSE": f"{score['rmse']:.4f}",
+            "Log score a rating": f"{score['elpd'] / len(test):.4f}",
+            "Processor time for the lists": f"{timed(fit.recommend, users)[1]:.2f} s",
+            "List entries kept": same([whole, fit], users),
+        }
+
+
+def lists() -> Rows:
+    """A `Recommender` of MovieTweetings. The newcomers have the ratings of 300 known users."""
+    ratings = bmf.datasets.load("movietweetings-100k")
+    for method, options in (("fit", {}), ("sample", {"draws": 40, "tune": 100, "chains": 1})):
+        whole = getattr(bmf.Recommender(), method)(ratings, **options)
+        small, frame = whole.compact(), ratings.to_frame()
+        new = frame[frame["user"].isin(whole.users[::55])].assign(user=lambda x: -x["user"])
+        yield {
+            "Fit": f"`{method}`",
+            "Whole file": file_size(whole),
+            "Compact file": file_size(small),
+            "List entries kept": same([whole, small], whole.users[::16]),
+            "For folded-in users": same([x.fold_in(new) for x in (whole, small)], new["user"]),
+        }
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    add = parser.add_argument
-    add("--splits", nargs="+", default=["u1", "1M"])
-    add("--fits", nargs="*", choices=FITS, default=list(FITS))
-    add("--steps", nargs="*", type=int, default=[1, 10], help="numbers of updates from 15%%")
-    add("--validation", action="store_true", help="judge on a fifth of the training ratings")
-    cpu = {"action": "store_const", "const": time.process_time, "default": time.perf_counter}
-    add("--cpu", dest="clock", **cpu, help="compare processor times, for a busy machine")
-    args, rows = parser.parse_args(), []
-    warnings.simplefilter("ignore", bmf.FitWarning)  # so few ratings may not beat Biases
-    for name in args.splits:
-        train, test = split(name)
-        train, test = train.split(seed=1) if args.validation else (train, test)
-        frame = train.to_frame().sample(frac=1, random_state=0)
-        for fit in args.fits:
-            rows.append({"Split": name, "Fit": f"`{fit}`"} | measured(FITS[fit], frame, test, args))
-    print(markdown(pd.DataFrame(rows)))
+    main(__doc__, updates, items, compact, lists)
