@@ -30,7 +30,7 @@ Row = dict[str, Any]
 
 HIERARCHICAL = bmf.HierarchicalPMF(rank=30, likelihood="ordinal")
 ADAPTIVE = bmf.AdaptivePMF(rank=30, likelihood="normal")
-SWEEPS, ITERATIONS = 12, 10
+SWEEPS, ITERATIONS = 10, 10
 FITS = {
     "`Biases`": bmf.baselines.Biases().fit,
     "`AdaptivePMF.fit`": partial(ADAPTIVE.fit, max_iter=ITERATIONS),

@@ -19,8 +19,8 @@ from bayesmf.distributed.team import Leader, Team
 from bayesmf.inference.gibbs import Move, draws, sides
 from bayesmf.inference.gibbs.state import SINGLE, ChainState
 from bayesmf.kernels import groups, rows
-from bayesmf.kernels.products import pair_sum
-from bayesmf.kernels.simd import frozen
+from bayesmf.kernels.products import _scatter
+from bayesmf.kernels.simd import aligned, aligned_zeros, frozen
 from bayesmf.model.blocks import Axis, Side
 from bayesmf.model.means import MeanFunction
 from bayesmf.model.model import Model
@@ -35,9 +35,9 @@ RESTART = 25
 MESSAGE = 1 << 22
 """The most numbers of the items' sums that a shard sends at a time."""
 
-BLOCK = 1024
-"""The items whose history weights are drawn from one sum over the shards. Traffic grows with it,
-and the number of rounds falls."""
+BLOCK = 256
+"""The items whose history weights are drawn from one sum over the shards. Work and traffic grow
+with it, and the number of rounds falls."""
 
 _GROUPS = "values", "mean_terms"
 
@@ -147,7 +147,10 @@ class ShardedState(ChainState):
 
 @dataclass
 class _Shard(ChainState):
+    """It keeps the ``function`` of `summed`, and each block's last curvatures with their grams."""
+
     function: Any = None
+    grams: dict[str, tuple[np.ndarray, dict[int, np.ndarray]]] = field(default_factory=dict)
 
 
 def _lead(at: ShardedState, task: Any, arguments: tuple[Any, ...], leader: Leader) -> Any:
@@ -247,15 +250,14 @@ def _draw_weights(
     weights, unit, steps = mean.weights(at.values), prior.precisions(at.values)[1], []
     ratio = np.outer(*mean.prior.precisions(at.values)) / unit
     noise = rows.standard_normals(rng, weights.shape) / unit**0.5
-    at.sum_rows(at.model.user, _Residuals.of, prior.block.name)
+    at.sum_rows(at.model.user, _residuals, prior.block.name)
     for run in blocks(len(weights), BLOCK):
         arrays = *at.total(at.model.user, _block_sums, run), weights[run], ratio[run], noise[run]
         single = (np.asarray(x, SINGLE, order="C") for x in arrays)
         steps.append(groups.regression_steps(*single, draws.RELAXATION * exact))
-        if run.stop < len(weights):
-            at.each(at.model.user, _after_block, run, steps[-1])
+        at.each(at.model.user, _after_block, run, steps[-1])
     at.values[mean.name] = prior.block.unrows(weights + np.concatenate(steps))
-    at.renew_mean_term(prior)
+    at.each(at.model.user, _move_means, prior.block.name)
 
 
 def _draw_users_weights(at: ChainState, name: str, rng: Any, exact: bool) -> np.ndarray:
@@ -265,37 +267,53 @@ def _draw_users_weights(at: ChainState, name: str, rng: Any, exact: bool) -> np.
 
 
 class _Residuals(NamedTuple):
-    """The curvature and the gradient that each user gives to the weight of any item they rated."""
+    """What each user gives to the weight of any item they rated: ``gradient = weight * first``.
 
-    item: Side
+    The gradient is `aligned` once, and changed in place, so a block costs only by its own pairs.
+    The blocks' ``grams`` last from sweep to sweep while the prior is held.
+    """
+
+    first: np.ndarray
+    weight: np.ndarray
     curvature: np.ndarray
     gradient: np.ndarray
+    grams: dict[int, np.ndarray]
 
-    @staticmethod
-    def of(at: ChainState, name: str) -> "_Residuals":
-        prior = at.model.prior_of[name]
-        own, share = at.row_prior(prior), prior.means[0].design.values
-        gradient = (own.scale * share)[:, None] * (prior.rows(at.values) - own.mean)
-        return _Residuals(
-            at.model.item, (own.scale * share**2).astype(SINGLE), gradient.astype(SINGLE)
-        )
 
-    def pairs(self, run: slice) -> tuple[np.ndarray, np.ndarray]:
-        """Return the users and the items of a block's pairs, counting the items from its first."""
-        starts, users, _ = self.item.history_groups
-        counts = np.diff(starts[run.start : run.stop + 1])
-        items = np.arange(len(counts), dtype=np.int32).repeat(counts)
-        return frozen(users[starts[run.start] : starts[run.stop]]), frozen(items)
+def _residuals(at: _Shard, name: str) -> _Residuals:
+    prior = at.model.prior_of[name]
+    own, share = at.row_prior(prior), prior.means[0].design.values
+    first = np.subtract(prior.rows(at.values), own.mean, dtype=SINGLE)
+    weight = (own.scale * share).astype(SINGLE)[:, None]
+    curvature = (own.scale * share**2).astype(SINGLE)
+    if name not in at.grams or not np.array_equal(at.grams[name][0], curvature):
+        at.grams = at.grams | {name: (curvature, {})}
+    return _Residuals(first, weight, curvature, aligned(weight * first), at.grams[name][1])
+
+
+def _pairs(at: ChainState, run: slice) -> tuple[np.ndarray, np.ndarray]:
+    """Return the users and the items of a block's pairs, counting the items from its first."""
+    starts, users, _ = at.model.item.history_groups
+    counts = np.diff(starts[run.start : run.stop + 1])
+    items = np.arange(len(counts), dtype=np.int32).repeat(counts)
+    return frozen(users[starts[run.start] : starts[run.stop]]), frozen(items)
 
 
 def _block_sums(at: ChainState, run: slice) -> tuple[np.ndarray, np.ndarray]:
-    left, size = at.row_sums, run.stop - run.start
-    users, items = left.pairs(run)
-    by_user = groups.group(users, items, len(left.curvature))
-    gram = groups.packed_gram(by_user, left.curvature, size)
-    return gram, pair_sum(left.gradient, items, users, size)
+    left, size, (users, items) = at.row_sums, run.stop - run.start, _pairs(at, run)
+    if run.start not in left.grams:
+        by_user = groups.group(users, items, len(left.first))
+        left.grams[run.start] = groups.packed_gram(by_user, left.curvature, size)
+    sums = aligned_zeros(size, left.first.shape[1], left.first)
+    _scatter(np.ones(len(users), SINGLE), left.gradient, items, users, sums)
+    return left.grams[run.start], sums[:, : left.first.shape[1]].copy()
 
 
 def _after_block(at: ChainState, run: slice, steps: np.ndarray) -> None:
-    _, curvature, gradient = at.row_sums
-    gradient -= curvature[:, None] * pair_sum(steps, *at.row_sums.pairs(run), len(curvature))
+    left, (users, items) = at.row_sums, _pairs(at, run)
+    _scatter(left.curvature.take(users), aligned(-steps), users, items, left.gradient)
+
+
+def _move_means(at: ChainState, name: str) -> None:
+    (first, weight, _, gradient, _), at.row_sums = at.row_sums, None
+    at.mean_terms[name] = at.mean_terms[name] + (first - gradient[:, : first.shape[1]] / weight)
