@@ -32,6 +32,10 @@ class RemoteShards[T](Shards[T]):
         ]
         return RemoteShards(self.runs, futures, self.sites)
 
+    def rebalanced(self) -> "RemoteShards[T]":
+        """Return the shards, shared out among the workers that there are now."""
+        return RemoteShards(self.runs, self.each, cluster.sites([x.future for x in self.sites]))
+
     def calls(self, task: Callable[..., Any], *arguments: Any) -> list[Callable[[], Any]]:
         return [future.result for future in self.map(task, *arguments).each]
 

@@ -104,7 +104,7 @@ class ShardedState(ChainState):
     def plain(self) -> Self:
         if self.age + 1 < RESTART:
             return replace(super().plain(), age=self.age + 1)
-        return self.of(self.models, self.whole().plain())
+        return self.of(self.models.rebalanced(), self.whole().plain())
 
     def lead(self, task: Callable[..., None], *arguments: Any) -> None:
         alone = replace(self, models=None, team=None)

@@ -137,7 +137,11 @@ class Team:
 
     def _lead(self, request: bytes) -> bytes:
         site = cluster.Site(self.sent, [self.leader.places[0][0]])
-        self.leader, reply = site.submit(partial(_lead, self.leader, request)).result()
+        future = site.submit(partial(_lead, self.leader, request))
+        try:
+            self.leader, reply = future.result()
+        finally:
+            future.release()  # Dask would keep an error, whose traceback holds every team
         return reply
 
 
