@@ -9,6 +9,7 @@ import pickle
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
@@ -19,8 +20,7 @@ from bayesmf.distributed.team import Leader, Team
 from bayesmf.inference.gibbs import Move, draws, sides
 from bayesmf.inference.gibbs.state import SINGLE, ChainState
 from bayesmf.kernels import groups, rows
-from bayesmf.kernels.products import _scatter
-from bayesmf.kernels.simd import aligned, aligned_zeros, frozen
+from bayesmf.kernels.simd import aligned, frozen
 from bayesmf.model.blocks import Axis, Side
 from bayesmf.model.means import MeanFunction
 from bayesmf.model.model import Model
@@ -267,16 +267,15 @@ def _draw_users_weights(at: ChainState, name: str, rng: Any, exact: bool) -> np.
 
 
 class _Residuals(NamedTuple):
-    """What each user gives to the weight of any item they rated: ``gradient = weight * first``.
+    """``left`` is as in `groups.draw_regression`: ``weight * residuals``, and then the curvature.
 
-    The gradient is `aligned` once, and changed in place, so a block costs only by its own pairs.
     The blocks' ``grams`` last from sweep to sweep while the prior is held.
     """
 
     first: np.ndarray
     weight: np.ndarray
     curvature: np.ndarray
-    gradient: np.ndarray
+    left: np.ndarray
     grams: dict[int, np.ndarray]
 
 
@@ -284,36 +283,34 @@ def _residuals(at: _Shard, name: str) -> _Residuals:
     prior = at.model.prior_of[name]
     own, share = at.row_prior(prior), prior.means[0].design.values
     first = np.subtract(prior.rows(at.values), own.mean, dtype=SINGLE)
-    weight = (own.scale * share).astype(SINGLE)[:, None]
-    curvature = (own.scale * share**2).astype(SINGLE)
+    weight, curvature = ((own.scale * share**k).astype(SINGLE) for k in (1, 2))
     if name not in at.grams or not np.array_equal(at.grams[name][0], curvature):
         at.grams = at.grams | {name: (curvature, {})}
-    return _Residuals(first, weight, curvature, aligned(weight * first), at.grams[name][1])
-
-
-def _pairs(at: ChainState, run: slice) -> tuple[np.ndarray, np.ndarray]:
-    """Return the users and the items of a block's pairs, counting the items from its first."""
-    starts, users, _ = at.model.item.history_groups
-    counts = np.diff(starts[run.start : run.stop + 1])
-    items = np.arange(len(counts), dtype=np.int32).repeat(counts)
-    return frozen(users[starts[run.start] : starts[run.stop]]), frozen(items)
+    left = np.column_stack([weight[:, None] * first, curvature])
+    left = left if prior.block.width == 1 else aligned(left)
+    return _Residuals(first, weight[:, None], curvature, left, at.grams[name][1])
 
 
 def _block_sums(at: ChainState, run: slice) -> tuple[np.ndarray, np.ndarray]:
-    left, size, (users, items) = at.row_sums, run.stop - run.start, _pairs(at, run)
-    if run.start not in left.grams:
-        by_user = groups.group(users, items, len(left.first))
-        left.grams[run.start] = groups.packed_gram(by_user, left.curvature, size)
-    sums = aligned_zeros(size, left.first.shape[1], left.first)
-    _scatter(np.ones(len(users), SINGLE), left.gradient, items, users, sums)
-    return left.grams[run.start], sums[:, : left.first.shape[1]].copy()
+    (first, _, curvature, left, grams), size = at.row_sums, run.stop - run.start
+    starts, users, _ = at.model.item.history_groups
+    starts, sums = starts[run.start : run.stop + 1], np.empty((size, left.shape[1]), SINGLE)
+    if run.start not in grams:
+        items = np.arange(size, dtype=np.int32).repeat(np.diff(starts))
+        by_user = groups.group(frozen(users[starts[0] : starts[-1]]), frozen(items), len(left))
+        grams[run.start] = groups.packed_gram(by_user, curvature, size)
+    for ends, out in zip(pairwise(starts.tolist()), sums, strict=True):
+        groups._sum_members(left, users, None, *ends, out)
+    return grams[run.start], sums[:, : first.shape[1]].copy()
 
 
 def _after_block(at: ChainState, run: slice, steps: np.ndarray) -> None:
-    left, (users, items) = at.row_sums, _pairs(at, run)
-    _scatter(left.curvature.take(users), aligned(-steps), users, items, left.gradient)
+    (starts, users, _), left = at.model.item.history_groups, at.row_sums.left
+    ends = pairwise(starts[run.start : run.stop + 1].tolist())
+    for (start, end), change in zip(ends, aligned(np.pad(-steps, [(0, 0), (0, 1)])), strict=True):
+        groups._move_members(left, steps.shape[1], users, None, start, end, change)
 
 
 def _move_means(at: ChainState, name: str) -> None:
-    (first, weight, _, gradient, _), at.row_sums = at.row_sums, None
-    at.mean_terms[name] = at.mean_terms[name] + (first - gradient[:, : first.shape[1]] / weight)
+    (first, weight, _, left, _), at.row_sums = at.row_sums, None
+    at.mean_terms[name] = at.mean_terms[name] + (first - left[:, : first.shape[1]] / weight)
