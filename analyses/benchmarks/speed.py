@@ -50,7 +50,7 @@ def contend(name: str, train: pd.DataFrame, test: pd.DataFrame) -> tuple[float, 
 
 
 def peers() -> Rows:
-    """From a DataFrame of 1M to a fitted model, each in its own process. It draws the docs' plot."""
+    """From a DataFrame of 1M to a fitted model, each in its own process. It draws the plot."""
     given, points = frames(), {}
     for name in CONTENDERS:
         with process() as pool:

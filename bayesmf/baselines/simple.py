@@ -207,6 +207,8 @@ class EASE(Brief):
         users = train.user_index
         held = splits.last_of_each_user(users, rng.permutation(len(train)), _VALIDATION_SHARE, rng)
         held &= np.isin(users, rng.permutation(np.unique(users[held]))[:_VALIDATION_USERS])
+        pairs = users.astype(np.int64) * len(train.items) + train.item_index
+        held &= ~np.isin(pairs, pairs[~held])  # a repeat of a pair that stays would be no test
         rest, test = (splits.take(train, np.flatnonzero(x), compact=False) for x in (~held, held))
         if not (liked := test.values >= threshold).any():
             return {_USUAL_PENALTY: np.nan}

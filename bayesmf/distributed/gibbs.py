@@ -300,7 +300,7 @@ def _block_sums(at: ChainState, run: slice) -> tuple[np.ndarray, np.ndarray]:
         by_user = groups.group(frozen(users[starts[0] : starts[-1]]), frozen(items), len(left))
         grams[run.start] = groups.packed_gram(by_user, curvature, size)
     for ends, out in zip(pairwise(starts.tolist()), sums, strict=True):
-        groups._sum_members(left, users, None, *ends, out)
+        groups.sum_members(left, users, None, *ends, out)
     return grams[run.start], sums[:, : first.shape[1]].copy()
 
 
@@ -308,7 +308,7 @@ def _after_block(at: ChainState, run: slice, steps: np.ndarray) -> None:
     (starts, users, _), left = at.model.item.history_groups, at.row_sums.left
     ends = pairwise(starts[run.start : run.stop + 1].tolist())
     for (start, end), change in zip(ends, aligned(np.pad(-steps, [(0, 0), (0, 1)])), strict=True):
-        groups._move_members(left, steps.shape[1], users, None, start, end, change)
+        groups.move_members(left, steps.shape[1], users, None, start, end, change)
 
 
 def _move_means(at: ChainState, name: str) -> None:

@@ -82,10 +82,10 @@ def draw_regression(
         left[i, width] = weighted[i] * scale[i]
     change = np.zeros(left.shape[1], left.dtype)
     for k in range(len(weights)):
-        _sum_members(left, members, values, starts[k], starts[k + 1], change)
+        sum_members(left, members, values, starts[k], starts[k + 1], change)
         curvature, change[width] = np.float64(change[width]), 0
         if values is not None:
-            curvature = 0.0
+            curvature = np.float64(0)
             for n in range(starts[k], starts[k + 1]):
                 curvature += left[members[n], width] * values[n] ** 2
         for d in range(width):
@@ -93,7 +93,7 @@ def draw_regression(
                 weights[k, d], curvature, change[d], prior_ratio[k, d], noise[k, d], relaxation
             )
             change[d] = weights[k, d] - new[k, d]
-        _move_members(left, width, members, values, starts[k], starts[k + 1], change)
+        move_members(left, width, members, values, starts[k], starts[k + 1], change)
     moved = np.empty_like(residuals)
     for i in range(len(left)):
         for d in range(width):
@@ -102,7 +102,7 @@ def draw_regression(
 
 
 @inner_kernel
-def _sum_members(
+def sum_members(
     rows: np.ndarray, members: np.ndarray, values: Any, first: int, end: int, out: np.ndarray
 ) -> None:
     """Set ``out`` to the sum of some members' rows, each times any value of its entry."""
@@ -124,7 +124,7 @@ def _sum_members(
 
 
 @inner_kernel
-def _move_members(
+def move_members(
     rows: np.ndarray,
     width: int,
     members: np.ndarray,

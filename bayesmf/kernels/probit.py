@@ -134,9 +134,9 @@ def by_level(
             starts[k + 1] += below
     starts[-1] = len(ratings)
     free, centres, weights = starts.copy(), np.empty_like(means), np.empty_like(precisions)
-    for n, k in enumerate(level):
-        at = free[k]
-        centres[at], weights[at], free[k] = means[n], precisions[n], at + np.uintp(1)
+    for n, each in enumerate(level):
+        at = free[each]
+        centres[at], weights[at], free[each] = means[n], precisions[n], at + np.uintp(1)
     return starts, centres, weights
 
 

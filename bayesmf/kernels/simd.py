@@ -20,22 +20,25 @@ BYTES = 64
 VERSION = zlib.crc32(inspect.getsource(sys.modules[__name__]).encode())
 
 
-def kernel(function: Any, **more: Any) -> Any:
+# Reordering sums lets them vectorise. The flags that assume away NaN and infinity stay off.
+_FAST = frozenset({"reassoc", "contract", "nsz", "arcp"})
+
+
+def kernel(function: Any, fast: frozenset[str] = _FAST, **more: Any) -> Any:
     """Compile a function on first use, and keep the result on disk."""
     # numba watches only a kernel's own file, and names its cache after this.
     function.__qualname__ += f"_{VERSION:x}"
-    # Reordering sums lets them vectorise. The flags that assume away NaN and infinity stay off.
-    fast = {"reassoc", "contract", "nsz", "arcp"}
     options = {"error_model": "numpy", "nogil": True, "no_cfunc_wrapper": True}
-    return numba.njit(function, fastmath=fast, cache=True, **options, **more)
+    return numba.njit(function, fastmath=set(fast), cache=True, **options, **more)
 
 
 def inner_kernel(function: Any) -> Any:
     """Like `kernel`, for one that makes no array and is called for each row.
 
-    It does not count references to its arrays, which can take longer than its arithmetic.
+    It does not count references to its arrays, which can take longer than its arithmetic. Its sums
+    keep their order: each caller has its own copy, and the process that compiles may call another.
     """
-    return kernel(function, _nrt=False)
+    return kernel(function, _FAST - {"reassoc"}, _nrt=False)
 
 
 class Vector(types.Type):

@@ -115,7 +115,10 @@ def expected_sizes(model: Model) -> dict[str, float]:
             each[name] *= prior.block.hyperprior.inflation
 
     def variance(prior: Prior) -> np.ndarray:
-        return np.average(prior.variances(each), axis=0, weights=prior.block.axis.counts)
+        whole = np.average(prior.variances(each), axis=0, weights=prior.block.axis.counts)
+        # A size that is learned is about the mean, and so without what all rows share.
+        means = prior.means if prior.variables else ()
+        return whole - sum(x.design.average**2 @ each[x.name] for x in means)
 
     sizes = (
         {"noise_sd": noise.hyperprior.sd / (1 if model.likelihood.ends else stretch)}

@@ -200,6 +200,11 @@ class Design:
         return (self.matrix**power).T @ rows
 
     @cached_property
+    def average(self) -> np.ndarray:
+        """The mean row, over the ratings."""
+        return self.transposed_times(self.side.counts[:, None] / self.side.counts.sum())[:, 0]
+
+    @cached_property
     def flat(self) -> tuple[np.ndarray, np.ndarray]:
         """A column of small weights that shift every row by about 1, and the design times it."""
         operator = LinearOperator(

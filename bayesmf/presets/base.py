@@ -103,7 +103,8 @@ class Sizes:
         return Block(Hyperprior(f"{side.name}_factors", sd, strength), side, self.rank, ("factor",))
 
     def bias(self, side: Side) -> Block:
-        size, strength = self.priors._held(f"{side.name}_sd", 0.4 * self.sd)
+        usual = 0.3 if self.are_learned else 0.4  # the factors add to a learned main effect
+        size, strength = self.priors._held(f"{side.name}_sd", usual * self.sd)
         return Block(Hyperprior(f"{side.name}_bias", size / self.unit, strength), side)
 
 

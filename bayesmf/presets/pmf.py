@@ -220,6 +220,9 @@ class SVD(FactorModel):
         return self._as_pmf()._model(train)
 
 
+_LEAST_HISTORY = 0.1
+"""The variance of a history's weights, as a share of a row's own, on a full table."""
+
 _NOISES = ("individual", "shared")
 
 
@@ -325,8 +328,14 @@ class HierarchicalPMF(BayesianModel):
     def _priors(self, user: Side, sizes: Sizes) -> list[Prior]:
         priors: list[Prior] = []
         for side in (user, user.other):
-            # A row's own part and its history's share the variance, less what all histories share.
-            overlap = np.average(side.other.counts, weights=side.other.counts) / side.size
-            blocks = (x(side).scaled((2 - overlap) ** -0.5) for x in (sizes.factors, sizes.bias))
-            priors += [Activity(x).with_mean(History(0.5), Diagonal) for x in blocks]
+            # What all histories share only shifts every row, so the more that is, the less they get.
+            overlap = np.sum(History(0.5, side=side).design.average ** 2)
+            share = max(1 - overlap, _LEAST_HISTORY)
+            for block in (sizes.factors(side), sizes.bias(side)):
+                own = Activity(block.scaled((1 + share * (1 - overlap)) ** -0.5))
+                priors.append(own.with_mean(History(0.5), partial(_narrowed, share)))
         return priors
+
+
+def _narrowed(share: float, block: Block) -> Prior:
+    return Diagonal(block.scaled(share**0.5))

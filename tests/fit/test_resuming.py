@@ -96,12 +96,17 @@ def test_ctrl_c_can_be_taken_back(ctrl_c, monkeypatch):
     assert_same(stopped.resume(), expected)
 
 
-def test_a_default_run_still_doubles_after_a_stop(ctrl_c, monkeypatch):
+def test_a_default_run_still_grows_after_a_stop(ctrl_c, monkeypatch):
     model = bmf.PMF(**tiny.PENALTIES)
-    monkeypatch.setattr(driver, "needs_more", lambda x: x.groups["sample_stats"].sweeps < 300)
+    monkeypatch.setattr(driver, "needs_more", lambda x: x.groups["sample_stats"].sweeps < 400)
     expected = model.sample(tiny.RATINGS, tune=4, chains=1)
     assert expected.idata["sampler_state"].attrs["sweeps"] == 504
-    for call, status in ((100, "interrupted"), (254, "completed"), (300, "interrupted")):
+    for call, status in (
+        (100, "interrupted"),
+        (254, "completed"),
+        (300, "interrupted"),
+        (364, "completed"),
+    ):
         pressed = patch.object(Chain, "advance", ctrl_c(Chain.advance, call=call))
         with pressed, warnings.catch_warnings(action="ignore", category=bmf.FitWarning):
             stopped = model.sample(tiny.RATINGS, tune=4, chains=1)

@@ -85,14 +85,16 @@ def outcome(fit):
     return tree
 
 
-@pytest.mark.parametrize(("refusals", "longer"), [(0, 1), (1, 2), (9, 4)])
-def test_a_default_run_doubles_until_it_has_mixed_or_has_made_1000_sweeps(
-    monkeypatch, refusals, longer
+@pytest.mark.parametrize(
+    ("refusals", "draws", "thin"), [(0, 250, 1), (1, 360, 2), (2, 500, 2), (9, 1000, 4)]
+)
+def test_a_default_run_grows_until_it_has_mixed_or_has_made_1000_sweeps(
+    monkeypatch, refusals, draws, thin
 ):
     verdicts = iter(range(refusals, -1, -1))
     monkeypatch.setattr("bayesmf.inference.driver.needs_more", lambda *_: next(verdicts))
     model = bmf.PMF(rank=2)
-    default, given = model.sample(SMALL), model.sample(SMALL, draws=250 * longer, thin=longer)
+    default, given = model.sample(SMALL), model.sample(SMALL, draws=draws, thin=thin)
     assert outcome(default).identical(outcome(given))
 
 
@@ -104,9 +106,7 @@ def test_ctrl_c_while_a_default_run_is_judged_keeps_it_as_it_is(monkeypatch, ctr
     monkeypatch.setattr("bayesmf.inference.driver.needs_more", ctrl_c(lambda *_: True, call=1))
     model = bmf.PMF(rank=2)
     stopped, given = outcome(model.sample(SMALL)), outcome(model.sample(SMALL, draws=250))
-    given["sampler_state"].attrs["growth"] = (
-        4  # the stopped run may still double when it is resumed
-    )
+    given["sampler_state"].attrs["growth"] = 4  # the stopped run may still grow when resumed
     assert stopped.identical(given)
 
 

@@ -51,3 +51,10 @@ def test_a_training_pair_is_still_remarked_where_it_can_count():
     fits = {"honest": fitted("popular"), "leaky": bmf.baselines.Popular().fit(FRAME)}
     with pytest.warns(bmf.DataWarning, match="'leaky' was trained on"):
         bmf.compare(fits, TEST_PAIRS)
+
+
+@pytest.mark.filterwarnings("error::bayesmf.DataWarning")
+def test_ease_does_not_tune_on_a_repeat_of_a_training_pair():
+    pairs = bmf.datasets.simulate(users=60, items=40, ratings=900).to_frame()[["user", "item"]]
+    fit = bmf.baselines.EASE().fit(pairs.loc[pairs.index.repeat(1 + pairs.index % 2)])
+    assert fit.history["validation_ndcg"].notna().all()

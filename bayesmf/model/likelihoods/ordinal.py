@@ -130,7 +130,8 @@ class Ordinal(LocationScale):
         self, state: State, ratings: np.ndarray, scores: Any, weight: Any, variance: Any = 0.0
     ) -> LogLikelihood:
         given = self._for_kernels(state, ratings, scores, weight)
-        return _LevelSums(self.link, *kernels.probit.by_level(*given), {})
+        starts, means, precisions = kernels.probit.by_level(*given)
+        return _LevelSums(self.link, starts, means, precisions, {}).at
 
     def log_density(self, state: State, ratings: np.ndarray, scores: Any, weight: Any) -> float:
         return self.log_likelihood(state, ratings, scores, weight)(self._cuts(state))[0].sum()
@@ -201,7 +202,7 @@ class _LevelSums(NamedTuple):
     precisions: np.ndarray
     known: dict[tuple[int, float, float], np.ndarray]
 
-    def __call__(self, cutpoints: np.ndarray) -> tuple[np.ndarray, ...]:
+    def at(self, cutpoints: np.ndarray) -> tuple[np.ndarray, ...]:
         """Return each level's log-likelihood, and its gradient and curvature in each cut point."""
         cuts = [-np.inf, *self.link.to_unit(cutpoints).tolist(), np.inf]
         sums = np.array([self._of(k, *ends) for k, ends in enumerate(pairwise(cuts))])
