@@ -328,7 +328,7 @@ class HierarchicalPMF(BayesianModel):
     def _priors(self, user: Side, sizes: Sizes) -> list[Prior]:
         priors: list[Prior] = []
         for side in (user, user.other):
-            # What all histories share only shifts every row, so the more that is, the less they get.
+            # What all histories share only shifts every row, so overlapping ones get less.
             overlap = np.sum(History(0.5, side=side).design.average ** 2)
             share = max(1 - overlap, _LEAST_HISTORY)
             for block in (sizes.factors(side), sizes.bias(side)):
