@@ -194,7 +194,8 @@ class WSNM(Completion):
         objective would rise. False is the paper's algorithm.
     biases : bool or "auto"
         Whether to complete only what `baselines.Biases` leaves over, which the paper does not.
-        ``"auto"`` does so if the search for a penalty cannot beat that, as on sparse ratings.
+        ``"auto"`` does so if the search for a penalty does not clearly beat that, as on sparse
+        ratings.
 
     Examples
     --------
@@ -273,11 +274,11 @@ def _excess_mean(ratings: Ratings) -> float:
 
 
 def _needs_biases(trainer: Trainer, run: Run[Point]) -> bool:
-    """Return whether a run failed to beat `Biases`, as when rows have few ratings for a factor."""
+    """Return whether a run left a doubt that it beats `Biases`, as when rows have few ratings."""
     assert trainer.held_out is not None
     assert run.residuals is not None
     excess = baseline.excess_on(trainer.held_out, trainer.fitted, run.residuals)
-    return run.status != "interrupted" and excess.share > -MARGIN
+    return run.status != "interrupted" and excess.share > -max(MARGIN, 2 * excess.se)
 
 
 def _search(

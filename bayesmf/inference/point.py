@@ -77,6 +77,7 @@ class Loss:
         )
         self.objective = Objective(model)
         self._held = revived(model, warm, rng) if warm else start(model, rng, tapered=True)
+        self._absent: set[str] = set()
         self.start = self.objective.flatten(self._held) if factors else self._bare(self._held)
         self.geometry, self._has_pruned = em.flat(model), not factors
         self._coupled = [
@@ -98,7 +99,10 @@ class Loss:
         if self._learns_priors and priors:
             state |= em.update_priors(self.model, state, self.geometry)
         if self.adapts and noise:
-            state |= em.update_likelihood(self.model, state, self.geometry)
+            # The priors of absent factors keep a floor, whose variance would pass for noise.
+            variances = {x: y * (x not in self._absent) for x, y in self.geometry.variances.items()}
+            geometry = self.geometry._replace(variances=variances)
+            state |= em.update_likelihood(self.model, state, geometry)
         self._held = state
         self.objective.hold(state)
         self.geometry = em.measure(self.model, state, self.geometry, self.adapt)
@@ -119,9 +123,9 @@ class Loss:
         return None if supported else self._bare(state)
 
     def _bare(self, state: State) -> np.ndarray:
-        """Return the vector of ``state`` with every factor at zero."""
-        factors = {block.name for block in self.model.blocks if block.column_dims}
-        return self.objective.flatten({name: state[name] for name in state.keys() - factors})
+        """Do without the factors from now on, and return the vector of ``state`` without them."""
+        self._absent = {block.name for block in self.model.blocks if block.column_dims}
+        return self.objective.flatten({name: state[name] for name in state.keys() - self._absent})
 
     def solve(self, gradient: np.ndarray) -> np.ndarray:
         """Divide a gradient by the curvature."""

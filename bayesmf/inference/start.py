@@ -99,9 +99,23 @@ def leading_factors(
         users, items = user_scale * left * singular**0.5, item_scale * right * singular**0.5
         size = np.sqrt(np.sum(singular**2) / product_sums(model, users, items)[1])  # least squares
         balance = (np.mean(items**2) / np.mean(users**2)) ** 0.25
-        state["user_factors"][:, : len(singular)] += size * balance * users
-        state["item_factors"][:, : len(singular)] += size / balance * items
+        users, items = size * balance * users, size / balance * items
+        users /= residuals.total(_overshoots, ByUser(users), items)[:, None]
+        state["user_factors"][:, : len(singular)] += users
+        state["item_factors"][:, : len(singular)] += items
     return state
+
+
+def _overshoots(held: tuple[Side, np.ndarray], users: np.ndarray, items: np.ndarray) -> ByUser:
+    """Return by how many times, if at all, each user's products reach past their residuals.
+
+    One size serves all directions, so one that rests on a few ratings comes out far too large.
+    Under a log link, no fit recovers from that.
+    """
+    side, peaks = held[0], np.full((2, len(users)), np.finfo(np.float32).tiny, float)
+    for peak, values in zip(peaks, (side.products(users, items), held[1]), strict=True):
+        np.maximum.at(peak, side.index, np.abs(values, dtype=float))
+    return ByUser(np.maximum(peaks[0] / peaks[1], 1))
 
 
 def product_sums(model: Model, users: np.ndarray, items: np.ndarray) -> np.ndarray:
