@@ -249,13 +249,9 @@ def _checked_point(
     doubt = _CAUTION[adapts] * (excess.share - in_sample.share) * has_factors
     if has_factors and 1 + excess.share > _MOST_INFLATION * (1 + in_sample.share):
         doubt = np.inf
-    if baseline.applies(record):
-        # Without factors, leaving out errs only in the fit's favour, so a loss needs no trial.
-        if not has_factors and excess.matters and excess.is_clear:
-            record = baseline.judged(record, excess)
-        elif excess.share + excess.se + doubt > MARGIN:
-            record, found = baseline.checked(record, trial, rng)
-            excess, residuals = found or (excess, residuals)
+    if baseline.applies(record) and excess.share + excess.se + doubt > MARGIN:
+        record, found = baseline.checked(record, trial, rng)
+        excess, residuals = found or (excess, residuals)
     return with_expected_error(record, residuals, biases.rmse_at(excess))
 
 

@@ -121,6 +121,33 @@ def test_rightly_having_no_factors_is_said_calmly(model):
     assert excess(fit, PLAIN_TEST) < 0.01
 
 
+def test_a_fit_without_factors_finds_the_noise_that_biases_leave():
+    train = averages_alone(users=1500, items=1500, ratings=9000)[0]
+    fit = bmf.AdaptivePMF().fit(train)
+    assert not fit.idata.posterior["user_factors"].any()
+    # Variational EM for two crossed random effects, written out.
+    errors, noise, sizes = train.values - train.values.mean(), 1.0, [1.0, 1.0]
+    biases, doubts = np.zeros((2, 2, len(train)))
+    for _ in range(300):
+        for k, at in enumerate((train.user_index, train.item_index)):
+            variance = 1 / (np.bincount(at) / noise + 1 / sizes[k])
+            mean = variance * np.bincount(at, errors - biases[1 - k]) / noise
+            biases[k], doubts[k], sizes[k] = mean[at], variance[at], np.mean(mean**2 + variance)
+        noise = np.mean((errors - biases.sum(0)) ** 2 + doubts.sum(0))
+    assert fit.summary().loc["sigma", "mean"] == pytest.approx(noise**0.5, rel=0.01)
+
+
+@pytest.mark.parametrize(("share", "se", "adds"), [(-0.02, 0.003, False), (-0.02, 0.015, True)])
+def test_wsnm_adds_biases_unless_it_clearly_beats_them(monkeypatch, share, se, adds):
+    monkeypatch.setattr(baseline, "excess_on", lambda *_: Excess(share, se))
+    assert ("user_bias" in bmf.WSNM(rank=5).fit(TRAIN).idata.posterior) == adds
+
+
+def test_wsnm_is_no_worse_than_biases_on_sparse_ratings():
+    train, test = averages_alone(users=1500, items=1500, ratings=9000)
+    assert excess(bmf.WSNM().fit(train), test) < 0.005
+
+
 def mostly_fives():
     frame = bmf.datasets.simulate(users=1000, items=500, ratings=16_000).to_frame()
     liking = frame["rating"] + np.random.default_rng(0).normal(0, 0.7, len(frame))

@@ -138,6 +138,19 @@ def test_not_converging_is_reported_at_the_callers_line():
     assert (fit.status, fit.diagnose().ok, caught[0].filename) == ("max_iter", False, __file__)
 
 
+@pytest.mark.slow
+def test_a_few_huge_counts_do_not_throw_a_fit_off():
+    frame = bmf.datasets.simulate(users=600, items=300, ratings=20_000).to_frame()
+    rng = np.random.default_rng(1)
+    users, items = (rng.normal(0, 0.6, (600, 4))[frame[x]] for x in ("user", "item"))
+    counts = rng.poisson(2 * np.exp(np.vecdot(users, items)))
+    train, test = bmf.Ratings.from_frame(frame.assign(rating=counts)).split()
+    fit = bmf.AdaptivePMF(likelihood="poisson").fit(train)
+    assert fit.status == "converged"
+    assert fit.history["train_rmse"].max() < 2 * train.values.std()
+    assert fit.score(test)["rmse"] < bmf.baselines.Biases().fit(train).score(test)["rmse"]
+
+
 def test_a_penalty_that_leaves_no_factors_is_reported():
     with pytest.warns(bmf.FitWarning, match="collapsed"):
         assert bmf.PMF(rank=3, lambda_user=100, lambda_item=100).fit(TRAIN).status == "collapsed"
