@@ -51,9 +51,6 @@ def add_unrated(record: Record, side: str, given: Any, rng: np.random.Generator)
         warn(cause, DataWarning)
     at = ids.locate(known, table.index)
     rated = np.append(Side(side, record.train).history_counts > 0, False)[at]
-    lacking = ", ".join(show(name) for name in used if name not in table)
-    if lacking and len(table.columns) and not rated.all():
-        warn(f"The new {side}s lack the features {lacking}, so they go without.", DataWarning)
     if rated.any():
         warn(
             f"{rated.sum():,} of the {len(table):,} {side}s have ratings already, such as "
@@ -65,15 +62,18 @@ def add_unrated(record: Record, side: str, given: Any, rng: np.random.Generator)
         return add_rows(record, side, table.loc[~rated, []], rng)
     # A column that taught nothing is kept too, since with these rows it may teach an update.
     table = features.conformed(table[[name for name in trained if name in table]], trained)
-    new = table.loc[~rated, [name for name in used if name in table]]
     for encoding in encodings:
-        if isinstance(encoding, Labels) and encoding.column in new:
-            labels, what = new[encoding.column].explode().dropna(), show(encoding.column)
-            features.warn_of_strangers(labels, encoding.labels, f"{side} feature {what}")
-    grown = add_rows(record, side, new, rng)
-    # An id with ratings keeps its old values in the columns that are not given.
+        if isinstance(encoding, Labels) and (name := encoding.column) in table:
+            labels = table.loc[~rated, name].explode().dropna()
+            features.warn_of_strangers(labels, encoding.labels, f"{side} feature {show(name)}")
+    # An id keeps any old values in the columns that are not given.
     old = features.rows_for(trained.drop(columns=table.columns), table.index).set_axis(table.index)
-    whole = features.joined(trained, table.join(old[rated]))
+    new = table[~rated].join(old[~rated].dropna(axis=1, how="all"))
+    lacking = ", ".join(show(name) for name in used if name not in new)
+    if lacking and len(table.columns) and len(new):
+        warn(f"The new {side}s lack the features {lacking}, so they go without.", DataWarning)
+    grown = add_rows(record, side, new[[name for name in used if name in new]], rng)
+    whole = features.joined(trained, table.join(old))
     return replace(grown, train=replace(grown.train, **{f"{side}_features": whole}))
 
 

@@ -55,6 +55,15 @@ def test_every_model_predicts_and_recommends_ids_that_are_only_in_the_table(kind
     assert len(fit.recommend(0, n=5, candidates=NEW.items)) == 5
 
 
+@pytest.mark.filterwarnings("error::bayesmf.DataWarning")
+@pytest.mark.parametrize("columns", [[], ["year"]])
+def test_an_unrated_id_keeps_the_features_that_fold_in_is_not_given(columns):
+    fit = bmf.PMF(rank=3).fit(TRAIN.with_features(items=FILMS))
+    some, whole = (fit.fold_in(item_features=x) for x in (NEW_FILMS[columns], NEW_FILMS))
+    pd.testing.assert_frame_equal(some.predict(NEW), whole.predict(NEW))
+    pd.testing.assert_frame_equal(some.ratings.item_features, whole.ratings.item_features)
+
+
 def test_features_help_a_point_fit_on_rarely_rated_items():
     sparse, test = BY_FEATURES.split(0.85)
     model = bmf.PMF(rank=3)
