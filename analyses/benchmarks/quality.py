@@ -128,7 +128,7 @@ def intervals(*sizes: str) -> Rows:
         for kind in (bmf.AdaptivePMF, bmf.HierarchicalPMF):
             row = {"Ratings": f"{size:,}", "Data sets": repeats, "Model": f"`{kind.__name__}`"}
             for title, tables, model in (
-                ("From its prior", from_prior, kind(priors=PRIORS)),
+                ("From its prior", from_prior, kind(priors=PRIORS, likelihood="normal")),
                 ("Four factors", four_factors, kind()),
             ):
                 each = [covered(model, x) for x in tables(model, pairs, repeats)]
