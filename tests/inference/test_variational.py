@@ -38,7 +38,7 @@ def elbo(s):
     total += stats.norm.logpdf(s["offset"], Y.mean(), Y.std())
     for name in (f"{side}_{block}" for side in ("user", "item") for block in ("factors", "bias")):
         precision, mean = s[f"{name}_precision"], s.get(f"{name}_mean", 0)
-        sd = (0.55**2 / 8 * Y.var()) ** 0.25 if "factors" in name else 0.4 * Y.std()
+        sd = (0.55**2 / 8 * Y.var()) ** 0.25 if "factors" in name else 0.3 * Y.std()
         total += expected_normal(s[name] - mean, s[f"{name}_variance"], precision + 0 * s[name])
         total += np.log(s[f"{name}_variance"]).sum() / 2 + gamma(precision, sd)
         if "factors" in name:

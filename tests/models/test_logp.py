@@ -52,13 +52,16 @@ def row_prior(model, s, name, spread, rated, seen, slope):
     if kind == "HierarchicalPMF":
         pairs = np.log(np.maximum(seen.sum(1), 1))
         a = column(pairs - pairs.mean())
-        rate = 2 * spread**2 / (2 - np.sum(rated.sum(0) ** 2) / rated.sum() / len(rated))
+        usual = np.average(seen / np.sqrt(seen.sum(1))[:, None], axis=0, weights=rated.sum(1))
+        share = max(1 - usual @ usual, 0.1)
+        rate = 2 * spread**2 / (1 + share * (1 - usual @ usual))
         return (
             normal(x, mean + own["slope"] * a + shift, tau * np.exp(own["power"] * a))
             + sum(normal(own[term], 0, 20 * tau) for term in ("mean", "slope") if term in own)
             + normal(own["power"], 0, 4)
             + normal(own["history"], 0, own["history_precision"])
-            + sum(gamma(own[term], 2, rate) for term in ("precision", "history_precision"))
+            + gamma(tau, 2, rate)
+            + gamma(own["history_precision"], 2, share * rate)
         )
     if x.ndim == 2 and model.prior == "full":
         covariance = np.linalg.inv(tau)
@@ -122,7 +125,7 @@ def formula(case, s):
             model, s, f"{side}_factors", (taste**2 / 8 * spread**2) ** 0.25, rated, seen, slope
         )
         if "offset" in s:
-            total += row_prior(model, s, f"{side}_bias", 0.4 * spread, rated, seen, slope)
+            total += row_prior(model, s, f"{side}_bias", 0.3 * spread, rated, seen, slope)
         if (shape := s.get(f"{side}_noise_shape")) is not None:
             total += stats.pareto.logpdf(shape, 1, scale=3) + gamma(
                 s[f"{side}_noise_weight"], shape, shape
