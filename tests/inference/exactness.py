@@ -87,7 +87,7 @@ def geweke(name):
         sizes = [np.abs(x).mean() for x in own] + [model.expansion(state).value.mean()]
         return np.concatenate([*own, np.abs(np.concatenate(own)), sizes])
 
-    for drawn in prior_draws(name, 1000):
+    for drawn in prior_draws(name, 2000):
         values[:], state = drawn["rating"], {name: drawn[name] for name in names}
         before.append(features(state))
         after.append(features(gibbs.sweep(moves, ChainState(model, state), rng).values))
