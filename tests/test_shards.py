@@ -130,9 +130,9 @@ def test_a_sweep_is_the_local_one_given_the_same_random_numbers(sharded, model, 
     monkeypatch.setattr(team, "FAN_OUT", 1)
     found = remote.ShardedState.of(remote.shards_of(there), ChainState(there, state))
     expected = ChainState(here, state)
-    for _ in range(2):
-        found = gibbs.sweep(remote.for_shards(gibbs.moves(there)), found, Steady()).plain()
-        expected = gibbs.sweep(gibbs.moves(here), expected, Steady())
+    for held in ((), (), here.hyperparameters):
+        found = gibbs.sweep(remote.for_shards(gibbs.moves(there, held)), found, Steady()).plain()
+        expected = gibbs.sweep(gibbs.moves(here, held), expected, Steady())
     assert not any("user" in there.dims.get(name, ()) for name in found.values)
     assert found.accepted == expected.accepted
     misfits = (x.total(x.model.user, misfit) for x in (found, expected))

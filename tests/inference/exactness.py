@@ -13,6 +13,7 @@ from scipy.stats import rankdata
 
 from bayesmf.data.pairs import Pairs
 from bayesmf.inference import gibbs
+from bayesmf.inference.gibbs.draws import draw_likelihood
 from bayesmf.inference.gibbs.state import ChainState
 from bayesmf.inference.gibbs.translation import offset_shifts
 from tests.tiny import MODELS, RATINGS, density, prior_draws
@@ -30,7 +31,9 @@ def every_move(model):
     moves = gibbs.moves(model)
     held = gibbs.moves(model, model.hyperparameters)
     held = [x for x in held if x.names not in [y.names for y in moves]]
-    return [*held, *map(gibbs.shift_move, offset_shifts(model)), *moves]
+    found = [*held, *map(gibbs.shift_move, offset_shifts(model)), *moves]
+    # The moves that leave the latent ratings out of date stay last.
+    return sorted(found, key=lambda x: x.draw.func in (gibbs.draw_stretch, draw_likelihood))
 
 
 def against_logp(name):
@@ -74,17 +77,18 @@ def faults(target, chains, start, sweeps, rng):
     return found
 
 
-def geweke(name):
+def geweke(name, moves_of=gibbs.moves):
     """Parameters drawn with their ratings stay so distributed after a sweep."""
     values, names = RATINGS.values.copy(), density(name).names
     model = MODELS[name]._model(replace(RATINGS, values=values))
     if model.likelihood.noise:  # a jitter is a further prior on it, which simulation leaves out
         model = replace(model, likelihood=replace(model.likelihood, jitter=0.0))
-    moves, rng, before, after = gibbs.moves(model), np.random.default_rng(0), [], []
+    moves, rng, before, after = moves_of(model), np.random.default_rng(0), [], []
 
     def features(state):
-        own = [np.ravel(state[name]) for name in names]
-        sizes = [np.abs(x).mean() for x in own] + [model.expansion(state).value.mean()]
+        own = [np.ravel(state[name]) for name in names if any(name in x.names for x in moves)]
+        # Squares, since the mean of a simplex is constant, and its ranks would be of rounding.
+        sizes = [np.square(x).mean() for x in own] + [model.expansion(state).value.mean()]
         return np.concatenate([*own, np.abs(np.concatenate(own)), sizes])
 
     for drawn in prior_draws(name, 2000):

@@ -52,3 +52,13 @@ def test_every_sweep_draws_all_that_is_not_held_and_each_extra_move_has_its_turn
     for due in each:
         assert set().union(*(x.names for x in due)) | {"offset"} == free
     assert {move.draw for due in each for move in due} == {move.draw for move in moves}
+
+
+def test_cut_points_mix_when_one_end_of_the_scale_is_rare():
+    frame, rng = RATINGS.to_frame(), np.random.default_rng(0)
+    ranks = (frame["rating"] + rng.normal(0, 0.5, len(frame))).rank(pct=True)
+    marks = np.digitize(ranks, [0.001, 0.02, 0.04, 0.08, 0.15, 0.3, 0.5, 0.75, 0.88])
+    fit = bmf.HierarchicalPMF(rank=2, likelihood="ordinal").sample(
+        frame.assign(rating=marks), draws=250
+    )
+    assert fit.diagnose().table["ess_bulk"].filter(like="cutpoints").min() > 100

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from bayesmf.inference.gibbs import sides
-from tests.inference.exactness import LIMIT, against_logp, against_nuts, geweke
+from bayesmf.inference.gibbs.stretch import draw_stretch
+from tests.inference.exactness import LIMIT, against_logp, against_nuts, every_move, geweke
 
 pytestmark = pytest.mark.slow
 
@@ -25,6 +26,15 @@ pytestmark = pytest.mark.slow
 def test_a_sweep_preserves_the_joint_distribution(name):
     """These have each simulator that we wrote, and each kind of step on all kinds of ratings."""
     assert geweke(name) < LIMIT
+
+
+@pytest.mark.parametrize("near", [0, 1])
+def test_a_stretch_about_either_end_preserves_the_joint_distribution(near):
+    def stretch(model):
+        object.__setattr__(model.likelihood, "centre", near)
+        return [x for x in every_move(model) if x.draw.func is draw_stretch]
+
+    assert geweke("ordinal", stretch) < LIMIT
 
 
 def test_predictions_agree_with_nuts():

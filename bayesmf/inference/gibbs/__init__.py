@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from bayesmf.inference.gibbs import draws, scales
 from bayesmf.inference.gibbs.sides import draw_side
 from bayesmf.inference.gibbs.state import ChainState
+from bayesmf.inference.gibbs.stretch import can_stretch, draw_stretch
 from bayesmf.inference.gibbs.translation import (
     Shift,
     Translation,
@@ -67,7 +68,10 @@ def moves(model: Model, held: Collection[str] = ()) -> list[Move]:
     if noise := likelihood.noise:
         names = set(noise.start(model.user)) - held
         found.append(Move(names, partial(draws.draw_noise, noise, names)))
-    # This comes last, since it leaves the latent ratings out of date.
+    # These come last, since they leave the latent ratings out of date.
+    if held and can_stretch(model):  # until the priors are held, they stretch along with it
+        names = {"offset", "noise_precision", *likelihood.start()}
+        found.append(Move(names, partial(draw_stretch), True))
     found.append(Move(set(likelihood.start()), partial(draws.draw_likelihood)))
     return [move for move in found if move.names and move.names.isdisjoint(held)]
 

@@ -168,11 +168,15 @@ def draw_noise(noise: Noise, free: set[str], at: ChainState, rng: Any, exact: bo
     squares = (
         at.total(side, _weighted_squares, side.name) if noise.sides else at.total(users, _squares)
     )
-    sums = np.array([len(users.ratings), squares])
-    for prior in (x for x in at.model.prior_of.values() if x.is_tied):
-        sums += at.total(prior.block.axis, _tied, prior.block.name)
+    sums = tied_sums(at) + np.array([len(users.ratings), squares])
     at.values |= noise.update_precision(at.values, sums[0], sums[1], rng, RELAXATION * exact)
     at.each(users, forget, "weights", "noise_weight")
+
+
+def tied_sums(at: ChainState) -> np.ndarray:
+    """Return the count and the squares of the deviations whose prior is tied to the noise."""
+    tied = (x.block for x in at.model.prior_of.values() if x.is_tied)
+    return sum((at.total(x.axis, _tied, x.name) for x in tied), np.zeros(2))
 
 
 def _each_square(at: ChainState) -> np.ndarray:

@@ -105,25 +105,25 @@ class Ordinal(LocationScale):
         pm.CustomDist("rating", *parameters, signature="(),(),(c),(l)->()", **probit, **observed)
 
     def start(self) -> State:
-        return _widths(boundaries(self.support)) if len(self.levels) > 3 else {}
+        return widths(boundaries(self.support)) if len(self.levels) > 3 else {}
 
     def derived(self, state: State) -> State:
         shape = *self.noise.precision(state).shape[:-1], len(self.levels) - 1
         return super().derived(state) | {
-            "cutpoints": np.broadcast_to(self._cuts(state), shape).copy()
+            "cutpoints": np.broadcast_to(self.cuts(state), shape).copy()
         }
 
-    def _cuts(self, state: State) -> np.ndarray:
+    def cuts(self, state: State) -> np.ndarray:
         return state["cutpoints"] if "cutpoints" in state else _cutpoints(self.support, state, np)
 
     def augment(
         self, state: State, ratings: np.ndarray, location: Any, sd: Any, rng: Any
     ) -> Working:
-        bounds = enclosing(self._cuts(state), nearest(self.support, ratings))
+        bounds = enclosing(self.cuts(state), nearest(self.support, ratings))
         return between(*bounds, location, sd, rng)
 
     def around(self, state: State, location: np.ndarray, sd: np.ndarray) -> Predictive:
-        cuts = np.atleast_2d(self._cuts(state))
+        cuts = np.atleast_2d(self.cuts(state))
         return OrdinalPredictive(NormalPredictive(location, sd), cuts, self.support)
 
     def log_likelihood(
@@ -134,14 +134,14 @@ class Ordinal(LocationScale):
         return _LevelSums(self.link, starts, means, precisions, {}).at
 
     def log_density(self, state: State, ratings: np.ndarray, scores: Any, weight: Any) -> float:
-        return self.log_likelihood(state, ratings, scores, weight)(self._cuts(state))[0].sum()
+        return self.log_likelihood(state, ratings, scores, weight)(self.cuts(state))[0].sum()
 
     def working(
         self, state: State, ratings: np.ndarray, scores: Any, weight: Any, rng: Any = None
     ) -> Working:
         if rng is None or scores.ndim > 1:  # a fold-in has many draws, and no compiler
             return super().working(state, ratings, scores, weight, rng)
-        given, cuts = self._for_kernels(state, ratings, scores, weight), self._cuts(state)
+        given, cuts = self._for_kernels(state, ratings, scores, weight), self.cuts(state)
         latents = rng.random(len(ratings), np.float32)
         kernels.probit.draw_latents(*given, np.float32(self.link.to_unit(cuts)), latents)
         return Working(latents)
@@ -156,12 +156,10 @@ class Ordinal(LocationScale):
     ) -> State:
         """Take a Newton step that keeps the cut points in order, or propose one to Metropolis."""
         surface = partial(_surface, log_likelihood, self.concentration - 1)
-        here, relaxation = surface(cuts := self._cuts(state)), RELAXATION * exact
+        here, relaxation = surface(cuts := self.cuts(state)), RELAXATION * exact
         if rng is None:
             reach = np.diff(cuts) / 3
-            return _widths(
-                cuts + np.r_[0, (here.mean - cuts)[1:-1].clip(-reach[:-1], reach[1:]), 0]
-            )
+            return widths(cuts + np.r_[0, (here.mean - cuts)[1:-1].clip(-reach[:-1], reach[1:]), 0])
         # Every other cut point is independent of the rest of its kind, so they move together.
         for first in range(1, min(3, len(cuts) - 1)):
             at, forth = np.arange(first, len(cuts) - 1, 2), here.proposal(cuts, relaxation)
@@ -177,7 +175,7 @@ class Ordinal(LocationScale):
             cuts = np.where(ratio > -rng.exponential(size=len(ratio)), trial, cuts)
             if first == 1 and len(cuts) > 3:
                 here = surface(cuts)
-        return _widths(cuts)
+        return widths(cuts)
 
 
 def _cutpoints(levels: Any, values: Symbols, xp: Any) -> Any:
@@ -189,7 +187,7 @@ def _cutpoints(levels: Any, values: Symbols, xp: Any) -> Any:
     return cuts[0] + (cuts[-1] - cuts[0]) * passed
 
 
-def _widths(cutpoints: np.ndarray) -> State:
+def widths(cutpoints: np.ndarray) -> State:
     return {"level_widths": np.diff(cutpoints) / np.ptp(cutpoints)}
 
 
