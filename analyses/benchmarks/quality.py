@@ -4,8 +4,9 @@ With ``--validation``, a fifth of the training ratings stands in for the test ra
 """
 
 import logging
-import os
 from collections.abc import Iterator
+from contextlib import redirect_stderr
+from io import StringIO
 
 import numpy as np
 import pandas as pd
@@ -31,7 +32,8 @@ def posteriors(*names: str, validation: bool = False) -> Rows:
     for name in names or SETS:
         train, test = ratings_of(name, validation)
         biases = bmf.baselines.Biases().fit(train).score(test)["rmse"]
-        means = myfm_implicit(train.to_frame(), test.to_frame(), sweeps=200, rank=10)()
+        with redirect_stderr(StringIO()):  # its progress bar
+            means = myfm_implicit(train.to_frame(), test.to_frame(), sweeps=200, rank=10)()
         myfm = np.sqrt(np.mean((means.clip(*train.bounds) - test.values) ** 2))
         fit = bmf.HierarchicalPMF().sample(train, progress=False)
         errors, table = fit.predict(test)["mean"] - test.values, fit.diagnose().table
@@ -137,6 +139,5 @@ def intervals(*sizes: str) -> Rows:
 
 
 if __name__ == "__main__":
-    os.environ["TQDM_DISABLE"] = "1"  # myFM's bar
     logging.disable(logging.INFO)
     splits.main(__doc__, posteriors, options, points, intervals)
