@@ -230,3 +230,15 @@ def test_the_command_fills_a_file_and_copies_its_labels(tmp_path, brief, capsys)
     assert main(["impute", source, "--out", out]) == 0
     assert pd.read_csv(out).notna().sum().tolist() == [4, 4]
     assert "line 2 is followed by a blank row" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("command", [["impute"], ["fit", "--layout", "wide"]], ids=str)
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [("", "holds no "), ("a,1,2\nb,3,\nc,2,5\nTotal,6,7\n", "line 5 is named as a row of totals")],
+)
+def test_a_file_without_rows_or_with_totals_is_refused(tmp_path, capsys, command, rows, message):
+    (source := tmp_path / "table.csv").write_text("name,x,y\n" + rows)
+    out = tmp_path / ("filled.csv" if command == ["impute"] else "model.nc")
+    assert main([*command, str(source), "--out", str(out)]) == 1
+    assert message in capsys.readouterr().err

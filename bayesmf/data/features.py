@@ -221,7 +221,7 @@ def parsed(table: Table, kinds: Mapping[str, str]) -> pd.DataFrame:
             "Keep one row for each id, name any column of one tag a row in {tags}, or pass {id} "
             "if this is the wrong column.",
         )
-    if len(index) > 2 and str(index[-1]).casefold() in ("total", "totals", "sum", "average"):
+    if ids.ends_in_totals(index):
         where = f"{table.source}, {table.place(len(index) - 1)}"
         warn(f"{where}: {show(index[-1])} is read as an id. Remove any row of totals.", DataWarning)
     return values.set_axis(index).set_axis(list(map(str, names)), axis=1)[~repeats]

@@ -125,3 +125,9 @@ def pair_keys(user_index: np.ndarray, item_index: np.ndarray) -> np.ndarray:
     keys = np.left_shift(user_index, 32, dtype=np.int64)
     keys |= item_index
     return keys
+
+
+def ends_in_totals(labels: pd.Index) -> bool:
+    """Tell whether the last label is one that a spreadsheet gives its row of totals."""
+    names = "total", "totals", "grand total", "sum", "average"
+    return len(labels) > 2 and str(labels[-1]).strip().casefold() in names

@@ -20,6 +20,7 @@ from bayesmf.data.read.layouts import (
     features_table,
     labels_rows,
     long_table,
+    refuse_totals,
     wide_table,
 )
 from bayesmf.data.table import (
@@ -274,6 +275,9 @@ def table_in(
     """
     cells = formats.load(path, options)
     frame = cells.frame.loc[:, [x != "" or as_text(y).any() for x, y in cells.frame.items()]]
+    if frame.empty:
+        raise DataError(f"{cells.source} holds no rows to fill.")
+    refuse_totals(cells, frame.iloc[:, 0])
     kept = set(find_all(list(frame.columns), keep, "keep", cells.source))
     kept |= {n for n, name in enumerate(frame) if name in cells.labels}
     if keep is None and not kept and labels_rows(frame.iloc[:, 0]):

@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 import numpy as np
 import pandas as pd
 
+from bayesmf.data import ids
 from bayesmf.data.checks import holds_dates, is_number, is_numeral
 from bayesmf.data.features import is_nameless
 from bayesmf.data.table import (
@@ -326,7 +327,8 @@ def wide_table(cells: Cells, options: Options, items: list[ColumnKey] | None) ->
         rated = [n for n in rest if n != user and names[n] not in cells.labels]
     else:
         rated = list(find_all(names, items, "item", cells.source))
-    users = None if user is None else frame.iloc[:, user]
+    if (users := None if user is None else frame.iloc[:, user]) is not None:
+        refuse_totals(cells, users)
     table, (rows, _) = dense_table(frame.iloc[:, rated], users, numbered=True)
     return replace(
         table,
@@ -336,6 +338,13 @@ def wide_table(cells: Cells, options: Options, items: list[ColumnKey] | None) ->
         place=lambda n: f"{cells.place(rows[n])}, column {show(table.columns['item'].iloc[n])}",
         wrong_column="pass {item} with the items' columns, or the first of them",
     )
+
+
+def refuse_totals(cells: Cells, labels: pd.Series) -> None:
+    """One such row would swamp the spread of every column."""
+    if ids.ends_in_totals(pd.Index(labels)):
+        where = f"{cells.source}, {cells.place(len(labels) - 1)}"
+        raise DataError(f"{where} is named as a row of totals. Remove it, or else rename it.")
 
 
 def _user_column(cells: Cells) -> int | None:
